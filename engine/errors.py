@@ -1,0 +1,25 @@
+"""The two ways a command fails. Each message is one line that names the cause and the fix."""
+
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """The request cannot run as given. Raised before any weights load; exit code 2."""
+
+
+class RunError(RuntimeError):
+    """A run that had started went wrong; exit code 1."""
+
+
+def brief(error: BaseException) -> str:
+    """A library's error as a phrase that fits inside one of our one-line messages."""
+    text = getattr(error, "strerror", None) or str(error)
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return lines[0].rstrip(".")[:200] if lines else type(error).__name__
+
+
+def choice(flag: str, value: str, choices: Collection[str]) -> str:
+    """`value` in lower case, if that is one of `choices`."""
+    if value.lower() not in choices:
+        raise InputError(f"unknown {flag} {value!r}; use {', '.join(choices)}")
+    return value.lower()

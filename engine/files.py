@@ -1,0 +1,54 @@
+"""Reading JSON, and writing so that a file that exists is whole."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError, RunError, brief
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} ({brief(error)}); restore it, or download it again") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object; restore it, or download it again")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A temporary name beside `path`. The file or folder made there replaces `path` if the block succeeds."""
+    partial = path.with_name(f".h3gen-{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
+        if partial.is_dir() and path.is_dir():
+            shutil.rmtree(path)
+        partial.replace(path)
+    except OSError as error:
+        raise RunError(f"writing {path} failed ({brief(error)}); free some space, or write elsewhere") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """Changes when the files do, without reading them."""
+    return repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+
+
+def cache_folder() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("H3GEN_CACHE") or shared / "h3gen")

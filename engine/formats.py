@@ -1,0 +1,137 @@
+"""Number formats of a linear's operands, and the torch twins that round to them and back."""
+
+import enum
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FP8_MAX = 448.0
+INT8_MAX = 127.0
+MX_GROUP = 32
+TINY = 1e-30  # stands in for the magnitude of an all-zero row, so that nothing divides by zero
+
+
+class Format(enum.Enum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP8 = "fp8"  # E4M3, one fp32 scale a row
+    INT8 = "int8"  # rotated by `rotate`, one fp32 scale a row
+    MXFP8 = "mxfp8"  # E4M3, one E8M0 exponent per 32 columns, swizzled
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self]
+
+    @property
+    def is_8bit(self) -> bool:
+        return self.dtype.itemsize == 1
+
+
+_DTYPES = {
+    Format.FP32: torch.float32,
+    Format.BF16: torch.bfloat16,
+    Format.FP16: torch.float16,
+    Format.FP8: torch.float8_e4m3fn,
+    Format.INT8: torch.int8,
+    Format.MXFP8: torch.float8_e4m3fn,
+}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Activations [rows, K] or weights [N, K], ready for a GEMM. Whichever kernel precedes a linear makes one."""
+
+    values: Tensor
+    format: Format
+    scales: Tensor | None = None
+
+
+def quantize(x: Tensor, into: Format) -> Operand:
+    if not into.is_8bit:
+        return Operand(x.to(into.dtype), into)
+    x = x.float()
+    if into is Format.MXFP8:
+        groups = x.unflatten(1, (-1, MX_GROUP))
+        exponents = _ceil_exponent(groups.abs().amax(2).clamp_min(TINY))
+        values = (groups / _power_of_two(exponents)[..., None]).flatten(1)
+        return Operand(values.to(into.dtype), into, swizzle(exponents))
+    limit = INT8_MAX if into is Format.INT8 else FP8_MAX
+    x = rotate(x) if into is Format.INT8 else x
+    scales = x.abs().amax(1).clamp_min(TINY) / limit
+    values = (x / scales[:, None]).clamp(-limit, limit)
+    return Operand((values.round() if into is Format.INT8 else values).to(into.dtype), into, scales)
+
+
+def dequantize(x: Operand, dtype: torch.dtype = torch.float32) -> Tensor:
+    if x.scales is None:
+        return x.values.to(dtype)
+    if x.format is Format.MXFP8:
+        groups = x.values.to(dtype).unflatten(1, (-1, MX_GROUP))
+        return groups.mul_(_power_of_two(_exponents(x)).to(dtype)[..., None]).flatten(1)
+    values = x.values.float().mul_(x.scales[:, None])
+    return (rotate(values) if x.format is Format.INT8 else values).to(dtype)
+
+
+def fold_exponents(x: Operand) -> Operand:
+    """MXFP8 as row-wise FP8, for GPUs with no block-scaled GEMM.
+
+    Each row keeps its largest exponent and the other groups are shifted down to it. A shift is exact until it
+    passes E4M3's smallest normal number, so this is no second rounding, as requantising to max/448 would be.
+    """
+    scales = _power_of_two(_exponents(x).amax(1))
+    return Operand((dequantize(x) / scales[:, None]).to(x.values.dtype), Format.FP8, scales)
+
+
+def rotation_group(width: int) -> int:
+    """Columns that `rotate` mixes: the largest power of 4, up to 256, that divides the width."""
+    return next(group for group in (256, 64, 16, 4, 1) if width % group == 0)
+
+
+def rotate(x: Tensor, group: int | None = None) -> Tensor:
+    """Spread outliers with a regular Hadamard matrix over each group of columns. It is its own inverse."""
+    group = group or rotation_group(x.shape[1])
+    return (x.unflatten(1, (-1, group)) @ _regular_hadamard(group, x.device)).flatten(1)
+
+
+@functools.cache
+def _regular_hadamard(size: int, where: torch.device) -> Tensor:
+    # With the -1 on the diagonal, a kernel needs only sums: y = sum(x) / 2 - x along each base-4 digit.
+    # ComfyUI's ConvRot matrix has it on the anti-diagonal, which is this one with each group's columns reversed.
+    if size == 1:
+        return torch.ones(1, 1, device=where)
+    return torch.kron(_regular_hadamard(size // 4, where), 0.5 - torch.eye(4, device=where))
+
+
+def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
+    return rows + -rows % 128, columns + -columns % 4
+
+
+def swizzle(exponents: Tensor) -> Tensor:
+    """[rows, groups] bytes in the order Blackwell reads: tiles of 128 x 4, each stored as [32][4][4]."""
+    rows, columns = swizzled_shape(*exponents.shape)
+    padded = F.pad(exponents, (0, columns - exponents.shape[1], 0, rows - exponents.shape[0]))
+    return padded.view(rows // 128, 4, 32, columns // 4, 4).transpose(1, 3).reshape(rows, columns)
+
+
+def unswizzle(swizzled: Tensor) -> Tensor:
+    """The inverse of `swizzle`, padding included."""
+    rows, columns = swizzled.shape
+    return swizzled.view(rows // 128, columns // 4, 32, 4, 4).transpose(1, 3).reshape(rows, columns)
+
+
+def _exponents(x: Operand) -> Tensor:
+    assert x.scales is not None
+    return unswizzle(x.scales)[: x.values.shape[0], : x.values.shape[1] // MX_GROUP]
+
+
+def _ceil_exponent(top: Tensor) -> Tensor:
+    """The E8M0 byte of the first power of two at or above top / 448, so nothing clips. 448 is 1.75 x 2^8."""
+    return (((top.view(torch.int32) + 0x1FFFFF) >> 23) - 8).to(torch.uint8)
+
+
+def _power_of_two(exponents: Tensor) -> Tensor:
+    return (exponents.int() << 23).view(torch.float32)

@@ -1,0 +1,35 @@
+"""GEMMs that torch provides. Each computes x @ weight.T + bias from two operands."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .formats import Format, Operand, dequantize
+
+
+def plain(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Decode, then multiply. In fp32 this is the twin of every other GEMM."""
+    return F.linear(dequantize(x, dtype), dequantize(weight, dtype), None if bias is None else bias.to(dtype))
+
+
+def scaled_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """FP8 with row scales, or MXFP8 with swizzled block scales: torch reads which from the scales' type and shape."""
+    assert x.scales is not None and weight.scales is not None
+    blocked = x.format is Format.MXFP8
+    if blocked:
+        x_scales, weight_scales = x.scales.view(torch.float8_e8m0fnu), weight.scales.view(torch.float8_e8m0fnu)
+    else:
+        x_scales, weight_scales = x.scales[:, None], weight.scales[None]
+    # Row-wise scaling gives bf16 alone on the oldest torch we support.
+    bias = None if bias is None else bias.bfloat16()
+    return torch._scaled_mm(
+        x.values, weight.values.T, x_scales, weight_scales, bias, out_dtype=torch.bfloat16, use_fast_accum=not blocked
+    ).to(dtype)
+
+
+def int_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    assert x.scales is not None and weight.scales is not None
+    rows = len(x.values)
+    padded = x.values if rows > 16 else F.pad(x.values, (0, 0, 0, 32 - rows))  # cuBLAS refuses 16 rows or fewer
+    y = (torch._int_mm(padded, weight.values.T)[:rows] * x.scales[:, None]).mul_(weight.scales)
+    return (y if bias is None else y.add_(bias)).to(dtype)

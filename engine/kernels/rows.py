@@ -1,0 +1,197 @@
+"""The row work of `engine/rows.py`, one program a row and one pass over memory a call."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import formats
+from .. import rows as twins
+from ..formats import Format, Operand
+from ..numerics import relative_error
+from ..rows import Norm, Update
+from .casts import FP8_MAX, INT8_MAX, absmax, narrow
+from .launch import launch
+
+MX_GROUP = tl.constexpr(formats.MX_GROUP)
+
+
+@triton.jit
+def _columns(SPAN: tl.constexpr) -> tl.tensor:
+    """Runs of 8 for every access. Left alone, Triton lays out each type its own way and converts in shared memory."""
+    return tl.max_contiguous(tl.arange(0, SPAN), 8)
+
+
+@triton.jit
+def _load(pointer: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(pointer + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _mix(y: tl.tensor, STRIDE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    """One base-4 digit of the regular Hadamard rotation."""
+    y = tl.reshape(y, (SPAN // (4 * STRIDE), 4, STRIDE))
+    return tl.reshape(0.5 * tl.sum(y, 1, keep_dims=True) - y, (SPAN,))
+
+
+@triton.jit
+def _emit(
+    y: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    ROTATION: tl.constexpr,
+) -> None:
+    """Store a row (zero past WIDTH) in the format that the types of `out` and `scales` imply."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    if scales is not None:
+        if scales.dtype.element_ty == tl.uint8:
+            groups = tl.reshape(y, (SPAN // MX_GROUP, MX_GROUP))
+            exponent = ((absmax(groups, 1).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
+            y = tl.reshape(groups * ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None], (SPAN,))
+            group = tl.arange(0, SPAN // MX_GROUP)
+            tile = row // 128 * ((WIDTH // MX_GROUP + 3) // 4) + group // 4
+            place = tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + group % 4
+            tl.store(scales + place, exponent.to(tl.uint8), mask=group < WIDTH // MX_GROUP)
+        else:
+            for digit in tl.static_range(4):
+                if 4**digit < ROTATION:
+                    y = _mix(y, 4**digit, SPAN)
+            scale = absmax(y, 0) / (INT8_MAX if dtype == tl.int8 else FP8_MAX)
+            y *= 1.0 / scale
+            tl.store(scales + row, scale)
+    tl.store(out + row * WIDTH + column, narrow(y, dtype), mask=column < WIDTH)
+
+
+@triton.jit
+def _residual_norm(
+    x: tl.tensor,
+    x_stride: int,
+    kinds: tl.tensor,
+    update: tl.tensor,
+    update_stride: int,
+    gate: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    eps: float,
+    out: tl.tensor,
+    scales: tl.tensor,
+    CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    ROTATION: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = _columns(SPAN)
+    entry = 0 if kinds is None else tl.load(kinds + row) * WIDTH
+    y = _load(x + row * x_stride, column, WIDTH)
+    if update is not None:
+        change = _load(update + row * update_stride, column, WIDTH)
+        if gate is not None:
+            change *= _load(gate + entry, column, WIDTH)
+        stored = narrow(y + change, x.dtype.element_ty)
+        tl.store(x + row * x_stride + column, stored, mask=column < WIDTH)
+        y = stored.to(tl.float32)
+    if out is not None:
+        if CENTRED:
+            y = tl.where(column < WIDTH, y - tl.sum(y) / WIDTH, 0.0)
+        y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * _load(gain + entry, column, WIDTH)
+        if shift is not None:
+            y += _load(shift + entry, column, WIDTH)
+        _emit(y, row, column, out, scales, WIDTH, SPAN, ROTATION)
+
+
+@triton.jit
+def _activate_quantize(
+    x: tl.tensor,
+    x_stride: int,
+    out: tl.tensor,
+    scales: tl.tensor,
+    SWIGLU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    ROTATION: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = _columns(SPAN)
+    y = _load(x + row * x_stride, column, WIDTH)
+    if SWIGLU:
+        y *= tl.sigmoid(y) * _load(x + row * x_stride + WIDTH, column, WIDTH)
+    _emit(y, row, column, out, scales, WIDTH, SPAN, ROTATION)
+
+
+def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
+    launch(
+        _residual_norm,
+        (len(x),),
+        *_strided(x),
+        kinds,
+        *_strided(update.values),
+        update.gate,
+        *(None, None, 0.0, None, None),
+        CENTRED=False,
+        **_row_shape(x.shape[1], Format.FP32),
+    )
+
+
+def norm(x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Format) -> Operand:
+    out = _allocate(x, x.shape[1], into)
+    launch(
+        _residual_norm,
+        (len(x),),
+        *_strided(x),
+        kinds,
+        *((None, 0, None) if update is None else (*_strided(update.values), update.gate)),
+        *(spec.gain, spec.shift, spec.eps, out.values, out.scales),
+        CENTRED=spec.centred,
+        **_row_shape(x.shape[1], into),
+    )
+    return out
+
+
+def swiglu(x: Tensor, into: Format) -> Operand:
+    return _activate(x, x.shape[1] // 2, into, swiglu=True)
+
+
+def quantize(x: Tensor, into: Format) -> Operand:
+    return _activate(x, x.shape[1], into, swiglu=False)
+
+
+def self_test(where: torch.device) -> None:
+    """Raise unless Triton builds a kernel here and that kernel agrees with its twin."""
+    x = torch.linspace(-1, 2, 512, device=where).view(4, 128)
+    with torch.cuda.device(where):
+        error = relative_error(swiglu(x, Format.FP32).values, twins.swiglu(x, Format.FP32).values)
+    if not error < 1e-4:
+        raise ArithmeticError(f"a test kernel was wrong by {error:.2g}")
+
+
+def _activate(x: Tensor, width: int, into: Format, swiglu: bool) -> Operand:
+    out = _allocate(x, width, into)
+    arguments = (*_strided(x), out.values, out.scales)
+    launch(_activate_quantize, (len(x),), *arguments, SWIGLU=swiglu, **_row_shape(width, into))
+    return out
+
+
+def _strided(x: Tensor) -> tuple[Tensor, int]:
+    if x.stride(1) != 1:
+        raise ValueError(f"row kernels need contiguous rows, not strides {x.stride()}")
+    return x, x.stride(0)
+
+
+def _row_shape(width: int, into: Format) -> dict[str, int]:
+    span = triton.next_power_of_2(width)
+    rotation = formats.rotation_group(width) if into is Format.INT8 else 1
+    return {"WIDTH": width, "SPAN": span, "ROTATION": rotation, "num_warps": min(max(span // 1024, 2), 16)}
+
+
+def _allocate(x: Tensor, width: int, into: Format) -> Operand:
+    scales = None
+    if into is Format.MXFP8:  # zeroed, because the GEMM reads the padding too
+        scales = x.new_zeros(formats.swizzled_shape(len(x), width // formats.MX_GROUP), dtype=torch.uint8)
+    elif into.is_8bit:
+        scales = x.new_empty(len(x), dtype=torch.float32)
+    return Operand(x.new_empty((len(x), width), dtype=into.dtype), into, scales)

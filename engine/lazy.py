@@ -1,0 +1,16 @@
+"""Package exports that are imported on first use, so that `h3gen --help` and bad input never wait for torch."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_exports(package: str, modules: dict[str, str]) -> Callable[[str], Any]:
+    """A module-level `__getattr__` that finds each name in the given submodule of `package`."""
+
+    def find(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f".{modules[name]}", package), name)
+
+    return find

@@ -1,0 +1,56 @@
+"""Row-wise work between GEMMs, as torch twins. `kernels/rows.py` has the same four functions, each one fused pass."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .formats import Format, Operand, quantize
+
+__all__ = ["Norm", "Update", "add", "norm", "quantize", "swiglu"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm (LayerNorm if `centred`) times `gain` plus `shift`, both fp32 [kinds, width]."""
+
+    gain: Tensor
+    eps: float
+    shift: Tensor | None = None
+    centred: bool = False
+
+
+@dataclass(frozen=True)
+class Update:
+    """A sub-layer's output, to be added to the residual stream through an fp32 [kinds, width] gate."""
+
+    values: Tensor
+    gate: Tensor | None = None
+
+
+def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
+    """The gated residual, in place. `kinds` (int32) picks each row's table entry; without it all take the first."""
+    values = update.values.float()
+    x.copy_(x + (values if update.gate is None else values * _entries(update.gate, kinds)))
+
+
+def norm(x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Format) -> Operand:
+    """Add a pending update to x in place, then normalise, modulate and quantise it."""
+    if update is not None:
+        add(x, kinds, update)
+    y = x.float()
+    if spec.centred:
+        y = y - y.mean(1, keepdim=True)
+    y = y * torch.rsqrt(y.square().mean(1, keepdim=True) + spec.eps) * _entries(spec.gain, kinds)
+    return quantize(y if spec.shift is None else y + _entries(spec.shift, kinds), into)
+
+
+def swiglu(x: Tensor, into: Format) -> Operand:
+    """SiLU of each row's first half times its second half, quantised."""
+    gate, value = x.chunk(2, dim=1)
+    return quantize(F.silu(gate.float()) * value, into)
+
+
+def _entries(table: Tensor, kinds: Tensor | None) -> Tensor:
+    return table[:1] if kinds is None else table[kinds]

@@ -1,0 +1,42 @@
+"""The residual stream of a transformer, and the choice between row kernels and their twins."""
+
+from types import ModuleType
+
+from torch import Tensor
+
+from . import rows
+from .device import Device
+from .formats import Format, Operand
+from .rows import Norm, Update
+
+
+def row_ops(device: Device, into: Format = Format.FP32) -> ModuleType:
+    """The kernels where they run, else the twins. Triton has no FP8 type on a GPU without FP8 units."""
+    if device.kernels and (device.has_fp8 or into not in (Format.FP8, Format.MXFP8)):
+        from .kernels import rows as kernels
+
+        return kernels
+    return rows
+
+
+class Stream:
+    """Rows [count, width] that blocks update in place. An update waits for the next norm and shares its pass."""
+
+    def __init__(self, x: Tensor, device: Device, kinds: Tensor | None = None) -> None:
+        self._x, self._device, self._kinds = x, device, kinds
+        self._pending: Update | None = None
+
+    def add(self, values: Tensor, gate: Tensor | None = None) -> None:
+        self.settle()
+        self._pending = Update(values, gate)
+
+    def norm(self, spec: Norm, into: Format) -> Operand:
+        update, self._pending = self._pending, None
+        return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into)
+
+    def settle(self) -> Tensor:
+        """The rows with every update applied."""
+        update, self._pending = self._pending, None
+        if update is not None:
+            row_ops(self._device).add(self._x, self._kinds, update)
+        return self._x

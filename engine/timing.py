@@ -1,0 +1,72 @@
+"""The stage timer behind every figure in a run record."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+
+import psutil
+import torch
+
+from .device import Device
+
+
+@dataclass
+class CompileClock:
+    """Kernels that this process has compiled or fetched from Triton's disk cache, and the time that took."""
+
+    kernels: int = 0
+    seconds: float = 0.0
+
+
+compile_clock = CompileClock()
+
+
+@dataclass
+class Stage:
+    seconds: float = 0.0
+    peak_bytes: int = 0
+
+
+class StageTimer:
+    """Wall time and peak memory by stage. An inner stage pauses the outer one, and compiling is booked apart."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._stages = {name: Stage() for name in ("plan", "load", "compile", "encode", "denoise", "decode", "write")}
+        self._open: list[str] = []
+        self._mark = (time.perf_counter(), compile_clock.seconds)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self._book()
+        self._open.append(name)
+        try:
+            with torch.profiler.record_function(name):
+                yield
+            self._book()
+        finally:
+            self._open.pop()
+
+    def report(self) -> dict[str, dict[str, float]]:
+        return {name: asdict(stage) for name, stage in self._stages.items()}
+
+    def _book(self) -> None:
+        """Charge everything since the last mark to the innermost open stage."""
+        self._device.synchronize()
+        (start, compiled), self._mark = self._mark, (time.perf_counter(), compile_clock.seconds)
+        peak = self._take_peak()
+        if self._open:
+            compiling = self._mark[1] - compiled
+            stage = self._stages.setdefault(self._open[-1], Stage())
+            stage.seconds += self._mark[0] - start - compiling
+            stage.peak_bytes = max(stage.peak_bytes, peak)
+            self._stages["compile"].seconds += compiling
+
+    def _take_peak(self) -> int:
+        """Torch's peak allocation since the last mark on a GPU; on a CPU, the process's size now."""
+        if self._device.where.type != "cuda":
+            return psutil.Process().memory_info().rss
+        peak = torch.cuda.max_memory_allocated(self._device.where)
+        torch.cuda.reset_peak_memory_stats(self._device.where)
+        return peak

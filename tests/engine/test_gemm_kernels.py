@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from h3gen.engine import gemm, rows
+from h3gen.engine.formats import Format, Operand, quantize
+from h3gen.engine.numerics import relative_error
+
+matmul = pytest.importorskip("h3gen.engine.kernels.gemm").matmul
+
+
+def twin(x, weight, bias, swiglu):
+    y = gemm.plain(x, weight, bias, torch.float32)
+    return rows.swiglu(y, Format.FP32).values if swiglu else y
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+@pytest.mark.parametrize(("format", "biased"), [(Format.FP8, False), (Format.INT8, True), (Format.BF16, True)])
+@pytest.mark.parametrize("shape", [(1, 64, 96), (300, 576, 384)])
+def test_matches_twin(kernel_device, format, biased, swiglu, shape):
+    if format is Format.FP8 and not kernel_device.has_fp8:
+        pytest.skip("this GPU has no FP8 GEMM")
+    m, n, k = shape
+    where = kernel_device.where
+    x = torch.randn(m, k, device=where) * torch.logspace(0, 3, m, device=where)[:, None]
+    weight = torch.randn(n, k, device=where) * torch.rand(n, 1, device=where) / k**0.5
+    x, weight = quantize(x, format), quantize(weight, format)
+    bias = torch.randn(n, device=where) if biased else None
+    got = matmul(x, weight, bias, torch.bfloat16, kernel_device, swiglu=swiglu)
+    want = twin(x, weight, bias, swiglu)
+    assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3  # half a bf16 step
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_last_rows_past_two_to_the_31(kernel_device, swiglu):
+    x = quantize(torch.randn(110_000, 256, device=kernel_device.where), Format.INT8)
+    weight = quantize(torch.randn(43008, 256, device=kernel_device.where) / 16, Format.INT8)
+    got = matmul(x, weight, None, torch.bfloat16, kernel_device, swiglu=swiglu)[-99:]
+    assert relative_error(got, twin(Operand(x.values[-99:], x.format, x.scales[-99:]), weight, None, swiglu)) < 3e-3
