@@ -1,0 +1,31 @@
+"""What every provider is given and gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..engine.device import Device
+from .heads import HeadTransform
+
+
+@dataclass(frozen=True)
+class Call:
+    """Unmasked self-attention over q, k, v [batch, rows, heads, size], whose last stride is 1."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_transform: HeadTransform
+    k_transform: HeadTransform
+    tau: float | None = None  # None attends to every block
+    prefix: int = 0  # leading rows that stay exact, as queries and as keys
+
+
+class Answer(NamedTuple):
+    out: Tensor  # shaped and typed as q
+    density: Tensor | None = None  # share of block pairs computed exactly; left on the device, to avoid a wait
+
+
+Provider = Callable[[Call, Device], Answer]

@@ -1,0 +1,75 @@
+"""The one call a model makes for attention, and the count of what really ran."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from ..engine.device import Device, find_device
+from .call import Call
+from .heads import HeadTransform
+from .methods import SparsePolicy, parse_attention
+from .providers import choose_provider, provider_function
+
+_UNCHANGED = HeadTransform()
+
+
+class Attention:
+    """`dense`, `sage` or `sparse` self-attention, optionally with a provider, as in `dense:cudnn`.
+
+    The provider is chosen and tested here. `notices` says why a faster one was passed over.
+    """
+
+    def __init__(
+        self,
+        spec: str = "dense",
+        *,
+        device: Device | torch.device | str = "auto",
+        head_size: int = 128,
+        dtype: torch.dtype = torch.bfloat16,
+        policy: SparsePolicy | None = None,
+    ) -> None:
+        self.method, named = parse_attention(spec)
+        self.policy = policy or SparsePolicy()
+        self.calls: Counter[str] = Counter()
+        self._device = device if isinstance(device, Device) else find_device(device)
+        self.provider, self.notices = choose_provider(self.method, named, self._device, head_size, dtype)
+        self._attend = provider_function(self.method, self.provider)
+        self._density_sum: Tensor | float = 0.0
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        q_transform: HeadTransform = _UNCHANGED,
+        k_transform: HeadTransform = _UNCHANGED,
+        prefix: int = 0,
+        step: int = 0,
+        layer: int = 0,
+    ) -> Tensor:
+        """Attend over [batch, rows, heads, size], leaving the inputs as they were.
+
+        For `sparse`, the first `prefix` rows stay exact, and the policy may send this `step` and `layer` to `sage`.
+        """
+        if q.ndim != 4 or not q.shape == k.shape == v.shape or any(x.stride(3) != 1 for x in (q, k, v)):
+            raise ValueError(
+                "q, k and v must share one [batch, rows, heads, size] shape with a last stride of 1, "
+                f"not {[list(x.shape) for x in (q, k, v)]}"
+            )
+        sparse = self.method == "sparse" and self.policy.is_sparse(step, layer)
+        call = Call(q, k, v, q_transform, k_transform, self.policy.tau if sparse else None, prefix)
+        with self._device.current():
+            out, density = self._attend(call, self._device)
+        if density is not None:
+            self._density_sum = self._density_sum + density
+        ran = "sparse" if density is not None else "dense" if self.method == "dense" else "sage"
+        self.calls[f"{ran}:{self.provider}"] += 1
+        return out
+
+    @property
+    def density(self) -> float | None:
+        """The share of block pairs that the sparse calls computed exactly, or None if there were none."""
+        calls = self.calls[f"sparse:{self.provider}"]
+        return float(self._density_sum) / calls if calls else None

@@ -1,0 +1,94 @@
+"""The kernel of `attention/grouped.py`, with q's norm and RoPE fused in."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ...engine.device import Device
+from ...engine.kernels.casts import dot, narrow
+from ...engine.kernels.launch import launch
+from .. import grouped
+from ..grouped import Groups
+from ..heads import HeadTransform
+from ..sol import log2_scale
+from .heads import load_head, transform_arguments
+
+
+@triton.jit
+def _absorb(acc: tl.tensor, total: tl.tensor, weights: tl.tensor, values: tl.tensor) -> tl.tensor:
+    # Each thread sums its own columns of an accumulator; the four that share a row meet only at the end.
+    own = tl.sum(tl.sum(weights.reshape(weights.shape[0], weights.shape[1] // 8, 4, 2), 3), 1)
+    return dot(narrow(weights, values.dtype), values, acc), total + own
+
+
+@triton.jit
+def _attend_groups(
+    q: tl.tensor,
+    eps: tl.tensor,
+    gain: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    PAIRS: tl.constexpr,
+    k: tl.tensor,
+    v: tl.tensor,
+    k_runs: tl.tensor_descriptor,
+    v_runs: tl.tensor_descriptor,
+    out: tl.tensor,
+    indices: tl.tensor,
+    tiles: tl.tensor,
+    scale: float,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    tile, first = tiles + tl.program_id(0) // HEADS * 6, tl.program_id(0) % HEADS * SIZE
+    channel = (first + tl.arange(0, SIZE))[None, :]
+    live = (tl.arange(0, QUERIES) < tl.load(tile + 1))[:, None]
+    row = tl.load(indices + tl.load(tile) + tl.arange(0, QUERIES)[:, None], mask=live, other=0).to(tl.int64)
+    queries = load_head(q + row * Q_STRIDE + first, row, live, eps, gain, cos, sin, PAIRS, SIZE, SIZE)
+    queries = narrow(queries * scale, k.dtype.element_ty)
+    acc, total = tl.zeros((QUERIES, SIZE), tl.float32), tl.zeros((QUERIES, 4), tl.float32)
+
+    # Keys outside the runs are mostly a few global tokens, so they go in the narrowest steps that an MMA takes.
+    others, count = indices + tl.load(tile + 4), tl.load(tile + 5)
+    for n in tl.range(0, count, 16, num_stages=1):
+        key = tl.load(others + tl.minimum(n + tl.arange(0, 16), count - 1)).to(tl.int64)[:, None]
+        keys, values = tl.load(k + key * K_STRIDE + channel), tl.load(v + key * V_STRIDE + channel)
+        weights = tl.where((n + tl.arange(0, 16) < count)[None, :], tl.exp2(dot(queries, keys.T)), 0.0)
+        acc, total = _absorb(acc, total, weights, values)
+
+    runs = indices + tl.load(tile + 2)
+    for n in range(tl.load(tile + 3)):
+        start = tl.load(runs + n)
+        if k_runs is None:
+            run = (start + tl.arange(0, RUN)).to(tl.int64)[:, None]
+            run_keys, run_values = tl.load(k + run * K_STRIDE + channel), tl.load(v + run * V_STRIDE + channel)
+        else:
+            run_keys, run_values = k_runs.load([start, first]), v_runs.load([start, first])
+        acc, total = _absorb(acc, total, tl.exp2(dot(queries, run_keys.T)), run_values)
+    y = narrow(acc * (1.0 / tl.sum(total, 1))[:, None], out.dtype.element_ty)
+    tl.store(out + row * (HEADS * SIZE) + channel, y, mask=live)
+
+
+def attend(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, device: Device) -> Tensor:
+    _, heads, size = q.shape
+    if any(x.stride()[1:] != (size, 1) for x in (q, k, v)):
+        raise ValueError("each row's heads must be contiguous")
+    hopper = device.capability == 90
+    out = q.new_empty(q.shape)
+    runs = [TensorDescriptor.from_tensor(x.flatten(1), [grouped.RUN, size]) for x in (k, v) if hopper]
+    launch(
+        _attend_groups,
+        (len(groups.tiles) * heads,),
+        *(q, *transform_arguments(q_transform), k, v, *(runs or (None, None))),
+        *(out, groups.indices, groups.tiles, log2_scale(size)),
+        *(q.stride(0), k.stride(0), v.stride(0), heads, size, grouped.QUERY_TILE, grouped.RUN),
+        num_warps=4,
+        num_stages=5 if hopper else 3,  # half of them go to fetching each run's first row
+    )
+    return out

@@ -1,0 +1,43 @@
+"""The names of attention methods and providers, and the sparse policy. Imports no torch."""
+
+import math
+from dataclasses import dataclass
+
+from ..engine.errors import InputError
+
+# method -> provider -> "module:function" in this package, imported only when picked
+PROVIDERS = {
+    "dense": {"sdpa": "sdpa:attend", "cudnn": "sdpa:attend_cudnn"},
+    "sage": {"h3gen": "fused:attend", "torch": "twin:attend"},
+    "sparse": {"h3gen": "fused:attend", "torch": "twin:attend"},
+}
+MAX_TAU = 1e30  # it reaches the kernels as fp32
+
+
+def parse_attention(spec: str) -> tuple[str, str | None]:
+    """`METHOD[:PROVIDER]`, in any letter case."""
+    method, colon, provider = spec.strip().lower().partition(":")
+    if method not in PROVIDERS:
+        raise InputError(f"unknown attention method {method!r}; use {', '.join(PROVIDERS)}")
+    if colon and provider not in PROVIDERS[method]:
+        raise InputError(f"unknown provider {provider!r} of {method} attention; use {', '.join(PROVIDERS[method])}")
+    return method, provider or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparsePolicy:
+    """How much `sparse` skips, and where: the first steps and layers shape the whole clip, so they read every key."""
+
+    tau: float = 1.0
+    dense_steps: int = 0
+    dense_layers: int = 0
+
+    def __post_init__(self) -> None:
+        if not math.fabs(self.tau) <= MAX_TAU:
+            raise InputError(f"tau must be a finite number such as 1.0, not {self.tau}")
+        for flag, count in (("--dense-steps", self.dense_steps), ("--dense-layers", self.dense_layers)):
+            if count < 0:
+                raise InputError(f"{flag} is a count, so it must be 0 or more, not {count}")
+
+    def is_sparse(self, step: int, layer: int) -> bool:
+        return step >= self.dense_steps and layer >= self.dense_layers

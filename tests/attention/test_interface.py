@@ -1,0 +1,57 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from h3gen.attention import Attention, SparsePolicy, providers, twin
+from h3gen.attention.call import Answer
+from h3gen.engine import InputError
+from h3gen.engine.numerics import relative_error
+
+from .inputs import exact, model_call
+
+
+@pytest.mark.parametrize(("spec", "limit"), [("dense", 0.005), ("dense:sdpa", 0.005), ("Sage", 0.03), ("sparse", 0.1)])
+def test_each_method_on_this_machine(spec, limit):
+    attention = Attention(spec)
+    call = model_call(700, "cuda" if torch.cuda.is_available() else "cpu")
+    before = call.q._base.clone()
+    out = attention(call.q, call.k, call.v, q_transform=call.q_transform, k_transform=call.k_transform)
+    assert relative_error(out, exact(call)) < limit
+    assert out.dtype == call.q.dtype and torch.equal(call.q._base, before)
+    assert attention.calls == {f"{attention.method}:{attention.provider}": 1} and not attention.notices
+    assert (attention.density is not None) == (spec == "sparse")
+
+
+def test_the_policy_sends_first_steps_and_layers_to_sage(cpu):
+    attention = Attention("sparse", device=cpu, policy=SparsePolicy(dense_steps=1, dense_layers=2))
+    call = model_call(130, "cpu")
+    for step in range(3):
+        for layer in range(5):
+            attention(call.q, call.k, call.v, step=step, layer=layer)
+    assert attention.calls == {"sage:torch": 9, "sparse:torch": 6}
+
+
+@pytest.mark.parametrize(("spec", "advice"), [("sparse:h3gen", "use sparse:torch"), ("dense:cudnn", "use dense:sdpa")])
+def test_a_named_provider_that_cannot_run_is_an_error(cpu, spec, advice):
+    with pytest.raises(InputError, match=advice):
+        Attention(spec, device=cpu)
+
+
+def test_a_bare_method_says_what_it_passed_over(cpu):
+    attention = Attention("sage", device=replace(cpu, arch="sm_89", kernel_fault="no C compiler"))
+    assert attention.provider == "torch"
+    assert "no C compiler" in attention.notices[0] and "sage:torch runs instead" in attention.notices[0]
+
+
+def test_a_provider_that_gives_noise_is_never_chosen(cpu, monkeypatch):
+    monkeypatch.setattr(twin, "attend", lambda call, device: Answer(torch.randn_like(call.q)))
+    with pytest.raises(InputError, match="self-test was wrong"):
+        Attention("sage", device=replace(cpu, name="a device with no cached result"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "first"), [("sm_90", "cudnn"), ("sm_100", "cudnn"), ("sm_120", "sdpa"), ("gfx1100", "sdpa")]
+)
+def test_dense_prefers_cudnn_only_where_it_leads(cpu, arch, first):
+    assert providers._fastest_first("dense", replace(cpu, arch=arch), torch.bfloat16)[0] == first

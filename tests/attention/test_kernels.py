@@ -1,0 +1,100 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from h3gen.attention import sol, twin
+from h3gen.attention.call import Call
+from h3gen.attention.heads import HeadTransform
+from h3gen.engine.numerics import relative_error
+
+from .inputs import exact, model_call
+
+fused = pytest.importorskip("h3gen.attention.fused")
+from h3gen.attention.kernels import prepare  # noqa: E402
+from h3gen.attention.kernels.route import route  # noqa: E402
+
+
+def assert_matches_twin(call, device):
+    before = call.q._base.clone()
+    got, want = fused.attend(call, device), twin.attend(call, device)
+    assert torch.equal(call.q._base, before)
+    # The kernel rounds FP8 weights against the running maximum and the twin against the final one, so those
+    # roundings differ. With fp16 weights the same code leaves only ties and the output's bf16.
+    assert relative_error(got.out, want.out) < (0.02 if device.has_fp8 else 0.004)
+    truth = exact(call)
+    assert relative_error(got.out, truth) < 1.03 * relative_error(want.out, truth)
+    return got, want
+
+
+@pytest.mark.parametrize("rows", [2, 64, 65, 200, 321])
+def test_sage_at_ragged_lengths(kernel_device, rows):
+    assert_matches_twin(model_call(rows, kernel_device.where), kernel_device)
+
+
+@pytest.mark.parametrize(("rows", "prefix"), [(40, 100), (715, 0), (900, 70)])
+def test_sparse_at_ragged_lengths(kernel_device, rows, prefix):
+    got, want = assert_matches_twin(model_call(rows, kernel_device.where, tau=1.0, prefix=prefix), kernel_device)
+    assert got.density.item() == pytest.approx(want.density.item())
+    assert rows < 64 or got.density < 0.7
+
+
+@pytest.mark.parametrize("tau", [None, 1.0])
+def test_outlier_channels(kernel_device, tau):
+    assert_matches_twin(model_call(450, kernel_device.where, outliers=True, tau=tau), kernel_device)
+
+
+def test_batches_of_small_heads(kernel_device):
+    assert_matches_twin(model_call(400, kernel_device.where, batch=2, heads=3, size=64, tau=1.0), kernel_device)
+
+
+def test_a_tail_of_several_tiles(hopper):
+    call = model_call(64 * 66 + 5, hopper.where, heads=1, size=32, tau=3.0)
+    assert assert_matches_twin(call, hopper)[0].density < 0.15
+
+
+def test_values_past_the_range_of_fp16(kernel_device):
+    call = model_call(400, kernel_device.where, tau=1.0)
+    call.v[:, :, :, 5] *= 1e6
+    call.v[:, :, :, 6] = 0
+    got, want = fused.attend(call, kernel_device).out, twin.attend(call, kernel_device).out
+    assert relative_error(got[..., 5], want[..., 5]) < 0.02
+    assert relative_error(got[..., 6:], want[..., 6:]) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_a_nan_reaches_the_output(hopper, name):
+    call = model_call(130, hopper.where)
+    getattr(call, name)[0, 70, 0, 3] = torch.nan
+    assert not fused.attend(call, hopper).out.isfinite().all()
+
+
+def test_golden_route_and_output(kernel_device, test_data):
+    golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors", device=str(kernel_device.where))
+    plain = HeadTransform()
+    q_means, k_means = prepare.block_means(golden["q"], plain), prepare.block_means(golden["k"], plain)
+    routes = route(q_means, k_means, k_means.mean(1), 1100, 1.0, 2)
+    # Our prefix is exact as query too, and the golden's first block is not.
+    assert torch.equal(routes.tail_bias[:, 1:, :18].isinf(), golden["route"][:, 1:].bool())
+    out = fused.attend(Call(golden["q"], golden["k"], golden["v"], plain, plain, 1.0, 100), kernel_device).out
+    error = relative_error(out[:, 64:], golden["out_row_tail"][:, 64:])
+    assert error < (0.02 if kernel_device.has_fp8 else 0.01)  # the nearest wrong answer is 0.039 away
+
+
+@pytest.mark.parametrize("size", [64, 96, 128])
+def test_norm_and_rope_for_dense_providers(hopper, size):
+    call = model_call(130, hopper.where, batch=2, size=size)
+    assert relative_error(call.k_transform.applied(call.k, hopper), call.k_transform(call.k)) < 2e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tau", [None, 1.0])
+def test_last_rows_of_a_110000_row_call(hopper, tau):
+    call = model_call(110_000, hopper.where, heads=56, tau=tau, prefix=1000)
+    got = fused.attend(call, hopper).out[:, -2 * sol.BLOCK :, -1:]
+    last_head = replace(call, q=call.q[:, :, -1:], k=call.k[:, :, -1:], v=call.v[:, :, -1:])
+    assert relative_error(got, twin.attend(last_head, hopper).out[:, -2 * sol.BLOCK :]) < 0.02
+    dense = call.k_transform.applied(call.k, hopper)
+    assert relative_error(dense[:, -99:, -1:], call.k_transform(last_head.k)[:, -99:]) < 2e-3
