@@ -1,0 +1,18 @@
+"""Safetensors files with real headers and no data, which take no disk space."""
+
+import json
+import math
+
+_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
+
+
+def write_hollow(path, tensors):
+    header, end = {}, 0
+    for key, entry in tensors.items():
+        start, end = end, end + math.prod(entry["shape"]) * _BYTES[entry["dtype"]]
+        header[key] = entry | {"data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)

@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from h3gen.engine.device import find_device
+from h3gen.engine.metrics import compare_frames
+from h3gen.vae import load_decoder
+from h3gen.vae.fast import FastDecoder
+from h3gen.vae.network import PIXEL_MEAN, PIXEL_STD
+from h3gen.vae.sources import open_fast
+
+
+def psnr(a, b):
+    return compare_frames(a, b, ssim=False).overall.psnr
+
+
+@pytest.mark.parametrize("case", ["a", "b"])
+@pytest.mark.parametrize("name", ["fast-ref", "fast"])
+def test_golden_pixels_in_fp32(golden, name, case):
+    stored, decoder = load_file(golden / f"case_{case}.safetensors"), load_decoder(name, golden, precision="fp32")
+    latent = stored["latent"].to(decoder.device.where)
+    if name == "fast":
+        pixels = (decoder.levels(latent).cpu() / 255 - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)
+    else:
+        pixels = torch.cat(list(decoder.pixels(latent))).cpu()
+    pixels, (down, across) = pixels.movedim(3, 0), stored["stride"].tolist()
+    assert list(pixels.shape) == stored["full_shape"].tolist()
+    assert (pixels[:, :, ::down, ::across] - stored["pixels"]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["fast-ref", "fast"])
+def test_golden_bytes(golden, case_a, name):
+    frames = load_decoder(name, golden, precision="fp32")(case_a["latent"])
+    assert np.abs(frames.astype(int) - case_a["frames_u8"].numpy()).max() <= 1
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 9, 2), (23, 3, 17)])
+def test_fast_is_fast_ref_at_any_shape(golden, shape):
+    """23 latent frames go twice round the ring of three blocks."""
+    latent = torch.randn(24, *shape)
+    fast, reference = (load_decoder(name, golden, precision="fp32")(latent) for name in ("fast", "fast-ref"))
+    assert fast.shape == (4 * shape[0] - 3 * -(-shape[0] // 5), 16 * shape[1], 16 * shape[2], 3)
+    assert np.abs(fast.astype(int) - reference).max() <= 1 and psnr(fast, reference) > 80
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
+def test_kernels_err_no_more_than_twins(golden, case_a, hopper, precision):
+    source, scores = open_fast(golden, lambda: None), []
+    for device in (hopper, replace(hopper, kernels=False)):
+        decoder = FastDecoder(
+            source.config, source.weights, FastDecoder.route(precision, source.config, device), device, graphs=False
+        )
+        scores.append(psnr(decoder(case_a["latent"]), case_a["frames_u8"].numpy()))
+        assert decoder.report()["attention"] == {"dense:h3gen" if device.kernels else "dense:sdpa": 6}
+    assert scores[0] > scores[1] - 0.5 > {"bf16": 52, "int8": 42, "fp8": 32}[precision]
+
+
+def test_on_a_cpu_no_graph_runs(golden, case_a):
+    decoder = load_decoder("fast", golden, device="cpu")
+    decoder(case_a["latent"])
+    assert decoder.report()["graphs"] == {"captured": 0, "replayed": 0}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp8", "int8"])
+def test_a_b_a_through_one_graph_is_eager(golden, precision):
+    source, device = open_fast(golden, lambda: None), find_device("cuda")
+    route = FastDecoder.route(precision, source.config, device)
+    graphed, eager = (FastDecoder(source.config, source.weights, route, device, graphs=on) for on in (True, False))
+    a, b = torch.randn(2, 24, 17, 20, 30)
+    held = [list(graphed.stream(latent)) for latent in (a, b, torch.randn(24, 2, 5, 5), a)]
+    for chunks, latent in zip([held[0], held[1], held[3]], (a, b, a), strict=True):
+        assert np.array_equal(np.concatenate(chunks), eager(latent))
+    assert graphed.report() == eager.report() | {"graphs": {"captured": 0, "replayed": 1}}

@@ -1,0 +1,90 @@
+"""`auto`: the fast decoder's clip if a few tiles of it agree with the full decoder, else the full decoder's."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.metrics import Picture, compare_frames
+from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, frame_count
+from .decoder import Chunk, Decoder
+from .full import FullDecoder, window_at, window_starts
+from .limits import faults
+from .tiling import Axis
+
+SAMPLES = 6  # of 196 tiles at the usual size
+_GOLDEN = 0.6180339887  # steps of this share of the picture's tiles spread evenly, whatever their number
+
+
+class _Sample(NamedTuple):
+    """A tile, and the part of the clip that the full decoder takes from it alone."""
+
+    latent: Tensor
+    frames: range  # in the clip
+    y: range
+    x: range
+    origin: tuple[int, int, int]  # of the tile's output, in the clip
+
+
+class AutoDecoder(Decoder):
+    name = "auto"
+
+    def __init__(self, fast: Decoder, full: FullDecoder, min_psnr: float) -> None:
+        self.config, self.device = fast.config, fast.device
+        self._fast, self._full, self._min_psnr = fast, full, min_psnr
+        self._chosen: Decoder = fast
+        self._check: dict[str, Any] = {}
+
+    def chunks(self, latent: Tensor) -> Iterator[Chunk]:
+        chunks = list(self._fast.chunks(latent))
+        self._check = {"min_psnr": self._min_psnr, **self._compare(latent, chunks)}
+        self._chosen = self._full if self._check["faults"] else self._fast
+        yield from self._full.chunks(latent) if self._check["faults"] else chunks
+
+    def _compare(self, latent: Tensor, chunks: list[Chunk]) -> dict[str, Any]:
+        if not torch.stack([chunk.checksum for chunk in chunks]).isfinite().all():
+            return {"faults": ["it gave non-finite values"]}
+        clip = [frame for chunk in chunks for frame in chunk.frames]
+        samples = _samples(latent, self.config.patch)
+        fast: list[Picture] = []
+        full: list[Picture] = []
+        for sample, levels in zip(samples, self._full.tiles([sample.latent for sample in samples]), strict=True):
+            parts = (sample.frames, sample.y, sample.x)
+            t, y, x = (slice(part.start - o, part.stop - o) for part, o in zip(parts, sample.origin, strict=True))
+            full += list(Chunk.from_levels(levels[t, y, x]).frames.cpu().numpy())
+            crops = [clip[n][sample.y.start : sample.y.stop, sample.x.start : sample.x.stop] for n in sample.frames]
+            fast += list(torch.stack(crops).cpu().numpy())
+        difference = compare_frames(fast, full, ssim=False)
+        figures = {name: getattr(difference, name).psnr for name in ("overall", "worst_frame", "worst_region")}
+        figures["colour_offset"] = difference.colour_offset
+        return {"tiles": len(samples), **figures, "faults": faults(difference, self._min_psnr, located=False)}
+
+    def notice(self) -> str | None:
+        if not self._check.get("faults"):
+            return None
+        return f"the fast decoder failed its check on this clip ({self._check['faults'][0]}), so the full one ran"
+
+    def report(self) -> dict[str, Any]:
+        return self._chosen.report() | {"check": self._check}
+
+
+def _samples(latent: Tensor, patch: int) -> list[_Sample]:
+    """Tiles spread over the picture and from the first window to the last."""
+    down, across = (Axis.of(cells, patch) for cells in latent.shape[2:])
+    places = list(product(down.unblended(), across.unblended()))
+    starts, total = window_starts(latent.shape[1]), frame_count(latent.shape[1])
+    windows = np.linspace(0, len(starts) - 1, SAMPLES).round().astype(int).tolist()
+    picks = {(window, int((n * _GOLDEN + 0.5) % 1 * len(places))) for n, window in enumerate(windows)}
+    samples = []
+    for window, place in sorted(picks):
+        (top, y), (left, x) = places[place]
+        first = starts[window] // BLOCK_LATENTS * BLOCK_FRAMES
+        frames = range(first + (frame_count(2) if window else 0), min(first + BLOCK_FRAMES, total))
+        if frames:
+            tile = window_at(latent, starts[window])[:, :, top : top + down.size, left : left + across.size]
+            y, x = (range(cells.start * patch, cells.stop * patch) for cells in (y, x))
+            samples.append(_Sample(tile, frames, y, x, (first - DROPPED, top * patch, left * patch)))
+    return samples

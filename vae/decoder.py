@@ -1,0 +1,92 @@
+"""What every video decoder offers: a latent in, runs of uint8 frames out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..engine.device import Device
+from ..engine.errors import InputError, RunError
+from ..engine.formats import Format
+from ..engine.routes import Route, plain_route
+from .config import VideoConfig
+
+Frames = NDArray[np.uint8]  # [frames, height, width, 3]
+
+
+class Chunk(NamedTuple):
+    """Frames still on the device. Bytes cannot show a NaN, so the sum of the levels goes with them."""
+
+    frames: Tensor
+    checksum: Tensor
+
+    @classmethod
+    def from_levels(cls, levels: Tensor) -> "Chunk":
+        return cls(levels.clamp(0, 255).round_().to(torch.uint8), levels.sum(dtype=torch.float32))
+
+
+class Decoder(ABC):
+    name: str
+    wide: Format  # its 16-bit format
+    config: VideoConfig
+    device: Device
+
+    @classmethod
+    def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+        """What `--decoder-precision` means for this decoder here."""
+        if precision in ("int8", "fp8"):
+            raise InputError(f"the {cls.name} decoder has no {precision} form; use --decoder fast or full for that")
+        if precision == "auto":
+            return plain_route(
+                cls.wide if device.has_bf16 or (device.is_gpu and cls.wide is Format.FP16) else Format.FP32
+            )
+        return plain_route(Format(precision))
+
+    def __call__(self, latent: Tensor) -> Frames:
+        """A normalised latent [C, T, h, w] as the whole clip."""
+        return np.concatenate(list(self.stream(latent)))
+
+    def stream(self, latent: Tensor) -> Iterator[Frames]:
+        """The clip in runs of frames. The device decodes the next run while the caller handles this one."""
+        if latent.ndim != 4 or len(latent) != self.config.channels or not latent.numel():
+            raise InputError(f"the latent must be [{self.config.channels}, T, h, w], not {list(latent.shape)}")
+        with self.device.current():
+            waiting: _Transfer | None = None
+            for chunk in self.chunks(latent.to(self.device.where, torch.float32)):
+                arrived, waiting = waiting, _Transfer(chunk)
+                if arrived:
+                    yield arrived.frames(self.name)
+            if waiting:
+                yield waiting.frames(self.name)
+
+    @abstractmethod
+    def chunks(self, latent: Tensor) -> Iterator[Chunk]:
+        """The same on the device, from an fp32 latent there. A chunk may be overwritten by the next decode."""
+
+    @abstractmethod
+    def report(self) -> dict[str, Any]:
+        """What the last decode ran, for the run record."""
+
+    def notice(self) -> str | None:
+        """What the user must be told about the last decode."""
+        return None
+
+
+class _Transfer:
+    def __init__(self, chunk: Chunk) -> None:
+        self._chunk = Chunk(*(part.to("cpu", non_blocking=True) for part in chunk))
+        self._copied = torch.cuda.current_stream().record_event() if chunk.frames.is_cuda else None
+
+    def frames(self, decoder: str) -> Frames:
+        if self._copied:
+            self._copied.synchronize()
+        if not self._chunk.checksum.isfinite():
+            raise RunError(
+                f"non-finite values in the decode stage ({decoder} decoder); "
+                "check the VAE's file, or try --decoder-precision fp32"
+            )
+        return self._chunk.frames.numpy()

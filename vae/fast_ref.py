@@ -1,0 +1,109 @@
+"""The Fast VAE in plain torch: the readable definition, and the baseline for `fast`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..engine.checkpoint import Checkpoint
+from ..engine.device import Device
+from ..engine.formats import Format
+from ..engine.routes import Route
+from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
+from .decoder import Chunk, Decoder
+from .network import PIXEL_MEAN, PIXEL_STD, rope_angles
+from .windows import SHIFTS, WINDOW, cells_in_window, spans
+
+ROWS_AT_ONCE = 32768  # of the feed-forward, whose hidden layer would take 17 GB at 2560x1440
+
+Batches = list[tuple[Tensor, Tensor]]  # query rows [n, queries] and key rows [n, keys] of equal windows
+
+
+class ReferenceDecoder(Decoder):
+    """Rows are all voxels and then each block's global tokens. Only the layers' GEMMs and attention are 16-bit."""
+
+    name = "fast-ref"
+    wide = Format.BF16
+
+    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
+        self.config, self.device, self._format = config, device, route.outputs
+        self._weights = {
+            key: weights.read(key, device.where).to(
+                route.outputs.dtype if ".attn." in key or ".ff." in key else torch.float32
+            )
+            for key in weights.shapes
+        }
+
+    def chunks(self, latent: Tensor) -> Iterator[Chunk]:
+        std, mean = (latent.new_tensor(values) for values in (PIXEL_STD, PIXEL_MEAN))
+        for block in self.pixels(latent):
+            yield Chunk.from_levels((block * std + mean) * 255)
+
+    def pixels(self, latent: Tensor) -> Iterator[Tensor]:
+        """Block by block, ImageNet-normalised [frames, height, width, 3]."""
+        config, weights, grid = self.config, self._weights, latent.shape[1:]
+        cells = latent.flatten(1).T * latent.new_tensor(config.std) + latent.new_tensor(config.mean)
+        voxels = self._linear("x_embedder", self._linear("post_quant_conv", cells))
+        tokens = F.pad(weights["register_tokens"][0], (0, 0, 0, 1)).repeat(-(-grid[0] // BLOCK_LATENTS), 1)
+        x = torch.cat([voxels, tokens])
+
+        angles = [rope_angles(config, cells_in_window(grid, shift), WINDOW).flatten(0, 2) for shift in SHIFTS]
+        angles = [F.pad(table, (0, 0, 0, len(tokens)))[:, None].to(x.device) for table in angles]
+        batches = [self._windows(grid, shift) for shift in SHIFTS]
+        for n in range(config.layers):
+            self._layer(f"blocks.{n}.", x, angles[n % 2], batches[n % 2])
+
+        for block in x[: len(voxels)].unflatten(0, grid).split(BLOCK_LATENTS):
+            normed = F.layer_norm(
+                block, (config.width,), weights["norm_out.weight"], weights["norm_out.bias"], config.eps
+            )
+            patches = self._linear("proj_out", normed).unflatten(3, (3, FRAMES_A_LATENT, config.patch, config.patch))
+            yield patches.permute(0, 4, 1, 5, 2, 6, 3).flatten(4, 5).flatten(2, 3).flatten(0, 1)[DROPPED:]
+
+    def _layer(self, name: str, x: Tensor, angles: Tensor, batches: Batches) -> None:
+        config, weights = self.config, self._weights
+        normed = F.rms_norm(x, (config.width,), weights[name + "norm1.weight"], config.eps)
+        q, k, v = self._linear(name + "attn.to_qkv", normed).unflatten(1, (3, config.heads, -1)).unbind(1)
+        q, k = (_rotate(F.rms_norm(part, (config.head_size,), eps=config.eps), angles) for part in (q, k))
+        mixed = torch.empty_like(q)
+        for queries, keys in batches:
+            own_q, own_k, own_v = (part.transpose(1, 2) for part in (q[queries], k[keys], v[keys]))
+            mixed[queries] = F.scaled_dot_product_attention(own_q, own_k, own_v).transpose(1, 2)
+        x.addcmul_(self._linear(name + "attn.to_out", mixed.flatten(1)), weights[name + "scale1"])
+        for rows in x.split(ROWS_AT_ONCE):
+            normed = F.rms_norm(rows, (config.width,), weights[name + "norm2.weight"], config.eps)
+            gate, up = self._linear(name + "ff.w1", normed).chunk(2, 1)
+            rows.addcmul_(self._linear(name + "ff.w2", F.silu(gate) * up), weights[name + "scale2"])
+
+    def _windows(self, grid: torch.Size, shift: tuple[int, ...]) -> Batches:
+        """A voxel sees its window and the tokens of each block that this touches. A token sees its whole block."""
+        voxels, blocks = torch.arange(grid.numel()).view(grid), -(-grid[0] // BLOCK_LATENTS)
+        tokens = grid.numel() + torch.arange(blocks * self.config.global_tokens).view(blocks, -1)
+        pairs = [(own, block.flatten(), own) for own, block in zip(tokens, voxels.split(BLOCK_LATENTS), strict=True)]
+        for t, y, x in product(*(spans(*axis) for axis in zip(grid, WINDOW, shift, strict=True))):
+            touched = tokens[t.start // BLOCK_LATENTS : (t.stop - 1) // BLOCK_LATENTS + 1]
+            pairs.append((voxels[t, y, x].flatten(), voxels[t, y, x].flatten(), touched.flatten()))
+        equal = defaultdict(list)
+        for queries, *keys in pairs:
+            equal[len(queries), sum(map(len, keys))].append((queries, torch.cat(keys)))
+        stacked = (
+            [torch.stack(side).to(self.device.where) for side in zip(*same, strict=True)] for same in equal.values()
+        )
+        return [(queries, keys) for queries, keys in stacked]
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        weight = self._weights[f"{name}.weight"].flatten(1)
+        return F.linear(x.to(weight.dtype), weight, self._weights[f"{name}.bias"])
+
+    def report(self) -> dict[str, Any]:
+        return {"name": self.name, "precision": self._format.value}
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    pairs, cos, sin = angles.shape[-1], angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    first, second, rest = x.tensor_split((pairs, 2 * pairs), -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)

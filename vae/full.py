@@ -1,0 +1,85 @@
+"""H3's released video decoder: overlapping tiles of 7 x 16 x 16 latents, decoded in batches and blended."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..attention.grouped import Groups
+from ..engine.formats import Format
+from ..engine.graphs import Program
+from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, frame_count
+from .decoder import Chunk
+from .fused import FusedDecoder
+from .tiling import Axis, fade_in, stitch
+
+WINDOW_LATENTS = BLOCK_LATENTS + 2
+MAX_BATCH = 14  # tiles: enough rows to fill a large GPU, in about a gigabyte
+
+
+def window_starts(latent_frames: int) -> range:
+    return range(0, max(latent_frames - 2, 1), BLOCK_LATENTS)
+
+
+def window_at(latent: Tensor, start: int) -> Tensor:
+    """Past the end, the last latent frame repeats."""
+    frames = torch.arange(start, start + WINDOW_LATENTS, device=latent.device)
+    return latent[:, frames.clamp_max(latent.shape[1] - 1)]
+
+
+class FullDecoder(FusedDecoder[Tensor]):
+    name = "full"
+    wide = Format.FP16  # the released decoder's own, with three more bits than bf16
+
+    def chunks(self, latent: Tensor) -> Iterator[Chunk]:
+        self.reset_counts()
+        left = frame_count(latent.shape[1])
+        for levels in self._runs(latent):
+            if left > 0:
+                yield Chunk.from_levels(levels[:left])
+            left -= len(levels)
+
+    def _runs(self, latent: Tensor) -> Iterator[Tensor]:
+        """Each window gives its own block, and the start of the next one to fade from."""
+        ahead = None
+        for start in window_starts(latent.shape[1]):
+            levels = self._window(window_at(latent, start))
+            block = levels[DROPPED : DROPPED + BLOCK_FRAMES]
+            if ahead is not None:
+                fade_in(block, ahead, 0)
+            ahead = levels[BLOCK_LATENTS * FRAMES_A_LATENT + DROPPED :].clone()
+            yield block
+        if ahead is not None:
+            yield ahead
+
+    def _window(self, latent: Tensor) -> Tensor:
+        """All of one window's frames as fp32 levels [28, height, width, 3]."""
+        patch = self.config.patch
+        down, across = (Axis.of(cells, patch) for cells in latent.shape[2:])
+        tiles = [latent[:, :, y : y + down.size, x : x + across.size] for y in down.starts for x in across.starts]
+        return stitch(self.tiles(tiles), down, across, patch)
+
+    def tiles(self, tiles: list[Tensor]) -> list[Tensor]:
+        """Unblended levels. Batches are equal, the last padded if need be, so that one graph serves them all."""
+        size = math.ceil(len(tiles) / math.ceil(len(tiles) / MAX_BATCH))
+        batches = torch.stack(tiles + tiles[: -len(tiles) % size]).split(size)
+        shape = batches[0].shape
+        decoded = [self.graphs.run(batch, lambda: self._program(shape)).clone() for batch in batches]
+        return [tile for batch in decoded for tile in batch][: len(tiles)]
+
+    def _program(self, shape: torch.Size) -> Program[Tensor]:
+        network, (count, _, t, h, w) = self.network, shape
+        transform = network.transform((torch.arange(t), torch.arange(h), torch.arange(w)), (t, h, w), count)
+        size = network.config.global_tokens + t * h * w
+        tiles = [range(n * size, (n + 1) * size) for n in range(count)]
+        groups = Groups.of([(torch.tensor(rows), [rows]) for rows in tiles], self.device.where)
+
+        def decode(x: Tensor, rehearsal: bool) -> Tensor:
+            stream = network.embed(x)
+            for layer in network.layers[: 2 if rehearsal else None]:
+                q, k, v = layer.project(stream)
+                layer.finish(stream, q, transform, transform.applied(k, self.device), v, groups)
+            return network.levels(stream, shape)
+
+        return decode

@@ -1,0 +1,48 @@
+"""What the two decoders built on `Network` have in common: the choice of route, the graphs and the report."""
+
+from dataclasses import replace
+from typing import Any, Generic
+
+from ..engine.checkpoint import Checkpoint
+from ..engine.device import Device
+from ..engine.formats import MX_GROUP
+from ..engine.graphs import GraphCache, Output
+from ..engine.routes import Route, choose_route
+from .config import VideoConfig
+from .decoder import Decoder
+from .network import Network
+
+
+class FusedDecoder(Decoder, Generic[Output]):
+    def __init__(
+        self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, *, graphs: bool = True
+    ) -> None:
+        self.config, self.device = config, device
+        self.network = Network(config, weights, route, device)
+        counters = self.network.linear_calls, self.network.attention_calls
+        self.graphs: GraphCache[Output] = GraphCache(device, counters, enabled=graphs)
+
+    @classmethod
+    def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+        eight_bit = precision in ("int8", "fp8")
+        route = (
+            choose_route(precision, device, [config.width]) if eight_bit else super().route(precision, config, device)
+        )
+        if not device.kernels or config.width % MX_GROUP:
+            return route
+        if route.name == "fp8" and route.gemm == "triton":  # at this depth torch's GEMM is the faster, SwiGLU aside
+            return replace(route, gemm="scaled_mm", swiglu_epilogue=True)
+        return replace(route, swiglu_epilogue=route.name in ("bf16", "fp16"))
+
+    def reset_counts(self) -> None:
+        for counter in (self.network.linear_calls, self.network.attention_calls, self.graphs.events):
+            counter.clear()
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "precision": self.network.route.name,
+            "linears": dict(self.network.linear_calls),
+            "attention": dict(self.network.attention_calls),
+            "graphs": {event: self.graphs.events[event] for event in ("captured", "replayed")},
+        }

@@ -1,0 +1,116 @@
+"""The transformer that the full and the fast decoder share. They differ only in which rows attend to which."""
+
+import math
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from ..attention import grouped
+from ..attention.grouped import Groups
+from ..attention.heads import HeadTransform, Rope
+from ..engine.checkpoint import Checkpoint
+from ..engine.device import Device
+from ..engine.formats import Format
+from ..engine.linear import Linear
+from ..engine.routes import Route, plain_route
+from ..engine.rows import Norm
+from ..engine.stream import Stream
+from .config import FRAMES_A_LATENT, VideoConfig
+
+PIXEL_MEAN = (0.485, 0.456, 0.406)
+PIXEL_STD = (0.229, 0.224, 0.225)
+
+
+class Layer:
+    def __init__(self, network: "Network", weights: Checkpoint, prefix: str) -> None:
+        self._network = network
+        config, device = network.config, network.device
+
+        def vector(name: str) -> Tensor:
+            return weights.read(prefix + name, device.where).float()[None]
+
+        def linear(name: str) -> Linear:
+            weight, bias = (weights.read(f"{prefix}{name}.{part}", device.where) for part in ("weight", "bias"))
+            return Linear(weight, network.route, device, bias=bias, calls=network.linear_calls)
+
+        self.norm1, self.norm2 = Norm(vector("norm1.weight"), config.eps), Norm(vector("norm2.weight"), config.eps)
+        self.scale1, self.scale2 = vector("scale1"), vector("scale2")
+        self.qkv, self.out, self.up, self.down = map(linear, ("attn.to_qkv", "attn.to_out", "ff.w1", "ff.w2"))
+
+    def project(self, stream: Stream) -> tuple[Tensor, ...]:
+        """q, k and v before their norm and rotation, each [1, rows, heads, size]."""
+        config = self._network.config
+        return (
+            self.qkv(stream.norm(self.norm1, self.qkv.takes)).view(1, -1, 3, config.heads, config.head_size).unbind(2)
+        )
+
+    def finish(self, stream: Stream, q: Tensor, transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups) -> None:
+        """Attention, for which k is already transformed, and the feed-forward."""
+        device = self._network.device
+        self._network.attention_calls[f"dense:{grouped.provider(device, q.shape[3], q.dtype)}"] += 1
+        stream.add(self.out(grouped.attend(q[0], transform, k[0], v[0], groups, device).flatten(1)), self.scale1)
+        hidden = self.up.swiglu(stream.norm(self.norm2, self.up.takes), self.down.takes)
+        stream.add(self.down(hidden), self.scale2)
+
+
+class Network:
+    """The residual stream, norms and embedding are fp32; the layers' GEMMs follow `route`."""
+
+    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
+        self.config, self.route, self.device = config, route, device
+        self.linear_calls: Counter[str] = Counter()
+        self.attention_calls: Counter[str] = Counter()
+        self.layers = [Layer(self, weights, f"blocks.{n}.") for n in range(config.layers)]
+
+        def read(name: str) -> Tensor:
+            return weights.read(name, device.where).float()
+
+        # De-normalising, the 1x1x1 convolution and the embedding are one affine map.
+        mean, std = (torch.tensor(values, device=device.where) for values in (config.mean, config.std))
+        mix, embed = read("post_quant_conv.weight").flatten(1), read("x_embedder.weight")
+        self._embed_weight = (embed @ mix * std).T
+        self._embed_bias = embed @ (mix @ mean + read("post_quant_conv.bias")) + read("x_embedder.bias")
+        registers = read("register_tokens")[0]
+        self._global_tokens = torch.cat([registers, registers.new_zeros(1, config.width)])
+
+        # The head gives levels 0..255 with colour last, as frames are stored. bf16 has too few bits for those.
+        colour_mean, colour_std = (
+            255 * torch.tensor(values, device=device.where) for values in (PIXEL_MEAN, PIXEL_STD)
+        )
+        weight = read("proj_out.weight").unflatten(0, (3, -1)).transpose(0, 1) * colour_std[:, None]
+        bias = read("proj_out.bias").view(3, -1).T * colour_std + colour_mean
+        head_route = plain_route(Format.FP32 if route.outputs is Format.FP32 else Format.FP16)
+        self._head = Linear(weight.flatten(0, 1), head_route, device, bias=bias.flatten())
+        self._head_norm = Norm(read("norm_out.weight")[None], config.eps, read("norm_out.bias")[None], centred=True)
+
+    def embed(self, latents: Tensor) -> Stream:
+        """Normalised latents [pieces, C, t, h, w] as rows: for each piece, its global tokens and then its voxels."""
+        voxels = torch.addmm(self._embed_bias, latents.movedim(1, -1).flatten(0, 3), self._embed_weight)
+        tokens = self._global_tokens.expand(len(latents), -1, -1)
+        return Stream(torch.cat([tokens, voxels.unflatten(0, (len(latents), -1))], 1).flatten(0, 1), self.device)
+
+    def levels(self, stream: Stream, shape: torch.Size) -> Tensor:
+        """For the rows of latents of that shape, unclamped levels [pieces, 4t, 16h, 16w, 3]."""
+        pieces, _, t, h, w = shape
+        patch = self.config.patch
+        rows = self._head(stream.norm(self._head_norm, self._head.takes)).unflatten(0, (pieces, -1))
+        cells = rows[:, self.config.global_tokens :].view(pieces, t, h, w, FRAMES_A_LATENT, patch, patch * 3)
+        return cells.permute(0, 1, 4, 2, 5, 3, 6).reshape(pieces, t * FRAMES_A_LATENT, h * patch, w * patch, 3)
+
+    def transform(self, cells: tuple[Tensor, ...], extents: tuple[int, ...], pieces: int = 1) -> HeadTransform:
+        """The norm and rope of q and k, for rows as `embed` orders them. `cells` counts within each axis's extent."""
+        angles = rope_angles(self.config, cells, extents).flatten(0, 2)
+        angles = torch.cat([angles.new_zeros(self.config.global_tokens, angles.shape[1]), angles])
+        angles = angles.to(self.device.where).repeat(pieces, 1)
+        rope = Rope.from_angles(angles, self.config.head_size, self.route.outputs.dtype)
+        return HeadTransform(self.config.eps, rope=rope)
+
+
+def rope_angles(config: VideoConfig, cells: tuple[Tensor, ...], extents: tuple[int, ...]) -> Tensor:
+    """[t, h, w, pairs]: each cell's centre in (-1, 1), axis by axis, at each frequency."""
+    count = int(config.head_size * config.rope_share) // 6
+    frequencies = config.rope_theta ** (-torch.arange(count) / count)
+    centres = [(2 * index + 1) / extent - 1 for index, extent in zip(cells, extents, strict=True)]
+    grid = torch.stack(torch.meshgrid(*centres, indexing="ij"), -1)
+    return (2 * math.pi * grid[..., None] * frequencies).flatten(3)
