@@ -1,0 +1,16 @@
+"""Prompt to clip: `load(model).generate(Request(prompt=...))`. Torch is imported on first use."""
+
+from typing import TYPE_CHECKING
+
+from ..engine.lazy import lazy_exports
+from .request import Request
+
+if TYPE_CHECKING:
+    from .delivery import Result
+    from .latents import Latents
+    from .pipeline import Pipeline, load
+
+__all__ = ["Latents", "Pipeline", "Request", "Result", "load"]
+__getattr__ = lazy_exports(
+    __name__, {"Latents": "latents", "Pipeline": "pipeline", "Result": "delivery", "load": "pipeline"}
+)

@@ -1,0 +1,39 @@
+"""What no weight file states: a model's usual clip and its trained range. `h3gen.json` may override them."""
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from ..engine.errors import InputError
+from ..engine.files import read_json
+from .request import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    size: tuple[int, int]
+    frames: int
+    steps: int
+    trained_frames: tuple[int, int]  # least and most
+    trained_pixels: tuple[int, int]  # of one frame
+    notice: str = ""  # shown on every run
+
+    def overridden_by(self, path: Path) -> "Defaults":
+        stated = read_json(path)
+        known = [field.name for field in fields(self)]
+        try:
+            if unknown := sorted(stated.keys() - known):
+                raise ValueError(f"unknown key {unknown[0]!r}; use {', '.join(known)}")
+            merged = replace(self, **stated)
+            usual = Request(prompt="any", size=merged.size, frames=int(merged.frames), steps=int(merged.steps))
+            width, height = usual.width_and_height or self.size
+            frames, pixels = ((int(low), int(high)) for low, high in (merged.trained_frames, merged.trained_pixels))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"correct {path}: {error}") from error
+        return Defaults(
+            size=(width, height),
+            frames=int(merged.frames),
+            steps=int(merged.steps),
+            trained_frames=frames,
+            trained_pixels=pixels,
+            notice=str(merged.notice or ""),
+        )

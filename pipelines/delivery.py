@@ -1,0 +1,73 @@
+"""The decode and write stages: latents to a result, and to the files that were asked for."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..engine.files import write_json
+from ..engine.record import Run
+from ..vae.audio import AudioDecoder, Sound
+from ..vae.config import frame_count
+from ..vae.decoder import Decoder, Frames
+from .destination import Destination
+from .latents import Latents
+from .writers import Clip, open_writer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    frames: Frames | None  # uint8 [frames, height, width, 3]; None with `keep_frames=False`
+    fps: int
+    sound: Sound | None  # fp32 [2, samples]; None for latents without audio
+    sample_rate: int | None
+    latents: Latents
+    record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    size: tuple[int, int]  # frames are centre-cropped to it
+    fps: int
+    destination: Destination | None
+    keep_frames: bool
+
+    def __post_init__(self) -> None:
+        if self.destination:
+            self.destination.require_fit(*self.size)
+
+    def __call__(self, latents: Latents, video: Decoder, audio: AudioDecoder | None, run: Run) -> Result:
+        clip = Clip(frame_count(latents.video.shape[1]), *self.size, self.fps)
+        if audio and latents.audio is not None:
+            with run.stage("decode"):
+                clip = replace(clip, sound=audio(latents.audio, clip.frames / clip.fps), sample_rate=audio.sample_rate)
+            if self.destination and not self.destination.holds_sound:
+                run.warn(f"a {self.destination.kind} file holds no sound; write .mp4 or .mkv to keep it")
+        frames = self._stream(latents, video, clip, run)
+        run.warn(video.notice())
+        run.facts["decoder"] = video.report()
+        record = run.record()
+        if self.destination:
+            write_json(self.destination.record, record)
+        rate = clip.sample_rate or None
+        return Result(frames=frames, fps=clip.fps, sound=clip.sound, sample_rate=rate, latents=latents, record=record)
+
+    def _stream(self, latents: Latents, decoder: Decoder, clip: Clip, run: Run) -> Frames | None:
+        """The encoder works beside the decoder, so `write` is the time that it still needs after the last frame."""
+        frames = np.empty((clip.frames, clip.height, clip.width, 3), np.uint8) if self.keep_frames else None
+        with run.stage("write"), ExitStack() as stack:
+            write = stack.enter_context(open_writer(self.destination, clip)) if self.destination else None
+            with run.stage("decode"):
+                done = 0
+                run.progress("decode", done, clip.frames)
+                for chunk in decoder.stream(latents.video):
+                    top, left = (chunk.shape[1] - clip.height) // 2, (chunk.shape[2] - clip.width) // 2
+                    cropped = chunk[:, top : top + clip.height, left : left + clip.width]
+                    if write:
+                        write(cropped)
+                    if frames is not None:
+                        frames[done : done + len(chunk)] = cropped
+                    done += len(chunk)
+                    run.progress("decode", done, clip.frames)
+        return frames

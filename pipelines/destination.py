@@ -1,0 +1,108 @@
+"""Where a run's files go, checked before any work is done. Imports no torch."""
+
+import itertools
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..engine.errors import InputError, brief
+
+FILE_KINDS = (".mp4", ".mkv", ".gif", ".npy")
+FOLDER = "folder"
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    kind: str  # one of FILE_KINDS, or FOLDER
+
+    @classmethod
+    def checked(cls, output: PathLike) -> "Destination":
+        text = os.fspath(output)
+        path = Path(text).expanduser()
+        if path.name in ("", ".."):
+            raise InputError(f"the output {text!r} has no name; give one such as clip.mp4")
+        kind = path.suffix.lower()
+        if not kind or text.endswith(("/", os.sep)) or (kind not in FILE_KINDS and os.path.isdir(path)):  # noqa: PTH112
+            kind = FOLDER
+        elif kind not in FILE_KINDS:
+            raise InputError(f"cannot write {kind} files; use {', '.join(FILE_KINDS)} or a folder name for PNGs")
+        destination = cls(path, kind)
+        require_writable(destination.record)
+        if kind != FOLDER:
+            require_writable(path)
+        elif path.is_symlink() or (path.exists() and not (path.is_dir() and all(map(_is_ours, path.iterdir())))):
+            raise InputError(f"{path} exists and is not just the frames of an earlier clip; name a new folder")
+        return destination
+
+    @property
+    def record(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.json")
+
+    @property
+    def holds_sound(self) -> bool:
+        return self.kind not in (".gif", ".npy")
+
+    def require_fit(self, width: int, height: int) -> None:
+        if self.kind == ".mp4" and (width % 2 or height % 2):
+            raise InputError(f"an MP4 needs even sides, not {width}x{height}; change --size, or write .mkv")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    clip: Destination | None
+    latents: Path | None
+    preview: Destination | None
+
+    @classmethod
+    def checked(
+        cls, clip: PathLike | None, latents: PathLike | None = None, preview: PathLike | None = None
+    ) -> "Outputs":
+        if preview is not None and Path(preview).suffix.lower() != ".gif":
+            raise InputError(f"--preview {os.fspath(preview)!r} must name a .gif file")
+        outputs = cls(
+            None if clip is None else Destination.checked(clip),
+            None if latents is None else Path(latents).expanduser(),
+            None if preview is None else Destination.checked(preview),
+        )
+        if outputs.latents:
+            require_writable(outputs.latents)
+        paths = [outputs.clip.path, outputs.clip.record] if outputs.clip else []
+        paths += [path for path in (outputs.latents, outputs.preview and outputs.preview.path) if path]
+        for inner, outer in itertools.permutations(paths, 2):
+            if inner.resolve().is_relative_to(outer.resolve()):
+                raise InputError(f"{inner} would be overwritten by another of this run's outputs; rename it")
+        return outputs
+
+
+def require_writable(path: Path) -> None:
+    try:
+        if path.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder; choose another name")
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {path.parent}; create it, or choose another")
+        with tempfile.TemporaryDirectory(dir=path.parent) as trial:
+            (Path(trial) / path.name).touch()
+    except (OSError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"cannot write {path} ({brief(error)}); choose another name or folder") from error
+
+
+def unused_name(folder: Path, stem: str, suffix: str) -> Path:
+    """The first of stem, stem-2, ... that neither a file nor a run record has."""
+    names: Iterator[str] = (f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
+    return next(folder / name for name in names if not any((folder / (name + end)).exists() for end in ("", ".json")))
+
+
+def default_output() -> Path:
+    return unused_name(Path(), time.strftime("h3gen-%Y%m%d-%H%M%S"), ".mp4")
+
+
+def _is_ours(entry: Path) -> bool:
+    return entry.is_file() and re.fullmatch(r"h3gen-\d{5}\.png|h3gen-sound\.wav", entry.name) is not None

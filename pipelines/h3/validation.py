@@ -1,0 +1,92 @@
+"""Every decoder that a model has, timed and compared on one latent."""
+
+import gc
+import statistics
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine.errors import RunError
+from ...engine.metrics import compare_frames
+from ...engine.record import Run, environment
+from ...engine.timing import StageTimer
+from ...vae.decoder import Frames
+from ...vae.limits import faults
+from ..latents import Latents
+from .decoding import Choice, Decoders
+
+VALIDATION_FORMAT = 1
+
+
+def validate(
+    decoders: Decoders, latents: Latents, repeat: int, min_psnr: float, min_psnr_full: float, run: Run
+) -> dict[str, Any]:
+    choices = {"fast": ("fast", decoders.precision), "fast-ref": decoders.reference("fast-ref")}
+    pairs: list[tuple[str, str, float | None]] = [("fast", "fast-ref", min_psnr)]
+    decoders.model.decoder("fast")  # its absence is the first thing to report
+    if decoders.model.has_decoder("full"):
+        choices["full"] = decoders.reference("full")
+        pairs.append(("fast", "full", min_psnr_full))
+        if choices["full"][1] != decoders.precision:
+            choices[f"full-{decoders.precision}"] = "full", decoders.precision
+            pairs.append((f"full-{decoders.precision}", "full", min_psnr_full))
+    else:
+        run.warn("there is no full VAE, so fast is compared with fast-ref alone; give --model or --vae for both")
+    if decoders.model.has_decoder("preview"):
+        choices["preview"] = decoders.reference("preview")
+        pairs.append(("preview", "full" if "full" in choices else "fast-ref", None))
+    with run.planning():
+        decoders.require_decodable(replace(latents, audio=None), decoders.plan(list(choices.values()), run))
+
+    rows, clips = {}, {}
+    for done, (label, choice) in enumerate(choices.items()):
+        run.progress("decode", done, len(choices))
+        rows[label], clips[label] = _measure(decoders, choice, latents.video, repeat)
+    run.progress("decode", len(choices), len(choices))
+
+    comparisons = []
+    for label, against, limit in pairs:
+        comparison: dict[str, Any] = {"decoder": label, "against": against, "min_psnr": limit}
+        actual, expected = clips[label], clips[against]
+        if actual is None or expected is None:
+            found = [f"{label if actual is None else against} gave non-finite values"]
+        else:
+            difference = compare_frames(list(actual), list(expected))
+            comparison |= asdict(difference)
+            found = [] if limit is None else faults(difference, limit)
+        comparisons.append(comparison | {"faults": found})
+        run.progress("compare", len(comparisons), len(pairs))
+    return {
+        "format": VALIDATION_FORMAT,
+        "passed": not any(comparison["faults"] for comparison in comparisons),
+        "latent": list(latents.video.shape),
+        "repeat": repeat,
+        "decoders": rows,
+        "comparisons": comparisons,
+        "environment": environment(decoders.device),
+        "warnings": run.record()["warnings"],
+    }
+
+
+def _measure(decoders: Decoders, choice: Choice, latent: Tensor, repeat: int) -> tuple[dict[str, Any], Frames | None]:
+    """The decoder is loaded for this alone, so that its peak memory is its own."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    decoder, timer = decoders.build(*choice), StageTimer(decoders.device)
+    try:
+        with timer.stage("first"):
+            frames = decoder(latent)
+    except RunError:
+        return decoder.report(), None
+    for n in range(repeat):
+        with timer.stage(f"warm {n}"):
+            for _ in decoder.stream(latent):
+                pass
+    stages = timer.report()
+    return decoder.report() | {
+        "seconds": statistics.median(stages[f"warm {n}"]["seconds"] for n in range(repeat)),
+        "first_seconds": stages["first"]["seconds"] + stages["compile"]["seconds"],
+        "peak_bytes": max(stage["peak_bytes"] for stage in stages.values()),
+    }, frames

@@ -1,0 +1,61 @@
+"""Minutes of denoising must outlive a decode that fails or is interrupted."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..engine.errors import RunError
+from ..engine.record import Run
+from ..vae.limits import MIN_PSNR_FULL
+from .destination import Destination, Outputs, unused_name
+from .latents import Latents
+
+_DECODE_FLAGS = {  # and their defaults
+    **dict.fromkeys(("model", "vae", "fast_vae", "preview_vae", "audio_vae")),
+    **{"decoder": "full", "decoder_precision": "auto", "min_psnr_full": MIN_PSNR_FULL, "device": "auto"},
+}
+
+
+@contextmanager
+def rescuing(latents: Latents, outputs: Outputs, run: Run) -> Iterator[None]:
+    """Save the latents now if that was asked for. If the block fails, save them anyway and note how to go on."""
+    saved, destination = None, outputs.clip
+    try:
+        if outputs.latents:
+            with run.stage("write"):
+                latents.save(outputs.latents)
+            saved = outputs.latents
+        yield
+    except BaseException as error:
+        if saved := saved or _save_somewhere(latents, destination):
+            error.add_note(f"the latents are saved; finish with: {_decode_command(latents, saved, destination)}")
+        else:
+            error.add_note("the latents could not be saved either")
+        raise
+
+
+def _save_somewhere(latents: Latents, destination: Destination | None) -> Path | None:
+    beside = [destination.path.parent] if destination else []
+    stem = destination.path.stem[:50] if destination else "h3gen"
+    for folder in [*beside, Path(tempfile.gettempdir())]:  # the output's disk may be what failed
+        try:
+            path = unused_name(folder, f"{stem}-latents", ".safetensors")
+            latents.save(path)
+        except (OSError, RunError):
+            continue
+        return path
+    return None
+
+
+def _decode_command(latents: Latents, saved: Path, destination: Destination | None) -> str:
+    words = ["h3gen", "decode", str(saved.absolute())]
+    for name, default in _DECODE_FLAGS.items():
+        if (value := latents.request.get(name, default)) != default:
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    if destination:
+        words += ["-o", str(destination.path.absolute())]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -1,0 +1,41 @@
+"""Prompt to token ids, with nothing added: no chat template, no markers at the ends, no padding."""
+
+from pathlib import Path
+from typing import Protocol
+
+from ..engine.errors import InputError, brief
+from ..engine.files import fingerprint
+
+
+class Tokenizer(Protocol):
+    identity: str
+
+    def __call__(self, prompt: str) -> list[int]: ...
+
+
+class FolderTokenizer:
+    """The class that the folder declares. transformers is imported only when a prompt is not in the cache."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent if path.is_file() else path
+        if not any((self._folder / name).is_file() for name in ("tokenizer_config.json", "tokenizer.json")):
+            raise InputError(f"{path} holds no tokenizer; give the model's tokenizer folder with --tokenizer")
+        self.identity = fingerprint(sorted(file for file in self._folder.iterdir() if file.is_file()))
+
+    def __call__(self, prompt: str) -> list[int]:
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self._folder, local_files_only=True, trust_remote_code=False)
+            return tokenizer(prompt, add_special_tokens=False)["input_ids"]
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise InputError(f"the tokenizer in {self._folder} failed ({brief(error)}); download it again") from error
+
+
+class ByteTokenizer:
+    """For random weights, which have no vocabulary: a token for each byte."""
+
+    identity = "bytes"
+
+    def __call__(self, prompt: str) -> list[int]:
+        return list(prompt.encode())

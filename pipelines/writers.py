@@ -1,0 +1,142 @@
+"""Frames and sound into each kind of output, a run of frames at a time."""
+
+import itertools
+import wave
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
+from PIL import Image
+
+from ..engine.errors import RunError, brief
+from ..engine.files import atomic
+from ..vae.audio import Sound
+from ..vae.decoder import Frames
+from .destination import FOLDER, Destination
+
+Sink = Callable[[Frames], None]
+MAX_WAITING = 8  # runs of frames that may queue for a slow encoder
+
+
+@dataclass(frozen=True)
+class Clip:
+    """All of a clip but its frames."""
+
+    frames: int
+    width: int
+    height: int
+    fps: int
+    sound: Sound | None = None
+    sample_rate: int = 0
+
+
+@contextmanager
+def open_writer(destination: Destination, clip: Clip) -> Iterator[Sink]:
+    """A sink that encodes on another thread. The output appears, whole, only if the block succeeds."""
+    waiting: deque[Future[None]] = deque()
+    try:
+        with atomic(destination.path) as path, _WRITERS[destination.kind](path, clip) as sink:
+            worker = ThreadPoolExecutor(1)
+
+            def submit(frames: Frames) -> None:
+                while waiting and (waiting[0].done() or len(waiting) >= MAX_WAITING):
+                    waiting.popleft().result()
+                waiting.append(worker.submit(sink, frames))
+
+            try:
+                yield submit
+                for future in waiting:
+                    future.result()
+            finally:
+                worker.shutdown(cancel_futures=True)
+    except av.FFmpegError as error:
+        raise RunError(f"encoding {destination.path} failed ({brief(error)}); try another kind of output") from error
+
+
+@contextmanager
+def _container(path: Path, clip: Clip, *, lossless: bool) -> Iterator[Sink]:
+    with path.open("wb") as file, av.open(file, "w", format="matroska" if lossless else "mp4") as container:
+        if lossless:
+            video = container.add_stream("ffv1", clip.fps, options={"level": "3"})
+            video.pix_fmt = "bgr0"
+        else:
+            video = container.add_stream("libx264", clip.fps, options={"crf": "17", "preset": "veryfast"})
+            video.pix_fmt = "yuv420p"
+            tags = video.codec_context
+            tags.colorspace, tags.color_range = Colorspace.ITU709, ColorRange.MPEG
+            tags.color_primaries, tags.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        video.width, video.height, video.thread_type = clip.width, clip.height, "AUTO"
+        audio = None
+        if clip.sound is not None:
+            audio = container.add_stream("pcm_f32le" if lossless else "aac", clip.sample_rate, layout="stereo")
+            audio.bit_rate = 192_000
+        reformatter, numbers = av.video.reformatter.VideoReformatter(), itertools.count()
+
+        def add(frames: Frames) -> None:
+            for pixels in frames:
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+                if not lossless:  # left to itself the encoder would convert as BT.601, whatever its tags say
+                    frame = reformatter.reformat(
+                        frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+                    )
+                frame.pts = number = next(numbers)
+                container.mux(video.encode(frame))
+                if audio and clip.sound is not None:
+                    start, stop = (round(n * clip.sample_rate / clip.fps) for n in (number, number + 1))
+                    samples = av.AudioFrame.from_ndarray(clip.sound[:, start:stop].copy(), "fltp", "stereo")
+                    samples.sample_rate, samples.pts = clip.sample_rate, start
+                    container.mux(audio.encode(samples))
+
+        yield add
+        container.mux(video.encode())
+        if audio:
+            container.mux(audio.encode())
+
+
+@contextmanager
+def _gif(path: Path, clip: Clip) -> Iterator[Sink]:
+    images: list[Image.Image] = []
+    yield lambda frames: images.extend(Image.fromarray(x).quantize(method=Image.Quantize.FASTOCTREE) for x in frames)
+    # A GIF counts hundredths of a second, so the delays vary to keep the frame rate.
+    delays = 10 * np.diff(np.round(np.arange(clip.frames + 1) * 100 / clip.fps).astype(int))
+    images[0].save(path, "GIF", save_all=True, append_images=images[1:], duration=delays.tolist(), loop=0)
+
+
+@contextmanager
+def _npy(path: Path, clip: Clip) -> Iterator[Sink]:
+    with path.open("wb") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (clip.frames, clip.height, clip.width, 3)}
+        np.lib.format.write_array_header_1_0(file, header)
+        yield lambda frames: np.ascontiguousarray(frames).tofile(file)
+
+
+@contextmanager
+def _folder(path: Path, clip: Clip) -> Iterator[Sink]:
+    path.mkdir()
+    if clip.sound is not None:
+        with wave.open(str(path / "h3gen-sound.wav"), "wb") as file:
+            file.setparams((2, 2, clip.sample_rate, 0, "NONE", ""))
+            file.writeframes((clip.sound.T.clip(-1, 1) * 32767).round().astype("<i2").tobytes())
+    numbers = itertools.count()
+
+    def add(frames: Frames) -> None:
+        for pixels in frames:
+            Image.fromarray(pixels).save(path / f"h3gen-{next(numbers):05}.png", compress_level=1)
+
+    yield add
+
+
+_WRITERS: dict[str, Callable[[Path, Clip], AbstractContextManager[Sink]]] = {
+    ".mp4": partial(_container, lossless=False),
+    ".mkv": partial(_container, lossless=True),
+    ".gif": _gif,
+    ".npy": _npy,
+    FOLDER: _folder,
+}

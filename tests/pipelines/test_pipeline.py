@@ -1,0 +1,123 @@
+import os
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from h3gen.engine import InputError
+from h3gen.engine.checkpoint import Safetensors
+from h3gen.engine.numerics import relative_error
+from h3gen.pipelines import Latents, Request, load, pipeline
+from h3gen.pipelines.h3.model import Model
+
+SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=22, steps=2)
+
+
+def test_a_result_does_not_depend_on_what_ran_before(tiny_model):
+    warm = load(tiny_model)
+    warm.generate(replace(SMALL, prompt="snow", steps=3, attention="sparse"))
+    torch.manual_seed(99)
+    second, fresh = warm.generate(SMALL), load(tiny_model).generate(SMALL)
+    assert torch.equal(second.latents.video, fresh.latents.video) and np.array_equal(second.frames, fresh.frames)
+    assert second.record["linears"] == fresh.record["linears"]
+    assert second.frames.shape == (22, 32, 64, 3) and second.sound.shape == (2, 29333)
+
+
+@pytest.mark.parametrize(("frames", "samples"), [(124, 165_333), (158, 210_667)])
+def test_sound_is_cut_or_padded_to_the_picture(tiny_model, frames, samples):
+    assert load(tiny_model).generate(replace(SMALL, size=(32, 32), frames=frames, steps=1)).sound.shape == (2, samples)
+
+
+@pytest.mark.parametrize(
+    ("precision", "most"), [("bf16", 0.03), ("int8", 0.03), ("fp8", 0.06), ("mxfp8-emulated", 0.06)]
+)
+def test_each_precision_runs_and_stays_near_fp32(tiny_model, precision, most):
+    exact, result = (load(tiny_model, precision=name).generate(SMALL) for name in ("fp32", precision))
+    assert 1e-4 < relative_error(result.latents.video, exact.latents.video) < most
+    assert [(route.startswith(precision), count) for route, count in result.record["linears"].items()] == [(True, 24)]
+
+
+def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, hopper, monkeypatch):
+    request = replace(SMALL, size=(64, 64), attention="sparse", dense_layers=1, steps=1, dense_steps=0)
+    exact, errors = load(tiny_model, precision="fp32").generate(replace(request, attention="dense")).latents.video, {}
+    for provider, device in (("h3gen", hopper), ("torch", replace(hopper, kernels=False))):
+        monkeypatch.setattr(pipeline, "find_device", lambda _, device=device: device)
+        result = load(tiny_model, precision="fp8").generate(replace(request, attention=f"sparse:{provider}"))
+        assert result.record["attention"]["calls"] == {f"sage:{provider}": 1, f"sparse:{provider}": 2}
+        errors[provider] = relative_error(result.latents.video, exact)
+    assert errors["h3gen"] < 1.05 * errors["torch"]
+
+
+def test_text_states_are_cached_by_prompt_and_weights(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+
+    def cached(request=SMALL):
+        return load(model).generate(request).record["text"]["cached"]
+
+    assert [cached(), cached(), cached(replace(SMALL, prompt="a fox."))] == [False, True, False]
+    os.utime(model / "text_encoder/model.safetensors", (1, 1))
+    assert not cached()
+    for file in (tmp_path.parent / os.environ["H3GEN_CACHE"]).rglob("*.safetensors"):
+        file.write_bytes(file.read_bytes()[:-9])
+    assert [cached(), cached()] == [False, True]
+
+
+def test_an_unusable_cache_is_a_warning(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("H3GEN_CACHE", str(tmp_path / "file"))
+    assert any("not cached" in warning for warning in load(tiny_model).generate(SMALL).record["warnings"])
+
+
+def test_the_text_encoder_holds_one_layer_at_a_time(tiny_model, monkeypatch):
+    encoder, built, resident = Model(str(tiny_model), {}).text_encoder, [], []
+    build, read = type(encoder)._empty_model, Safetensors.read
+
+    def reading(self, key, where):
+        resident.append(sum(not next(layer.parameters()).is_meta for layer in built[0].layers))
+        return read(self, key, where)
+
+    monkeypatch.setattr(type(encoder), "_empty_model", lambda *a: built.append(build(*a)) or built[0])
+    monkeypatch.setattr(Safetensors, "read", reading)
+    encoder([1, 2, 3], torch.device("cpu"), torch.float32, lambda *_: None)
+    assert resident == [0] * (1 + 50 * 11)
+
+
+def test_components_can_come_from_elsewhere(tiny_model, tmp_path):
+    parts = {name: tiny_model / name for name in ("transformer", "text_encoder", "tokenizer", "audio_vae")}
+    (tmp_path / "model/vae").mkdir(parents=True)
+    shutil.copy(tiny_model / "vae/config.json", tmp_path / "model/vae")
+    for name in ("scheduler", "audio_scheduler"):
+        shutil.copytree(tiny_model / name, tmp_path / "model" / name)
+    bare = shutil.copy(tiny_model / "vae/diffusion_pytorch_model.safetensors", tmp_path / "vae.safetensors")
+    mixed = load(tmp_path / "model", vae=bare, **parts).generate(SMALL)
+    assert np.array_equal(mixed.frames, load(tiny_model).generate(SMALL).frames)
+
+
+def test_h3gen_json_sets_the_defaults(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    stated = '{"size": "32x64", "frames": 5, "steps": 1,\r\n"trained_frames": [5, 5], "trained_pixels": [1, 9999]}'
+    (model / "h3gen.json").write_text(stated, encoding="utf-8-sig")
+    result = load(model).generate(Request(prompt="a fox"))
+    assert result.frames.shape == (5, 64, 32, 3) and not result.record["warnings"]
+    (model / "h3gen.json").write_text('{"step": 4}')
+    with pytest.raises(InputError, match="unknown key 'step'"):
+        load(model).generate(SMALL)
+
+
+def test_a_hub_model_fetches_only_what_is_needed_after_its_licence(tiny_model, monkeypatch, caplog):
+    fetched = []
+
+    def snapshot_download(repository, allow_patterns, dry_run=False):
+        if dry_run:
+            return [SimpleNamespace(will_download=True)]
+        assert repository == "owner/h3" and "LICENSE" in caplog.text
+        fetched.append(allow_patterns[0])
+        return tiny_model
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    load("owner/h3").decode(Latents(video=torch.randn(24, 2, 2, 2)))
+    assert set(fetched) == {"vae", "h3gen.json"}
+    assert load("owner/h3").generate(SMALL).frames.shape == (22, 32, 64, 3)

@@ -1,0 +1,87 @@
+import wave
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageSequence
+
+from h3gen.engine import RunError
+from h3gen.pipelines.destination import Destination
+from h3gen.pipelines.writers import Clip, open_writer
+
+NOISE = np.random.default_rng(0).integers(256, size=(24, 34, 50, 3), dtype=np.uint8)
+SINE = np.sin(np.arange(32000) * 2 * np.pi * np.array([[440], [660]]) / 32000).astype(np.float32)
+
+
+def write(path, frames=NOISE, sound=0.5 * SINE):
+    clip = Clip(len(frames), frames.shape[2], frames.shape[1], 24, sound, 32000)
+    with open_writer(Destination.checked(path), clip) as sink:
+        for start in range(0, len(frames), 2):
+            sink(frames[start : start + 2])
+    return path
+
+
+def test_mp4_is_h264_converted_and_tagged_as_bt709(tmp_path):
+    red = np.broadcast_to(np.uint8([255, 0, 0]), NOISE.shape)
+    with av.open(write(tmp_path / "clip.MP4", red)) as clip:
+        video = clip.streams.video[0].codec_context
+        assert (video.name, video.pix_fmt, clip.streams.video[0].average_rate) == ("h264", "yuv420p", 24)
+        assert (video.colorspace, video.color_primaries, video.color_trc, video.color_range) == (1, 1, 1, 1)
+        frames = list(clip.decode(video=0))
+    assert len(frames) == 24 and abs(int(frames[5].to_ndarray()[10, 10]) - 63) <= 1  # BT.601 would give 81
+
+
+def test_mp4_sound_is_aac_in_step_with_the_picture(tmp_path):
+    with av.open(write(tmp_path / "clip.mp4")) as clip:
+        audio = clip.streams.audio[0]
+        assert (audio.codec_context.name, audio.rate, audio.duration * audio.time_base) == ("aac", 32000, 1)
+        sound = np.concatenate([frame.to_ndarray() for frame in clip.decode(audio=0)], 1)
+    assert np.abs(sound[:, 1000:31000] - 0.5 * SINE[:, 1000:31000]).max() < 0.05
+
+
+def test_a_silent_clip_has_no_audio_stream(tmp_path):
+    with av.open(write(tmp_path / "clip.mp4", sound=None)) as clip:
+        assert not clip.streams.audio
+
+
+def test_mkv_and_npy_are_lossless(tmp_path):
+    with av.open(write(tmp_path / "clip.mkv")) as clip:
+        assert np.array_equal([frame.to_ndarray(format="rgb24") for frame in clip.decode(video=0)], NOISE)
+    assert np.array_equal(np.load(write(tmp_path / "clip.npy")), NOISE)
+
+
+def test_gif_keeps_the_frame_rate(tmp_path):
+    with Image.open(write(tmp_path / "clip.gif")) as gif:
+        assert gif.n_frames == 24 and sum(frame.info["duration"] for frame in ImageSequence.Iterator(gif)) == 1000
+
+
+def test_a_folder_holds_just_this_clip_and_loud_sound_does_not_wrap(tmp_path):
+    write(tmp_path / "frames")
+    folder = write(tmp_path / "frames", NOISE[:3], 1.5 * SINE)
+    assert np.array_equal([np.asarray(Image.open(path)) for path in sorted(folder.glob("*.png"))], NOISE[:3])
+    with wave.open(str(folder / "h3gen-sound.wav")) as file:
+        sound = np.frombuffer(file.readframes(32000), "<i2").reshape(-1, 2).T / 32767
+    assert np.abs(sound - (1.5 * SINE).clip(-1, 1)).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv", "clip.gif", "clip.npy", "frames"])
+def test_a_failure_leaves_the_earlier_output_and_nothing_else(tmp_path, name):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    destination = Destination.checked(write(tmp_path / name))
+    before = contents()
+    with pytest.raises(KeyboardInterrupt), open_writer(destination, Clip(24, 50, 34, 24)) as sink:
+        sink(NOISE[::-1][:5])
+        raise KeyboardInterrupt
+    assert contents() == before
+
+
+def test_a_full_disk_is_reported(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Image.Image, "save", full)
+    with pytest.raises(RunError, match="No space left"):
+        write(tmp_path / "frames")
+    assert not list(tmp_path.iterdir())
