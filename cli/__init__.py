@@ -1,0 +1,5 @@
+"""The `h3gen` command."""
+
+from .app import main
+
+__all__ = ["main"]

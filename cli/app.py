@@ -1,0 +1,60 @@
+"""The commands, and how each way of ending becomes one line and an exit code."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from ..engine.errors import InputError, RunError, brief
+from .console import say, showing_warnings
+from .decode import decode
+from .generate import generate
+from .validate_vae import validate_vae
+
+app = typer.Typer(
+    help="Video with sound from MiniMax H3. `h3gen --prompt ...` is short for `h3gen generate --prompt ...`.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate)
+app.command()(decode)
+app.command()(validate_vae)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0 done, 1 a run or a check failed, 2 bad input, 130 interrupted."""
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if words[0].startswith("-") and words[0] not in ("-h", "--help"):
+        words.insert(0, "generate")
+    command = typer.main.get_command(app)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a `kill` keeps the latents too
+    try:
+        with showing_warnings(), command.make_context("h3gen", words) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except typer.TyperException as error:
+        return _fail(2, f"error: {getattr(error, 'format_message', error.__str__)()} See --help.", error)
+    except InputError as error:
+        return _fail(2, f"error: {error}", error)
+    except RunError as error:
+        return _fail(1, f"error: {error}", error)
+    except KeyboardInterrupt as error:
+        return _fail(130, "interrupted", error)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not any(
+            s in str(error) for s in ("out of memory", "allocate memory")
+        ):
+            raise
+        advice = "lower --size or --frames, or use an 8-bit --precision"
+        return _fail(1, f"error: out of memory ({brief(error).partition('. GPU')[0]}); {advice}", error)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _fail(code: int, message: str, error: BaseException) -> int:
+    say("; ".join([message, *getattr(error, "__notes__", [])]))
+    return code

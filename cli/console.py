@@ -1,0 +1,68 @@
+"""Progress, warnings and errors on stderr. Nothing a user typed is read as markup or as a terminal escape."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn, TimeRemainingColumn
+
+
+def say(message: str) -> None:
+    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"note: {record.getMessage()}")
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    log, handler = logging.getLogger("h3gen"), _Warnings()
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar for each stage on a terminal. In a log, a line as each stage starts and for each denoising step."""
+    console = Console(stderr=True)
+    columns = "{task.description:8}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    bars = Progress(*columns, console=console, redirect_stdout=False, disable=not console.is_terminal)
+    tasks: dict[str, TaskID] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        if bars.disable and (stage not in tasks or stage == "denoise"):
+            say(f"{stage} {done}/{total}")
+        if stage not in tasks:
+            bars.start()
+            tasks[stage] = bars.add_task(stage, total=total)
+        bars.update(tasks[stage], completed=done)
+
+    try:
+        yield report
+    finally:
+        if tasks and not bars.disable:
+            bars.stop()
+
+
+def summarise(record: dict[str, Any]) -> None:
+    """What ran, and where the time went."""
+
+    def counts(calls: dict[str, int]) -> str:
+        return ", ".join(f"{name} x{count}" for name, count in calls.items())
+
+    attention, decoder = record["attention"], record["decoder"]
+    if attention["calls"]:
+        density = f" (density {attention['density']:.1%})" if "density" in attention else ""
+        say(f"attention: {counts(attention['calls'])}{density}; linears: {counts(record['linears'])}")
+        say(f"seed: {record['request']['seed']}")
+    say(f"decoder: {decoder['name']}, {decoder['precision']}, on {record['environment']['device']}")
+    stages = [f"{name} {stage['seconds']:.1f}" for name, stage in record["stages"].items() if stage["seconds"]]
+    say(f"seconds: {', '.join(stages)}")

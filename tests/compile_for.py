@@ -1,0 +1,109 @@
+"""Compile, without a GPU, every kernel that the full-size models would launch on one: `compile_for.py sm_86`.
+
+The real launchers run on the meta device, so the variants are the ones that such a GPU would be given.
+Prints JSON: each kernel's shared memory, and how many more were compiled for other lengths.
+"""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from h3gen.attention import fused
+from h3gen.attention.call import Call
+from h3gen.attention.heads import HeadTransform, Rope
+from h3gen.engine.device import Device
+from h3gen.engine.formats import Format
+from h3gen.engine.linear import Linear
+from h3gen.engine.routes import choose_route
+from h3gen.engine.rows import Norm
+from h3gen.engine.stream import Stream
+from h3gen.pipelines.h3.random_models import SYNTHETIC
+from h3gen.vae.fast import FastDecoder
+from h3gen.vae.keys import decoder_shapes
+
+compiled = {}
+
+
+class Driver:
+    def __init__(self, arch):
+        self.target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _):
+        return 0
+
+
+def compile_only(function, grid):
+    def run(*arguments, **constants):
+        kernel = function.run(*arguments, grid=grid, warmup=True, **constants)
+        for parameter, value in zip(function.params, arguments, strict=False):
+            # A scalar annotation overrides None, which then fails only at a real launch.
+            assert value is not None or kernel.src.signature[parameter.name] == "constexpr", parameter.name
+        compiled[kernel.hash] = kernel
+
+    return run
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class EmptyWeights:
+    def __init__(self, shapes):
+        self.shapes = shapes
+
+    def read(self, key, where):
+        return empty(*self.shapes[key])
+
+
+def transformer_block(device, rows):
+    config = SYNTHETIC.transformer
+    table = empty(3, config.width)
+    for precision in ["bf16", "int8"] + ["fp8", "mxfp8"] * device.has_fp8:
+        route = choose_route(precision, device, [])
+        up, down = (Linear(empty(*shape), route, device) for shape in [(28672, 5376), (5376, 14336)])
+        stream = Stream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
+        stream.add(empty(rows, config.width, dtype=torch.bfloat16), table)
+        stream.add(down(up.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)), table)
+        stream.settle()
+        stream.norm(Norm(table, 1e-5, table), Format.FP32)
+
+    q, k, v = empty(1, rows, 3, config.heads, config.head_size, dtype=torch.bfloat16).unbind(2)
+    transform = HeadTransform(1e-5, empty(config.head_size), Rope.from_angles(empty(rows, 48), 128, q.dtype))
+    transform.applied(q, device)
+    for tau in (None, 1.0):
+        fused.attend(Call(q, k, v, transform, transform, tau, prefix=rows // 40), device)
+
+
+def decoder_layer(device, shape):
+    config = replace(SYNTHETIC.vae, layers=1)
+    for precision in ("auto", "int8"):
+        route = FastDecoder.route(precision, config, device)
+        FastDecoder(config, EmptyWeights(decoder_shapes(config)), route, device).levels(empty(24, *shape))
+
+
+def main(arch):
+    triton.runtime.driver.set_active(Driver(arch))
+    triton.JITFunction.__getitem__ = compile_only
+    device = Device(torch.device("meta"), arch, arch, 2**40, processors=100, kernels=True)
+    transformer_block(device, 38222)
+    decoder_layer(device, (7, 48, 84))
+    first = len(compiled)
+    for rows in (1, 64, 37711, 37760, 110_000):
+        transformer_block(device, rows)
+    decoder_layer(device, (2, 3, 5))
+    shared = [(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]
+    print(json.dumps({"shared": shared, "for_other_lengths": len(compiled) - first}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,92 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+from h3gen.cli import main  # noqa: E402
+from h3gen.engine.device import find_device  # noqa: E402
+
+from . import oracle  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path_factory):
+    """No test sees the user's model, cache or network, or another test's random state."""
+    monkeypatch.delenv("H3GEN_MODEL", raising=False)
+    monkeypatch.setenv("H3GEN_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    folder = Path(os.environ.get("H3GEN_TEST_DATA", Path(__file__).parents[2] / "shared"))
+    if not (folder / "golden").is_dir():
+        reason = "set H3GEN_TEST_DATA to the folder that holds golden/ and manifests/"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return find_device("cpu")
+
+
+def kernel_device_for(arch):
+    """This machine's GPU, or Triton's interpreter, posing as `arch` so that that GPU's kernel variants run."""
+    pytest.importorskip("triton")
+    device = find_device("auto")
+    if HAS_GPU and device.capability < int(arch[3:]):
+        pytest.skip(f"{device.arch} cannot run {arch}'s kernels")
+    assert not HAS_GPU or device.kernels, device.kernel_fault
+    return replace(device, arch=arch, kernels=True, processors=device.processors if HAS_GPU else 3)
+
+
+@pytest.fixture(scope="session")
+def hopper():
+    return kernel_device_for("sm_90")
+
+
+@pytest.fixture(scope="session", params=["sm_90", "sm_89", "sm_86"])
+def kernel_device(request):
+    return kernel_device_for(request.param)
+
+
+@pytest.fixture(scope="session")
+def components():
+    torch.manual_seed(0)
+    return oracle.tiny_components()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(components, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny model")
+    oracle.save(components, folder)
+    return folder
+
+
+@pytest.fixture
+def h3gen(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run
