@@ -1,0 +1,55 @@
+"""Timing and reporting for the benchmarks."""
+
+import json
+import statistics
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from h3gen.engine.record import environment
+
+
+def measure(function, repeat, warm=False):
+    """The result of a call that warms up (none if already `warm`), and the median seconds of `repeat` more."""
+    result, seconds = None if warm else function(), []
+    for _ in range(repeat):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        function()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return result, statistics.median(seconds) if seconds else None
+
+
+def kernel_times(function, most=12):
+    """Milliseconds by GPU kernel for one call, longest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    times = Counter()
+    for event in profile.key_averages():
+        times[event.key[:60]] += event.self_device_time_total / 1000
+    return dict(times.most_common(most))
+
+
+class Report:
+    """Prints each row as it is measured, and rewrites the JSON file so that a run cut short keeps its rows."""
+
+    def __init__(self, path, device, **workload):
+        self._path = path
+        self._content = {"environment": environment(device), "workload": workload, "rows": []}
+
+    def add(self, name, **figures):
+        row = {"name": name, **_rounded(figures)}
+        print(json.dumps(row), flush=True)
+        self._content["rows"].append(row)
+        if self._path:
+            Path(self._path).write_text(json.dumps(self._content, indent=1) + "\n")
+
+
+def _rounded(value):
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items() if item is not None}
+    return float(f"{value:.4g}") if isinstance(value, float) else value

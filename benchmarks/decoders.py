@@ -1,0 +1,104 @@
+"""The video decoders on `synthetic` weights, from a latent to uint8 frames in host memory.
+
+A configuration is DECODER/PRECISION, with /eager to run it without a CUDA Graph, or `stock` for diffusers' decoder.
+Each PSNR is against the first configuration with the same weights, so list the most exact one first.
+"""
+
+import argparse
+import gc
+import time
+
+import torch
+from common import Report, kernel_times, measure
+
+from h3gen.engine.device import find_device
+from h3gen.engine.keymap import stored_shapes
+from h3gen.engine.metrics import psnr
+from h3gen.engine.timing import compile_clock
+from h3gen.pipelines.h3.random_models import SYNTHETIC
+from h3gen.vae.catalog import KINDS
+from h3gen.vae.keys import in_diffusers
+from h3gen.vae.network import PIXEL_MEAN, PIXEL_STD
+
+DEFAULT = "fast-ref/fp32 fast-ref/auto fast/auto fast/auto/eager fast/fp8 fast/int8 stock full/auto full/fp8 full/int8"
+
+
+def stock(device):
+    """diffusers' decoder on the same weights, in the types that `from_pretrained` gives it for fp16."""
+    from diffusers import AutoencoderKLMiniMaxH3
+
+    source, state = SYNTHETIC.decoder("vae"), {}
+    with torch.device("meta"):
+        model = AutoencoderKLMiniMaxH3().eval().requires_grad_(False)
+    for name in source.weights.shapes:
+        keys, reorder = in_diffusers(name)
+        weight = source.weights.read(name, device.where)
+        weight = weight.float() if set(name.split(".")) & set(model._keep_in_fp32_modules) else weight.half()
+        state |= zip(keys, (reorder(weight) if reorder else weight).chunk(len(keys)), strict=True)
+    assert state.keys() == stored_shapes(source.weights.shapes, in_diffusers).keys()
+    model.load_state_dict(state, strict=False, assign=True)
+    model.decoder.rope.inv_freq = (source.config.rope_theta ** (-torch.arange(8) / 8)).to(device.where)
+    tables = (source.config.mean, source.config.std, PIXEL_MEAN, PIXEL_STD)
+    mean, std, pixel_mean, pixel_std = (torch.tensor(x, device=device.where).view(-1, 1, 1, 1) for x in tables)
+
+    def decode(latent):
+        pixels = model.decode((latent * std + mean)[None]).sample[0].float() * pixel_std + pixel_mean
+        yield (pixels.clamp(0, 1) * 255).round().byte().movedim(0, 3).contiguous().cpu().numpy()
+
+    return "vae", decode
+
+
+def ours(device, name, precision, eager=None):
+    kind = KINDS[name]
+    source = SYNTHETIC.decoder(kind.component)
+    route = kind.route(precision, source.config, device)
+    decoder = kind.build(source.config, source.weights, route, device, **({"graphs": False} if eager else {}))
+    return kind.component, decoder.stream
+
+
+def run(configuration, latent, references, report, options):
+    device = find_device("cuda")
+    weights, stream = stock(device) if configuration == "stock" else ours(device, *configuration.split("/"))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    start, compiled = time.perf_counter(), compile_clock.seconds
+    chunks = list(stream(latent))
+    first = {"first_seconds": time.perf_counter() - start, "compile_seconds": compile_clock.seconds - compiled}
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    frames = [torch.from_numpy(frame) for chunk in chunks for frame in chunk]
+
+    def drain():
+        return sum(map(len, stream(latent)))
+
+    seconds = None if "fp32" in configuration else measure(drain, options.repeat, warm=True)[1]
+    reference = references.setdefault(weights, frames)
+    errors = [(a.cuda().float() - b.cuda()).square().mean().item() for a, b in zip(frames, reference, strict=True)]
+    report.add(
+        configuration,
+        seconds=seconds,
+        **first,
+        peak_gib=peak,
+        psnr=None if reference is frames else psnr(sum(errors) / len(errors)),
+        worst_frame_psnr=None if reference is frames else psnr(max(errors)),
+        kernel_ms=kernel_times(drain, 9) if configuration in options.profile.split(",") else None,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configurations", nargs="*", default=DEFAULT.split())
+    parser.add_argument("--latent", type=int, nargs=3, default=[37, 48, 84], metavar=("T", "H", "W"))
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--profile", default="", help="configurations to split by kernel, with commas between")
+    parser.add_argument("--json")
+    options = parser.parse_args()
+
+    latent = torch.randn(24, *options.latent, generator=torch.Generator().manual_seed(0)).cuda()
+    report, references = Report(options.json, find_device("cuda"), latent=list(latent.shape), repeat=options.repeat), {}
+    for configuration in options.configurations:
+        gc.collect()
+        run(configuration, latent, references, report, options)
+
+
+if __name__ == "__main__":
+    main()
