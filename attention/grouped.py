@@ -24,24 +24,27 @@ class Groups:
     """Every query row belongs to exactly one group."""
 
     groups: Sequence[Group]
-    indices: Tensor  # int32: for each group its query rows, the first row of each run of keys, and the other keys
-    tiles: Tensor  # int32 [tiles, 6]: start and count in `indices` of up to QUERY_TILE queries, runs and other keys
+    indices: Tensor  # int32: each group's query rows, and those of its keys that are in no run
+    tiles: Tensor  # int32 [tiles, 8]: four (start, count) pairs, for queries, loose keys and two stretches of runs
 
     @classmethod
     def of(cls, groups: Sequence[Group], where: torch.device) -> "Groups":
+        """A group's two longest ranges are cut into runs: a window lies in at most two blocks."""
         indices: list[int] = []
-        tiles = []
-
-        def place(rows: list[int]) -> tuple[int, int]:
-            indices.extend(rows)
-            return len(indices) - len(rows), len(rows)
-
+        tiles, placed = [], []
         for queries, keys in sorted(groups, key=lambda group: -sum(map(len, group[1]))):  # the longest start first
-            start, count = place(queries.tolist())
-            runs = place([row for span in keys for row in span[: len(span) // RUN * RUN : RUN]])
-            others = place([row for span in keys for row in span[len(span) // RUN * RUN :]])
-            tiles += [(start + n, min(QUERY_TILE, count - n), *runs, *others) for n in range(0, count, QUERY_TILE)]
-        return cls(groups, *(torch.tensor(table, dtype=torch.int32, device=where) for table in (indices, tiles)))
+            first, second, *short = [*sorted(keys, key=len, reverse=True), range(0)]
+            runs = first.start, len(first) // RUN, second.start, len(second) // RUN
+            loose = [row for span in (first[runs[1] * RUN :], second[runs[3] * RUN :], *short) for row in span]
+            start, count = len(indices), len(queries)
+            indices += queries.tolist() + loose
+            tiles += [
+                (start + n, min(QUERY_TILE, count - n), start + count, len(loose), *runs)
+                for n in range(0, count, QUERY_TILE)
+            ]
+            placed.append((slice(start, start + count), keys))
+        on_device, table = (torch.tensor(x, dtype=torch.int32, device=where) for x in (indices, tiles))
+        return cls([(on_device[rows], keys) for rows, keys in placed], on_device, table)
 
 
 def provider(device: Device, head_size: int, dtype: torch.dtype) -> str:

@@ -31,7 +31,7 @@ def kernel_times(function, most=12):
     times = Counter()
     for event in profile.key_averages():
         times[event.key[:60]] += event.self_device_time_total / 1000
-    return dict(times.most_common(most))
+    return dict((+times).most_common(most))
 
 
 class Report:

@@ -124,7 +124,7 @@ def main():
     parser.add_argument("configurations", nargs="*", default=["bf16/dense", "fp8/dense", "fp8/sage", "fp8/sparse"])
     parser.add_argument("--size", default="1344x768")
     parser.add_argument("--frames", type=int, default=124)
-    parser.add_argument("--tau", type=float, default=0.95, help="0.95 gives random weights real H3's density")
+    parser.add_argument("--tau", type=float, default=0.9, help="0.9 gives random weights real H3's density")
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="also time diffusers with compiled blocks")
     parser.add_argument("--no-stock", action="store_true", help="skip diffusers, and with it the errors")

@@ -14,6 +14,9 @@ from ..heads import HeadTransform
 from ..sol import log2_scale
 from .heads import load_head, transform_arguments
 
+HOPPER = {"num_warps": 4, "num_stages": 3}
+PORTABLE = {"num_warps": 4, "num_stages": 2}
+
 
 @triton.jit
 def _absorb(acc: tl.tensor, total: tl.tensor, weights: tl.tensor, values: tl.tensor) -> tl.tensor:
@@ -46,7 +49,7 @@ def _attend_groups(
     QUERIES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    tile, first = tiles + tl.program_id(0) // HEADS * 6, tl.program_id(0) % HEADS * SIZE
+    tile, first = tiles + tl.program_id(0) // HEADS * 8, tl.program_id(0) % HEADS * SIZE
     channel = (first + tl.arange(0, SIZE))[None, :]
     live = (tl.arange(0, QUERIES) < tl.load(tile + 1))[:, None]
     row = tl.load(indices + tl.load(tile) + tl.arange(0, QUERIES)[:, None], mask=live, other=0).to(tl.int64)
@@ -54,17 +57,17 @@ def _attend_groups(
     queries = narrow(queries * scale, k.dtype.element_ty)
     acc, total = tl.zeros((QUERIES, SIZE), tl.float32), tl.zeros((QUERIES, 4), tl.float32)
 
-    # Keys outside the runs are mostly a few global tokens, so they go in the narrowest steps that an MMA takes.
-    others, count = indices + tl.load(tile + 4), tl.load(tile + 5)
+    # Loose keys are mostly a few global tokens, so they go in the narrowest steps that an MMA takes.
+    loose, count = indices + tl.load(tile + 2), tl.load(tile + 3)
     for n in tl.range(0, count, 16, num_stages=1):
-        key = tl.load(others + tl.minimum(n + tl.arange(0, 16), count - 1)).to(tl.int64)[:, None]
+        key = tl.load(loose + tl.minimum(n + tl.arange(0, 16), count - 1)).to(tl.int64)[:, None]
         keys, values = tl.load(k + key * K_STRIDE + channel), tl.load(v + key * V_STRIDE + channel)
         weights = tl.where((n + tl.arange(0, 16) < count)[None, :], tl.exp2(dot(queries, keys.T)), 0.0)
         acc, total = _absorb(acc, total, weights, values)
 
-    runs = indices + tl.load(tile + 2)
-    for n in range(tl.load(tile + 3)):
-        start = tl.load(runs + n)
+    early, early_runs, late = tl.load(tile + 4), tl.load(tile + 5), tl.load(tile + 6)
+    for n in range(early_runs + tl.load(tile + 7)):
+        start = tl.where(n < early_runs, early + n * RUN, late + (n - early_runs) * RUN)
         if k_runs is None:
             run = (start + tl.arange(0, RUN)).to(tl.int64)[:, None]
             run_keys, run_values = tl.load(k + run * K_STRIDE + channel), tl.load(v + run * V_STRIDE + channel)
@@ -88,7 +91,6 @@ def attend(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: 
         *(q, *transform_arguments(q_transform), k, v, *(runs or (None, None))),
         *(out, groups.indices, groups.tiles, log2_scale(size)),
         *(q.stride(0), k.stride(0), v.stride(0), heads, size, grouped.QUERY_TILE, grouped.RUN),
-        num_warps=4,
-        num_stages=5 if hopper else 3,  # half of them go to fetching each run's first row
+        **(HOPPER if hopper else PORTABLE),
     )
     return out
