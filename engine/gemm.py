@@ -1,4 +1,4 @@
-"""GEMMs that torch provides. Each computes x @ weight.T + bias from two operands."""
+"""GEMMs that libraries provide. Each computes x @ weight.T + bias from two operands."""
 
 import torch
 import torch.nn.functional as F
@@ -33,3 +33,13 @@ def int_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype)
     padded = x.values if rows > 16 else F.pad(x.values, (0, 0, 0, 32 - rows))  # cuBLAS refuses 16 rows or fewer
     y = (torch._int_mm(padded, weight.values.T)[:rows] * x.scales[:, None]).mul_(weight.scales)
     return (y if bias is None else y.add_(bias)).to(dtype)
+
+
+def quack(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype, *, swiglu: bool = False) -> Tensor:
+    """16-bit, from the optional quack-kernels. Its autotuner stays off: that takes minutes for each shape."""
+    from quack.gemm_interface import gemm, gemm_gated
+
+    if not swiglu:
+        return gemm(x.values, weight.values.T, bias=bias, out_dtype=dtype, tuned=False)
+    options = {"activation": "swiglu", "concat_layout": ("B", "bias"), "store_preact": False, "tuned": False}
+    return gemm_gated(x.values, weight.values.T, bias=bias, postact_dtype=dtype, **options)[1]

@@ -4,9 +4,10 @@ import functools
 from collections import Counter
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from . import gemm
+from . import gemm, rows
 from .device import Device
 from .errors import InputError, brief
 from .formats import Format, Operand, fold_exponents, quantize
@@ -45,7 +46,7 @@ class Linear:
 
     def swiglu(self, x: Operand, into: Format) -> Operand:
         """SwiGLU of the product, for a weight whose first half of rows is the gate."""
-        if self.route.gemm == "triton" or self.route.swiglu_epilogue:
+        if self.route.gemm in ("triton", "quack") or self.route.swiglu_epilogue:
             return self._quantize(self._multiply(x, swiglu=True), into)
         return row_ops(self._device, into).swiglu(self._multiply(x), into)
 
@@ -55,6 +56,8 @@ class Linear:
     def _multiply(self, x: Operand, swiglu: bool = False) -> Tensor:
         self._calls[self.route.name] += 1
         dtype = self.route.outputs.dtype
+        if self.route.gemm == "quack":
+            return gemm.quack(x, self._weight, self._bias, dtype, swiglu=swiglu)
         if swiglu or self.route.gemm == "triton":
             from .kernels.gemm import matmul
 
@@ -66,12 +69,14 @@ class Linear:
 def self_test(route: Route, device: Device) -> None:
     """Refuse a route that raises or gives noise on this device, before a model is loaded onto it."""
     generator = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(200, 256, generator=generator), torch.randn(512, 256, generator=generator)
-    advice = "choose another --precision"
+    x, weight, bias = (torch.randn(shape, generator=generator) for shape in [(200, 256), (512, 256), (512,)])
+    product, advice = F.linear(x, weight / 16, bias), "choose another precision"
+    expected = torch.cat([product, rows.swiglu(product, Format.FP32).values], 1)
     try:
-        y = Linear(weight, route, device)(x.to(device.where, route.outputs.dtype))
-        error = relative_error(y.cpu(), x @ weight.T)
+        linear, operand = Linear(weight / 16, route, device, bias=bias), quantize(x.to(device.where), route.inputs)
+        actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values], 1)
+        error = relative_error(actual.cpu(), expected)
     except Exception as fault:
         raise InputError(f"{route.name} linears do not run on {device.name} ({brief(fault)}); {advice}") from fault
-    if not error < 0.06:  # FP8 rounding of both operands gives 0.038
+    if not error < 0.06:  # FP8 rounding of both operands gives 0.03
         raise InputError(f"{route.name} linears give wrong results on {device.name} (error {error:.2g}); {advice}")

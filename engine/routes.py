@@ -1,14 +1,14 @@
 """What `--precision` means on each device: how the large linears store weights, take inputs and multiply."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .device import Device
 from .errors import InputError
 from .formats import MX_GROUP, Format
 
-Gemm = Literal["plain", "triton", "scaled_mm", "int_mm"]
+Gemm = Literal["plain", "triton", "scaled_mm", "int_mm", "quack"]
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,13 @@ def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route
     wide = Format.BF16 if device.has_bf16 else Format.FP32
     if precision == "auto":
         precision = wide.value if ragged or not device.has_fp8 else "mxfp8" if device.has_mxfp8 else "fp8"
-    if precision in ("fp32", "bf16", "fp16"):
-        return plain_route(Format(precision))
+    hopper = device.kernels and device.capability == 90  # the one GPU on which our GEMM is known to match torch's
+    if precision in ("fp32", "bf16"):
+        return replace(plain_route(Format(precision)), swiglu_epilogue=hopper and precision == "bf16" and not ragged)
     if ragged:
         raise InputError(f"{precision} needs layer widths that are multiples of 32, not {ragged[0]}; use bf16")
 
-    fp8_gemm: Gemm = "triton" if device.kernels and device.capability == 90 else "scaled_mm"
+    fp8_gemm: Gemm = "triton" if hopper else "scaled_mm"
     match precision:
         case "int8":
             return Route("int8", Format.INT8, Format.INT8, wide, "triton" if device.kernels else "int_mm")

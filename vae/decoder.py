@@ -14,6 +14,7 @@ from ..engine.errors import InputError, RunError
 from ..engine.formats import Format
 from ..engine.routes import Route, plain_route
 from .config import VideoConfig
+from .names import FUSED_PRECISIONS
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 
@@ -38,7 +39,7 @@ class Decoder(ABC):
     @classmethod
     def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
         """What `--decoder-precision` means for this decoder here."""
-        if precision in ("int8", "fp8"):
+        if precision in FUSED_PRECISIONS:
             raise InputError(f"the {cls.name} decoder has no {precision} form; use --decoder fast or full for that")
         if precision == "auto":
             return plain_route(

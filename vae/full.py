@@ -15,7 +15,7 @@ from .fused import FusedDecoder
 from .tiling import Axis, fade_in, stitch
 
 WINDOW_LATENTS = BLOCK_LATENTS + 2
-MAX_BATCH = 14  # tiles: enough rows to fill a large GPU, in about a gigabyte
+MAX_BATCH = 28  # tiles: one window of a 1344x768 clip, in about 3 GB
 
 
 def window_starts(latent_frames: int) -> range:

@@ -1,13 +1,15 @@
 """What the two decoders built on `Network` have in common: the choice of route, the graphs and the report."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any, Generic
 
 from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
+from ..engine.errors import InputError
 from ..engine.formats import MX_GROUP
 from ..engine.graphs import GraphCache, Output
-from ..engine.routes import Route, choose_route
+from ..engine.routes import Route, choose_route, plain_route
 from .config import VideoConfig
 from .decoder import Decoder
 from .network import Network
@@ -24,6 +26,12 @@ class FusedDecoder(Decoder, Generic[Output]):
 
     @classmethod
     def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+        if precision == "quack":
+            if device.capability < 90 or find_spec("quack") is None:
+                raise InputError(
+                    "quack needs a Hopper or Blackwell GPU and `pip install 'quack-kernels[cu13]'`; use auto"
+                )
+            return replace(plain_route(cls.wide), name=f"{cls.wide.value}:quack", gemm="quack")
         eight_bit = precision in ("int8", "fp8")
         route = (
             choose_route(precision, device, [config.width]) if eight_bit else super().route(precision, config, device)

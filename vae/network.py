@@ -32,7 +32,10 @@ class Layer:
 
         def linear(name: str) -> Linear:
             weight, bias = (weights.read(f"{prefix}{name}.{part}", device.where) for part in ("weight", "bias"))
-            return Linear(weight, network.route, device, bias=bias, calls=network.linear_calls)
+            route = network.route
+            if route.gemm == "quack" and len(weight) <= weight.shape[1]:  # it leads only in the layers that widen
+                route = plain_route(route.outputs)
+            return Linear(weight, route, device, bias=bias, calls=network.linear_calls)
 
         self.norm1, self.norm2 = Norm(vector("norm1.weight"), config.eps), Norm(vector("norm2.weight"), config.eps)
         self.scale1, self.scale2 = vector("scale1"), vector("scale2")

@@ -14,9 +14,6 @@ from ..heads import HeadTransform
 from ..sol import log2_scale
 from .heads import load_head, transform_arguments
 
-HOPPER = {"num_warps": 4, "num_stages": 3}
-PORTABLE = {"num_warps": 4, "num_stages": 2}
-
 
 @triton.jit
 def _absorb(acc: tl.tensor, total: tl.tensor, weights: tl.tensor, values: tl.tensor) -> tl.tensor:
@@ -91,6 +88,7 @@ def attend(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: 
         *(q, *transform_arguments(q_transform), k, v, *(runs or (None, None))),
         *(out, groups.indices, groups.tiles, log2_scale(size)),
         *(q.stride(0), k.stride(0), v.stride(0), heads, size, grouped.QUERY_TILE, grouped.RUN),
-        **(HOPPER if hopper else PORTABLE),
+        num_warps=4,
+        num_stages=3 if hopper else 2,
     )
     return out

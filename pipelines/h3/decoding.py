@@ -11,6 +11,7 @@ from ...vae.catalog import KINDS
 from ...vae.config import VideoConfig
 from ...vae.decoder import Decoder
 from ...vae.full import FullDecoder
+from ...vae.names import FUSED_PRECISIONS
 from ..latents import Latents
 from .model import Model
 
@@ -23,8 +24,8 @@ class Decoders:
         self._loaded: dict[Choice, Decoder] = {}
 
     def reference(self, name: str) -> Choice:
-        """A decoder that checks or previews another is never 8-bit."""
-        return name, "auto" if self.precision in ("int8", "fp8") else self.precision
+        """A decoder that checks or previews another runs the ordinary way."""
+        return name, "auto" if self.precision in FUSED_PRECISIONS else self.precision
 
     def choices(self, name: str) -> list[Choice]:
         return [("fast", self.precision), self.reference("full")] if name == "auto" else [(name, self.precision)]

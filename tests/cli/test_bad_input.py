@@ -53,6 +53,7 @@ def refused(h3gen, monkeypatch):
         (["--device", "cuda:99"], "not available"),
         (["--decoder", "quick"], "fast-ref"),
         (["--decoder", "fast-ref", "--decoder-precision", "int8"], "no int8 form"),
+        (["--decoder-precision", "quack", "--device", "cpu"], "quack-kernels"),
         (["--model", "nowhere"], "no model folder"),
         (["--model", "new\nline"], "no model folder"),
         (["--model", "nobody/nothing"], "hub"),

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -12,6 +13,7 @@ from h3gen.engine.checkpoint import Safetensors
 from h3gen.engine.numerics import relative_error
 from h3gen.pipelines import Latents, Request, load, pipeline
 from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.tokenizers import FolderTokenizer
 
 SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=22, steps=2)
 
@@ -121,3 +123,13 @@ def test_a_hub_model_fetches_only_what_is_needed_after_its_licence(tiny_model, m
     load("owner/h3").decode(Latents(video=torch.randn(24, 2, 2, 2)))
     assert set(fetched) == {"vae", "h3gen.json"}
     assert load("owner/h3").generate(SMALL).frames.shape == (22, 32, 64, 3)
+
+
+def test_dialogue_tags_declared_only_as_additional_tokens_stay_whole(tmp_path):
+    vocabulary = {character: n for n, character in enumerate("<>/dhi")}
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    config = {"tokenizer_class": "Qwen2Tokenizer", "additional_special_tokens": ["<d>", "</d>"]}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    opening, h, i, closing = FolderTokenizer(tmp_path)("<d>hi</d>")
+    assert (h, i) == (4, 5) and closing == opening + 1 > 6

@@ -75,3 +75,12 @@ def test_a_b_a_through_one_graph_is_eager(golden, precision):
     for chunks, latent in zip([held[0], held[1], held[3]], (a, b, a), strict=True):
         assert np.array_equal(np.concatenate(chunks), eager(latent))
     assert graphed.report() == eager.report() | {"graphs": {"captured": 0, "replayed": 1}}
+
+
+@pytest.mark.gpu
+def test_quack_runs_the_widening_layers_inside_the_graph(golden, case_a):
+    pytest.importorskip("quack")
+    decoder = load_decoder("fast", golden, precision="quack")
+    decoder(torch.randn_like(case_a["latent"]))
+    assert psnr(decoder(case_a["latent"]), case_a["frames_u8"].numpy()) > 52
+    assert decoder.report()["linears"] == {"bf16:quack": 12, "bf16": 12}

@@ -37,5 +37,5 @@ def test_one_graph_serves_every_batch(tiny_model):
     latent = torch.randn(24, 12, 48, 84)
     decoder = load_decoder("full", tiny_model / "vae")
     frames, exact = decoder(latent), load_decoder("full", tiny_model / "vae", precision="fp32")(latent)
-    assert decoder.report()["graphs"] == {"captured": 1, "replayed": 4}
+    assert decoder.report()["graphs"] == {"captured": 1, "replayed": 2}
     assert compare_frames(frames, exact, ssim=False).worst_region.psnr > 58
