@@ -35,9 +35,6 @@ class SparsePolicy:
     def __post_init__(self) -> None:
         if not math.fabs(self.tau) <= MAX_TAU:
             raise InputError(f"tau must be a finite number such as 1.0, not {self.tau}")
-        for flag, count in (("--dense-steps", self.dense_steps), ("--dense-layers", self.dense_layers)):
-            if count < 0:
-                raise InputError(f"{flag} is a count, so it must be 0 or more, not {count}")
 
     def is_sparse(self, step: int, layer: int) -> bool:
         return step >= self.dense_steps and layer >= self.dense_layers

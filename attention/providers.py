@@ -10,7 +10,7 @@ from ..engine.device import Device
 from ..engine.errors import InputError, brief
 from ..engine.numerics import relative_error
 from .call import Call, Provider
-from .heads import HeadTransform
+from .heads import HeadTransform, Rope
 from .methods import PROVIDERS
 
 KERNEL_HEAD_SIZES = (32, 64, 128)
@@ -39,9 +39,11 @@ def choose_provider(
     passed_over: list[str] = []
     for provider in [named] if named else _fastest_first(method, device, dtype):
         if not fault(provider):
-            return provider, [f"{reason}, so {method}:{provider} runs instead" for reason in passed_over]
+            cost = ", which is far slower than dense" if provider == "torch" else ""
+            return provider, [f"{reason}, so {method}:{provider} runs instead{cost}" for reason in passed_over]
         passed_over.append(f"{method}:{provider} cannot run on {device.name} ({fault(provider)})")
-    raise InputError(f"{passed_over[-1]}; try another --attention or --precision")
+    amd = "set TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1, or " if device.arch.startswith("gfx") else ""
+    raise InputError(f"{passed_over[-1]}; {amd}try another --attention or --precision")
 
 
 def _fastest_first(method: str, device: Device, dtype: torch.dtype) -> list[str]:
@@ -62,11 +64,14 @@ def _fault(method: str, provider: str, device: Device, head_size: int, dtype: to
     if provider == "h3gen" and head_size not in KERNEL_HEAD_SIZES:
         return f"it takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
 
-    q, k, v = torch.randn(3, 1, 330, 2, head_size, generator=torch.Generator().manual_seed(0)).to(dtype)
-    q = q / 4  # flat enough for the pooled tail to be a fair estimate
-    expected = F.scaled_dot_product_attention(*(x.float().transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
-    q, k, v = (x.to(device.where) for x in (q, k, v))
-    call = Call(q, k, v, HeadTransform(), HeadTransform(), tau=0.0 if method == "sparse" else None, prefix=1)
+    generator = torch.Generator().manual_seed(0)
+    qkv = torch.randn(3, 1, 330, 2, head_size, generator=generator).to(device.where, dtype)
+    rope = Rope.from_angles(torch.randn(330, head_size // 4, generator=generator).to(device.where), head_size, dtype)
+    # A gain of a half keeps the scores flat enough for the pooled tail to be a fair estimate.
+    transform = HeadTransform(1e-5, torch.full((head_size,), 0.5, device=device.where), rope)
+    q, k, v = (x.cpu().transpose(1, 2) for x in (transform(qkv[0]), transform(qkv[1]), qkv[2].float()))
+    expected = F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    call = Call(qkv[0], qkv[1], qkv[2], transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
     try:
         with device.current():
             error = relative_error(provider_function(method, provider)(call, device).out.cpu(), expected)

@@ -25,7 +25,7 @@ class Checkpoint(Protocol):
 
 
 class Safetensors:
-    """One safetensors file, or a folder with one file or an index of shards. They are memory-mapped."""
+    """One safetensors file, or a folder with one file or an index of shards."""
 
     def __init__(self, path: Path, *, quantised_allowed: bool = False) -> None:
         self.name = str(path)
@@ -49,7 +49,7 @@ def open_safetensors(path: Path) -> safe_open:
     if not path.is_file():
         raise InputError(f"there is no file {path}; check the path, or finish the download")
     try:
-        return safe_open(path, "pt")
+        return safe_open(path, "pt", backend="pread")  # Windows would charge a mapping of all 144 GB to the page file
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{path} is not a whole safetensors file ({brief(error)}); "
@@ -97,11 +97,11 @@ def _weight_files(folder: Path) -> list[Path]:
     def plainest(pattern: str) -> list[Path]:
         return sorted(folder.glob(pattern), key=lambda path: (path.name.count("."), path.name))
 
-    if indexes := plainest("*.safetensors.index.json"):
+    if indexes := plainest("*.safetensors.index*.json"):
         return [folder / name for name in sorted(set(read_json(indexes[0]).get("weight_map", {}).values()))]
     files = plainest("*.safetensors")
     if not files:
-        raise InputError(f"{folder} holds no .safetensors weights (pickles are never read); download them")
+        raise InputError(f"{folder} holds no .safetensors weights (pickles are never read); name the folder that does")
     if len(files) > 1 and files[0].name.count(".") == files[1].name.count("."):
         raise InputError(f"{folder} holds several weight files and no index; name one, or download the index")
     return files[:1]

@@ -12,6 +12,16 @@ from typing import Any
 from .errors import InputError, RunError, brief
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, with ~ expanded. One that the system cannot look up is refused."""
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for a name such as ~clip.mp4)
+    try:
+        expanded.exists()
+    except OSError as error:
+        raise InputError(f"cannot use the path {expanded} ({brief(error)}); choose another") from error
+    return expanded
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -30,14 +40,16 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A temporary name beside `path`. The file or folder made there replaces `path` if the block succeeds."""
+    path = path.resolve()  # a link is written through
     partial = path.with_name(f".h3gen-{secrets.token_hex(4)}.partial")
     try:
         yield partial
         if partial.is_dir() and path.is_dir():
+            shutil.copymode(path, partial)
             shutil.rmtree(path)
         partial.replace(path)
     except OSError as error:
-        raise RunError(f"writing {path} failed ({brief(error)}); free some space, or write elsewhere") from error
+        raise RunError(f"writing {path} failed ({brief(error)}); check the folder and its free space") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         with suppress(OSError):

@@ -1,6 +1,6 @@
 """The one owner of CUDA Graphs."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -29,23 +29,29 @@ class _Entry(Generic[Output]):
 
 
 class GraphCache(Generic[Output]):
-    """A graph for each of the last few input shapes, all in one memory pool. Off a GPU, programs just run."""
+    """A graph for each of a few input shapes. Off a GPU, programs just run.
+
+    The graphs share a memory pool and a capture stream. Destroying one frees that stream's cuBLAS workspace under the
+    others, so the stream is this cache's own, and a full cache is emptied as a whole.
+    """
 
     def __init__(self, device: Device, counters: Sequence[Counter[str]], *, enabled: bool = True, limit: int = 4):
         """A replay adds to `counters` what the captured call added."""
         self.enabled = enabled and device.where.type == "cuda"
         self.events: Counter[str] = Counter()
         self._counters, self._limit = counters, limit
-        self._entries: OrderedDict[torch.Size, _Entry[Output]] = OrderedDict()
+        self._entries: dict[torch.Size, _Entry[Output]] = {}
+        self._stream = torch.cuda.Stream(device.where) if self.enabled else None
 
     def run(self, x: Tensor, build: Callable[[], Program[Output]]) -> Output:
         """`build()(x)`. The output is valid until the next `run`, so copy what must outlive that."""
         if not self.enabled:
             return build()(x, False)
-        entry = self._entries.pop(x.shape, None) or self._capture(build(), x.clone())
-        self._entries[x.shape] = entry
-        if len(self._entries) > self._limit:
-            self._entries.popitem(last=False)
+        if x.shape not in self._entries:
+            if len(self._entries) == self._limit:
+                self._entries.clear()
+            self._entries[x.shape] = self._capture(build(), x.clone())
+        entry = self._entries[x.shape]
         entry.input.copy_(x)
         entry.graph.replay()
         self.events["replayed"] += 1
@@ -60,7 +66,7 @@ class GraphCache(Generic[Output]):
             counter.clear()
         graph = torch.cuda.CUDAGraph()
         pool: Any = next((entry.graph.pool() for entry in self._entries.values()), None)
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
             output = program(x, False)
         counts = [counter.copy() for counter in self._counters]
         for counter, earlier in zip(self._counters, before, strict=True):

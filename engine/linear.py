@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -66,7 +67,19 @@ class Linear:
 
 
 @functools.cache
-def self_test(route: Route, device: Device) -> None:
+def tested(route: Route, device: Device) -> Route:
+    """The route, once it has passed a test here. Torch's Windows builds lack a row-wise FP8 GEMM: ours stands in."""
+    try:
+        _self_test(route, device)
+    except InputError:
+        if (route.gemm, route.inputs) != ("scaled_mm", Format.FP8) or not device.kernels:
+            raise
+        notice = f"torch's FP8 GEMM does not work on {device.name}, so h3gen's own runs instead"
+        return tested(replace(route, gemm="triton", notice="; ".join(filter(None, [route.notice, notice]))), device)
+    return route
+
+
+def _self_test(route: Route, device: Device) -> None:
     """Refuse a route that raises or gives noise on this device, before a model is loaded onto it."""
     generator = torch.Generator().manual_seed(0)
     x, weight, bias = (torch.randn(shape, generator=generator) for shape in [(200, 256), (512, 256), (512,)])

@@ -49,18 +49,22 @@ def kernel_device_for(arch):
     """This machine's GPU, or Triton's interpreter, posing as `arch` so that that GPU's kernel variants run."""
     pytest.importorskip("triton")
     device = find_device("auto")
-    if HAS_GPU and device.capability < int(arch[3:]):
+    if HAS_GPU and arch != device.arch and (arch == "sm_90" or device.capability < int(arch[3:])):
         pytest.skip(f"{device.arch} cannot run {arch}'s kernels")
     assert not HAS_GPU or device.kernels, device.kernel_fault
     return replace(device, arch=arch, kernels=True, processors=device.processors if HAS_GPU else 3)
 
 
+OWN_ARCH = find_device("auto").arch if HAS_GPU else "sm_90"
+
+
 @pytest.fixture(scope="session")
-def hopper():
-    return kernel_device_for("sm_90")
+def fp8_device():
+    device = kernel_device_for(OWN_ARCH)
+    return device if device.has_fp8 else pytest.skip(f"{device.arch} has no FP8")
 
 
-@pytest.fixture(scope="session", params=["sm_90", "sm_89", "sm_86"])
+@pytest.fixture(scope="session", params=dict.fromkeys([OWN_ARCH, "sm_90", "sm_89", "sm_86"]))
 def kernel_device(request):
     return kernel_device_for(request.param)
 

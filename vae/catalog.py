@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from ..attention import grouped
 from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device, find_device
 from ..engine.errors import choice
-from ..engine.linear import self_test
+from ..engine.files import user_path
+from ..engine.linear import tested
 from ..engine.routes import Route
 from .config import VideoConfig
 from .decoder import Decoder
@@ -29,8 +31,9 @@ class Kind(NamedTuple):
     build: Callable[[VideoConfig, Checkpoint, Route, Device], Decoder]
 
     def checked_route(self, precision: str, source: Source, device: Device) -> Route:
-        route = self.route(precision, source.config, device)
-        self_test(route, device)
+        route = tested(self.route(precision, source.config, device), device)
+        if self.build in (FullDecoder, FastDecoder):
+            grouped.self_test(device, source.config.head_size, route.outputs.dtype)
         return route
 
 
@@ -47,7 +50,7 @@ def load_decoder(
 ) -> Decoder:
     """`full`, `fast`, `fast-ref` or `preview`, from the file or folder that its flag would take."""
     kind, found = KINDS[choice("decoder", name, KINDS)], find_device(device)
-    source = kind.open(Path(weights).expanduser(), lambda: None)
+    source = kind.open(user_path(weights), lambda: None)
     with found.current():
         route = kind.checked_route(choice("precision", precision, DECODER_PRECISIONS), source, found)
         return kind.build(source.config, source.weights, route, found)

@@ -57,7 +57,7 @@ class Decoder(ABC):
             raise InputError(f"the latent must be [{self.config.channels}, T, h, w], not {list(latent.shape)}")
         with self.device.current():
             waiting: _Transfer | None = None
-            for chunk in self.chunks(latent.to(self.device.where, torch.float32)):
+            for chunk in self.chunks(latent.detach().to(self.device.where, torch.float32)):
                 arrived, waiting = waiting, _Transfer(chunk)
                 if arrived:
                     yield arrived.frames(self.name)

@@ -17,6 +17,6 @@ triton.knobs.runtime.jit_post_compile_hook = _compiled
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     before, start = compile_clock.kernels, time.perf_counter()
-    kernel[grid](*arguments, **constants)
+    kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # newer Tritons no longer assume it
     if compile_clock.kernels != before:
         compile_clock.seconds += time.perf_counter() - start

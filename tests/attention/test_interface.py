@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from h3gen.attention import Attention, SparsePolicy, providers, twin
+from h3gen.attention import Attention, SparsePolicy, providers, sdpa, twin
 from h3gen.attention.call import Answer
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
@@ -55,3 +55,20 @@ def test_a_provider_that_gives_noise_is_never_chosen(cpu, monkeypatch):
 )
 def test_dense_prefers_cudnn_only_where_it_leads(cpu, arch, first):
     assert providers._fastest_first("dense", replace(cpu, arch=arch), torch.bfloat16)[0] == first
+
+
+def test_dense_splits_by_heads_before_offsets_overflow(cpu, monkeypatch):
+    call, strides = model_call(100, "cpu", heads=3), []
+    expected, attend = exact(call), torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(sdpa, "MAX_OFFSET", 100 * 2 * 128)
+    monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", lambda *x: strides.append(x[2].stride(2)) or attend(*x))
+    assert relative_error(sdpa.attend(call, cpu).out, expected) < 0.005
+    assert strides == [256, 128]
+
+
+@pytest.mark.gpu
+def test_dense_at_the_last_rows_of_a_110000_row_call():
+    call = model_call(110_000, "cuda", heads=56)
+    got = Attention("dense")(call.q, call.k, call.v, q_transform=call.q_transform, k_transform=call.k_transform)
+    last_head = replace(call, q=call.q[:, :, -1:], k=call.k[:, :, -1:], v=call.v[:, :, -1:])
+    assert relative_error(got[:, -99:, -1:], exact(last_head, slice(-99, None))) < 0.01

@@ -49,9 +49,9 @@ def test_batches_of_small_heads(kernel_device):
     assert_matches_twin(model_call(400, kernel_device.where, batch=2, heads=3, size=64, tau=1.0), kernel_device)
 
 
-def test_a_tail_of_several_tiles(hopper):
-    call = model_call(64 * 66 + 5, hopper.where, heads=1, size=32, tau=3.0)
-    assert assert_matches_twin(call, hopper)[0].density < 0.15
+def test_a_tail_of_several_tiles(fp8_device):
+    call = model_call(64 * 66 + 5, fp8_device.where, heads=1, size=32, tau=3.0)
+    assert assert_matches_twin(call, fp8_device)[0].density < 0.15
 
 
 def test_values_past_the_range_of_fp16(kernel_device):
@@ -65,10 +65,10 @@ def test_values_past_the_range_of_fp16(kernel_device):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["q", "k", "v"])
-def test_a_nan_reaches_the_output(hopper, name):
-    call = model_call(130, hopper.where)
+def test_a_nan_reaches_the_output(fp8_device, name):
+    call = model_call(130, fp8_device.where)
     getattr(call, name)[0, 70, 0, 3] = torch.nan
-    assert not fused.attend(call, hopper).out.isfinite().all()
+    assert not fused.attend(call, fp8_device).out.isfinite().all()
 
 
 def test_golden_route_and_output(kernel_device, test_data):
@@ -84,17 +84,17 @@ def test_golden_route_and_output(kernel_device, test_data):
 
 
 @pytest.mark.parametrize("size", [64, 96, 128])
-def test_norm_and_rope_for_dense_providers(hopper, size):
-    call = model_call(130, hopper.where, batch=2, size=size)
-    assert relative_error(call.k_transform.applied(call.k, hopper), call.k_transform(call.k)) < 2e-3
+def test_norm_and_rope_for_dense_providers(fp8_device, size):
+    call = model_call(130, fp8_device.where, batch=2, size=size)
+    assert relative_error(call.k_transform.applied(call.k, fp8_device), call.k_transform(call.k)) < 2e-3
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tau", [None, 1.0])
-def test_last_rows_of_a_110000_row_call(hopper, tau):
-    call = model_call(110_000, hopper.where, heads=56, tau=tau, prefix=1000)
-    got = fused.attend(call, hopper).out[:, -2 * sol.BLOCK :, -1:]
+def test_last_rows_of_a_110000_row_call(fp8_device, tau):
+    call = model_call(110_000, fp8_device.where, heads=56, tau=tau, prefix=1000)
+    got = fused.attend(call, fp8_device).out[:, -2 * sol.BLOCK :, -1:]
     last_head = replace(call, q=call.q[:, :, -1:], k=call.k[:, :, -1:], v=call.v[:, :, -1:])
-    assert relative_error(got, twin.attend(last_head, hopper).out[:, -2 * sol.BLOCK :]) < 0.02
-    dense = call.k_transform.applied(call.k, hopper)
+    assert relative_error(got, twin.attend(last_head, fp8_device).out[:, -2 * sol.BLOCK :]) < 0.02
+    dense = call.k_transform.applied(call.k, fp8_device)
     assert relative_error(dense[:, -99:, -1:], call.k_transform(last_head.k)[:, -99:]) < 2e-3

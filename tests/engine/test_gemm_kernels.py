@@ -37,3 +37,12 @@ def test_last_rows_past_two_to_the_31(kernel_device, swiglu):
     weight = quantize(torch.randn(43008, 256, device=kernel_device.where) / 16, Format.INT8)
     got = matmul(x, weight, None, torch.bfloat16, kernel_device, swiglu=swiglu)[-99:]
     assert relative_error(got, twin(Operand(x.values[-99:], x.format, x.scales[-99:]), weight, None, swiglu)) < 3e-3
+
+
+@pytest.mark.gpu
+def test_fp8_accumulation_survives_a_deep_product_that_starts_with_an_outlier(fp8_device):
+    x, weight = torch.randn(2, 512, 14336, device=fp8_device.where)
+    x[:, 3] *= torch.logspace(0, 6, 512, device=fp8_device.where)
+    x, weight = quantize(x, Format.FP8), quantize(weight, Format.FP8)
+    got, want = matmul(x, weight, None, torch.bfloat16, fp8_device), twin(x, weight, None, False)
+    assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 0.019  # half of what rounding the operands costs

@@ -71,11 +71,11 @@ def test_each_precision_errs_as_its_format_should(precision, least, most, rows):
 
 
 @pytest.mark.parametrize("precision", ["fp8", "mxfp8", "int8", "mxfp8-emulated"])
-def test_a_feed_forward_errs_no_more_fused_than_unfused(hopper, precision):
+def test_a_feed_forward_errs_no_more_fused_than_unfused(fp8_device, precision):
     """With sink rows in the millions, which no per-tensor scale or fp16 output would survive."""
-    x = torch.randn(70, 256, device=hopper.where).bfloat16()
+    x = torch.randn(70, 256, device=fp8_device.where).bfloat16()
     x[:3, 5] *= 3e3
-    up, down = torch.randn(1024, 256, device=hopper.where) / 4, torch.randn(256, 512, device=hopper.where)
+    up, down = torch.randn(1024, 256, device=fp8_device.where) / 4, torch.randn(256, 512, device=fp8_device.where)
     gate, value = F.linear(x.float(), up).chunk(2, 1)
     want = F.linear(F.silu(gate) * value, down)
     assert want.abs().max() > 1e6
@@ -85,7 +85,7 @@ def test_a_feed_forward_errs_no_more_fused_than_unfused(hopper, precision):
         y = Linear(down, route, device)(Linear(up, route, device).swiglu(quantize(x, route.inputs), route.inputs))
         return ((y - want).norm(dim=1) / want.norm(dim=1)).mean()
 
-    assert error(hopper) < 1.02 * error(replace(hopper, kernels=False)) < 0.075
+    assert error(fp8_device) < 1.02 * error(replace(fp8_device, kernels=False)) < 0.075
 
 
 @pytest.mark.parametrize("rows", [1, 38222])
@@ -104,4 +104,11 @@ def test_torch_accepts_our_block_scaled_call(rows):
 def test_a_route_that_fails_its_self_test_is_refused(cpu, monkeypatch, broken, cause):
     monkeypatch.setitem(linear._TORCH_GEMMS, "int_mm", broken)
     with pytest.raises(InputError, match=cause):
-        linear.self_test.__wrapped__(choose_route("int8", cpu, []), cpu)
+        linear.tested.__wrapped__(choose_route("int8", cpu, []), cpu)
+
+
+def test_our_fp8_gemm_stands_in_where_torch_has_none(fp8_device, monkeypatch):
+    monkeypatch.setitem(linear._TORCH_GEMMS, "scaled_mm", lambda *_: 1 / 0)
+    ada = replace(fp8_device, arch="sm_89", name="an Ada card under Windows")
+    route = linear.tested(choose_route("auto", ada, []), ada)
+    assert (route.name, route.gemm) == ("fp8", "triton") and "instead" in route.notice

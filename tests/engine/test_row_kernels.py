@@ -30,10 +30,10 @@ def assert_same_rounding(got, want):
 
 @pytest.mark.parametrize("into", FORMATS)
 @pytest.mark.parametrize("width", [192, 5376])
-def test_residual_norm_modulate_quantize(hopper, into, width):
-    x, update = activations(13, width, hopper), activations(13, width, hopper)
-    gate, gain, shift = torch.randn(3, 3, width, device=hopper.where)
-    kinds = torch.randint(3, (13,), dtype=torch.int32, device=hopper.where)
+def test_residual_norm_modulate_quantize(fp8_device, into, width):
+    x, update = activations(13, width, fp8_device), activations(13, width, fp8_device)
+    gate, gain, shift = torch.randn(3, 3, width, device=fp8_device.where)
+    kinds = torch.randint(3, (13,), dtype=torch.int32, device=fp8_device.where)
     arguments = (kinds, Update(update, gate), Norm(gain, 1e-5, shift), into)
     twin_x = x.clone()
     assert_same_rounding(kernels.norm(x, *arguments), twins.norm(twin_x, *arguments))
@@ -41,17 +41,17 @@ def test_residual_norm_modulate_quantize(hopper, into, width):
 
 
 @pytest.mark.parametrize("centred", [False, True])
-def test_norm_with_no_update_or_table(hopper, centred):
-    x = torch.randn(7, 96, device=hopper.where) + 3
-    arguments = (None, None, Norm(torch.randn(1, 96, device=hopper.where), 1e-5, centred=centred), Format.FP32)
+def test_norm_with_no_update_or_table(fp8_device, centred):
+    x = torch.randn(7, 96, device=fp8_device.where) + 3
+    arguments = (None, None, Norm(torch.randn(1, 96, device=fp8_device.where), 1e-5, centred=centred), Format.FP32)
     assert_same_rounding(kernels.norm(x, *arguments), twins.norm(x, *arguments))
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_gated_residual(hopper, gated):
-    x, values = torch.randn(2, 9, 320, device=hopper.where)
-    update = Update(values.bfloat16(), torch.randn(2, 320, device=hopper.where) if gated else None)
-    kinds = torch.randint(2, (9,), dtype=torch.int32, device=hopper.where)
+def test_gated_residual(fp8_device, gated):
+    x, values = torch.randn(2, 9, 320, device=fp8_device.where)
+    update = Update(values.bfloat16(), torch.randn(2, 320, device=fp8_device.where) if gated else None)
+    kinds = torch.randint(2, (9,), dtype=torch.int32, device=fp8_device.where)
     twin_x = x.clone()
     kernels.add(x, kinds, update)
     twins.add(twin_x, kinds, update)
@@ -60,30 +60,30 @@ def test_gated_residual(hopper, gated):
 
 @pytest.mark.parametrize("into", FORMATS)
 @pytest.mark.parametrize("width", [96, 14336])
-def test_swiglu_quantize(hopper, into, width):
-    x = activations(11, 2 * width, hopper)
+def test_swiglu_quantize(fp8_device, into, width):
+    x = activations(11, 2 * width, fp8_device)
     assert_same_rounding(kernels.swiglu(x, into), twins.swiglu(x, into))
 
 
-def test_mxfp8_exponents_land_in_swizzled_order(hopper):
-    x = activations(131, 160, hopper) * torch.logspace(-6, 6, 160, device=hopper.where).bfloat16()
+def test_mxfp8_exponents_land_in_swizzled_order(fp8_device):
+    x = activations(131, 160, fp8_device) * torch.logspace(-6, 6, 160, device=fp8_device.where).bfloat16()
     assert torch.equal(kernels.quantize(x, Format.MXFP8).scales, twins.quantize(x, Format.MXFP8).scales)
 
 
 @pytest.mark.parametrize("into", [Format.FP8, Format.INT8, Format.MXFP8])
-def test_quantizing_does_not_swallow_a_nan(hopper, into):
-    x = torch.randn(2, 64, device=hopper.where)
+def test_quantizing_does_not_swallow_a_nan(fp8_device, into):
+    x = torch.randn(2, 64, device=fp8_device.where)
     x[1, 5] = torch.nan
     assert dequantize(kernels.quantize(x, into)).isfinite().all(1).tolist() == [True, False]
 
 
 @pytest.mark.gpu
-def test_last_rows_past_two_to_the_31(hopper):
-    x = torch.randn(110_000, 28672, dtype=torch.bfloat16, device=hopper.where)
+def test_last_rows_past_two_to_the_31(fp8_device):
+    x = torch.randn(110_000, 28672, dtype=torch.bfloat16, device=fp8_device.where)
     want = dequantize(twins.swiglu(x[-99:], Format.FP8))
     got = kernels.swiglu(x, Format.FP8)
     assert relative_error(got.values[-99:].float() * got.scales[-99:, None], want) < 2e-3
-    spec = Norm(torch.ones(1, 5376, device=hopper.where), 1e-5)
+    spec = Norm(torch.ones(1, 5376, device=fp8_device.where), 1e-5)
     want = twins.norm(x[-99:, :5376].clone(), None, Update(x[-99:, -5376:]), spec, Format.FP32).values
     got = kernels.norm(x[:, :5376], None, Update(x[:, -5376:]), spec, Format.FP32).values
     assert relative_error(got[-99:], want) < 1e-5

@@ -47,9 +47,9 @@ def test_fast_is_fast_ref_at_any_shape(golden, shape):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
-def test_kernels_err_no_more_than_twins(golden, case_a, hopper, precision):
+def test_kernels_err_no_more_than_twins(golden, case_a, fp8_device, precision):
     source, scores = open_fast(golden, lambda: None), []
-    for device in (hopper, replace(hopper, kernels=False)):
+    for device in (fp8_device, replace(fp8_device, kernels=False)):
         decoder = FastDecoder(
             source.config, source.weights, FastDecoder.route(precision, source.config, device), device, graphs=False
         )
