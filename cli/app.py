@@ -2,7 +2,8 @@
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import typer
 
@@ -29,9 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words[0].startswith("-") and words[0] not in ("-h", "--help"):
         words.insert(0, "generate")
     command = typer.main.get_command(app)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a `kill` keeps the latents too
     try:
-        with showing_warnings(), command.make_context("h3gen", words) as context:
+        with _signals_interrupt(), showing_warnings(), command.make_context("h3gen", words) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
@@ -50,9 +50,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         advice = "lower --size or --frames, or use an 8-bit --precision"
         return _fail(1, f"error: out of memory ({brief(error).partition('. GPU')[0]}); {advice}", error)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """A `kill` or a closed terminal ends a run as Ctrl-C does, and so keeps its latents. `nohup` still holds."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _fail(code: int, message: str, error: BaseException) -> int:

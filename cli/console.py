@@ -52,8 +52,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
             bars.stop()
 
 
-def summarise(record: dict[str, Any]) -> None:
-    """What ran, and where the time went."""
+def summarise(record: dict[str, Any], output: str) -> None:
+    """What ran and where the time went, and on stdout the output's name."""
 
     def counts(calls: dict[str, int]) -> str:
         return ", ".join(f"{name} x{count}" for name, count in calls.items())
@@ -66,3 +66,5 @@ def summarise(record: dict[str, Any]) -> None:
     say(f"decoder: {decoder['name']}, {decoder['precision']}, on {record['environment']['device']}")
     stages = [f"{name} {stage['seconds']:.1f}" for name, stage in record["stages"].items() if stage["seconds"]]
     say(f"seconds: {', '.join(stages)}")
+    encoding = sys.stdout.encoding or "utf-8"
+    print(output.encode(encoding, "backslashreplace").decode(encoding))

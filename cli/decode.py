@@ -37,5 +37,4 @@ def decode(
         result = pipeline.decode(
             latents, decoder=decoder, min_psnr_full=min_psnr_full, output=output, keep_frames=False, progress=progress
         )
-    summarise(result.record)
-    print(output)
+    summarise(result.record, output)

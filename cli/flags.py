@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError, brief
+from ..engine.files import user_path
 from ..pipelines.request import MAX_PROMPT_CHARACTERS, PRECISIONS
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 
@@ -65,7 +66,7 @@ def read_prompt(prompt: str | None, file: Path | None) -> str:
     if prompt is not None:
         raise InputError("--prompt and --prompt-file both give the prompt; use only one")
     try:
-        with file.expanduser().open(encoding="utf-8-sig") as text:
+        with user_path(file).open(encoding="utf-8-sig") as text:
             content = text.read(2 * MAX_PROMPT_CHARACTERS)
     except UnicodeDecodeError as error:
         raise InputError(f"--prompt-file {file} is not UTF-8 text; save it as UTF-8") from error

@@ -51,7 +51,7 @@ def generate(
         min_psnr_full=min_psnr_full,
     )
     output = str(default_output()) if output is None else output
-    Outputs.checked(output, save_latents, preview)
+    Outputs.checked(output, save_latents, preview, inputs=[prompt_file] if prompt_file else [])
     pipeline = flags.open_pipeline(
         model,
         transformer=transformer,
@@ -69,5 +69,4 @@ def generate(
         result = pipeline.generate(
             request, output=output, save_latents=save_latents, preview=preview, keep_frames=False, progress=progress
         )
-    summarise(result.record)
-    print(output)
+    summarise(result.record, output)

@@ -1,6 +1,5 @@
 """`h3gen validate-vae`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from rich import box
@@ -9,7 +8,7 @@ from rich.table import Table
 from typer import Exit, Option
 
 from ..engine.errors import InputError
-from ..engine.files import write_json
+from ..engine.files import user_path, write_json
 from ..pipelines.destination import require_writable
 from ..vae.limits import MIN_PSNR, MIN_PSNR_FULL
 from . import flags
@@ -32,8 +31,9 @@ def validate_vae(
 ) -> None:
     """Time every decoder on one latent, and check the fast one against the others."""
     if json:
+        json = user_path(json)
         require_writable(json)
-        if json.resolve() == Path(latents).resolve():
+        if json.resolve() == user_path(latents).resolve():
             raise InputError("--json would overwrite the latents; give it another name")
     components = {"vae": vae, "fast_vae": fast_vae, "preview_vae": preview_vae}
     pipeline = flags.open_pipeline(

@@ -5,11 +5,12 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..engine.errors import InputError, brief
+from ..engine.files import user_path
 
 FILE_KINDS = (".mp4", ".mkv", ".gif", ".npy")
 FOLDER = "folder"
@@ -24,11 +25,11 @@ class Destination:
     @classmethod
     def checked(cls, output: PathLike) -> "Destination":
         text = os.fspath(output)
-        path = Path(text).expanduser()
-        if path.name in ("", ".."):
+        path = user_path(text)
+        if path.name.lower() in ("", "..", "-", *FILE_KINDS):
             raise InputError(f"the output {text!r} has no name; give one such as clip.mp4")
         kind = path.suffix.lower()
-        if not kind or text.endswith(("/", os.sep)) or (kind not in FILE_KINDS and os.path.isdir(path)):  # noqa: PTH112
+        if not kind or text.endswith(("/", os.sep)) or (kind not in FILE_KINDS and path.is_dir()):
             kind = FOLDER
         elif kind not in FILE_KINDS:
             raise InputError(f"cannot write {kind} files; use {', '.join(FILE_KINDS)} or a folder name for PNGs")
@@ -36,8 +37,10 @@ class Destination:
         require_writable(destination.record)
         if kind != FOLDER:
             require_writable(path)
-        elif path.is_symlink() or (path.exists() and not (path.is_dir() and all(map(_is_ours, path.iterdir())))):
-            raise InputError(f"{path} exists and is not just the frames of an earlier clip; name a new folder")
+        elif path.exists() and (path.resolve() == Path.cwd() or not _holds_only_our_frames(path)):
+            raise InputError(f"{path} exists and cannot be replaced by this clip's frames; name a new folder")
+        elif destination.record.exists() and b'"stages"' not in destination.record.read_bytes():
+            raise InputError(f"{destination.record} exists and the run record would replace it; name another folder")
         return destination
 
     @property
@@ -61,13 +64,19 @@ class Outputs:
 
     @classmethod
     def checked(
-        cls, clip: PathLike | None, latents: PathLike | None = None, preview: PathLike | None = None
+        cls,
+        clip: PathLike | None,
+        latents: PathLike | None = None,
+        preview: PathLike | None = None,
+        *,
+        inputs: Iterable[PathLike] = (),
     ) -> "Outputs":
+        """No output may replace another, or one of `inputs`."""
         if preview is not None and Path(preview).suffix.lower() != ".gif":
             raise InputError(f"--preview {os.fspath(preview)!r} must name a .gif file")
         outputs = cls(
             None if clip is None else Destination.checked(clip),
-            None if latents is None else Path(latents).expanduser(),
+            None if latents is None else user_path(latents),
             None if preview is None else Destination.checked(preview),
         )
         if outputs.latents:
@@ -77,13 +86,15 @@ class Outputs:
         for inner, outer in itertools.permutations(paths, 2):
             if inner.resolve().is_relative_to(outer.resolve()):
                 raise InputError(f"{inner} would be overwritten by another of this run's outputs; rename it")
+        if clashes := {path.resolve() for path in paths} & {user_path(path).resolve() for path in inputs}:
+            raise InputError(f"{min(clashes)} is an input of this run and would be overwritten; name another output")
         return outputs
 
 
 def require_writable(path: Path) -> None:
     try:
-        if path.is_dir():
-            raise InputError(f"cannot write {path}: it is a folder; choose another name")
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot write {path}: it is a folder or a device; choose another name")
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}; create it, or choose another")
         with tempfile.TemporaryDirectory(dir=path.parent) as trial:
@@ -104,5 +115,6 @@ def default_output() -> Path:
     return unused_name(Path(), time.strftime("h3gen-%Y%m%d-%H%M%S"), ".mp4")
 
 
-def _is_ours(entry: Path) -> bool:
-    return entry.is_file() and re.fullmatch(r"h3gen-\d{5}\.png|h3gen-sound\.wav", entry.name) is not None
+def _holds_only_our_frames(folder: Path) -> bool:
+    ours = re.compile(r"h3gen-\d{5}\.png|h3gen-sound\.wav")
+    return folder.is_dir() and all(entry.is_file() and ours.fullmatch(entry.name) for entry in folder.iterdir())

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ..engine.checkpoint import open_safetensors
 from ..engine.errors import InputError
-from ..engine.files import atomic
+from ..engine.files import atomic, user_path
 from .destination import PathLike
 
 LATENTS_FORMAT = 1
@@ -29,12 +28,12 @@ class Latents:
     def save(self, path: PathLike) -> None:
         tensors = {name: x.contiguous() for name, x in (("video", self.video), ("audio", self.audio)) if x is not None}
         metadata = {"format": str(LATENTS_FORMAT), "family": self.family, "request": json.dumps(self.request)}
-        with atomic(Path(path)) as partial:
+        with atomic(user_path(path)) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
     @classmethod
     def load(cls, path: PathLike) -> "Latents":
-        file = open_safetensors(Path(path))
+        file = open_safetensors(user_path(path))
         metadata, names = file.metadata() or {}, file.keys()
         advice = "give a file written by --save-latents"
         if "video" not in names:
@@ -44,6 +43,7 @@ class Latents:
             raise InputError(f"{path} is in latent format {metadata['format']}; upgrade h3gen to read it")
         try:
             request = dict(json.loads(metadata.get("request", "{}")))
+            json.dumps(request, allow_nan=False)  # it goes into the run record
         except (TypeError, ValueError) as error:
             raise InputError(f"the request stored in {path} is damaged; {advice}") from error
 

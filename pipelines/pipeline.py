@@ -1,15 +1,16 @@
 """A request's one way through the engine: plan, encode, denoise, decode, write."""
 
+import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..engine.device import find_device
 from ..engine.errors import InputError, choice
+from ..engine.files import user_path
 from ..engine.record import Progress, Run
 from ..vae.config import VideoConfig
 from ..vae.limits import MIN_PSNR, MIN_PSNR_FULL, require_limit
@@ -56,7 +57,7 @@ def load(
         "preview_vae": preview_vae,
         "audio_vae": audio_vae,
     }
-    overrides = {name: Path(path).expanduser() for name, path in given.items() if path is not None}
+    overrides = {name: user_path(path) for name, path in given.items() if path is not None}
     for name, path in overrides.items():
         if not path.exists():
             raise InputError(f"there is no file or folder {path}; check --{name.replace('_', '-')}")
@@ -93,7 +94,10 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Make one clip. With `output`, frames go to the encoder as they are decoded, and the record goes beside it."""
-        outputs, decoder = Outputs.checked(output, save_latents, preview), request.decoder.lower()
+        outputs = Outputs.checked(output, save_latents, preview, inputs=self._model.weight_files())
+        decoder = request.decoder.lower()
+        if outputs.clip and request.width_and_height:  # now, because planning may start a download
+            outputs.clip.require_fit(*request.width_and_height)
         previewer = self._decoders.reference("preview")
         with self._running(progress) as run:
             with run.planning():
@@ -103,9 +107,11 @@ class Pipeline:
                 self._decoders.require_channels(*channels, config, "the transformer makes")
                 plan, attention = self._denoiser.plan(request, config.patch)
                 deliver = Delivery(plan.size, FPS, outputs.clip, keep_frames)
-            run.warn(*plan.notices, self._denoiser.route.notice, *attention.notices)
+            run.facts["model"]["shifts"] = list(self._model.shifts)
+            run.warn(*self._model.notices, *plan.notices, self._denoiser.route.notice, *attention.notices)
             run.facts["request"] = plan.as_flags() | self._flags
 
+            self._make_room(self._denoiser.bytes_to_load(plan.layout(0).rows), self._decoders.release)
             text_states = self._denoiser.encode(request.prompt, run)
             live = None
             if outputs.preview:
@@ -127,19 +133,21 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Latents, or their file, to the clip that `generate` would have made of them."""
-        outputs, decoder = Outputs.checked(output), choice("--decoder", decoder, DECODERS)
+        file = None if isinstance(latents, Latents) else os.fspath(latents)
+        outputs, decoder = (
+            Outputs.checked(output, inputs=[file] if file else []),
+            choice("--decoder", decoder, DECODERS),
+        )
         require_limit("--min-psnr-full", min_psnr_full)
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)
         with self._running(progress) as run:
             with run.planning():
                 config = self._decoders.plan(self._decoders.choices(decoder), run)
+                latents = self._decoders.adopt(latents, run)
                 self._decoders.require_decodable(latents, config)
                 deliver = Delivery(_delivered_size(latents, config), FPS, outputs.clip, keep_frames)
-            run.warn(self._model.defaults.notice)
-            if (maker := latents.request.get("model", self._model.name)) != self._model.name:
-                run.warn(f"these latents were made by {maker}, and are decoded by {self._model.name}")
-            flags = {name: value for name, value in self._flags.items() if name != "precision"}
-            run.facts["request"] = latents.request | flags | {"decoder": decoder, "min_psnr_full": min_psnr_full}
+            run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **self._flags}
+            run.facts["latents_request"] = latents.request
             return self._finish(latents, decoder, min_psnr_full, deliver, run)
 
     def validate_vae(
@@ -163,14 +171,22 @@ class Pipeline:
     def _running(self, progress: Progress | None) -> Iterator[Run]:
         run = Run(self._device, progress)
         run.facts["model"] = {"name": self._model.name, "family": "h3"}
-        run.warn(self._model.notice)
+        run.warn(*self._model.notices)
         if self._device.kernel_fault:
             run.warn(f"our Triton kernels cannot run ({self._device.kernel_fault}); slower torch code runs instead")
         with self._device.current():
             yield run
 
+    def _make_room(self, needed: int, release: Callable[[], None]) -> None:
+        """On a 24 GB card the transformer and a decoder take turns."""
+        if not self._device.has_room(needed):
+            release()
+            gc.collect()
+            torch.cuda.empty_cache()
+
     def _finish(self, latents: Latents, decoder: str, min_psnr_full: float, deliver: Delivery, run: Run) -> Result:
         with run.stage("load"):
+            self._make_room(self._decoders.bytes_to_load(decoder), self._denoiser.release)
             video = self._decoders.video(decoder, min_psnr_full)
             audio = None if latents.audio is None else self._decoders.audio
         return deliver(latents, video, audio, run)

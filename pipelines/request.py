@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from numbers import Integral
 
 from ..attention.methods import SparsePolicy, parse_attention
 from ..engine.errors import InputError, choice
@@ -26,7 +27,7 @@ def parse_size(text: str) -> tuple[int, int]:
 
 
 def require_count(flag: str, value: int | None, most: int, least: int = 1) -> None:
-    if value is not None and not (isinstance(value, int) and least <= value <= most):
+    if value is not None and not (isinstance(value, Integral) and least <= value <= most):
         raise InputError(f"{flag} must be a whole number from {least} to {most}, not {value}")
 
 
@@ -50,10 +51,14 @@ class Request:
     def __post_init__(self) -> None:
         _check_prompt(self.prompt)
         require_count("--seed", self.seed, MAX_SEED, least=-1)
+        if self.width_and_height is not None and len(self.width_and_height) != 2:
+            raise InputError(f"the size must be (width, height), not {self.size}")
         for side in self.width_and_height or ():
             require_count("each side of --size", side, MAX_SIDE)
         require_count("--frames", self.frames, MAX_FRAMES)
         require_count("--steps", self.steps, MAX_STEPS)
+        require_count("--dense-steps", self.dense_steps, 2**31, least=0)
+        require_count("--dense-layers", self.dense_layers, 2**31, least=0)
         if self.seconds is not None and self.frames is not None:
             raise InputError("--frames and --seconds both set the length; give only one")
         if self.seconds is not None and not 0 < self.seconds < math.inf:
@@ -69,7 +74,7 @@ class Request:
 
     def policy(self, steps: int) -> SparsePolicy:
         dense_steps = math.ceil(steps / 5) if self.dense_steps is None else self.dense_steps
-        return SparsePolicy(tau=self.tau, dense_steps=dense_steps, dense_layers=self.dense_layers)
+        return SparsePolicy(tau=float(self.tau), dense_steps=int(dense_steps), dense_layers=int(self.dense_layers))
 
 
 def _check_prompt(prompt: str) -> None:

@@ -10,13 +10,18 @@ from pathlib import Path
 
 from ..engine.errors import RunError
 from ..engine.record import Run
-from ..vae.limits import MIN_PSNR_FULL
-from .destination import Destination, Outputs, unused_name
+from .destination import FOLDER, Destination, Outputs, unused_name
 from .latents import Latents
+from .request import Request
 
 _DECODE_FLAGS = {  # and their defaults
     **dict.fromkeys(("model", "vae", "fast_vae", "preview_vae", "audio_vae")),
-    **{"decoder": "full", "decoder_precision": "auto", "min_psnr_full": MIN_PSNR_FULL, "device": "auto"},
+    **{
+        "decoder": Request.decoder,
+        "min_psnr_full": Request.min_psnr_full,
+        "decoder_precision": "auto",
+        "device": "auto",
+    },
 }
 
 
@@ -57,5 +62,5 @@ def _decode_command(latents: Latents, saved: Path, destination: Destination | No
         if (value := latents.request.get(name, default)) != default:
             words += [f"--{name.replace('_', '-')}", str(value)]
     if destination:
-        words += ["-o", str(destination.path.absolute())]
+        words += ["-o", str(destination.path.absolute()) + "/" * (destination.kind == FOLDER)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

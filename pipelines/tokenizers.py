@@ -18,8 +18,9 @@ class FolderTokenizer:
 
     def __init__(self, path: Path) -> None:
         self._folder = path.parent if path.is_file() else path
-        if not any((self._folder / name).is_file() for name in ("tokenizer_config.json", "tokenizer.json")):
-            raise InputError(f"{path} holds no tokenizer; give the model's tokenizer folder with --tokenizer")
+        # Given a config alone, transformers builds a tokenizer that knows no words, and says nothing.
+        if not any(any(self._folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
+            raise InputError(f"{path} holds no vocabulary; give the model's whole tokenizer folder with --tokenizer")
         self.identity = fingerprint(sorted(file for file in self._folder.iterdir() if file.is_file()))
 
     def __call__(self, prompt: str) -> list[int]:

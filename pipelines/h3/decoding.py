@@ -1,5 +1,8 @@
 """Latents to frames and sound: which decoder runs, and the decoders kept between requests."""
 
+import math
+import os
+from dataclasses import replace
 from functools import cached_property
 
 from ...engine.device import Device
@@ -16,6 +19,7 @@ from ..latents import Latents
 from .model import Model
 
 Choice = tuple[str, str]  # a decoder's name and precision
+WORKING_BYTES = 5 * 2**30  # beside the weights, at 1344x768
 
 
 class Decoders:
@@ -32,12 +36,32 @@ class Decoders:
 
     def plan(self, choices: list[Choice], run: Run) -> VideoConfig:
         """Check, from headers alone, that these decoders can run, and on the same latents."""
+        used = {KINDS[name].component for name, _ in choices}
+        for name in ("fast", "preview", "full"):
+            if (component := KINDS[name].component) in self.model.overrides.keys() - used:
+                self.model.decoder(name)
+                run.warn(f"--{component.replace('_', '-')} is not used; --decoder {name} would use it")
         sources = [self.model.decoder(name) for name, _ in choices]
         for (name, precision), source in zip(choices, sources, strict=True):
             if (source.config.channels, source.config.patch) != (sources[0].config.channels, sources[0].config.patch):
                 raise InputError(f"the {name} and {choices[0][0]} decoders take different latents; use one model's")
             run.warn(source.notice, KINDS[name].checked_route(precision, source, self.device).notice)
         return sources[0].config
+
+    def adopt(self, latents: Latents, run: Run) -> Latents:
+        """Saved latents, less what this model cannot honestly decode."""
+        model, maker = self.model, str(latents.request.get("model", ""))
+        own = os.path.normpath(maker) == os.path.normpath(model.name)
+        if maker and not own and (model.draws_noise or model.named):
+            if not model.named:
+                raise InputError(f"these latents were made by {maker}; pass that as --model")
+            run.warn(f"these latents were made by {maker}, and are decoded by {model.name}")
+        if model.draws_noise:
+            run.warn(model.defaults.notice)
+        if latents.audio is not None and model.has_stray_audio and not own:
+            run.warn("there is no audio VAE, so the clip is silent; pass --audio-vae or --model for its sound")
+            return replace(latents, audio=None)
+        return latents
 
     def require_channels(self, video: int, audio: int | None, config: VideoConfig, source: str) -> None:
         wanted = {"video": (video, config.channels)}
@@ -63,7 +87,17 @@ class Decoders:
 
     def build(self, name: str, precision: str) -> Decoder:
         kind, source = KINDS[name], self.model.decoder(name)
-        return kind.build(source.config, source.weights, kind.route(precision, source.config, self.device), self.device)
+        return kind.build(
+            source.config, source.weights, kind.checked_route(precision, source, self.device), self.device
+        )
+
+    def bytes_to_load(self, name: str) -> int:
+        """At most what decoding will add to the device's memory."""
+        missing = [self.model.decoder(kind).weights for kind, _ in set(self.choices(name)) - self._loaded.keys()]
+        itemsize = 4 if self.precision == "fp32" else 2
+        return WORKING_BYTES + itemsize * sum(
+            math.prod(shape) for weights in missing for shape in weights.shapes.values()
+        )
 
     def kept(self, choice: Choice) -> Decoder:
         if choice not in self._loaded:
@@ -76,6 +110,9 @@ class Decoders:
             return decoder
         assert isinstance(checker[0], FullDecoder)
         return AutoDecoder(decoder, checker[0], min_psnr_full)
+
+    def release(self) -> None:
+        self._loaded.clear()
 
     @cached_property
     def audio(self) -> AudioDecoder:

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...attention.interface import Attention
 from ...engine.device import Device
 from ...engine.errors import InputError
-from ...engine.linear import self_test
+from ...engine.linear import tested
 from ...engine.record import Run
 from ...engine.routes import Route, choose_route
 from ..live_preview import LivePreview
@@ -19,10 +19,13 @@ from .plan import Plan, make_plan
 from .sampler import Schedule, denoise, draw_noise
 from .transformer import Transformer
 
+ROW_COPIES = 12  # a block's peak, in multiples of the residual stream
+
 
 class Denoiser:
     def __init__(self, model: Model, precision: str, device: Device) -> None:
         self._model, self._precision, self._device = model, precision, device
+        choose_route(precision, device, [])  # what the device rules out is refused before anything downloads
         self._transformer: Transformer | None = None
         self._tables: tuple[Schedule, Tables] | None = None
 
@@ -36,8 +39,16 @@ class Denoiser:
                 f"the transformer takes {needed / 2**30:.1f} GiB as {route.name}, "
                 f"and {device.name} has {device.memory / 2**30:.1f}; {advice}"
             )
-        self_test(route, device)
-        return route
+        return tested(route, device)
+
+    def bytes_to_load(self, rows: int) -> int:
+        """About what denoising will add to the device's memory."""
+        config = self._model.transformer[0]
+        weights = 0 if self._transformer else config.block_parameters * self.route.weights.dtype.itemsize
+        return weights + ROW_COPIES * rows * config.width * self.route.outputs.dtype.itemsize
+
+    def release(self) -> None:
+        self._transformer = None
 
     def plan(self, request: Request, pixels_a_cell: int) -> tuple[Plan, Attention]:
         config, model = self._model.transformer[0], self._model

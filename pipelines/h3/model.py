@@ -7,7 +7,7 @@ from typing import Any
 
 from ...engine.checkpoint import Checkpoint, open_component, understood
 from ...engine.errors import InputError
-from ...engine.files import read_json
+from ...engine.files import read_json, user_path
 from ...engine.keymap import stored_shapes
 from ...vae.audio import audio_shapes, check_audio_weights
 from ...vae.catalog import KINDS
@@ -26,13 +26,32 @@ _FOLDERS = {"fast_vae": "vae_fast"}  # where a component's folder is not named a
 class Model:
     def __init__(self, name: str | None, overrides: dict[str, Path]) -> None:
         """`overrides` gives the components that come from elsewhere, by their flags' names."""
-        self.notice = None
-        if name is None and not (name := os.environ.get("H3GEN_MODEL")):
-            name, self.notice = "demo", "there is no --model and no H3GEN_MODEL, so the model is demo"
+        self.named = name is not None or bool(os.environ.get("H3GEN_MODEL"))
+        name = os.environ.get("H3GEN_MODEL") or "demo" if name is None else name
         self.name, self.overrides = name, overrides
         self._random = RANDOM_MODELS.get(name.lower())
         self._folder = None if self._random else ModelFolder(name)
+        self.notices = [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
         self._decoders: dict[str, Source] = {}
+
+    @property
+    def draws_noise(self) -> bool:
+        """Whether the picture would come from a random decoder."""
+        return self._drawn_decoder("vae") is not None
+
+    @property
+    def has_stray_audio(self) -> bool:
+        """Whether a picture from real weights would get its sound from random ones."""
+        return not self.draws_noise and self._drawn("audio_vae") is not None
+
+    def weight_files(self) -> list[Path]:
+        """Those on this machine, found without a download."""
+        folders = [*self.overrides.values()]
+        if not self._random:
+            folders += [
+                user_path(self.name) / name for name in ("transformer", "text_encoder", "vae", "audio_vae", "vae_fast")
+            ]
+        return [*folders, *(file for folder in folders for file in folder.glob("*.safetensors"))]
 
     @cached_property
     def defaults(self) -> Defaults:
@@ -109,6 +128,8 @@ class Model:
         if path := self._given(component):
             return path
         folder, flag = _FOLDERS.get(component, component), f"--{component.replace('_', '-')}"
+        if component == "vae" and "fast_vae" in self.overrides:
+            raise InputError("there is no full VAE; use --decoder fast, or pass --vae or a --model that has one")
         raise InputError(f"the model {self.name} has no {folder} folder; pass {flag}, or a --model that has one")
 
     def _open(self, component: str) -> tuple[dict[str, Any], Checkpoint]:
@@ -116,6 +137,8 @@ class Model:
 
     def _shift(self, name: str) -> float:
         path = self._find(f"{name}/scheduler_config.json")
+        if self._folder and not path:
+            self.notices.append(f"{self.name} has no {name} config, so the shift is H3's usual {SHIFTS[name]:g}")
         config = read_json(path) if path else {}
         shift = config.get("shift", SHIFTS[name])
         if not isinstance(shift, int | float) or not 0 < shift < 1e6 or config.get("stochastic_sampling"):

@@ -43,14 +43,14 @@ class Plan:
             "dense_steps": self.policy.dense_steps,
             "dense_layers": self.policy.dense_layers,
             "decoder": self.request.decoder,
-            "min_psnr_full": self.request.min_psnr_full,
+            "min_psnr_full": float(self.request.min_psnr_full),
         }
 
 
 def make_plan(request: Request, defaults: Defaults, pixels_a_cell: int, layers: int) -> Plan:
     notices = [defaults.notice] if defaults.notice else []
 
-    width, height = request.width_and_height or defaults.size
+    width, height = map(int, request.width_and_height or defaults.size)
     step = PATCH * pixels_a_cell
     canvas = width + -width % step, height + -height % step
     if canvas != (width, height):
@@ -65,7 +65,7 @@ def make_plan(request: Request, defaults: Defaults, pixels_a_cell: int, layers: 
         notices.append(f"H3 makes 17n+5 frames: rounding {asked} up to {frames}")
     notices += _outside_training(defaults, canvas, frames)
 
-    steps = request.steps or defaults.steps
+    steps = int(request.steps or defaults.steps)
     policy = request.policy(steps)
     if parse_attention(request.attention)[0] == "sparse" and not policy.is_sparse(steps - 1, layers - 1):
         notices.append(
@@ -73,7 +73,7 @@ def make_plan(request: Request, defaults: Defaults, pixels_a_cell: int, layers: 
             "stay dense, so sage attention runs instead; lower --dense-steps or --dense-layers"
         )
 
-    seed = secrets.randbits(32) if request.seed is None or request.seed == -1 else request.seed
+    seed = secrets.randbits(32) if request.seed is None or request.seed == -1 else int(request.seed)
     grid = latent_frames, canvas[1] // pixels_a_cell, canvas[0] // pixels_a_cell
     plan = Plan(request, seed, (width, height), frames, steps, grid, policy, notices)
     if (rows := plan.layout(0).rows) > MAX_ROWS:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...attention.heads import HeadTransform, Rope
 from ...attention.interface import Attention
+from ...attention.sdpa import attend_short
 from ...engine.checkpoint import Checkpoint
 from ...engine.device import Device
 from ...engine.formats import Format
@@ -94,7 +95,7 @@ class Transformer:
         config, wide, where = self.config, self.route.outputs, self.device.where
         rows = self._affine("condition_proj")(text_states.to(where, torch.float32)).to(wide.dtype)
         stream = Stream(rows, self.device)
-        attend = Attention("dense:sdpa", device=self.device, head_size=config.head_size, dtype=wide.dtype)
+        attend = partial(attend_short, device=self.device)
         for n in range(config.refiner_layers):
             prefix = f"token_refiner.blocks.{n}"
             first, second = (Modulation(Norm(self._read(f"{prefix}.norm{i}.weight")[None], config.eps)) for i in (1, 2))

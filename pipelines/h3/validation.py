@@ -38,12 +38,14 @@ def validate(
         choices["preview"] = decoders.reference("preview")
         pairs.append(("preview", "full" if "full" in choices else "fast-ref", None))
     with run.planning():
-        decoders.require_decodable(replace(latents, audio=None), decoders.plan(list(choices.values()), run))
+        latents = decoders.adopt(replace(latents, audio=None), run)
+        decoders.require_decodable(latents, decoders.plan(list(choices.values()), run))
 
     rows, clips = {}, {}
     for done, (label, choice) in enumerate(choices.items()):
         run.progress("decode", done, len(choices))
         rows[label], clips[label] = _measure(decoders, choice, latents.video, repeat)
+        rows[label]["weights"] = decoders.model.decoder(choice[0]).weights.name
     run.progress("decode", len(choices), len(choices))
 
     comparisons = []
@@ -61,6 +63,7 @@ def validate(
     return {
         "format": VALIDATION_FORMAT,
         "passed": not any(comparison["faults"] for comparison in comparisons),
+        "model": run.facts["model"],
         "latent": list(latents.video.shape),
         "repeat": repeat,
         "decoders": rows,

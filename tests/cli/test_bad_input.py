@@ -61,8 +61,10 @@ def refused(h3gen, monkeypatch):
         (["--vae", "nowhere"], "--vae"),
         (["-o", "nowhere/clip.mp4"], "no folder"),
         (["-o", "clip.avi"], ".mkv"),
-        (["-o", "x" * 300 + ".mp4"], "cannot write"),
-        (["-o", "x" * 300], "cannot write"),
+        (["-o", "x" * 300 + ".mp4"], "too long"),
+        (["-o", "x" * 252], "cannot write"),
+        (["--model", "x" * 300], "too long"),
+        (["-o", ".mp4"], "no name"),
         (["-o", ""], "no name"),
         (["--save-latents", "nowhere/l.safetensors"], "no folder"),
         (["--save-latents", "clip.mp4", "-o", "clip.mp4"], "overwritten"),
@@ -84,6 +86,16 @@ def test_a_folder_of_other_files_is_never_replaced(refused):
     Path("photos").mkdir()
     Path("photos/00001.png").touch()
     refused("name a new folder", "--prompt", "a fox", "-o", "photos")
+
+
+def test_no_output_replaces_an_input_or_a_strangers_file(refused, tiny_model):
+    Path("shots.json").write_text("a fox")
+    refused("the run record would replace it", "--prompt", "a fox", "-o", "shots")
+    refused("is an input", "--prompt-file", "shots.json", "--save-latents", "shots.json")
+    weights = tiny_model / "vae/diffusion_pytorch_model.safetensors"
+    refused("is an input", "--prompt", "a fox", "--model", tiny_model, "--save-latents", weights)
+    save_file({"video": torch.zeros(24, 2, 2, 2)}, "l.npy")
+    refused("is an input", "decode", "l.npy", "-o", "l.npy")
 
 
 def test_a_model_too_large_for_the_device(refused, monkeypatch):
@@ -112,6 +124,7 @@ def edit(**changes):
         ("vae/config.json", cut, "cannot read"),
         ("audio_vae/config.json", edit(latents_mean=None), "is not that of"),
         ("scheduler/*.json", edit(shift=0), "positive shift"),
+        ("tokenizer/tokenizer.json", Path.unlink, "no vocabulary"),
         ("tokenizer", shutil.rmtree, "--tokenizer"),
     ],
 )
@@ -132,6 +145,7 @@ def test_a_damaged_model(refused, tiny_model, pattern, damage, cause):
         ({"video": torch.zeros(24, 2, 2, 2)}, {"family": "ltx2"}, "ltx2"),
         ({"video": torch.zeros(24, 2, 2, 2)}, {"format": "2"}, "upgrade"),
         ({"video": torch.zeros(24, 2, 2, 2)}, {"request": "{"}, "damaged"),
+        ({"video": torch.zeros(24, 2, 2, 2)}, {"request": '{"model": "models/h3"}'}, "made by models/h3"),
     ],
 )
 def test_bad_latents(refused, command, tensors, metadata, cause):
@@ -143,6 +157,7 @@ def test_bad_decoder_files(refused, tiny_model):
     save_file({"video": torch.zeros(24, 2, 2, 2)}, "l.safetensors")
     decode = ("decode", "l.safetensors", "--model", tiny_model, "--decoder")
     refused("is the full VAE", *decode, "fast", "--fast-vae", tiny_model / "vae")
+    refused("is the full VAE", *decode, "full", "--fast-vae", tiny_model / "vae")
     refused("is not the Fast H3 VAE", *decode, "fast", "--fast-vae", "l.safetensors")
     refused("taeh3", *decode, "preview", "--preview-vae", "l.safetensors")
     refused("pass --fast-vae", *decode, "auto")

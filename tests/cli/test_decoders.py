@@ -76,3 +76,14 @@ def test_a_nan_fails_validation_at_any_limit(h3gen, latents, monkeypatch):
     monkeypatch.setattr(FastDecoder, "chunks", lambda self, latent: iter([poisoned]))
     run = h3gen("validate-vae", latents, "--repeat", 1, "--min-psnr", 0, "--min-psnr-full", 0, "--json", "v.json")
     assert run.code == 1 and "fast gave non-finite values" in run.out and not read("v.json")["passed"]
+
+
+def test_a_real_picture_never_gets_the_demos_noise_as_its_sound(h3gen, fast_file):
+    save_file({"video": torch.randn(24, 2, 2, 2), "audio": torch.randn(2, 32, 8)}, "l.safetensors")
+    run = h3gen("decode", "l.safetensors", "--decoder", "fast", "--fast-vae", fast_file, "-o", "frames")
+    assert run.code == 0 and "the clip is silent" in run.err and "draws noise" not in run.err
+    assert {path.suffix for path in Path("frames").iterdir()} == {".png"}
+
+
+def test_weights_that_go_unused_are_pointed_out(h3gen, latents, fast_file, tiny_model):
+    assert "--decoder fast would use it" in h3gen("decode", latents, "--model", tiny_model, "--fast-vae", fast_file).err

@@ -1,5 +1,6 @@
 import json
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -101,6 +102,10 @@ def interrupt(tiles):
     raise KeyboardInterrupt
 
 
+def terminate(tiles):
+    signal.raise_signal(signal.SIGTERM)
+
+
 def exhaust(tiles):
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU 0 has")
 
@@ -109,6 +114,7 @@ def exhaust(tiles):
     ("fault", "code", "cause"),
     [
         (interrupt, 130, "interrupted"),
+        (terminate, 130, "interrupted"),
         (exhaust, 1, "out of memory"),
         (lambda tiles: [x * torch.nan for x in tiles], 1, "decode stage"),
     ],

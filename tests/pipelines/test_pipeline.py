@@ -7,11 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 
 from h3gen.engine import InputError
 from h3gen.engine.checkpoint import Safetensors
+from h3gen.engine.device import Device
 from h3gen.engine.numerics import relative_error
-from h3gen.pipelines import Latents, Request, load, pipeline
+from h3gen.engine.record import Run
+from h3gen.pipelines import Latents, Request, load
+from h3gen.pipelines.h3.denoiser import Denoiser
 from h3gen.pipelines.h3.model import Model
 from h3gen.pipelines.tokenizers import FolderTokenizer
 
@@ -42,15 +46,17 @@ def test_each_precision_runs_and_stays_near_fp32(tiny_model, precision, most):
     assert [(route.startswith(precision), count) for route, count in result.record["linears"].items()] == [(True, 24)]
 
 
-def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, hopper, monkeypatch):
-    request = replace(SMALL, size=(64, 64), attention="sparse", dense_layers=1, steps=1, dense_steps=0)
-    exact, errors = load(tiny_model, precision="fp32").generate(replace(request, attention="dense")).latents.video, {}
-    for provider, device in (("h3gen", hopper), ("torch", replace(hopper, kernels=False))):
-        monkeypatch.setattr(pipeline, "find_device", lambda _, device=device: device)
-        result = load(tiny_model, precision="fp8").generate(replace(request, attention=f"sparse:{provider}"))
-        assert result.record["attention"]["calls"] == {f"sage:{provider}": 1, f"sparse:{provider}": 2}
-        errors[provider] = relative_error(result.latents.video, exact)
-    assert errors["h3gen"] < 1.05 * errors["torch"]
+def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, fp8_device):
+    def denoise(device, precision, attention):
+        denoiser, run = Denoiser(Model(str(tiny_model), {}), precision, device), Run(device)
+        request = replace(SMALL, size=(224, 192), attention=attention, steps=1, dense_steps=0, dense_layers=1)
+        return denoiser.denoise(denoiser.encode("a fox", run), *denoiser.plan(request, 16), None, run)[0], run.facts
+
+    unfused = replace(fp8_device, kernels=False)
+    exact = denoise(unfused, "fp32", "dense")[0]
+    (fused, facts), (twins, _) = denoise(fp8_device, "fp8", "sparse:h3gen"), denoise(unfused, "fp8", "sparse:torch")
+    assert facts["attention"]["calls"] == {"sage:h3gen": 1, "sparse:h3gen": 2} and facts["attention"]["density"] < 1
+    assert relative_error(fused, exact) < 1.05 * relative_error(twins, exact)
 
 
 def test_text_states_are_cached_by_prompt_and_weights(tiny_model, tmp_path):
@@ -109,20 +115,36 @@ def test_h3gen_json_sets_the_defaults(tiny_model, tmp_path):
         load(model).generate(SMALL)
 
 
-def test_a_hub_model_fetches_only_what_is_needed_after_its_licence(tiny_model, monkeypatch, caplog):
-    fetched = []
+def test_a_hub_model_fetches_only_what_is_needed_after_its_licence(tiny_model, tmp_path, monkeypatch, caplog):
+    snapshot = tmp_path / "commit"
+    files = [path.relative_to(tiny_model).as_posix() for path in tiny_model.rglob("*") if path.is_file()]
 
-    def snapshot_download(repository, allow_patterns, dry_run=False):
+    def snapshot_download(repository, revision, allow_patterns, dry_run=False):
         if dry_run:
             return [SimpleNamespace(will_download=True)]
-        assert repository == "owner/h3" and "LICENSE" in caplog.text
-        fetched.append(allow_patterns[0])
-        return tiny_model
+        assert repository == "owner/h3" and revision in (None, "commit") and "LICENSE" in caplog.text
+        for name in filter_repo_objects([*files, "FL2VA/vae/config.json"], allow_patterns=allow_patterns):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(tiny_model / name, snapshot / name)
+        return str(snapshot)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     load("owner/h3").decode(Latents(video=torch.randn(24, 2, 2, 2)))
-    assert set(fetched) == {"vae", "h3gen.json"}
-    assert load("owner/h3").generate(SMALL).frames.shape == (22, 32, 64, 3)
+    assert [path.name for path in snapshot.iterdir()] == ["vae"]
+    assert np.array_equal(load("owner/h3").generate(SMALL).frames, load(tiny_model).generate(SMALL).frames)
+
+
+def test_on_a_small_device_the_transformer_and_the_decoder_take_turns(tiny_model, monkeypatch):
+    expected, held = load(tiny_model).generate(SMALL).frames, {}
+    monkeypatch.setattr(Device, "has_room", lambda *_: False)
+    cramped = load(tiny_model)
+
+    def note(stage, done, total):
+        held[stage] = bool(cramped._denoiser._transformer), bool(cramped._decoders._loaded)
+
+    for _ in range(2):
+        assert np.array_equal(cramped.generate(SMALL, progress=note).frames, expected)
+    assert (held["denoise"], held["decode"]) == ((True, False), (False, True))
 
 
 def test_dialogue_tags_declared_only_as_additional_tokens_stay_whole(tmp_path):
@@ -133,3 +155,16 @@ def test_dialogue_tags_declared_only_as_additional_tokens_stay_whole(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     opening, h, i, closing = FolderTokenizer(tmp_path)("<d>hi</d>")
     assert (h, i) == (4, 5) and closing == opening + 1 > 6
+
+
+def test_a_sharded_variant_folder_and_numpy_numbers(components, tiny_model, tmp_path):
+    components["transformer"].save_pretrained(tmp_path / "variant", variant="fp32", max_shard_size="1MB")
+    request = replace(SMALL, seed=np.int64(3), steps=np.int32(2), tau=np.float32(1))
+    result = load(tiny_model, transformer=tmp_path / "variant").generate(request, output=tmp_path / "clip.npy")
+    assert np.array_equal(result.frames, load(tiny_model).generate(SMALL).frames)
+
+
+def test_a_missing_scheduler_is_pointed_out(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("audio_scheduler"))
+    record = load(model).generate(SMALL).record
+    assert record["model"]["shifts"] == [9, 3] and any("no audio_scheduler" in text for text in record["warnings"])
