@@ -9,7 +9,8 @@ from ..engine.device import Device, find_device
 from .call import Call
 from .heads import HeadTransform
 from .methods import SparsePolicy, parse_attention
-from .providers import choose_provider, provider_function
+from .providers import choose_provider
+from .selftest import provider_function
 
 _UNCHANGED = HeadTransform()
 

@@ -2,16 +2,37 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..engine.errors import InputError
 
 # method -> provider -> "module:function" in this package, imported only when picked
 PROVIDERS = {
-    "dense": {"sdpa": "sdpa:attend", "cudnn": "sdpa:attend_cudnn"},
-    "sage": {"h3gen": "fused:attend", "torch": "twin:attend"},
+    "dense": {
+        "sdpa": "sdpa:attend",
+        "cudnn": "sdpa:attend_cudnn",
+        **{name: f"packages:attend_{name}" for name in ("fa2", "fa3", "fa4", "xformers")},
+    },
+    "sage": {"h3gen": "fused:attend", "sageattention": "packages:attend_sageattention", "torch": "twin:attend"},
     "sparse": {"h3gen": "fused:attend", "torch": "twin:attend"},
 }
 MAX_TAU = 1e30  # it reaches the kernels as fp32
+
+
+class Package(NamedTuple):
+    module: str  # whose presence shows that it is installed
+    distribution: str
+    install: str
+
+
+PACKAGES = {
+    # FA4 installs into flash_attn/ too, so that name alone proves nothing.
+    "fa2": Package("flash_attn.flash_attn_interface", "flash-attn", "pip install flash-attn --no-build-isolation"),
+    "fa3": Package("flash_attn_interface", "flash-attn-3", "pip install flash-attn-3, from torch's wheel index"),
+    "fa4": Package("flash_attn.cute", "flash-attn-4", "pip install --pre 'flash-attn-4[cu13]'"),
+    "xformers": Package("xformers", "xformers", "pip install xformers mslk, from torch's wheel index"),
+    "sageattention": Package("sageattention", "sageattention", "pip install sageattention (2.x is built from source)"),
+}
 
 
 def parse_attention(spec: str) -> tuple[str, str | None]:

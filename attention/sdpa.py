@@ -1,15 +1,14 @@
 """The `sdpa` and `cudnn` providers of `dense`: torch's exact attention."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..engine.device import Device
+from .adapter import through
 from .call import Answer, Call
 from .heads import HeadTransform
 
-MAX_OFFSET = 2**31 - 1  # torch's memory-efficient kernel multiplies row by stride in 32 bits
 _FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
@@ -36,10 +35,4 @@ def _attend(call: Call, device: Device, backends: list[SDPBackend]) -> Tensor:
                 1, 2
             )
 
-    parts = call.q_transform.applied(call.q, device), call.k_transform.applied(call.k, device), call.v
-    _, rows, _, size = call.q.shape
-    if all(rows * x.stride(1) <= MAX_OFFSET for x in parts):
-        return exact(*parts)
-    # A view into H3's fused projection gets this far at 99,865 rows. Compact copies of enough heads stay in range.
-    groups = zip(*(x.split(MAX_OFFSET // (rows * size), 2) for x in parts), strict=True)
-    return torch.cat([exact(*(x.contiguous() for x in group)) for group in groups], 2)
+    return through(exact, call, device)

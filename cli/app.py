@@ -10,6 +10,7 @@ import typer
 from ..engine.errors import InputError, RunError, brief
 from .console import say, showing_warnings
 from .decode import decode
+from .doctor import doctor
 from .generate import generate
 from .validate_vae import validate_vae
 
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(decode)
 app.command()(validate_vae)
+app.command()(doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

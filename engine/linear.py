@@ -19,6 +19,10 @@ from .stream import row_ops
 _TORCH_GEMMS = {"plain": gemm.plain, "scaled_mm": gemm.scaled_mm, "int_mm": gemm.int_mm}
 
 
+class WrongResult(InputError):
+    """A route ran its self-test, and gave other numbers."""
+
+
 class Linear:
     """Rounds `weight` [N, K] once, and counts each call in `calls` under its route's name."""
 
@@ -92,4 +96,4 @@ def _self_test(route: Route, device: Device) -> None:
     except Exception as fault:
         raise InputError(f"{route.name} linears do not run on {device.name} ({brief(fault)}); {advice}") from fault
     if not error < 0.06:  # FP8 rounding of both operands gives 0.03
-        raise InputError(f"{route.name} linears give wrong results on {device.name} (error {error:.2g}); {advice}")
+        raise WrongResult(f"{route.name} linears give wrong results on {device.name} (error {error:.2g}); {advice}")

@@ -64,11 +64,11 @@ def environment(device: Device) -> dict[str, Any]:
         "system": platform.system(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        **{package: _version(package) for package in ("h3gen", "triton", "transformers", "diffusers")},
+        **{package: version(package) for package in ("h3gen", "triton", "transformers", "diffusers")},
     }
 
 
-def _version(package: str) -> str | None:
+def version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

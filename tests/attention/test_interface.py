@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from h3gen.attention import Attention, SparsePolicy, providers, sdpa, twin
+from h3gen.attention import Attention, SparsePolicy, adapter, providers, sdpa, twin
 from h3gen.attention.call import Answer
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
@@ -51,16 +51,16 @@ def test_a_provider_that_gives_noise_is_never_chosen(cpu, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arch", "first"), [("sm_90", "cudnn"), ("sm_100", "cudnn"), ("sm_120", "sdpa"), ("gfx1100", "sdpa")]
+    ("arch", "first"), [("sm_90", "fa4"), ("sm_100", "fa4"), ("sm_120", "sdpa"), ("gfx1100", "sdpa")]
 )
-def test_dense_prefers_cudnn_only_where_it_leads(cpu, arch, first):
+def test_dense_leaves_sdpa_only_where_another_leads(cpu, arch, first):
     assert providers._fastest_first("dense", replace(cpu, arch=arch), torch.bfloat16)[0] == first
 
 
 def test_dense_splits_by_heads_before_offsets_overflow(cpu, monkeypatch):
     call, strides = model_call(100, "cpu", heads=3), []
     expected, attend = exact(call), torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(sdpa, "MAX_OFFSET", 100 * 2 * 128)
+    monkeypatch.setattr(adapter, "MAX_OFFSET", 100 * 2 * 128)
     monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", lambda *x: strides.append(x[2].stride(2)) or attend(*x))
     assert relative_error(sdpa.attend(call, cpu).out, expected) < 0.005
     assert strides == [256, 128]

@@ -1,0 +1,69 @@
+"""Providers from optional packages, each imported when it is picked. They agree only on q, k and v coming first."""
+
+import functools
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..engine.device import Device
+from ..engine.numerics import relative_error
+from .adapter import through
+from .call import Answer, Call
+
+
+def attend_fa2(call: Call, device: Device) -> Answer:
+    from flash_attn.flash_attn_interface import flash_attn_func
+
+    return Answer(through(flash_attn_func, call, device))
+
+
+def attend_fa3(call: Call, device: Device) -> Answer:
+    from flash_attn_interface import flash_attn_func
+
+    return Answer(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))
+
+
+def attend_fa4(call: Call, device: Device) -> Answer:
+    from flash_attn.cute import flash_attn_func
+
+    return Answer(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))
+
+
+def attend_xformers(call: Call, device: Device) -> Answer:
+    from xformers.ops import memory_efficient_attention
+
+    op = _xformers_fa3(device, call.q.shape[3], call.q.dtype)
+    return Answer(through(partial(memory_efficient_attention, op=op), call, device))
+
+
+def attend_sageattention(call: Call, device: Device) -> Answer:
+    import sageattention
+
+    def sage(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        version_1 = not hasattr(sageattention, "sageattn_qk_int8_pv_fp16_cuda")  # it centres k in place
+        return sageattention.sageattn(q, k.clone() if version_1 else k, v, tensor_layout="NHD")
+
+    return Answer(through(sage, call, device))
+
+
+def _output(result: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """FA4, and older builds of FA3, return the log-sum-exp too."""
+    return result[0] if isinstance(result, tuple) else result
+
+
+@functools.cache
+def _xformers_fa3(device: Device, head_size: int, dtype: torch.dtype) -> Any:
+    """xformers' FA3 operator if it gives the right answer on this GPU, else None for xformers' own choice."""
+    q, k, v = torch.randn(3, 1, 2, 200, head_size, generator=torch.Generator().manual_seed(0))
+    try:
+        from xformers.ops import memory_efficient_attention
+        from xformers.ops.fmha import flash3
+
+        op = flash3.FwOp, None
+        out = memory_efficient_attention(*(x.transpose(1, 2).to(device.where, dtype) for x in (q, k, v)), op=op)
+    except Exception:  # not built, or not for this GPU
+        return None
+    return op if relative_error(out.cpu().transpose(1, 2), F.scaled_dot_product_attention(q, k, v)) < 0.02 else None

@@ -1,0 +1,96 @@
+"""Which attention providers and precisions work on this machine, each with the proof of a real call."""
+
+import os
+import shutil
+import statistics
+import sysconfig
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from ..attention import selftest
+from ..attention.methods import PROVIDERS
+from ..engine.device import Device, find_device
+from ..engine.errors import InputError
+from ..engine.linear import Linear, WrongResult, tested
+from ..engine.numerics import relative_error
+from ..engine.record import environment
+from ..engine.routes import choose_route
+from .request import PRECISIONS
+
+DOCTOR_FORMAT = 1
+Row = dict[str, Any]
+
+
+def examine(device_name: str = "auto") -> dict[str, Any]:
+    device = find_device(device_name)
+    shape = (1, 8192, 8, 128) if device.is_gpu else (1, 512, 2, 128)
+    side = 4096 if device.is_gpu else 256
+    with device.current():
+        return {
+            "format": DOCTOR_FORMAT,
+            "environment": environment(device),
+            "advice": _advice(device),
+            "attention_shape": list(shape),
+            "attention": [_provider(method, name, shape, device) for method in PROVIDERS for name in PROVIDERS[method]],
+            "linear_side": side,
+            "precisions": [_precision(name, side, device) for name in PRECISIONS if name != "auto"],
+        }
+
+
+def _provider(method: str, name: str, shape: tuple[int, ...], device: Device) -> Row:
+    row, dtype = {"name": f"{method}:{name}"}, torch.bfloat16 if device.has_bf16 else torch.float32
+    if fault := selftest.fault(method, name, device, shape[-1], dtype):
+        return row | fault._asdict()
+    (call, expected), attend = selftest.trial(method, shape, device, dtype), selftest.provider_function(method, name)
+    return row | _prove(lambda: attend(call, device).out, expected, device)
+
+
+def _precision(name: str, side: int, device: Device) -> Row:
+    try:
+        route = tested(choose_route(name, device, []), device)
+    except InputError as error:
+        status = "wrong result" if isinstance(error, WrongResult) else "unsupported"
+        return {"name": name, "status": status, "reason": str(error)}
+    x, weight = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0)).to(device.where)
+    linear, rows = Linear(weight, route, device), x.to(route.outputs.dtype)
+    return {"name": name, "route": route.name} | _prove(lambda: linear(rows), (x @ weight.T).cpu(), device)
+
+
+def _prove(function: Callable[[], Tensor], expected: Tensor, device: Device) -> Row:
+    error, seconds = relative_error(function().cpu(), expected), []
+    for _ in range(5):
+        start = time.perf_counter()
+        function()
+        device.synchronize()
+        seconds.append(time.perf_counter() - start)
+    activity = ProfilerActivity.CUDA if device.is_gpu else ProfilerActivity.CPU
+    with warnings.catch_warnings(action="ignore"), profile(activities=[activity]) as trace:
+        function()
+        device.synchronize()
+    clock = "self_device_time_total" if device.is_gpu else "self_cpu_time_total"
+    longest = max(trace.key_averages(), key=lambda event: getattr(event, clock), default=None)
+    return {"status": "works", "error": error, "seconds": statistics.median(seconds), "kernel": longest and longest.key}
+
+
+def _advice(device: Device) -> list[str]:
+    """What this machine lacks. triton-windows brings its own compiler."""
+    advice = []
+    if device.kernel_fault:
+        advice.append(f"our Triton kernels cannot run: {device.kernel_fault}")
+        if os.name != "nt" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+            advice.append("Triton needs a C compiler: install gcc, or set CC")
+        if not (Path(sysconfig.get_paths()["include"]) / "Python.h").exists():
+            advice.append(
+                "Triton needs Python's headers: install python3-dev, or a Python that is not the embedded one"
+            )
+    if device.arch.startswith("gfx"):
+        unset = [f"{name}={value}" for name, value in selftest.ROCM_VARIABLES.items() if name not in os.environ]
+        advice += [f"AMD GPUs may need {setting} for fused attention" for setting in unset]
+    return advice
