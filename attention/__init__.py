@@ -7,6 +7,7 @@ from .methods import SparsePolicy
 
 if TYPE_CHECKING:
     from .interface import Attention
+    from .switch import switch_attention
 
-__all__ = ["Attention", "SparsePolicy"]
-__getattr__ = lazy_exports(__name__, {"Attention": "interface"})
+__all__ = ["Attention", "SparsePolicy", "switch_attention"]
+__getattr__ = lazy_exports(__name__, {"Attention": "interface", "switch_attention": "switch"})

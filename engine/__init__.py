@@ -1,5 +1,12 @@
 """What any model needs: devices, checkpoints, 8-bit linears, fused row work, timing. Importing it loads no torch."""
 
-from .errors import InputError, RunError
+from typing import TYPE_CHECKING
 
-__all__ = ["InputError", "RunError"]
+from .errors import InputError, RunError
+from .lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .swap import swap_linears
+
+__all__ = ["InputError", "RunError", "swap_linears"]
+__getattr__ = lazy_exports(__name__, {"swap_linears": "swap"})

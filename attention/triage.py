@@ -1,0 +1,60 @@
+"""Which of a foreign model's attention calls our methods can take, and the count of where each one went."""
+
+import math
+import warnings
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from .interface import Attention
+from .methods import SparsePolicy, parse_attention
+from .providers import KERNEL_HEAD_SIZES
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Triage:
+    """One for each switched model. Devices, head sizes and dtypes are read from the calls, so the model may move."""
+
+    def __init__(self, spec: str, policy: SparsePolicy, prefix: int, min_rows: int) -> None:
+        self.calls: Counter[str] = Counter()
+        self._method, _ = parse_attention(spec)
+        self._spec, self._policy, self._prefix, self._min_rows = spec, policy, prefix, min_rows
+        self._chosen: dict[tuple[torch.device, int, torch.dtype], Attention] = {}
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, *, masked: bool, causal: bool, dropout: float, scale: float | None
+    ) -> Tensor | None:
+        """Attention over [batch, rows, heads, size], or None if the caller must run its library's exact kernel."""
+        _, rows, heads, size = q.shape
+        where = q.device.type
+        autocast = torch.is_autocast_enabled(where)
+        dtype = torch.get_autocast_dtype(where) if autocast else q.dtype
+        obstacles = {
+            "masked": masked,
+            "causal": causal,
+            "cross": k.shape[1] != rows,
+            "grouped": k.shape[2] != heads,
+            "dropout": dropout > 0,
+            "short": rows < self._min_rows,
+            "scale": scale is not None and not math.isclose(scale, size**-0.5, rel_tol=1e-6),
+            "shape": not q.shape == k.shape == v.shape or (self._method != "dense" and size not in KERNEL_HEAD_SIZES),
+            "dtype": q.dtype not in _DTYPES or not (autocast or q.dtype == k.dtype == v.dtype),
+            "gradient": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
+        }
+        if obstacle := next((name for name, applies in obstacles.items() if applies), None):
+            self.calls[f"exact:{obstacle}"] += 1
+            return None
+        q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).to(dtype) for x in (q, k, v))
+        with torch.autocast(where, enabled=False):  # it would round the fp32 steps of the twins and the self-test
+            return self._attention(q.device, size, dtype)(q, k, v, prefix=self._prefix)
+
+    def _attention(self, where: torch.device, size: int, dtype: torch.dtype) -> Attention:
+        if (where, size, dtype) not in self._chosen:
+            attention = Attention(self._spec, device=where, head_size=size, dtype=dtype, policy=self._policy)
+            attention.calls = self.calls
+            for notice in attention.notices:
+                warnings.warn(notice, stacklevel=2)
+            self._chosen[where, size, dtype] = attention
+        return self._chosen[where, size, dtype]

@@ -1,0 +1,72 @@
+"""One full-size Flux block with random weights: stock diffusers, then with our attention and linears.
+
+Random weights give attention no structure, so the `sparse` rows say little about a trained model.
+"""
+
+import argparse
+import copy
+from functools import partial
+
+import torch
+from common import Report, kernel_times, measure
+from diffusers.models.transformers.transformer_flux import FluxPosEmbed, FluxTransformerBlock
+
+from h3gen.attention import switch_attention
+from h3gen.engine import swap_linears
+from h3gen.engine.device import find_device
+from h3gen.engine.numerics import relative_error
+
+HEAD_SIZE, ROPE_AXES, TEXT_ROWS, PIXELS_PER_ROW = 128, (16, 56, 56), 512, 16
+
+
+def block_inputs(width, side, where):
+    grid = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
+    ids = torch.cat([torch.zeros(TEXT_ROWS, 3), grid]).to(where)
+    shapes = {"hidden_states": (1, side**2), "encoder_hidden_states": (1, TEXT_ROWS), "temb": (1,)}
+    inputs = {name: torch.randn(*shape, width).to(where, torch.bfloat16) for name, shape in shapes.items()}
+    return inputs | {"image_rotary_emb": FluxPosEmbed(10000, ROPE_AXES)(ids)}
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--attention", default="dense,sage:h3gen,sparse:h3gen")
+    parser.add_argument("--precision", default="bf16,auto", help="bf16 leaves the linears as they are")
+    parser.add_argument("--pixels", type=int, default=1024, help="side of the square image")
+    parser.add_argument("--heads", type=int, default=24)
+    parser.add_argument("--tau", type=float, default=1.0)
+    parser.add_argument("--repeat", type=int, default=9)
+    parser.add_argument("--json")
+    options = parser.parse_args()
+
+    device = find_device("cuda")
+    torch.manual_seed(0)
+    width, side = options.heads * HEAD_SIZE, options.pixels // PIXELS_PER_ROW
+    stock = FluxTransformerBlock(width, options.heads, HEAD_SIZE).to(device.where, torch.bfloat16).eval()
+    inputs = block_inputs(width, side, device.where)
+    report = Report(options.json, device, width=width, rows=TEXT_ROWS + side**2, tau=options.tau, repeat=options.repeat)
+
+    def update(block):
+        """What the block adds to the image rows. The residual would hide its error."""
+        return block(**inputs)[1].float() - inputs["hidden_states"].float()
+
+    def add_row(name, block, *counters):
+        error = relative_error(update(block), exact)
+        calls = {key: count for counter in counters for key, count in counter.items()}
+        call = partial(block, **inputs)
+        _, seconds = measure(call, options.repeat)
+        report.add(name, ms=1000 * seconds, error=error, calls=calls, kernel_ms=kernel_times(call, 6))
+
+    exact = update(stock)
+    add_row("stock", stock)
+    for precision in options.precision.split(","):
+        for spec in options.attention.split(","):
+            block = copy.deepcopy(stock)
+            counters = [switch_attention(block, spec, tau=options.tau, prefix=TEXT_ROWS)]
+            if precision != "bf16":
+                counters.append(swap_linears(block, precision, min_width=width, skip=["norm*"]).calls)
+            add_row(f"{spec} {precision}", block, *counters)
+
+
+if __name__ == "__main__":
+    main()
