@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .interface import Attention
 from .methods import SparsePolicy, parse_attention
-from .providers import KERNEL_HEAD_SIZES
+from .selftest import KERNEL_HEAD_SIZES
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
