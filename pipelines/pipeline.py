@@ -134,16 +134,14 @@ class Pipeline:
     ) -> Result:
         """Latents, or their file, to the clip that `generate` would have made of them."""
         file = None if isinstance(latents, Latents) else os.fspath(latents)
-        outputs, decoder = (
-            Outputs.checked(output, inputs=[file] if file else []),
-            choice("--decoder", decoder, DECODERS),
-        )
+        outputs = Outputs.checked(output, inputs=[file] if file else [])
+        decoder = choice("--decoder", decoder, DECODERS)
         require_limit("--min-psnr-full", min_psnr_full)
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)
         with self._running(progress) as run:
             with run.planning():
                 config = self._decoders.plan(self._decoders.choices(decoder), run)
-                latents = self._decoders.adopt(latents, run)
+                latents = self._decoders.adopt(latents, decoder, run)
                 self._decoders.require_decodable(latents, config)
                 deliver = Delivery(_delivered_size(latents, config), FPS, outputs.clip, keep_frames)
             run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **self._flags}
@@ -196,8 +194,5 @@ def _delivered_size(latents: Latents, config: VideoConfig) -> tuple[int, int]:
     """The size that was asked for, if the latents still have the canvas that it was rounded up to."""
     canvas = latents.video.shape[3] * config.patch, latents.video.shape[2] * config.patch
     asked = parse_size(str(latents.request["size"])) if "size" in latents.request else canvas
-    return (
-        asked
-        if all(0 <= whole - part < 2 * config.patch for whole, part in zip(canvas, asked, strict=True))
-        else canvas
-    )
+    fits = all(0 <= whole - part < 2 * config.patch for whole, part in zip(canvas, asked, strict=True))
+    return asked if fits else canvas

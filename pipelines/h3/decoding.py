@@ -48,17 +48,18 @@ class Decoders:
             run.warn(source.notice, KINDS[name].checked_route(precision, source, self.device).notice)
         return sources[0].config
 
-    def adopt(self, latents: Latents, run: Run) -> Latents:
+    def adopt(self, latents: Latents, name: str, run: Run) -> Latents:
         """Saved latents, less what this model cannot honestly decode."""
         model, maker = self.model, str(latents.request.get("model", ""))
+        noise = model.draws_noise(self.choices(name)[0][0])
         own = os.path.normpath(maker) == os.path.normpath(model.name)
-        if maker and not own and (model.draws_noise or model.named):
+        if maker and not own and (noise or model.named):
             if not model.named:
                 raise InputError(f"these latents were made by {maker}; pass that as --model")
             run.warn(f"these latents were made by {maker}, and are decoded by {model.name}")
-        if model.draws_noise:
+        if noise:
             run.warn(model.defaults.notice)
-        if latents.audio is not None and model.has_stray_audio and not own:
+        if latents.audio is not None and model.has_random_audio and not noise and not own:
             run.warn("there is no audio VAE, so the clip is silent; pass --audio-vae or --model for its sound")
             return replace(latents, audio=None)
         return latents

@@ -34,15 +34,13 @@ class Model:
         self.notices = [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
         self._decoders: dict[str, Source] = {}
 
-    @property
-    def draws_noise(self) -> bool:
-        """Whether the picture would come from a random decoder."""
-        return self._drawn_decoder("vae") is not None
+    def draws_noise(self, decoder: str) -> bool:
+        """Whether that decoder's weights are random."""
+        return self._drawn_decoder(KINDS[decoder].component) is not None
 
     @property
-    def has_stray_audio(self) -> bool:
-        """Whether a picture from real weights would get its sound from random ones."""
-        return not self.draws_noise and self._drawn("audio_vae") is not None
+    def has_random_audio(self) -> bool:
+        return self._drawn("audio_vae") is not None
 
     def weight_files(self) -> list[Path]:
         """Those on this machine, found without a download."""

@@ -38,7 +38,7 @@ def validate(
         choices["preview"] = decoders.reference("preview")
         pairs.append(("preview", "full" if "full" in choices else "fast-ref", None))
     with run.planning():
-        latents = decoders.adopt(replace(latents, audio=None), run)
+        latents = decoders.adopt(replace(latents, audio=None), "fast", run)
         decoders.require_decodable(latents, decoders.plan(list(choices.values()), run))
 
     rows, clips = {}, {}

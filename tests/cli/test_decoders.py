@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from h3gen.vae.decoder import Chunk
 from h3gen.vae.fast import FastDecoder
+from h3gen.vae.preview import preview_shapes
 
 
 @pytest.fixture
@@ -87,3 +88,11 @@ def test_a_real_picture_never_gets_the_demos_noise_as_its_sound(h3gen, fast_file
 
 def test_weights_that_go_unused_are_pointed_out(h3gen, latents, fast_file, tiny_model):
     assert "--decoder fast would use it" in h3gen("decode", latents, "--model", tiny_model, "--fast-vae", fast_file).err
+
+
+def test_a_preview_file_alone_decodes_another_models_latents(h3gen):
+    weights = {key: torch.randn(shape) / 9 for key, shape in preview_shapes(24, (8, 8, 8, 8)).items()}
+    save_file(weights, "taeh3.safetensors")
+    save_file({"video": torch.randn(24, 2, 2, 2)}, "l.safetensors", {"request": '{"model": "models/h3"}'})
+    run = h3gen("decode", "l.safetensors", "--decoder", "preview", "--preview-vae", "taeh3.safetensors", "-o", "c.npy")
+    assert run.code == 0 and "draws noise" not in run.err and np.load("c.npy").shape == (5, 32, 32, 3)
