@@ -17,7 +17,7 @@ Sound = NDArray[np.float32]  # [channels, samples], within [-1, 1]
 
 def audio_shapes(config: dict[str, Any]) -> Shapes:
     """The tensors that decoding needs."""
-    return {key: tuple(x.shape) for key, x in _empty_model(config).state_dict().items() if key.startswith("dec")}
+    return _decoder_shapes(_empty_model(config))
 
 
 def check_audio_weights(config: dict[str, Any], weights: Checkpoint) -> None:
@@ -29,7 +29,7 @@ def check_audio_weights(config: dict[str, Any], weights: Checkpoint) -> None:
 class AudioDecoder:
     def __init__(self, config: dict[str, Any], weights: Checkpoint, device: Device) -> None:
         self._model = _empty_model(config)
-        state = {key: weights.read(key, device.where).float() for key in audio_shapes(config)}
+        state = {key: weights.read(key, device.where).float() for key in _decoder_shapes(self._model)}
         self._model.load_state_dict(state, strict=False, assign=True)
         self._mean, self._std = (
             torch.tensor(config[name], device=device.where)[:, None] for name in ("latents_mean", "latents_std")
@@ -43,6 +43,10 @@ class AudioDecoder:
         require_finite(wave, "the decode stage (sound)", "check the audio VAE's file")
         missing = round(seconds * self.sample_rate) - wave.shape[1]
         return torch.nn.functional.pad(wave, (0, missing)).clamp(-1, 1).cpu().numpy()
+
+
+def _decoder_shapes(model: Any) -> Shapes:
+    return {key: tuple(x.shape) for key, x in model.state_dict().items() if key.startswith("dec")}
 
 
 def _empty_model(config: dict[str, Any]) -> Any:
