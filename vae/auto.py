@@ -35,13 +35,11 @@ class AutoDecoder(Decoder):
     def __init__(self, fast: Decoder, full: FullDecoder, min_psnr: float) -> None:
         self.config, self.device = fast.config, fast.device
         self._fast, self._full, self._min_psnr = fast, full, min_psnr
-        self._chosen: Decoder = fast
         self._check: dict[str, Any] = {}
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         chunks = list(self._fast.chunks(latent))
         self._check = {"min_psnr": self._min_psnr, **self._compare(latent, chunks)}
-        self._chosen = self._full if self._check["faults"] else self._fast
         yield from self._full.chunks(latent) if self._check["faults"] else chunks
 
     def _compare(self, latent: Tensor, chunks: list[Chunk]) -> dict[str, Any]:
@@ -68,7 +66,8 @@ class AutoDecoder(Decoder):
         return f"the fast decoder failed its check on this clip ({self._check['faults'][0]}), so the full one ran"
 
     def report(self) -> dict[str, Any]:
-        return self._chosen.report() | {"check": self._check}
+        chosen = self._full if self._check.get("faults") else self._fast
+        return chosen.report() | {"check": self._check}
 
 
 def _samples(latent: Tensor, patch: int) -> list[_Sample]:

@@ -1,6 +1,5 @@
 """Prompt to text states: Qwen3-VL's language layers, called from transformers with one layer in memory at a time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -61,8 +60,8 @@ class TextEncoder:
         layers = len(model.layers)
 
         def load(n: int, layer: torch.nn.Module, *_: object) -> None:
-            read: Callable[[str], Tensor] = partial(self.weights.read, where=where)
-            state = {name: read(f"{self.prefix}layers.{n}.{name}").to(dtype) for name in layer.state_dict()}
+            prefix = f"{self.prefix}layers.{n}."
+            state = {name: self.weights.read(prefix + name, where).to(dtype) for name in layer.state_dict()}
             layer.load_state_dict(state, assign=True)
 
         def unload(n: int, layer: torch.nn.Module, *_: object) -> None:
