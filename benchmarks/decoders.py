@@ -51,8 +51,8 @@ def stock(device):
 def ours(device, name, precision, eager=None):
     kind = KINDS[name]
     source = SYNTHETIC.decoder(kind.component)
-    route = kind.route(precision, source.config, device)
-    decoder = kind.build(source.config, source.weights, route, device, **({"graphs": False} if eager else {}))
+    route = kind.decoder.route(precision, source.config, device)
+    decoder = kind.decoder(source.config, source.weights, route, device, **({"graphs": False} if eager else {}))
     return kind.component, decoder.stream
 
 

@@ -7,14 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..attention import grouped
-from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device, find_device
 from ..engine.errors import choice
 from ..engine.files import user_path
-from ..engine.linear import tested
-from ..engine.routes import Route
-from .config import VideoConfig
 from .decoder import Decoder
 from .fast import FastDecoder
 from .fast_ref import ReferenceDecoder
@@ -27,21 +22,18 @@ from .sources import ConfigFinder, Source, open_fast, open_full, open_preview
 class Kind(NamedTuple):
     component: str  # the weights' name as a flag and in a model's folder
     open: Callable[[Path, ConfigFinder], Source]
-    route: Callable[[str, VideoConfig, Device], Route]
-    build: Callable[[VideoConfig, Checkpoint, Route, Device], Decoder]
+    decoder: type[Decoder]
 
-    def checked_route(self, precision: str, source: Source, device: Device) -> Route:
-        route = tested(self.route(precision, source.config, device), device)
-        if self.build in (FullDecoder, FastDecoder):
-            grouped.self_test(device, source.config.head_size, route.outputs.dtype)
-        return route
+    def build(self, source: Source, precision: str, device: Device) -> Decoder:
+        route = self.decoder.tested_route(precision, source.config, device)
+        return self.decoder(source.config, source.weights, route, device)
 
 
 KINDS = {
-    "full": Kind("vae", open_full, FullDecoder.route, FullDecoder),
-    "fast": Kind("fast_vae", open_fast, FastDecoder.route, FastDecoder),
-    "fast-ref": Kind("fast_vae", open_fast, ReferenceDecoder.route, ReferenceDecoder),
-    "preview": Kind("preview_vae", open_preview, PreviewDecoder.route, PreviewDecoder),
+    "full": Kind("vae", open_full, FullDecoder),
+    "fast": Kind("fast_vae", open_fast, FastDecoder),
+    "fast-ref": Kind("fast_vae", open_fast, ReferenceDecoder),
+    "preview": Kind("preview_vae", open_preview, PreviewDecoder),
 }
 
 
@@ -52,5 +44,4 @@ def load_decoder(
     kind, found = KINDS[choice("decoder", name, KINDS)], find_device(device)
     source = kind.open(user_path(weights), lambda: None)
     with found.current():
-        route = kind.checked_route(choice("precision", precision, DECODER_PRECISIONS), source, found)
-        return kind.build(source.config, source.weights, route, found)
+        return kind.build(source, choice("precision", precision, DECODER_PRECISIONS), found)

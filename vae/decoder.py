@@ -9,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.errors import InputError, RunError
 from ..engine.formats import Format
+from ..engine.linear import tested
 from ..engine.routes import Route, plain_route
 from .config import VideoConfig
 from .names import FUSED_PRECISIONS
@@ -33,8 +35,9 @@ class Chunk(NamedTuple):
 class Decoder(ABC):
     name: str
     wide: Format  # its 16-bit format
-    config: VideoConfig
-    device: Device
+
+    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
+        self.config, self.device = config, device
 
     @classmethod
     def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
@@ -46,6 +49,11 @@ class Decoder(ABC):
                 cls.wide if device.has_bf16 or (device.is_gpu and cls.wide is Format.FP16) else Format.FP32
             )
         return plain_route(Format(precision))
+
+    @classmethod
+    def tested_route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+        """That route, once every kernel that it needs has passed a test here."""
+        return tested(cls.route(precision, config, device), device)
 
     def __call__(self, latent: Tensor) -> Frames:
         """A normalised latent [C, T, h, w] as the whole clip."""

@@ -30,7 +30,8 @@ class ReferenceDecoder(Decoder):
     wide = Format.BF16
 
     def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
-        self.config, self.device, self._format = config, device, route.outputs
+        super().__init__(config, weights, route, device)
+        self._format = route.outputs
         self._weights = {
             key: weights.read(key, device.where).to(
                 route.outputs.dtype if ".attn." in key or ".ff." in key else torch.float32

@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Generic
 
+from ..attention import grouped
 from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.errors import InputError
@@ -19,7 +20,7 @@ class FusedDecoder(Decoder, Generic[Output]):
     def __init__(
         self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, *, graphs: bool = True
     ) -> None:
-        self.config, self.device = config, device
+        super().__init__(config, weights, route, device)
         self.network = Network(config, weights, route, device)
         counters = self.network.linear_calls, self.network.attention_calls
         self.graphs: GraphCache[Output] = GraphCache(device, counters, enabled=graphs)
@@ -41,6 +42,12 @@ class FusedDecoder(Decoder, Generic[Output]):
         if route.name == "fp8" and route.gemm == "triton":  # at this depth torch's GEMM is the faster, SwiGLU aside
             return replace(route, gemm="scaled_mm", swiglu_epilogue=True)
         return replace(route, swiglu_epilogue=route.name in ("bf16", "fp16"))
+
+    @classmethod
+    def tested_route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+        route = super().tested_route(precision, config, device)
+        grouped.self_test(device, config.head_size, route.outputs.dtype)
+        return route
 
     def reset_counts(self) -> None:
         for counter in (self.network.linear_calls, self.network.attention_calls, self.graphs.events):

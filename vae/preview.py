@@ -38,7 +38,8 @@ class PreviewDecoder(Decoder):
     wide = Format.FP16
 
     def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
-        self.config, self.device, self._format = config, device, route.outputs
+        super().__init__(config, weights, route, device)
+        self._format = route.outputs
         self._weights = {key: weights.read(key, device.where).to(self._format.dtype) for key in weights.shapes}
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:

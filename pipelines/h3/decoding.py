@@ -45,7 +45,7 @@ class Decoders:
         for (name, precision), source in zip(choices, sources, strict=True):
             if (source.config.channels, source.config.patch) != (sources[0].config.channels, sources[0].config.patch):
                 raise InputError(f"the {name} and {choices[0][0]} decoders take different latents; use one model's")
-            run.warn(source.notice, KINDS[name].checked_route(precision, source, self.device).notice)
+            run.warn(source.notice, KINDS[name].decoder.tested_route(precision, source.config, self.device).notice)
         return sources[0].config
 
     def adopt(self, latents: Latents, name: str, run: Run) -> Latents:
@@ -87,10 +87,7 @@ class Decoders:
         self.require_channels(len(video), None if audio is None else audio.shape[1], config, "the latents have")
 
     def build(self, name: str, precision: str) -> Decoder:
-        kind, source = KINDS[name], self.model.decoder(name)
-        return kind.build(
-            source.config, source.weights, kind.checked_route(precision, source, self.device), self.device
-        )
+        return KINDS[name].build(self.model.decoder(name), precision, self.device)
 
     def bytes_to_load(self, name: str) -> int:
         """At most what decoding will add to the device's memory."""
