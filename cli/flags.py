@@ -1,5 +1,9 @@
-"""Each flag's one definition, for every command that takes it."""
+"""Each flag's one definition. A command takes a whole group of them by naming its class as a parameter's type."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +12,7 @@ from typer import Argument, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError, brief
 from ..engine.files import user_path
-from ..pipelines.request import MAX_PROMPT_CHARACTERS, PRECISIONS
+from ..pipelines.request import MAX_PROMPT_CHARACTERS, PRECISIONS, SAMPLERS, Request
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 
 if TYPE_CHECKING:
@@ -16,39 +20,8 @@ if TYPE_CHECKING:
 
 _ATTENTION = ", ".join(f"{method}[:{'|'.join(providers)}]" for method, providers in PROVIDERS.items())
 
-
-def _component(what: str) -> Any:
-    return Option(metavar="PATH", help=f"Take the {what} from this file or folder.")
-
-
-Model = Annotated[
-    str | None, Option(help="A diffusers folder, a hub id, demo or synthetic. Default: H3GEN_MODEL, else demo.")
-]
-Transformer = Annotated[str | None, _component("transformer")]
-TextEncoder = Annotated[str | None, _component("text encoder")]
-Tokenizer = Annotated[str | None, _component("tokenizer")]
-Vae = Annotated[str | None, _component("video VAE")]
-FastVae = Annotated[str | None, _component("Fast VAE")]
-PreviewVae = Annotated[str | None, _component("tiny preview decoder, taeh3,")]
-AudioVae = Annotated[str | None, _component("audio VAE")]
-
-Prompt = Annotated[str | None, Option(help="What to show, and what is heard.")]
-PromptFile = Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a UTF-8 file.")]
-Seed = Annotated[int | None, Option(help="Equal seeds give equal clips. Default, or -1: random, and recorded.")]
-Size = Annotated[str | None, Option(metavar="WxH", help="Default: the model's own.")]
-Frames = Annotated[int | None, Option(help="Rounded up to the model's grid. Default: the model's own.")]
-Seconds = Annotated[float | None, Option(help="The length, in place of --frames.")]
-Steps = Annotated[int | None, Option(help="Sampler steps, one forward each. Default: the model's own.")]
-
-Attention = Annotated[str, Option(metavar="METHOD[:PROVIDER]", help=f"{_ATTENTION}.")]
-Tau = Annotated[float, Option(help="Sparse attention's threshold: higher skips more.")]
-DenseSteps = Annotated[int | None, Option(help="First steps that sparse attention leaves dense. Default: 20%.")]
-DenseLayers = Annotated[int, Option(help="First blocks that sparse attention leaves dense.")]
-Precision = Annotated[str, Option(help=f"Of the large linears: {', '.join(PRECISIONS)}.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-
 Decoder = Annotated[str, Option(help=f"{', '.join(DECODERS)}.")]
-DecoderPrecision = Annotated[str, Option(help=f"{', '.join(DECODER_PRECISIONS)}.")]
 MinPsnrFull = Annotated[float, Option(help="The least dB of the fast decoder against the full one.")]
 Preview = Annotated[str | None, Option(metavar="FILE.gif", help="Refresh this preview while denoising.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the results as JSON.")]
@@ -60,7 +33,104 @@ Output = Annotated[
 ]
 
 
-def read_prompt(prompt: str | None, file: Path | None) -> str:
+def _component(what: str) -> Any:
+    return Option(metavar="PATH", help=f"Take the {what} from this file or folder.")
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The flags of a `Request`."""
+
+    prompt: Annotated[str | None, Option(help="What to show, and what is heard.")] = None
+    prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a UTF-8 file.")] = None
+    first_frame: Annotated[str | None, Option(metavar="IMAGE", help="Start on this picture.")] = None
+    last_frame: Annotated[str | None, Option(metavar="IMAGE", help="End on this picture.")] = None
+    references: Annotated[
+        list[str] | None, Option("--reference", metavar="FILE", help="An image, video or sound to draw on. Repeatable.")
+    ] = None
+    loras: Annotated[list[str] | None, Option("--lora", metavar="FILE[:STRENGTH]", help="Repeatable.")] = None
+    seed: Annotated[int | None, Option(help="Equal seeds give equal clips. Default, or -1: random, recorded.")] = None
+    size: Annotated[str | None, Option(metavar="WxH", help="Default: the first picture's shape, or the model's.")] = (
+        None
+    )
+    frames: Annotated[int | None, Option(help="Rounded up to the model's grid. Default: the model's own.")] = None
+    seconds: Annotated[float | None, Option(help="The length, in place of --frames.")] = None
+    steps: Annotated[int | None, Option(help="One forward each. Default: a known LoRA's, or the model's.")] = None
+    sampler: Annotated[str, Option(help=f"{', '.join(SAMPLERS)}.")] = Request.sampler
+    shift: Annotated[float | None, Option(help="Of the picture's schedule. Default: as for --steps.")] = None
+    audio_shift: Annotated[float | None, Option(help="Of the sound's schedule. Default: as for --steps.")] = None
+    attention: Annotated[str, Option(metavar="METHOD[:PROVIDER]", help=f"{_ATTENTION}.")] = Request.attention
+    tau: Annotated[float, Option(help="Sparse attention's threshold: higher skips more.")] = Request.tau
+    dense_steps: Annotated[int | None, Option(help="First steps that sparse attention leaves dense: 20%.")] = None
+    dense_layers: Annotated[int, Option(help="First blocks that sparse attention leaves dense.")] = Request.dense_layers
+    decoder: Decoder = Request.decoder
+    min_psnr_full: MinPsnrFull = Request.min_psnr_full
+
+    def request(self) -> Request:
+        given = {name: value for name, value in asdict(self).items() if value is not None and name != "prompt_file"}
+        return Request(**given | {"prompt": _read_prompt(self.prompt, self.prompt_file)})
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The options of `load` that decoding reads."""
+
+    model: Annotated[
+        str | None,
+        Option(
+            help="A diffusers, original or ComfyUI models folder, a hub id, demo or synthetic. "
+            "Default: H3GEN_MODEL, else demo."
+        ),
+    ] = None
+    device: Device = "auto"
+    max_vram: Annotated[
+        float | None, Option(metavar="GIB", help="Stay under this much GPU memory. Default: what is free.")
+    ] = None
+    precision: Annotated[str, Option(help=f"Of the large linears: {', '.join(PRECISIONS)}.")] = "auto"
+    decoder_precision: Annotated[str, Option(help=f"{', '.join(DECODER_PRECISIONS)}.")] = "auto"
+    vae: Annotated[str | None, _component("video VAE")] = None
+    fast_vae: Annotated[str | None, _component("Fast VAE")] = None
+    preview_vae: Annotated[str | None, _component("tiny preview decoder, taeh3,")] = None
+    audio_vae: Annotated[str | None, _component("audio VAE")] = None
+
+    def open(self) -> "Pipeline":
+        """The first thing to import torch, so check what can be checked before calling it."""
+        from ..pipelines import load
+
+        return load(**asdict(self))
+
+
+@dataclass(frozen=True)
+class Loading(Decoding):
+    """All the options of `load`."""
+
+    transformer: Annotated[str | None, _component("transformer")] = None
+    qkv_layout: Annotated[str, Option(help="The transformer's fused rows: auto, stacked or interleaved.")] = "auto"
+    text_encoder: Annotated[str | None, _component("text encoder")] = None
+    tokenizer: Annotated[str | None, _component("tokenizer")] = None
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each group's fields as flags, and hand the command the group."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        made = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
+        command(**made, **values)
+
+    flat = [
+        flag.replace(kind=flag.KEYWORD_ONLY)
+        for name, parameter in own.items()
+        for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
+    ]
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flat}
+    return run
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
     if file is None:
         return prompt or ""
     if prompt is not None:
@@ -73,10 +143,3 @@ def read_prompt(prompt: str | None, file: Path | None) -> str:
     except OSError as error:
         raise InputError(f"cannot read --prompt-file {file} ({brief(error)}); check the path") from error
     return content if len(content) == 2 * MAX_PROMPT_CHARACTERS else content.strip()
-
-
-def open_pipeline(model: str | None, **options: Any) -> "Pipeline":
-    """The first thing to import torch, so check what can be checked before calling it."""
-    from ..pipelines import load
-
-    return load(model, **options)

@@ -15,15 +15,10 @@ from . import flags
 from .console import progress_bars
 
 
+@flags.grouped
 def validate_vae(
     latents: flags.LatentsFile,
-    model: flags.Model = None,
-    fast_vae: flags.FastVae = None,
-    vae: flags.Vae = None,
-    preview_vae: flags.PreviewVae = None,
-    precision: flags.Precision = "auto",
-    decoder_precision: flags.DecoderPrecision = "auto",
-    device: flags.Device = "auto",
+    loading: flags.Decoding,
     repeat: Annotated[int, Option(help="Warm decodes to take the median of.")] = 3,
     min_psnr: Annotated[float, Option(help="The least dB of fast against fast-ref.")] = MIN_PSNR,
     min_psnr_full: flags.MinPsnrFull = MIN_PSNR_FULL,
@@ -35,10 +30,7 @@ def validate_vae(
         require_writable(json)
         if json.resolve() == user_path(latents).resolve():
             raise InputError("--json would overwrite the latents; give it another name")
-    components = {"vae": vae, "fast_vae": fast_vae, "preview_vae": preview_vae}
-    pipeline = flags.open_pipeline(
-        model, **components, precision=precision, decoder_precision=decoder_precision, device=device
-    )
+    pipeline = loading.open()
     with progress_bars() as progress:
         report = pipeline.validate_vae(
             latents, repeat=repeat, min_psnr=min_psnr, min_psnr_full=min_psnr_full, progress=progress

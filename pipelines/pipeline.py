@@ -40,6 +40,8 @@ def load(
     fast_vae: PathLike | None = None,
     preview_vae: PathLike | None = None,
     audio_vae: PathLike | None = None,
+    qkv_layout: str = "auto",
+    max_vram: float | None = None,
     precision: str = "auto",
     decoder_precision: str = "auto",
     device: str | torch.device = "auto",
@@ -94,7 +96,8 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Make one clip. With `output`, frames go to the encoder as they are decoded, and the record goes beside it."""
-        outputs = Outputs.checked(output, save_latents, preview, inputs=self._model.weight_files())
+        inputs = [*self._model.weight_files(), *request.media, *(file for file, _ in request.lora_files)]
+        outputs = Outputs.checked(output, save_latents, preview, inputs=inputs)
         decoder = request.decoder.lower()
         if outputs.clip and request.width_and_height:  # now, because planning may start a download
             outputs.clip.require_fit(*request.width_and_height)
