@@ -1,9 +1,12 @@
 """Weights by name, read one at a time. Opening a checkpoint reads headers alone."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,49 +14,110 @@ from torch import Tensor
 
 from .errors import InputError, brief
 from .files import fingerprint, read_json
+from .formats import Format
+from .packed import Held
+from .transfer import Extent
+from .weight_files import container, weight_files
 
 Shapes = Mapping[str, tuple[int, ...]]
 FLOAT_TYPES = ("F64", "F32", "BF16", "F16")
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 
-class Checkpoint(Protocol):
+@dataclass(frozen=True)
+class Encoding:
+    """How a weight is quantised."""
+
+    name: str
+    size: int  # bytes, with the scales
+    format: Format | None = None  # set if a GEMM takes it as it is: `stored` then gives an Operand
+    full_precision: bool = False  # the file asks that this layer's inputs are not rounded
+
+
+class Checkpoint:
     name: str  # for messages
     identity: str  # changes when the weights do, for cache keys
     shapes: Shapes
+    encodings: Mapping[str, Encoding] = MappingProxyType({})  # of the quantised weights alone
 
-    def read(self, key: str, where: torch.device) -> Tensor: ...
+    def read(self, key: str, where: torch.device) -> Tensor:
+        """Plain values, whatever the file holds."""
+        raise NotImplementedError
+
+    def stored(self, key: str, where: torch.device) -> Held:
+        return self.read(key, where)
 
 
-class Safetensors:
+class Quantised(NamedTuple):
+    """One weight, as a format's reader finds it among a file's tensors."""
+
+    shape: tuple[int, ...]
+    encoding: Encoding
+    load: Callable[[torch.device], Held]
+    companions: tuple[str, ...] = ()  # the keys of its scales and markers
+
+
+class RawTensors(Checkpoint):
+    """The tensors in some files, with no meaning given to scales or markers."""
+
+    dtypes: dict[str, str]  # under the container's own names
+    metadata: dict[str, str]
+    extents: dict[str, Extent]
+
+    def read(self, key: str, where: torch.device) -> Tensor:
+        return self.extents[key].read(where).view(DTYPES[self.dtypes[key]]).view(self.shapes[key])
+
+    def json(self, key: str) -> Any:
+        """Quantisers keep their settings as JSON in a tensor of bytes."""
+        return json.loads(self.extents[key].read(torch.device("cpu")).numpy().tobytes())
+
+
+class Safetensors(RawTensors):
     """One safetensors file, or a folder with one file or an index of shards."""
 
-    def __init__(self, path: Path, *, quantised_allowed: bool = False) -> None:
-        self.name = str(path)
-        files = _weight_files(path) if path.is_dir() else [path]
-        handles = [open_safetensors(file) for file in files]
-        self._handles = {key: handle for handle in handles for key in handle.keys()}  # noqa: SIM118
-        slices = {key: handle.get_slice(key) for key, handle in self._handles.items()}
-        self.shapes: Shapes = {key: tuple(piece.get_shape()) for key, piece in slices.items()}
-        self.dtypes: dict[str, str] = {key: piece.get_dtype() for key, piece in slices.items()}
-        self.metadata = {key: value for handle in handles for key, value in (handle.metadata() or {}).items()}
-        self.identity = fingerprint(files)
+    def __init__(
+        self, path: Path, needed: Callable[[str], bool] = lambda key: True, *, quantised_allowed: bool = False
+    ) -> None:
+        files = weight_files(path, needed)
+        self.name, self.dtypes, self.metadata, self.extents = str(path), {}, {}, {}
+        shapes = {}
+        for file in files:
+            self.metadata |= open_safetensors(file).metadata() or {}  # the library checks the header
+            with file.open("rb") as stream:
+                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                origin, place, modified = stream.tell(), file.resolve(), file.stat().st_mtime_ns
+            header.pop("__metadata__", None)
+            for key, entry in header.items():
+                start, end = entry["data_offsets"]
+                shapes[key], self.dtypes[key] = tuple(entry["shape"]), entry["dtype"]
+                self.extents[key] = Extent(place, modified, origin + start, end - start)
+        self.shapes, self.identity = shapes, fingerprint(files)
         for key, dtype in self.dtypes.items():
             if dtype not in FLOAT_TYPES and not quantised_allowed:
                 raise InputError(f"{path} is quantised ({key} is {dtype}); use the 16-bit or 32-bit weights")
 
-    def read(self, key: str, where: torch.device) -> Tensor:
-        return self._handles[key].get_tensor(key).to(where)
-
 
 def open_safetensors(path: Path) -> safe_open:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}; check the path, or finish the download")
+    if container(path) == "gguf":
+        raise InputError(f"{path} is a GGUF file; give a safetensors file here")
     try:
-        return safe_open(path, "pt", backend="pread")  # Windows would charge a mapping of all 144 GB to the page file
+        return safe_open(path, "pt", backend="pread")
     except (OSError, SafetensorError) as error:
         raise InputError(
-            f"{path} is not a whole safetensors file ({brief(error)}); "
-            "if it was cut off or is a Git LFS pointer, fetch it again"
+            f"{path} is not a whole safetensors file ({brief(error)}); if it was cut off, download it again"
         ) from error
 
 
@@ -90,18 +154,3 @@ def require_shapes(checkpoint: Checkpoint, expected: Shapes, role: str, *, other
             )
     if not others_allowed and (unused := sorted(checkpoint.shapes.keys() - expected.keys())):
         raise InputError(f"{checkpoint.name} has a tensor that h3gen would ignore, {unused[0]}; {advice}")
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    # A variant such as model.fp16.safetensors has a longer name than the file it varies.
-    def plainest(pattern: str) -> list[Path]:
-        return sorted(folder.glob(pattern), key=lambda path: (path.name.count("."), path.name))
-
-    if indexes := plainest("*.safetensors.index*.json"):
-        return [folder / name for name in sorted(set(read_json(indexes[0]).get("weight_map", {}).values()))]
-    files = plainest("*.safetensors")
-    if not files:
-        raise InputError(f"{folder} holds no .safetensors weights (pickles are never read); name the folder that does")
-    if len(files) > 1 and files[0].name.count(".") == files[1].name.count("."):
-        raise InputError(f"{folder} holds several weight files and no index; name one, or download the index")
-    return files[:1]

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checkpoint import FLOAT_TYPES, Safetensors, Shapes
+from .checkpoint import FLOAT_TYPES, Checkpoint, Safetensors, Shapes
 from .errors import InputError
 from .formats import rotate
 
 _COMPANIONS = (".comfy_quant", ".weight_scale")
 
 
-class Int8Expanded:
+class Int8Expanded(Checkpoint):
     """The checkpoint as it was before quantising. Layers with no marker pass through."""
 
     def __init__(self, source: Safetensors) -> None:

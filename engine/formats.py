@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 FP8_MAX = 448.0
 INT8_MAX = 127.0
 MX_GROUP = 32
+SLICE = 1 << 25  # values decoded at once, which bounds the fp32 temporaries
 TINY = 1e-30  # stands in for the magnitude of an all-zero row, so that nothing divides by zero
 
 
@@ -72,8 +74,35 @@ def dequantize(x: Operand, dtype: torch.dtype = torch.float32) -> Tensor:
     if x.format is Format.MXFP8:
         groups = x.values.to(dtype).unflatten(1, (-1, MX_GROUP))
         return groups.mul_(_power_of_two(_exponents(x)).to(dtype)[..., None]).flatten(1)
-    values = x.values.float().mul_(x.scales[:, None])
-    return (rotate(values) if x.format is Format.INT8 else values).to(dtype)
+    return decode_rows(dtype, x.values, x.scales, rotation_group(x.values.shape[1]) if x.format is Format.INT8 else 1)
+
+
+def decode_rows(dtype: torch.dtype, values: Tensor, scales: Tensor, group: int) -> Tensor:
+    """Values with one scale a row, that were rotated in groups of columns."""
+
+    def decode(values: Tensor, scales: Tensor) -> Tensor:
+        scaled = values.float().mul_(scales[:, None])
+        return rotate(scaled, group) if group > 1 else scaled
+
+    return in_slices(decode, values.shape[1], dtype, values, scales)
+
+
+def in_slices(decode: Callable[..., Tensor], width: int, dtype: torch.dtype, *tensors: Tensor) -> Tensor:
+    """`decode` turns each row of the tensors into `width` values."""
+    out = torch.empty(len(tensors[0]), width, dtype=dtype, device=tensors[0].device)
+    rows = max(1, SLICE // width)
+    for start in range(0, len(out), rows):
+        out[start : start + rows] = decode(*(tensor[start : start + rows] for tensor in tensors)).flatten(1)
+    return out
+
+
+def combine_rows(parts: list[Operand], combine: Callable[..., Tensor]) -> Operand:
+    """Join or reorder the rows of 8-bit operands, exactly. `combine` takes one tensor for each part."""
+    format = parts[0].format
+    values = combine(*(part.values.view(torch.uint8) for part in parts)).view(format.dtype)
+    if format is Format.MXFP8:
+        return Operand(values, format, swizzle(combine(*map(_exponents, parts))))
+    return Operand(values, format, combine(*(part.scales for part in parts)))
 
 
 def fold_exponents(x: Operand) -> Operand:
@@ -82,7 +111,7 @@ def fold_exponents(x: Operand) -> Operand:
     Each row keeps its largest exponent and the other groups are shifted down to it. A shift is exact until it
     passes E4M3's smallest normal number, so this is no second rounding, as requantising to max/448 would be.
     """
-    scales = _power_of_two(_exponents(x).amax(1))
+    scales = _power_of_two(_exponents(x).amax(1).clamp_min(1))  # other writers give a row of zeros the byte 0
     return Operand((dequantize(x) / scales[:, None]).to(x.values.dtype), Format.FP8, scales)
 
 
@@ -97,10 +126,14 @@ def rotate(x: Tensor, group: int | None = None) -> Tensor:
     return (x.unflatten(1, (-1, group)) @ _regular_hadamard(group, x.device)).flatten(1)
 
 
+def reverse_groups(x: Tensor, group: int) -> Tensor:
+    """From ComfyUI's ConvRot to `rotate`, or back: its matrix is ours with each group's columns reversed."""
+    return x.unflatten(1, (-1, group)).flip(2).flatten(1)
+
+
 @functools.cache
 def _regular_hadamard(size: int, where: torch.device) -> Tensor:
     # With the -1 on the diagonal, a kernel needs only sums: y = sum(x) / 2 - x along each base-4 digit.
-    # ComfyUI's ConvRot matrix has it on the anti-diagonal, which is this one with each group's columns reversed.
     if size == 1:
         return torch.ones(1, 1, device=where)
     return torch.kron(_regular_hadamard(size // 4, where), 0.5 - torch.eye(4, device=where))

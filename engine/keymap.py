@@ -1,19 +1,26 @@
 """A stored layout presented under a model's canonical names, so that nothing later knows where weights came from."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .checkpoint import Checkpoint, Shapes, require_shapes
+from .checkpoint import Checkpoint, Encoding, Shapes, require_shapes
+from .formats import Operand, combine_rows
+from .packed import Held, derived
 
 
 class Stored(NamedTuple):
     """How one canonical tensor is stored: as equal runs of its rows, perhaps in another order."""
 
     keys: tuple[str, ...]
-    reorder: Callable[[Tensor], Tensor] | None = None
+    reorder: Callable[[Tensor], Tensor] | None = None  # permutes the first dimension, and does nothing else
+
+    def assemble(self, *parts: Tensor) -> Tensor:
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return self.reorder(whole) if self.reorder else whole
 
 
 KeyMap = Callable[[str], Stored]
@@ -31,16 +38,39 @@ def stored_shapes(canonical: Shapes, key_map: KeyMap) -> Shapes:
     return stored
 
 
-class Remapped:
+class Remapped(Checkpoint):
     def __init__(
         self, source: Checkpoint, canonical: Shapes, key_map: KeyMap, role: str, *, others_allowed: bool = False
     ) -> None:
         require_shapes(source, stored_shapes(canonical, key_map), role, others_allowed=others_allowed)
         self.name, self.identity, self.shapes = source.name, source.identity, canonical
         self._source, self._key_map = source, key_map
+        self.encodings = {name: encoding for name in canonical if (encoding := self._encoding(name))}
 
     def read(self, key: str, where: torch.device) -> Tensor:
-        keys, reorder = self._key_map(key)
-        parts = [self._source.read(part, where) for part in keys]
-        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return reorder(whole) if reorder else whole
+        layout = self._key_map(key)
+        return layout.assemble(*(self._source.read(part, where) for part in layout.keys))
+
+    def stored(self, key: str, where: torch.device) -> Held:
+        if key not in self.encodings:
+            return self.read(key, where)
+        layout = self._key_map(key)
+        parts = [self._source.stored(part, where) for part in layout.keys]
+        if len(parts) == 1 and not layout.reorder:
+            return parts[0]
+        if self.encodings[key].format:
+            return combine_rows([part for part in parts if isinstance(part, Operand)], layout.assemble)
+        return derived(parts, self.shapes[key], layout.assemble)
+
+    def _encoding(self, name: str) -> Encoding | None:
+        """Parts in different formats have no GEMM in common, so they are joined once they are decoded."""
+        keys, source = self._key_map(name).keys, self._source
+        if not any(key in source.encodings for key in keys):
+            return None
+        parts = [source.encodings.get(key) or Encoding("plain", 2 * math.prod(source.shapes[key])) for key in keys]
+        return Encoding(
+            "+".join(dict.fromkeys(part.name for part in parts)),
+            sum(part.size for part in parts),
+            parts[0].format if len({part.format for part in parts}) == 1 else None,
+            any(part.full_precision for part in parts),
+        )

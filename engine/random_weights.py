@@ -6,10 +6,10 @@ import zlib
 import torch
 from torch import Tensor
 
-from .checkpoint import Shapes
+from .checkpoint import Checkpoint, Shapes
 
 
-class RandomWeights:
+class RandomWeights(Checkpoint):
     """Matrices keep unit variance, gains lie near 1, and no vector is zero, so every layer affects the result."""
 
     def __init__(self, name: str, shapes: Shapes, dtype: torch.dtype, *, portable: bool = False) -> None:

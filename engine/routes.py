@@ -1,12 +1,17 @@
 """What `--precision` means on each device: how the large linears store weights, take inputs and multiply."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
+
+from .checkpoint import Checkpoint, Encoding
 from .device import Device
 from .errors import InputError
 from .formats import MX_GROUP, Format
+from .packed import Held
 
 Gemm = Literal["plain", "triton", "scaled_mm", "int_mm", "quack"]
 
@@ -20,6 +25,7 @@ class Route:
     gemm: Gemm = "plain"  # "plain" decodes both operands to `outputs` first
     notice: str | None = None
     swiglu_epilogue: bool = False  # SwiGLU layers use our Triton GEMM, even if the others do not
+    as_stored: bool = False  # the weights stay as a quantised file holds them
 
 
 def plain_route(format: Format) -> Route:
@@ -29,7 +35,7 @@ def plain_route(format: Format) -> Route:
 def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route:
     """The route for linears whose sides are `widths`."""
     ragged = [width for width in widths if width % MX_GROUP]
-    wide = Format.BF16 if device.has_bf16 else Format.FP32
+    wide = _wide(device)
     if precision == "auto":
         precision = wide.value if ragged or not device.has_fp8 else "mxfp8" if device.has_mxfp8 else "fp8"
     hopper = device.kernels and device.capability == 90  # the one GPU on which our GEMM is known to match torch's
@@ -60,3 +66,61 @@ def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route
         case "mxfp8-emulated":
             return Route("mxfp8-emulated", Format.MXFP8, Format.MXFP8, wide)
     raise InputError(f"unknown precision {precision!r}")
+
+
+def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Collection[str]) -> dict[str, Route]:
+    """A route for each of these linears, from headers alone. A quantised file's formats may differ by layer."""
+    widths = {width for key in keys for width in weights.shapes[key]}
+    quantised = any(key in weights.encodings for key in keys)
+    asked = choose_route(_wide(device).value if quantised and precision == "auto" else precision, device, widths)
+
+    def route(key: str) -> Route:
+        encoding = weights.encodings.get(key)
+        if encoding is None or precision == "fp32":
+            return asked
+        if precision == "auto":
+            return _own_route(encoding, device, weights.shapes[key])
+        if precision == "bf16":
+            return _storage_route(encoding, Format.BF16)
+        if encoding.format is asked.weights:
+            return replace(asked, as_stored=True)
+        again = (
+            f"--precision {precision} rounds the {encoding.name} weights of {weights.name} a second time; "
+            "--precision auto keeps them as they are"
+        )
+        return replace(asked, notice="; ".join(filter(None, [again, asked.notice])))
+
+    return {key: route(key) for key in keys}
+
+
+def read_weight(weights: Checkpoint, key: str, route: Route, where: torch.device) -> Held:
+    """What a `Linear` on this route takes."""
+    return weights.stored(key, where) if route.as_stored else weights.read(key, where)
+
+
+def weight_bytes(weights: Checkpoint, key: str, route: Route) -> int:
+    """What that `Linear` keeps on the device."""
+    if route.as_stored:
+        return weights.encodings[key].size
+    rows, count = weights.shapes[key][0], math.prod(weights.shapes[key])
+    scales = count // MX_GROUP if route.weights is Format.MXFP8 else 4 * rows if route.weights.is_8bit else 0
+    return count * route.weights.dtype.itemsize + scales
+
+
+def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> Route:
+    format, wide = encoding.format, _wide(device)
+    if encoding.full_precision:
+        notice = f"the file marks some {encoding.name} layers as full precision, so they multiply in {wide.value}"
+        return replace(_storage_route(encoding, wide), notice=notice)
+    if format and (format is Format.INT8 or device.has_fp8) and not any(width % MX_GROUP for width in widths):
+        return replace(choose_route(format.value, device, ()), as_stored=True)
+    return _storage_route(encoding, wide)
+
+
+def _storage_route(encoding: Encoding, wide: Format) -> Route:
+    notice = f"{encoding.name} weights stay packed, and are decoded to multiply in {wide.value} at each call"
+    return Route(f"{encoding.name}-storage", encoding.format or wide, wide, wide, notice=notice, as_stored=True)
+
+
+def _wide(device: Device) -> Format:
+    return Format.BF16 if device.has_bf16 else Format.FP32

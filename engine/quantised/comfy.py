@@ -1,0 +1,175 @@
+"""ComfyUI's quantised layers. A marker, in a tensor beside the weight or in the header, gives each one's format."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import FLOAT_TYPES, Encoding, Quantised, RawTensors
+from ..errors import InputError, brief
+from ..formats import (
+    MX_GROUP,
+    Format,
+    Operand,
+    decode_rows,
+    in_slices,
+    reverse_groups,
+    rotation_group,
+    swizzled_shape,
+    unswizzle,
+)
+from ..packed import Held, Packed, constant, derived, look_up_nibbles
+
+FP8_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+NVFP4_GROUP = 16
+_E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+# An input scale is one number for all rows. Ours are per row and measured at each call, so it is not needed.
+_UNUSED = {"comfy_quant", "input_scale", "scale_input"}
+
+Loader = Callable[[torch.device], Held]
+
+
+def unreadable(raw: RawTensors, reason: str) -> InputError:
+    return InputError(
+        f"h3gen cannot read {raw.name}: {reason}; use a 16-bit, FP8, INT8, MXFP8, NVFP4, GGUF or NF4 file"
+    )
+
+
+def find(raw: RawTensors, keys: list[str]) -> dict[str, Quantised]:
+    members, found = defaultdict(set), {}
+    for key in keys:
+        layer, _, member = key.rpartition(".")
+        members[layer].add(member)
+    switches = tuple(key for key in keys if key.rpartition(".")[2] == "scaled_fp8")  # what older files have instead
+    subject = "_quantization_metadata"
+    try:
+        stated = json.loads(raw.metadata.get(subject, "{}")).get("layers", {})
+        for layer in (layer for layer in members if "weight" in members[layer]):
+            subject = f"{layer}.weight"
+            if marker := _marker(raw, layer, stated):
+                weight = _Layer(raw, layer, members[layer], marker).quantised()
+                found[subject] = weight._replace(companions=weight.companions + switches)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise unreadable(raw, f"{subject} is quantised, but not as ComfyUI does it ({brief(error)})") from error
+    return found
+
+
+def _marker(raw: RawTensors, layer: str, stated: dict[str, Any]) -> dict[str, Any] | None:
+    """The header's names may lack the prefix that the tensors have. FP8 needs no marker."""
+    if f"{layer}.comfy_quant" in raw.shapes:
+        marker = raw.json(f"{layer}.comfy_quant")
+    else:
+        names = layer, layer.removeprefix("model."), layer.rpartition("diffusion_model.")[2]
+        marker = next((stated[name] for name in names if name in stated), None)
+    dtype = raw.dtypes[f"{layer}.weight"]
+    if marker is None:
+        is_fp8 = dtype in FP8_TYPES and len(raw.shapes[f"{layer}.weight"]) == 2
+        return {"format": FP8_TYPES[dtype]} if is_fp8 else None
+    return {**marker, **marker.get("params", {})}
+
+
+class _Layer:
+    def __init__(self, raw: RawTensors, name: str, members: set[str], marker: dict[str, Any]) -> None:
+        self._raw, self._name, self._members, self._marker = raw, name, members, marker
+        self._used: set[str] = set()
+        self.rows, self.columns = raw.shapes[f"{name}.weight"]
+
+    def quantised(self) -> Quantised:
+        readers = dict.fromkeys(FP8_TYPES.values(), self._fp8)
+        readers |= {"int8_tensorwise": self._int8, "mxfp8": self._mxfp8, "nvfp4": self._nvfp4}
+        if self._marker["format"] not in readers:
+            raise unreadable(self._raw, f"{self._name}.weight is quantised as {self._marker['format']!r}")
+        name, format, load = readers[self._marker["format"]]()
+        if "pre_quant_scale" in self._members:
+            format, load = None, self._with_awq(load)
+        if unknown := self._members - self._used - _UNUSED - {"bias"}:
+            raise ValueError(f"it has a {min(unknown)}")
+        size = sum(self._raw.extents[f"{self._name}.{member}"].size for member in self._used)
+        encoding = Encoding(name, size, format, bool(self._marker.get("full_precision_matrix_mult")))
+        companions = tuple(f"{self._name}.{member}" for member in self._members - {"weight", "bias"})
+        return Quantised((self.rows, self.columns), encoding, load, companions)
+
+    def _fp8(self) -> tuple[str, Format | None, Loader]:
+        values = self._tensor("weight", tuple(FP8_TYPES))
+        named = self._members & {"weight_scale", "scale_weight"}
+        scales = self._row_scales(min(named)) if named else lambda where: torch.ones(self.rows, device=where)
+        if self._raw.dtypes[f"{self._name}.weight"] == "F8_E5M2":
+            return "fp8-e5m2", None, lambda where: self._by_rows(values(where), scales(where), 1)
+        return "fp8", Format.FP8, lambda where: Operand(values(where), Format.FP8, scales(where))
+
+    def _int8(self) -> tuple[str, Format | None, Loader]:
+        """Our kernels rotate inputs in the largest group that fits, so only that group has a GEMM."""
+        stored, scales = self._tensor("weight", ("I8",)), self._row_scales("weight_scale")
+        group = self._marker.get("convrot_groupsize", 256) if self._marker.get("convrot") else 1
+        if not isinstance(group, int) or group not in (1, 4, 16, 64, 256, 1024, 4096) or self.columns % group:
+            raise ValueError(f"its rotation group is {group}")
+
+        def values(where: torch.device) -> Tensor:
+            return reverse_groups(stored(where), group)
+
+        if group == rotation_group(self.columns):
+            return "int8", Format.INT8, lambda where: Operand(values(where), Format.INT8, scales(where))
+        return f"int8-g{group}", None, lambda where: self._by_rows(values(where), scales(where), group)
+
+    def _mxfp8(self) -> tuple[str, Format | None, Loader]:
+        values, scales = self._tensor("weight", ("F8_E4M3",)), self._block_scales(MX_GROUP, "F8_E8M0")
+        return "mxfp8", Format.MXFP8, lambda where: Operand(values(where), Format.MXFP8, scales(where))
+
+    def _nvfp4(self) -> tuple[str, Format | None, Loader]:
+        self.columns *= 2
+        codes, scales = self._tensor("weight", ("U8",)), self._block_scales(NVFP4_GROUP, "F8_E4M3")
+        overall = self._row_scales("weight_scale_2")
+
+        def load(where: torch.device) -> Packed:
+            blocks = unswizzle(scales(where))[: self.rows, : self.columns // NVFP4_GROUP].contiguous()
+            return Packed((codes(where), blocks, overall(where)), (self.rows, self.columns), _decode_nvfp4)
+
+        return "nvfp4", None, load
+
+    def _with_awq(self, load: Loader) -> Loader:
+        """AWQ multiplies the layer's inputs, which is the same as multiplying the weight's columns."""
+        gains = self._tensor("pre_quant_scale", FLOAT_TYPES, (self.columns,))
+        return lambda where: derived([load(where), gains(where).flatten()], (self.rows, self.columns), Tensor.mul_)
+
+    def _by_rows(self, values: Tensor, scales: Tensor, group: int) -> Packed:
+        return Packed((values, scales), (self.rows, self.columns), partial(decode_rows, group=group))
+
+    def _row_scales(self, member: str) -> Callable[[torch.device], Tensor]:
+        scales = self._tensor(member, FLOAT_TYPES, (1, self.rows))
+        return lambda where: scales(where).float().flatten().expand(self.rows).contiguous()
+
+    def _block_scales(self, group: int, dtype: str) -> Callable[[torch.device], Tensor]:
+        """Swizzled bytes."""
+        if self.columns % group:
+            raise ValueError(f"its width is not a multiple of {group}")
+        shape = swizzled_shape(self.rows, self.columns // group)
+        self._tensor("weight_scale", (dtype, "U8"), (math.prod(shape),))
+        return lambda where: self._raw.extents[f"{self._name}.weight_scale"].read(where).view(shape)
+
+    def _tensor(
+        self, member: str, dtypes: tuple[str, ...], counts: tuple[int, ...] = ()
+    ) -> Callable[[torch.device], Tensor]:
+        """Checks a tensor from the header, and gives the function that reads it."""
+        raw, key = self._raw, f"{self._name}.{member}"
+        if member not in self._members:
+            raise ValueError(f"it has no {member}")
+        if raw.dtypes[key] not in dtypes or (counts and math.prod(raw.shapes[key]) not in counts):
+            raise ValueError(f"its {member} is {raw.dtypes[key]} {list(raw.shapes[key])}")
+        self._used.add(member)
+        return lambda where: raw.read(key, where)
+
+
+def _decode_nvfp4(dtype: torch.dtype, codes: Tensor, blocks: Tensor, overall: Tensor) -> Tensor:
+    def decode(codes: Tensor, blocks: Tensor, overall: Tensor) -> Tensor:
+        levels = look_up_nibbles(codes, constant(_E2M1, torch.float32, codes.device))
+        scales = blocks.view(torch.float8_e4m3fn).float() * overall[:, None]
+        return levels.unflatten(1, (-1, NVFP4_GROUP)).mul_(scales[..., None])
+
+    return in_slices(decode, 2 * codes.shape[1], dtype, codes, blocks, overall)
