@@ -1,23 +1,27 @@
 """Prompt to text states: Qwen3-VL's language layers, called from transformers with one layer in memory at a time."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
 from ...engine.errors import InputError
 from ...engine.numerics import require_finite
 from ...engine.record import Progress
+from .vision import Sight
 
 CONDITION_LAYER = 50  # H3 reads the states after this many layers, before any final norm
 EMBEDDING = "embed_tokens.weight"
+RUN_ROWS = 4096  # references bring tens of thousands of rows, whose temporaries would fill a small card
 
 
 def text_shapes(config: dict[str, Any], prefix: str = "") -> Shapes:
-    """The tensors that a text-only prompt needs."""
+    """The language model's tensors that H3 uses."""
     width, hidden, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     layer = {
@@ -52,9 +56,12 @@ class TextEncoder:
         return cls(config, weights, prefix)
 
     @torch.no_grad()
-    def __call__(self, tokens: list[int], where: torch.device, dtype: torch.dtype, progress: Progress) -> Tensor:
-        """[tokens, width] on the CPU."""
-        if not tokens or max(tokens) >= self.config["vocab_size"]:
+    def __call__(
+        self, tokens: Sequence[int | Sight], where: torch.device, dtype: torch.dtype, progress: Progress
+    ) -> Tensor:
+        """[rows, width] on the CPU. A sight takes a row for each of its tokens."""
+        ids = [token for token in tokens if isinstance(token, int)]
+        if not ids or max(ids) >= self.config["vocab_size"]:
             raise InputError("the tokenizer does not fit the text encoder; give H3's own with --tokenizer")
         model = self._empty_model(where)
         layers = len(model.layers)
@@ -71,18 +78,58 @@ class TextEncoder:
         for n, layer in enumerate(model.layers):
             layer.register_forward_pre_hook(partial(load, n))
             layer.register_forward_hook(partial(unload, n))
-        embedded = self.weights.read(self.prefix + EMBEDDING, where)[tokens].to(dtype)
-        states = model(inputs_embeds=embedded[None], use_cache=False).last_hidden_state[0]
+            for part in (layer.input_layernorm, layer.post_attention_layernorm, layer.self_attn.q_norm, layer.mlp):
+                part.forward = partial(_in_runs, part.forward)
+
+        positions, seen = (x.to(where) for x in _places(tokens))
+        embedded = torch.empty(len(seen), self.config["hidden_size"], dtype=dtype, device=where)
+        embedded[~seen] = self.weights.read(self.prefix + EMBEDDING, where)[ids].to(dtype)
+        pictures = {}
+        if sights := [token.features for token in tokens if isinstance(token, Sight)]:
+            first, *added = torch.cat(sights, 1)
+            embedded[seen] = first.to(where)
+            pictures = {"visual_pos_masks": seen[None], "deepstack_visual_embeds": added}
+        out = model(inputs_embeds=embedded[None], position_ids=positions[:, None], use_cache=False, **pictures)
+        states = out.last_hidden_state[0]
         require_finite(states, "the encode stage", "check the text encoder's files")
         return states.cpu()
 
     def _empty_model(self, where: torch.device) -> Any:
-        from transformers import Qwen3VLTextConfig, Qwen3VLTextModel
+        from transformers import AttentionInterface, Qwen3VLTextConfig, Qwen3VLTextModel
 
-        config = Qwen3VLTextConfig(**self.config)
+        AttentionInterface.register("h3gen_text", _attend)
+        config = Qwen3VLTextConfig(**self.config | {"attn_implementation": "h3gen_text"})
         config.num_hidden_layers = min(CONDITION_LAYER, config.num_hidden_layers)
         with torch.device("meta"):
             model = Qwen3VLTextModel(config).eval()
         model.norm = torch.nn.Identity()
         model.rotary_emb = type(model.rotary_emb)(config).to(where)
         return model
+
+
+def _places(tokens: Sequence[int | Sight]) -> tuple[Tensor, Tensor]:
+    """Each row's position [3, rows] as (t, h, w), and whether it belongs to a sight."""
+    places, seen, start = [], [], 0
+    for token in tokens:
+        down, across = token.grid if isinstance(token, Sight) else (1, 1)
+        places += [(start, start + y, start + x) for y in range(down) for x in range(across)]
+        seen += [isinstance(token, Sight)] * (down * across)
+        start += max(down, across)
+    return torch.tensor(places).T, torch.tensor(seen)
+
+
+def _in_runs(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    for start in range(0, x.shape[1], RUN_ROWS):
+        out[:, start : start + RUN_ROWS] = forward(x[:, start : start + RUN_ROWS])
+    return out
+
+
+def _attend(_layer: object, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> tuple[Tensor, None]:
+    """Causal, one key head at a time. Given shared heads, torch may fall back to a whole matrix of scores."""
+    out, group = torch.empty_like(q), q.shape[1] // k.shape[1]
+    for head in range(k.shape[1]):
+        heads = slice(head * group, (head + 1) * group)
+        keys, values = (x[:, head : head + 1].repeat(1, group, 1, 1) for x in (k, v))
+        out[:, heads] = F.scaled_dot_product_attention(q[:, heads], keys, values, is_causal=True)
+    return out.transpose(1, 2), None

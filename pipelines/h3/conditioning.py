@@ -1,0 +1,165 @@
+"""A prompt and its media to what the transformer is given: text states, and the rows of each condition."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ...engine.errors import InputError
+from ...engine.record import Run
+from ..media.files import Media
+from ..media.footage import read_sound
+from ..text_cache import cached_text
+from .config import FPS, PATCH
+from .encoders import AudioEncoder, VideoEncoder
+from .inputs import Input, Inputs, Size
+from .layout import GIVEN_AUDIO, GIVEN_VIDEO, GIVEN_VIDEO_TIME, Span, patch_rows
+from .model import Model
+from .vision import PICTURE_PIXELS, VIDEO_PIXELS, Sight, VisionTower
+
+SEEN_FPS = 2  # of a video, by the text encoder
+NOTICED_STRETCH = 1.06  # more than rounding to the grid brings
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """On the CPU."""
+
+    states: Tensor
+    pictured: tuple[range, ...]  # as `Layout` takes it
+    latents: list[tuple[int, Tensor]]  # in packed order, by kind: rows of sound, or a video latent
+
+    def given_rows(self, generator: torch.Generator) -> list[tuple[int, Tensor]]:
+        """Their noise is drawn before the clip's."""
+        time = torch.tensor(GIVEN_VIDEO_TIME)
+
+        def noised(latent: Tensor) -> Tensor:
+            return patch_rows(time * latent + (1 - time) * torch.randn(latent.shape, generator=generator))
+
+        return [(kind, noised(latent) if kind == GIVEN_VIDEO else latent) for kind, latent in self.latents]
+
+
+class Conditioning:
+    """Making one decodes the media and checks the encoders' headers, so bad input is found before weights load."""
+
+    def __init__(self, inputs: Inputs, model: Model, canvas: Size, frames: int, pixels_a_cell: int) -> None:
+        self._inputs, self._model = inputs, model
+        self._canvas, self._frames, self._cell = canvas, frames, pixels_a_cell
+        self.tags: dict[str, str] = {}  # as a prompt names each file
+        self.notices: list[str] = []
+        self._counts: Counter[str] = Counter()
+        self._pieces: list[str | Tensor] = []  # what the text encoder reads before the prompt: labels and views
+        self._given: list[tuple[int, Tensor]] = []  # what the VAEs read, by kind
+        self.spans = tuple(self._add(item) for item in inputs.items)
+
+    @property
+    def vision_rows(self) -> int:
+        """At most this many text rows come before the prompt's own."""
+        return sum(len(x) if isinstance(x, str) else self._rows(x) for x in self._pieces)
+
+    def encode(self, prompt: str, where: torch.device, dtype: torch.dtype, run: Run) -> Prompt:
+        model = self._model
+        read = [x if isinstance(x, str) else (x.shape, hashlib.sha256(x.numpy()).hexdigest()) for x in self._pieces]
+        encoders = model.text_encoder.weights.identity, model.text_encoder.config, read and self._tower.identity
+        key = read, prompt, model.tokenizer.identity, encoders, where.type, dtype
+        states, pictured = cached_text(key, lambda: self._encode_text(prompt, where, dtype, run), run)
+
+        videos, sounds = ([x for kind, x in self._given if kind == wanted] for wanted in (GIVEN_VIDEO, GIVEN_AUDIO))
+        latents = {
+            GIVEN_VIDEO: iter(self._video_encoder(videos, where) if videos else ()),
+            GIVEN_AUDIO: iter(self._audio_encoder(sounds, where) if sounds else ()),
+        }
+        ranges = tuple(range(*ends) for ends in pictured.tolist())
+        return Prompt(states, ranges, [(kind, next(latents[kind])) for kind, _ in self._given])
+
+    def _encode_text(self, prompt: str, where: torch.device, dtype: torch.dtype, run: Run) -> tuple[Tensor, Tensor]:
+        """The states, and the first and end row of each view with its two markers."""
+        tokenizer, views = self._model.tokenizer, [x for x in self._pieces if not isinstance(x, str)]
+        start, end = ([tokenizer.token(name)] if views else [] for name in ("<|vision_start|>", "<|vision_end|>"))
+        sights = iter(self._tower(views, where, dtype) if views else ())
+        tokens: list[int | Sight] = []
+        pictured, rows = [], 0
+        for piece in [*self._pieces, prompt]:
+            if isinstance(piece, str):
+                tokens += (words := tokenizer(piece))
+                rows += len(words)
+            else:
+                tokens += [*start, next(sights), *end]
+                pictured.append((rows, rows + self._rows(piece)))
+                rows += self._rows(piece)
+        return self._model.text_encoder(tokens, where, dtype, run.progress), torch.tensor(pictured)
+
+    def _rows(self, view: Tensor) -> int:
+        return 2 + view.shape[1] * view.shape[2] // self._tower.side**2
+
+    def _add(self, item: Input) -> Span:
+        media, audio_latents, grid, seconds = item.media, 0, None, 0.0
+        if media.has_sound:
+            sound = read_sound(media.path, self._audio_encoder.sample_rate, self._frames / FPS)
+            self._label("Audio", media)
+            self._given.append((GIVEN_AUDIO, sound))
+            audio_latents = self._audio_encoder.latents(sound.shape[1])
+            seconds = sound.shape[1] / self._audio_encoder.sample_rate
+        if media.kind != "audio":
+            frames = self._inputs.frames(item, self._canvas, self._frames, self._model.defaults, PATCH * self._cell)
+            (self._show_video if media.kind == "video" else self._show_picture)(frames, media)
+            self._given.append((GIVEN_VIDEO, frames))
+            count, height, width, _ = frames.shape
+            grid = self._video_encoder.latent_frames(count), height // self._cell, width // self._cell
+            seconds = count / FPS
+        self._notice(item, seconds)
+        return Span(audio_latents, grid, item.keyframe)
+
+    def _show_picture(self, frames: Tensor, media: Media) -> None:
+        pixels = PICTURE_PIXELS.overridden_by(self._model.find("processor/preprocessor_config.json"))
+        self._label("Picture", media)
+        self._pieces.append(self._tower.fit(frames, pixels))
+
+    def _show_video(self, frames: Tensor, media: Media) -> None:
+        pixels = VIDEO_PIXELS.overridden_by(self._model.find("processor/video_preprocessor_config.json"))
+        seen, depth = frames[:: FPS // SEEN_FPS], self._tower.depth
+        if len(seen) < depth:
+            raise InputError(
+                f"{media.path} gives {len(frames)} frames at {FPS} fps, and a reference video needs more than "
+                f"{(depth - 1) * FPS // SEEN_FPS}; use a longer video and clip, or give one frame as an image"
+            )
+        seen = self._tower.fit(seen, pixels)
+        self._label("Video", media)
+        for numbers in torch.arange(len(seen) + -len(seen) % depth).clamp(max=len(seen) - 1).split(depth):
+            middle = int(numbers[0] + numbers[-1]) / 2 / SEEN_FPS
+            self._pieces += [f"<{middle:.1f} seconds>", seen[numbers].contiguous()]
+
+    def _label(self, word: str, media: Media) -> None:
+        self._counts[word] += 1
+        tag = f"<{word} {self._counts[word]}>"
+        self.tags[tag] = str(media.path)
+        self._pieces.append(f"{tag}: ")
+
+    def _notice(self, item: Input, seconds: float) -> None:
+        media, (width, height) = item.media, self._canvas
+        if media.notice:
+            self.notices.append(media.notice)
+        if media.seconds and media.seconds > seconds + 0.25:
+            self.notices.append(f"only the first {seconds:.1f} s of the {media.seconds:.1f} in {media.path} are used")
+        if item.keyframe:
+            shapes = media.size[0] * height, media.size[1] * width
+            if max(shapes) > NOTICED_STRETCH * min(shapes):
+                fate = "stretched" if item is self._inputs.items[0] else "cropped"
+                self.notices.append(
+                    f"{media.path} is {media.size[0]}x{media.size[1]}, and is {fate} to {width}x{height}"
+                )
+
+    @cached_property
+    def _tower(self) -> VisionTower:
+        return VisionTower(*self._model.vision_tower)
+
+    @cached_property
+    def _video_encoder(self) -> VideoEncoder:
+        return VideoEncoder(*self._model.video_encoder)
+
+    @cached_property
+    def _audio_encoder(self) -> AudioEncoder:
+        return AudioEncoder(*self._model.audio_encoder)

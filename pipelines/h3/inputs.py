@@ -1,0 +1,116 @@
+"""A request's keyframes or references: which H3 takes, and the sizes that it takes them at."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...engine.errors import InputError
+from ...engine.files import user_path
+from ..defaults import Defaults
+from ..destination import PathLike
+from ..media.files import Media
+from ..media.footage import probe_footage, read_frames
+from ..media.images import probe_image, read_image
+from .config import FPS
+
+Size = tuple[int, int]
+MAX_REFERENCES = 12
+MAX_OF_A_KIND = {"image": 9, "video": 3, "audio": 3}
+MAX_REFERENCE_ASPECT, MAX_KEYFRAME_ASPECT = 4, 32
+LANCZOS = Image.Resampling.LANCZOS
+
+
+@dataclass(frozen=True)
+class Input:
+    media: Media
+    keyframe: Literal["first", "last"] | None = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    items: tuple[Input, ...] = ()  # in the order of the text and of the rows
+
+    @classmethod
+    def opened(cls, first: PathLike | None, last: PathLike | None, references: Sequence[PathLike]) -> "Inputs":
+        """From the files' headers."""
+        if references and (first is not None or last is not None):
+            raise InputError(
+                "--reference does not go with --first-frame or --last-frame, since H3 has a transformer for each; "
+                "give the frame as another --reference, or drop the references"
+            )
+        if len(references) > MAX_REFERENCES:
+            raise InputError(
+                f"H3 takes at most {MAX_REFERENCES} references, not {len(references)}; "
+                f"drop some, such as {os.fspath(references[-1])}"
+            )
+        items = [Input(_probe(path, "--reference")) for path in references]
+        _require_counts([item.media for item in items])
+        if first is not None:
+            items.append(Input(_probe(first, "--first-frame"), "first"))
+        if last is not None:
+            items.append(Input(_probe(last, "--last-frame"), "last"))
+        return cls(tuple(items))
+
+    def size(self, defaults: Defaults, step: int) -> Size | None:
+        """The canvas that the first keyframe asks for."""
+        return canvas_like(self.items[0].media.size, defaults, step) if self.items and self.items[0].keyframe else None
+
+    def frames(self, item: Input, canvas: Size, most: int, defaults: Defaults, step: int) -> Tensor:
+        """uint8 [F, H, W, 3]: the pixels that both the VAE and the text encoder are given."""
+        path, size = item.media.path, item.media.size
+        if item.media.kind == "video":
+            return read_frames(path, canvas_like(size, defaults, step), FPS, most)
+        image = read_image(path)
+        if not item.keyframe:
+            image = image.resize(_on_grid(size, defaults.reference_edge / min(size), step), LANCZOS)
+        elif item is self.items[0]:
+            image = image.resize(canvas, LANCZOS)
+        else:
+            scale = max(canvas[0] / size[0], canvas[1] / size[1])
+            width, height = (max(round(side * scale), least) for side, least in zip(size, canvas, strict=True))
+            left, top = (width - canvas[0]) // 2, (height - canvas[1]) // 2
+            image = image.resize((width, height), LANCZOS).crop((left, top, left + canvas[0], top + canvas[1]))
+        return torch.from_numpy(np.array(image))[None]
+
+
+def canvas_like(size: Size, defaults: Defaults, step: int) -> Size:
+    """That shape, with the short edge of the model's usual canvas, and no more than about its area."""
+    scale = min(min(defaults.size) / min(size), math.sqrt(math.prod(defaults.size) / math.prod(size)))
+    return _on_grid(size, scale, step)
+
+
+def _on_grid(size: Size, scale: float, step: int) -> Size:
+    width, height = (max(round(side * scale / step), 1) * step for side in size)
+    return width, height
+
+
+def _probe(given: PathLike, flag: str) -> Media:
+    path, keyframe = user_path(given), flag != "--reference"
+    if not path.is_file():
+        advice = "download it first" if "://" in os.fspath(given) else "check the path"
+        raise InputError(f"{flag} takes a local file, and there is none at {os.fspath(given)}; {advice}")
+    media = probe_image(path, still=keyframe) or probe_footage(path)
+    if keyframe and media.kind != "image":
+        raise InputError(f"{flag} takes an image, and {path} is {media.kind}; give it as a --reference")
+    most = MAX_KEYFRAME_ASPECT if keyframe else MAX_REFERENCE_ASPECT
+    if max(media.size) > most * min(media.size):
+        raise InputError(f"{path} is {media.size[0]}x{media.size[1]}, and {flag} takes 1:{most} to {most}:1; crop it")
+    return media
+
+
+def _require_counts(references: list[Media]) -> None:
+    counts: Counter[str] = Counter()
+    for media in references:
+        counts[media.kind] += 1
+        if counts[media.kind] > (most := MAX_OF_A_KIND[media.kind]):
+            raise InputError(f"H3 takes at most {most} {media.kind} references, and {media.path} is one more; drop it")
+    if counts.keys() == {"audio"}:
+        raise InputError(f"H3 cannot take the sound {references[0].path} alone; add an image or a video as --reference")

@@ -1,0 +1,27 @@
+"""What a media file is, from its contents and without decoding it, and the limits on it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ...engine.errors import InputError
+
+MAX_IMAGE_PIXELS = 250_000_000  # phones reach 200 million
+MAX_VIDEO_PIXELS = 8192 * 8192
+MAX_SECONDS = 3600
+MAX_SAMPLE_RATE = 768_000
+
+
+@dataclass(frozen=True)
+class Media:
+    path: Path
+    kind: Literal["image", "video", "audio"]
+    size: tuple[int, int] = (0, 0)  # width and height, as a viewer shows it
+    seconds: float | None = None  # if the file states them
+    has_sound: bool = False
+    notice: str | None = None
+
+
+def require_pixels(path: Path, size: tuple[int, int], most: int) -> None:
+    if size[0] * size[1] > most:
+        raise InputError(f"{path} is {size[0]}x{size[1]}, over the limit of {most:,} pixels; scale it down")

@@ -1,0 +1,144 @@
+"""Videos and sound, through PyAV. Only the part that is needed is decoded."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.reformatter import ColorTrc
+from PIL import Image
+from torch import Tensor
+
+from ...engine.errors import InputError, brief
+from .files import MAX_SAMPLE_RATE, MAX_SECONDS, MAX_VIDEO_PIXELS, Media, require_pixels
+from .images import over_white
+from .resample import resample
+
+# No playlist is among these, and with no protocol allowed FFmpeg can read nothing but the file that it is handed.
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,gif,apng,wav,w64,mp3,flac,aac,ac3,aiff,caf,amr"
+HEIF_BRANDS = (b"heic", b"heix", b"mif1", b"msf1", b"avif")  # FFmpeg would give one tile of such a photo
+
+
+def probe_footage(path: Path) -> Media:
+    with _opened(path) as container:
+        seconds = container.duration / av.time_base if container.duration else None
+        if seconds and seconds > MAX_SECONDS:
+            raise InputError(
+                f"{path} lasts {seconds:,.0f} s, over the limit of {MAX_SECONDS:,}; cut out the part that you need"
+            )
+        sounds, video = container.streams.audio, _video_stream(container)
+        if sounds and not 0 < sounds[0].sample_rate <= MAX_SAMPLE_RATE:
+            raise InputError(f"the sound of {path} is not at 1 to {MAX_SAMPLE_RATE:,} Hz; convert it to 48,000")
+        if video is None:
+            if not sounds:
+                raise ValueError("it holds neither picture nor sound")
+            return Media(path, "audio", seconds=seconds, has_sound=True)
+
+        require_pixels(path, (video.width, video.height), MAX_VIDEO_PIXELS)
+        first = next(container.decode(video), None)  # the rotation comes with the frames
+        if first is None:
+            raise ValueError("it holds no frames")
+        width, height = max(round(first.width * (video.sample_aspect_ratio or 1)), 1), first.height
+        size = (height, width) if _turns(first) % 2 else (width, height)
+        notice = None
+        if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
+            notice = f"{path} is HDR, and is read without tone mapping, so it looks pale; export it as SDR"
+        return Media(path, "video", size, seconds, bool(sounds), notice)
+
+
+def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tensor:
+    """uint8 [F, H, W, 3], upright. Frames are repeated or dropped by their own times, so their rate may vary."""
+    frames = np.empty((most, size[1], size[0], 3), np.uint8)
+    count = 0
+    with _opened(path) as container:
+        for frame, end in _timed_frames(container, fps):
+            if (stop := min(math.floor(end + 0.5), most)) > count:
+                alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+                pixels = np.rot90(frame.to_ndarray(format="rgba" if alpha else "rgb24"), _turns(frame))
+                frames[count:stop] = over_white(Image.fromarray(pixels)).resize(size, Image.Resampling.LANCZOS)
+                count = stop
+            if count == most:
+                break
+    return torch.from_numpy(frames[:count])
+
+
+def read_sound(path: Path, sample_rate: int, most_seconds: float) -> Tensor:
+    """fp32 [2, samples]. Mono goes to both sides, and more channels are mixed down."""
+    with _opened(path) as container:
+        stream = container.streams.audio[0]
+        rate, channels = stream.sample_rate, stream.channels
+        # FFmpeg knows where up to eight channels stand. More are averaged.
+        layout = "stereo" if 2 < channels <= 8 else None
+        converter, most = av.AudioResampler("flt", layout, rate), int(most_seconds * rate)
+        runs, count = [], 0
+        for frame in itertools.chain(container.decode(stream), [None]):
+            for run in converter.resample(frame):
+                samples = torch.from_numpy(run.to_ndarray()).view(run.samples, -1)
+                runs.append(samples.mean(1, keepdim=True) if channels > 8 else samples)
+                count += run.samples
+            if count >= most:
+                break
+        if not min(count, most):
+            raise ValueError("its sound is empty")
+        wave = torch.cat(runs)[:most].T.expand(2, -1)
+        if not wave.isfinite().all():
+            raise ValueError("some samples are not numbers")
+    if layout:
+        wave = wave / wave.abs().max().clamp(min=1)
+    return resample(wave, rate, sample_rate)
+
+
+def _timed_frames(container: InputContainer, fps: int) -> Iterator[tuple[av.VideoFrame, float]]:
+    """Each frame, and when it ends, counted in frames at `fps`."""
+    stream = _video_stream(container)
+    assert stream is not None
+    stream.thread_type = "AUTO"
+    rate, tick = float(stream.average_rate or stream.guessed_rate or fps), float(stream.time_base or 0)
+    origin = None
+    for number, (frame, following) in enumerate(
+        itertools.pairwise(itertools.chain(container.decode(stream), [None])), 1
+    ):
+        assert frame is not None
+        end = number / rate
+        if frame.pts is not None:
+            origin = frame.time if origin is None else origin
+            own_end = frame.time + (frame.duration * tick or 1 / rate)
+            end = (following.time if following and following.pts is not None else own_end) - origin
+        # Containers round their times, which must not move a frame of a steady video.
+        yield frame, number * (fps / rate) if abs(end - number / rate) < 0.002 else end * fps
+
+
+def _video_stream(container: InputContainer) -> av.VideoStream | None:
+    """A song's cover is not one."""
+    return next((x for x in container.streams.video if not x.disposition & Disposition.attached_pic), None)
+
+
+def _turns(frame: av.VideoFrame) -> int:
+    """Quarter turns, counterclockwise."""
+    return round(frame.rotation / 90)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[InputContainer]:
+    options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
+    try:
+        with path.open("rb") as file:
+            if file.peek()[8:12] in HEIF_BRANDS:
+                raise InputError(f"{path} is a HEIF photo, which h3gen cannot read; export it as JPEG or PNG")
+            with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+                if any(x.codec_context is None for x in (*container.streams.video[:1], *container.streams.audio[:1])):
+                    raise ValueError("its codec is unknown")
+                yield container
+    except InputError:
+        raise
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise InputError(
+            f"cannot read {path} as an image, a video or sound ({brief(error)}); "
+            "give a whole file in a usual format, such as JPEG, PNG, MP4 or WAV"
+        ) from error
