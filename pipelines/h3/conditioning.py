@@ -60,9 +60,19 @@ class Conditioning:
         """At most this many text rows come before the prompt's own."""
         return sum(len(x) if isinstance(x, str) else self._rows(x) for x in self._pieces)
 
+    def peak_bytes(self, prompt_rows: int, dtype: torch.dtype) -> int:
+        """About the most that `encode` holds on the device. The encoders take turns."""
+        peaks = [self._model.text_encoder.peak_bytes(self.vision_rows + prompt_rows, dtype)]
+        peaks += [self._tower.peak_bytes(self._rows(x), dtype) for x in self._pieces if not isinstance(x, str)]
+        for kind, x in self._given:
+            peaks.append((self._video_encoder if kind == GIVEN_VIDEO else self._audio_encoder).peak_bytes(x))
+        return max(peaks)
+
     def encode(self, prompt: str, where: torch.device, dtype: torch.dtype, run: Run) -> Prompt:
         model = self._model
-        read = [x if isinstance(x, str) else (x.shape, hashlib.sha256(x.numpy()).hexdigest()) for x in self._pieces]
+        read = [
+            x if isinstance(x, str) else (x.shape, hashlib.sha256(x.numpy().data).hexdigest()) for x in self._pieces
+        ]
         encoders = model.text_encoder.weights.identity, model.text_encoder.config, read and self._tower.identity
         key = read, prompt, model.tokenizer.identity, encoders, where.type, dtype
         states, pictured = cached_text(key, lambda: self._encode_text(prompt, where, dtype, run), run)

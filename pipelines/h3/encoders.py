@@ -10,6 +10,7 @@ from torch import Tensor
 from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
 from ...engine.numerics import require_finite
 from ...vae.config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED
+from ...vae.tiling import TILE_PIXELS
 
 PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SAMPLE_SEED = 42  # the same for every picture and request
@@ -32,7 +33,9 @@ class _Encoder:
     def __init__(self, config: dict[str, Any], weights: Checkpoint) -> None:
         self._config, self._weights = config, weights
         self._template = _empty(self._class, config)
-        require_shapes(weights, _encoder_shapes(self._template), f"{self._role} with its encoder", others_allowed=True)
+        shapes = _encoder_shapes(self._template)
+        require_shapes(weights, shapes, f"{self._role} with its encoder", others_allowed=True)
+        self._parameters = sum(map(math.prod, shapes.values()))
 
     def _loaded(self, where: torch.device, **changes: Any) -> Any:
         model = _empty(self._class, self._config | changes)
@@ -56,6 +59,12 @@ class VideoEncoder(_Encoder):
         if frames <= BLOCK_FRAMES:
             return min(frames, BLOCK_LATENTS - DROPPED)
         return max((frames - 5) // BLOCK_FRAMES, 1) * BLOCK_LATENTS + BLOCK_LATENTS - DROPPED
+
+    def peak_bytes(self, frames: Tensor) -> int:
+        """The weights, a few copies of one block's pixels, and several of one tile's first features."""
+        count, height, width, _ = frames.shape
+        tile = min(height, TILE_PIXELS) * min(width, TILE_PIXELS) * self._template.config.block_out_channels[0]
+        return 4 * (self._parameters + (BLOCK_FRAMES if count > 1 else 1) * (6 * height * width + 7 * tile))
 
     @torch.no_grad()
     def __call__(self, videos: list[Tensor], where: torch.device) -> list[Tensor]:
@@ -89,6 +98,10 @@ class AudioEncoder(_Encoder):
 
     def latents(self, samples: int) -> int:
         return math.ceil(samples / self._template.hop_length)
+
+    def peak_bytes(self, sound: Tensor) -> int:
+        """The weights twice, for their norm, and several copies of the first features."""
+        return 4 * (2 * self._parameters + 6 * sound.numel() * self._template.config.encoder_dim)
 
     @torch.no_grad()
     def __call__(self, sounds: list[Tensor], where: torch.device) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Prompt to text states: Qwen3-VL's language layers, called from transformers with one layer in memory at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from .vision import Sight
 
 CONDITION_LAYER = 50  # H3 reads the states after this many layers, before any final norm
 EMBEDDING = "embed_tokens.weight"
+DECODING_BYTES = 10  # for each value of a quantised weight, while it is read
 RUN_ROWS = 4096  # references bring tens of thousands of rows, whose temporaries would fill a small card
 
 
@@ -55,6 +57,19 @@ class TextEncoder:
         require_shapes(weights, text_shapes(config, prefix), "H3's Qwen3-VL text encoder", others_allowed=True)
         return cls(config, weights, prefix)
 
+    def peak_bytes(self, rows: int, dtype: torch.dtype) -> int:
+        """On the device: the embedding table, or one layer as it is read or as it runs."""
+        sizes = {key: math.prod(shape) for key, shape in text_shapes(self.config).items()}
+        layer = [size for key, size in sizes.items() if key.startswith("layers.0.")]
+        reading = DECODING_BYTES if self.weights.encodings else 2
+        table = 0 if EMBEDDING in self.weights.encodings else 2 * sizes[EMBEDDING]
+        stream, queries = self.config["hidden_size"], self.config["num_attention_heads"] * self.config["head_dim"]
+        running = max(4.5 * rows * queries, rows * stream + 3 * min(rows, RUN_ROWS) * self.config["intermediate_size"])
+        held = (sum(layer) + 3 * rows * stream) * dtype.itemsize
+        return max(
+            table + rows * stream * dtype.itemsize, held + max(max(layer) * reading, int(running * dtype.itemsize))
+        )
+
     @torch.no_grad()
     def __call__(
         self, tokens: Sequence[int | Sight], where: torch.device, dtype: torch.dtype, progress: Progress
@@ -83,7 +98,9 @@ class TextEncoder:
 
         positions, seen = (x.to(where) for x in _places(tokens))
         embedded = torch.empty(len(seen), self.config["hidden_size"], dtype=dtype, device=where)
-        embedded[~seen] = self.weights.read(self.prefix + EMBEDDING, where)[ids].to(dtype)
+        # Decoding a quantised table would take more than a small card has.
+        table_at = torch.device("cpu") if EMBEDDING in self.weights.encodings else where
+        embedded[~seen] = self.weights.read(self.prefix + EMBEDDING, table_at)[ids].to(where, dtype)
         pictures = {}
         if sights := [token.features for token in tokens if isinstance(token, Sight)]:
             first, *added = torch.cat(sights, 1)

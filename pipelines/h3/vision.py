@@ -48,13 +48,20 @@ class VisionTower:
     """Checked from its headers when it is made. Its weights are on the device only during a call."""
 
     def __init__(self, config: dict[str, Any], weights: Checkpoint) -> None:
-        require_shapes(weights, vision_shapes(config), "H3's text encoder with its vision tower", others_allowed=True)
+        shapes = vision_shapes(config)
+        require_shapes(weights, shapes, "H3's text encoder with its vision tower", others_allowed=True)
+        self._parameters = sum(map(math.prod, shapes.values()))
         self._config, self._weights = config, weights
         self.identity = weights.identity, config
         full = _empty_model(config).config
-        self._patch, self._merge = full.patch_size, full.spatial_merge_size
+        self._patch, self._merge, self._width = full.patch_size, full.spatial_merge_size, full.hidden_size
         self.depth: int = full.temporal_patch_size  # frames a token
         self.side: int = self._patch * self._merge  # pixels a token, each way
+
+    def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        """The weights, and for each patch its pixels and a block's temporaries, which rope takes to fp32."""
+        patch = 4 * (3 * self.depth * self._patch**2 + 7 * self._width) + 9 * self._width * dtype.itemsize
+        return self._parameters * dtype.itemsize + tokens * self._merge**2 * patch
 
     def fit(self, frames: Tensor, pixels: PixelRange) -> Tensor:
         """uint8 [F, H, W, 3], resized as Qwen3-VL's processors do it."""

@@ -2,16 +2,20 @@
 
 import itertools
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 import torch
 from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
 from av.video.reformatter import ColorTrc
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -45,7 +49,8 @@ def probe_footage(path: Path) -> Media:
         if first is None:
             raise ValueError("it holds no frames")
         width, height = max(round(first.width * (video.sample_aspect_ratio or 1)), 1), first.height
-        size = (height, width) if _turns(first) % 2 else (width, height)
+        a, b, *_ = _display_matrix(first)
+        size = (height, width) if abs(b) > abs(a) else (width, height)
         notice = None
         if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
             notice = f"{path} is HDR, and is read without tone mapping, so it looks pale; export it as SDR"
@@ -59,9 +64,8 @@ def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tenso
     with _opened(path) as container:
         for frame, end in _timed_frames(container, fps):
             if (stop := min(math.floor(end + 0.5), most)) > count:
-                alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-                pixels = np.rot90(frame.to_ndarray(format="rgba" if alpha else "rgb24"), _turns(frame))
-                frames[count:stop] = over_white(Image.fromarray(pixels)).resize(size, Image.Resampling.LANCZOS)
+                image = over_white(Image.fromarray(_upright(frame))).resize(size, Image.Resampling.LANCZOS)
+                frames[count:stop] = np.asarray(image)
                 count = stop
             if count == most:
                 break
@@ -119,9 +123,20 @@ def _video_stream(container: InputContainer) -> av.VideoStream | None:
     return next((x for x in container.streams.video if not x.disposition & Disposition.attached_pic), None)
 
 
-def _turns(frame: av.VideoFrame) -> int:
-    """Quarter turns, counterclockwise."""
-    return round(frame.rotation / 90)
+def _upright(frame: av.VideoFrame) -> NDArray[Any]:
+    """Its pixels, turned and mirrored as its display matrix says: (x, y) goes to (ax + cy, bx + dy)."""
+    alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    pixels = frame.to_ndarray(format="rgba" if alpha else "rgb24")
+    a, b, _, c, d = _display_matrix(frame)
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def _display_matrix(frame: av.VideoFrame) -> tuple[int, ...]:
+    # `frame.side_data` would tie each frame into a cycle, and keep it in memory until the next collection.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+    return (1, 0, 0, 0, 1) if matrix is None else struct.unpack_from("5i", bytes(matrix))
 
 
 @contextmanager
