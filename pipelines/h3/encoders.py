@@ -64,7 +64,7 @@ class VideoEncoder(_Encoder):
         """The weights, a few copies of one block's pixels, and several of one tile's first features."""
         count, height, width, _ = frames.shape
         tile = min(height, TILE_PIXELS) * min(width, TILE_PIXELS) * self._template.config.block_out_channels[0]
-        return 4 * (self._parameters + (BLOCK_FRAMES if count > 1 else 1) * (6 * height * width + 7 * tile))
+        return 4 * (self._parameters + (BLOCK_FRAMES if count > 1 else 1) * (6 * height * width + 6 * tile))
 
     @torch.no_grad()
     def __call__(self, videos: list[Tensor], where: torch.device) -> list[Tensor]:
@@ -101,7 +101,7 @@ class AudioEncoder(_Encoder):
 
     def peak_bytes(self, sound: Tensor) -> int:
         """The weights twice, for their norm, and several copies of the first features."""
-        return 4 * (2 * self._parameters + 6 * sound.numel() * self._template.config.encoder_dim)
+        return 4 * (2 * self._parameters + 4 * sound.numel() * self._template.config.encoder_dim)
 
     @torch.no_grad()
     def __call__(self, sounds: list[Tensor], where: torch.device) -> list[Tensor]:
