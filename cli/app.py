@@ -11,6 +11,7 @@ from ..engine.errors import InputError, RunError, brief
 from .console import say, showing_warnings
 from .decode import decode
 from .doctor import doctor
+from .download import download
 from .generate import generate
 from .validate_vae import validate_vae
 
@@ -24,6 +25,7 @@ app.command()(generate)
 app.command()(decode)
 app.command()(validate_vae)
 app.command()(doctor)
+app.command()(download)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -46,11 +48,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as error:
         return _fail(130, "interrupted", error)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not any(
-            s in str(error) for s in ("out of memory", "allocate memory")
-        ):
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            advice = (
+                "free host memory, use an 8-bit --precision or a quantised --transformer, or lower --size or --frames"
+            )
+        elif "out of memory" in str(error):
+            advice = "pass a lower --max-vram, so that more streams from host memory, or lower --size or --frames"
+        else:
             raise
-        advice = "lower --size or --frames, or use an 8-bit --precision"
         return _fail(1, f"error: out of memory ({brief(error).partition('. GPU')[0]}); {advice}", error)
     return 0
 

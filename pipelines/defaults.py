@@ -15,6 +15,7 @@ class Defaults:
     steps: int
     trained_frames: tuple[int, int]  # least and most
     trained_pixels: tuple[int, int]  # of one frame
+    reference_edge: int = 2048  # the short side that a reference image is scaled to
     notice: str = ""  # shown on every run
 
     def overridden_by(self, path: Path) -> "Defaults":
@@ -27,6 +28,8 @@ class Defaults:
             usual = Request(prompt="any", size=merged.size, frames=int(merged.frames), steps=int(merged.steps))
             width, height = usual.width_and_height or self.size
             frames, pixels = ((int(low), int(high)) for low, high in (merged.trained_frames, merged.trained_pixels))
+            if not 32 <= int(merged.reference_edge) <= 8192:
+                raise ValueError("reference_edge must be from 32 to 8192")
         except (TypeError, ValueError) as error:
             raise InputError(f"correct {path}: {error}") from error
         return Defaults(
@@ -35,5 +38,6 @@ class Defaults:
             steps=int(merged.steps),
             trained_frames=frames,
             trained_pixels=pixels,
+            reference_edge=int(merged.reference_edge),
             notice=str(merged.notice or ""),
         )

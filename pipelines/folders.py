@@ -1,59 +1,194 @@
-"""Where a model's components are: in a folder, on the hub, or named one by one."""
+"""A model's files by name, in a folder or on the hub. The hub's are fetched only when asked for."""
 
+import hashlib
+import os
 import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
-from ..engine.errors import InputError, brief
-from ..engine.files import user_path
-from ..engine.record import log
+from ..engine.errors import InputError, RunError, brief
+from ..engine.files import read_json, user_path
 
-_LICENCE = (
-    "downloading from {0}: read https://huggingface.co/{0}/blob/main/LICENSE first. "
-    "MiniMax H3's licence is reported to grant no rights in the EU, the UK, South Korea or the USA"
-)
+Needed = Callable[[str], bool]  # of a tensor's name
+
+QKV_LAYOUTS = ("auto", "stacked", "interleaved")
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
+_SMALL_SUFFIXES = (".json", ".txt", ".model")
+_DEPTH = 4  # of folders, which also ends a loop of links
 
 
-class ModelFolder:
-    """A diffusers folder, or a hub repository of one. Components are fetched only when asked for."""
+class Folder:
+    """A folder on this machine."""
 
-    def __init__(self, model: str) -> None:
-        self.name = model
-        self._root: Path | None = user_path(model)
-        self._announced = False
-        self._snapshots: dict[str, Path] = {}
-        if model and self._root.is_dir():
-            return
-        if self._root.is_file():
-            raise InputError(f"--model {model} is a file; give the model's folder, or pass the file as --transformer")
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or self._root.parent.is_dir():
-            raise InputError(f"there is no model folder {model!r}; give a folder, a hub id, demo or synthetic")
-        self._root = None
+    def __init__(self, root: Path) -> None:
+        self.root = root
 
-    def find(self, name: str) -> Path | None:
-        """A sub-folder or file of the model, if it has one."""
-        part = name.partition("/")[0]
-        if not self._root and part not in self._snapshots:
-            self._snapshots[part] = self._download(part)
-        path = (self._root or self._snapshots[part]) / name
-        return path if path.exists() else None
+    def has(self, name: str) -> bool:
+        return (self.root / name).exists()
 
-    def _download(self, name: str) -> Path:
-        from huggingface_hub import snapshot_download
+    def files_in(self, folder: str) -> list[str]:
+        """At any depth, and through links, which is how people share large files between programs."""
+        names = []
+        for parent, folders, files in os.walk(self.root / folder, followlinks=True):
+            place = Path(parent).relative_to(self.root)
+            folders[:] = [name for name in folders if not name.startswith(".") and len(place.parts) < _DEPTH]
+            names += [(place / name).as_posix() for name in files if not name.startswith(".")]
+        return sorted(names)
 
-        # H3's repository holds every layout, half a terabyte in all.
-        wanted = [name, *(f"{name}/*.{kind}" for kind in ("json", "txt", "model", "safetensors"))]
-        revision = next((folder.name for folder in self._snapshots.values()), None)  # every part from one commit
+    def file(self, name: str) -> Path:
+        return self.root / name
+
+    def component(self, name: str, needed: Needed) -> Path:
+        """A weight file or a component's folder, ready to open."""
+        return self.root / name
+
+
+class Hub(Folder):
+    """One commit of a repository. Files go to the hub's cache, or to the folder `to`."""
+
+    def __init__(self, repository: str, announce: Callable[[str], None], to: Path | None = None) -> None:
+        from huggingface_hub import HfApi, RepoFile
+
+        self._repository, self._announce, self._to = repository, announce, to
+        api = HfApi()
+        self._revision = api.resolve_revision(repository)
+        tree = api.list_repo_tree(repository, recursive=True, revision=self._revision.resolved)
+        self._files: dict[str, Any] = {file.path: file for file in tree if isinstance(file, RepoFile)}
+        self._warned = False
+        super().__init__(to or _snapshot(repository, self._revision.resolved))
+
+    def has(self, name: str) -> bool:
+        return name in self._files or bool(self.files_in(name))
+
+    def files_in(self, folder: str) -> list[str]:
+        return sorted(name for name in self._files if name.startswith(f"{folder}/"))
+
+    def file(self, name: str) -> Path:
+        self.fetch([name])
+        return self.root / name
+
+    def component(self, name: str, needed: Needed) -> Path:
+        names = self.select(name, needed)
+        if missing := self.missing(names):
+            self.warn()
+            self._announce(f"downloading {self.gigabytes(missing)} of {self._repository} for {name}")
+        self.fetch(names)
+        return self.root / name
+
+    def select(self, name: str, needed: Needed) -> list[str]:
+        """The files of a component: configs and vocabularies, and of its shards those that hold a needed tensor."""
+        if name in self._files:
+            return [name]
+        names = sorted(self.files_in(name), key=lambda file: (file.count("."), file))  # variants have longer names
+        small = [file for file in names if file.endswith(_SMALL_SUFFIXES)]
+        index = next((file for file in names if fnmatch(file, "*.safetensors.index*.json")), None)
+        if index is None:
+            return small + [file for file in names if file.endswith(WEIGHT_SUFFIXES)][:1]
+        where = read_json(self._download(index, None)).get("weight_map", {})
+        shards = sorted({f"{index.rpartition('/')[0]}/{shard}" for key, shard in where.items() if needed(key)})
+        if absent := [shard for shard in shards if shard not in self._files]:
+            raise InputError(f"{self._repository} lacks {absent[0]}, which its index names; use another repository")
+        return small + shards
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        def is_here(path: Path, size: int) -> bool:
+            return path.is_file() and path.stat().st_size == size
+
+        return [name for name in names if not is_here(self.root / name, self._files[name].size)]
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self._files[name].size for name in names)
+
+    def gigabytes(self, names: Iterable[str]) -> str:
+        size = self.size(names)
+        return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+    def warn(self) -> None:
+        """Once, and before the first file."""
+        if not self._warned:
+            self._warned = True
+            self._announce(
+                "MiniMax H3's licence is reported to grant no rights in the EU, the UK, South Korea or the USA, "
+                "to its outputs too: read https://huggingface.co/MiniMaxAI/MiniMax-H3/blob/main/LICENSE first"
+            )
+
+    def fetch(self, names: list[str], *, recheck: bool = False) -> None:
+        """Large files are checked against the hub's hashes as they arrive, and with `recheck` if they were here."""
+        missing = self.missing(names)
+        for name in names if recheck else missing:
+            path, large = self.root / name, self._files[name].lfs
+            if name in missing:
+                _remove(path)  # or the hub's client would trust a file that has since been cut off
+            self._download(name, self._to)
+            if large:
+                with path.open("rb") as file:
+                    digest = hashlib.file_digest(file, "sha256").hexdigest()
+                if digest != large.sha256:
+                    _remove(path)
+                    raise RunError(f"{name} did not match the hub's checksum, and was removed; run the command again")
+
+    def _download(self, name: str, to: Path | None) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        if to or self.missing([name]):
+            self.warn()
         try:
-            # A dry run asks first, so that a mistyped id gets its error and no licence notice.
-            pending = snapshot_download(self.name, dry_run=True, revision=revision, allow_patterns=wanted)
+            return Path(hf_hub_download(self._repository, name, revision=self._revision, local_dir=to))
+        except Exception as error:  # its HTTP and Xet clients share no base class
+            raise RunError(f"downloading {name} failed ({brief(error)}); run the command again to go on") from error
+
+
+def check_model(model: str) -> bool:
+    """True of a folder, and false of what may be a hub id."""
+    root = user_path(model)
+    if model and root.is_dir():
+        return True
+    if root.is_file():
+        raise InputError(f"--model {model} is a file; give the model's folder, or pass the file as --transformer")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or root.parent.is_dir():
+        raise InputError(f"there is no model folder {model!r}; give a folder, a hub id, demo or synthetic")
+    return False
+
+
+def open_folder(model: str, announce: Callable[[str], None]) -> Folder:
+    """A folder, ComfyUI's own included, or a repository. Out of the hub's reach, that is what the cache holds of it."""
+    if check_model(model):
+        root = user_path(model)
+        return Folder(root / "models" if (root / "models/diffusion_models").is_dir() else root)
+    from huggingface_hub import resolve_revision
+
+    try:
+        with reaching(model):
+            return Hub(model, announce)
+    except InputError as error:
+        try:
+            commit = resolve_revision(model, local_files_only=True).resolved
         except Exception:
-            pending = []  # offline: the cache may still have it, and the call below names the cause if not
-        if not self._announced and any(file.will_download for file in pending):
-            self._announced = True
-            log.warning(_LICENCE.format(self.name))
-        try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=wanted))
-        except Exception as error:
-            raise InputError(
-                f"{self.name} is no folder here, and the hub did not give it ({brief(error)}); check --model"
-            ) from error
+            raise error from error.__cause__
+        announce(f"the hub is out of reach, so {model} is what was downloaded before")
+        return Folder(_snapshot(model, commit))
+
+
+@contextmanager
+def reaching(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"the hub did not give {repository} ({brief(error)}); check --model, the network and `hf auth login`"
+        ) from error
+
+
+def _snapshot(repository: str, commit: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots", commit)
+
+
+def _remove(path: Path) -> None:
+    """In the hub's cache a file is a link to its content."""
+    path.resolve().unlink(missing_ok=True)
+    path.unlink(missing_ok=True)

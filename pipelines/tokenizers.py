@@ -1,7 +1,9 @@
 """Prompt to token ids, with nothing added: no chat template, no markers at the ends, no padding."""
 
+import zlib
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..engine.errors import InputError, brief
 from ..engine.files import fingerprint
@@ -11,6 +13,9 @@ class Tokenizer(Protocol):
     identity: str
 
     def __call__(self, prompt: str) -> list[int]: ...
+
+    def token(self, name: str) -> int:
+        """The id of one special token."""
 
 
 class FolderTokenizer:
@@ -24,13 +29,21 @@ class FolderTokenizer:
         self.identity = fingerprint(sorted(file for file in self._folder.iterdir() if file.is_file()))
 
     def __call__(self, prompt: str) -> list[int]:
-        from transformers import AutoTokenizer
-
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self._folder, local_files_only=True, trust_remote_code=False)
-            return tokenizer(prompt, add_special_tokens=False)["input_ids"]
+            return self._loaded(prompt, add_special_tokens=False)["input_ids"]
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise InputError(f"the tokenizer in {self._folder} failed ({brief(error)}); download it again") from error
+
+    def token(self, name: str) -> int:
+        if len(ids := self(name)) != 1:
+            raise InputError(f"the tokenizer in {self._folder} has no token {name}; give H3's own with --tokenizer")
+        return ids[0]
+
+    @cached_property
+    def _loaded(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._folder, local_files_only=True, trust_remote_code=False)
 
 
 class ByteTokenizer:
@@ -40,3 +53,6 @@ class ByteTokenizer:
 
     def __call__(self, prompt: str) -> list[int]:
         return list(prompt.encode())
+
+    def token(self, name: str) -> int:
+        return zlib.crc32(name.encode()) % 256

@@ -10,13 +10,14 @@ import torch
 from ..engine.device import Device, find_device
 from ..engine.errors import choice
 from ..engine.files import user_path
+from ..engine.headers import ConfigFinder
 from .decoder import Decoder
 from .fast import FastDecoder
 from .fast_ref import ReferenceDecoder
 from .full import FullDecoder
 from .names import DECODER_PRECISIONS
 from .preview import PreviewDecoder
-from .sources import ConfigFinder, Source, open_fast, open_full, open_preview
+from .sources import Source, open_fast, open_full, open_preview
 
 
 class Kind(NamedTuple):

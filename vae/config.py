@@ -12,6 +12,17 @@ FRAMES_A_LATENT = 4
 DROPPED = 3
 BLOCK_FRAMES = BLOCK_LATENTS * FRAMES_A_LATENT - DROPPED
 
+_DIFFUSERS_FIELDS = {
+    "layers": "decoder_num_layers",
+    "heads": "decoder_num_attention_heads",
+    "head_size": "decoder_attention_head_dim",
+    "registers": "decoder_num_register_tokens",
+    "expansion": "decoder_ffn_mult",
+    "rope_theta": "decoder_rope_theta",
+    "rope_share": "decoder_rope_dim_ratio",
+    "eps": "decoder_norm_eps",
+}
+
 
 def frame_count(latent_frames: int) -> int:
     return FRAMES_A_LATENT * latent_frames - DROPPED * math.ceil(latent_frames / BLOCK_LATENTS)
@@ -41,15 +52,8 @@ class VideoConfig:
         return cls(
             mean=tuple(config["latents_mean"]),
             std=tuple(config["latents_std"]),
-            layers=config["decoder_num_layers"],
-            heads=config["decoder_num_attention_heads"],
-            head_size=config["decoder_attention_head_dim"],
-            registers=config["decoder_num_register_tokens"],
-            expansion=config["decoder_ffn_mult"],
-            rope_theta=config["decoder_rope_theta"],
-            rope_share=config["decoder_rope_dim_ratio"],
-            eps=config["decoder_norm_eps"],
             patch=math.prod(config["spatial_downsample_factors"]),
+            **{ours: config[theirs] for ours, theirs in _DIFFUSERS_FIELDS.items() if theirs in config},
         )
 
     @property
@@ -65,7 +69,7 @@ class VideoConfig:
         return self.registers + 1  # and one of zeros
 
 
-# A bare Fast VAE file states none of this.
+# A bare file states none of this.
 RELEASED = VideoConfig(
     mean=(
         0.85809034, -0.96065915, 1.066164, -0.50903255, -0.2727582, -1.3675414, -0.2553255, -0.26907554,
@@ -78,3 +82,13 @@ RELEASED = VideoConfig(
         2.961095, 2.76942, 3.0496185, 2.1088054, 3.2762263, 3.1627357, 2.2816813, 2.6127844,
     ),
 )  # fmt: skip
+RELEASED_CONFIG: dict[str, Any] = {
+    "latents_mean": RELEASED.mean,
+    "latents_std": RELEASED.std,
+    "decoder_attention_head_dim": RELEASED.head_size,
+    "spatial_downsample_factors": (2, 2, 2, 2, 1, 1),
+    "temporal_downsample_factors": (1, 2, 2, 1, 1, 1),
+    "clip_length": BLOCK_FRAMES,
+    "token_drop": DROPPED,
+    "norm_num_groups": 32,
+}

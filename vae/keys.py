@@ -1,17 +1,25 @@
 """The video decoders' tensors. Canonical names are the Fast VAE's, with q, k, v stacked and SwiGLU's gate first."""
 
+from functools import partial
+
 from torch import Tensor
 
 from ..engine.checkpoint import Shapes
+from ..engine.headers import renamed
 from ..engine.keymap import KeyMap, Stored, swap_halves
 from .config import FRAMES_A_LATENT, VideoConfig
 
 _TO_DIFFUSERS = {
     "x_embedder": "proj_in",
-    "blocks.": "transformer_blocks.",
     "to_out": "to_out.0",
-    "ff.w1": "ff.net.0.proj",
-    "ff.w2": "ff.net.2",
+    r"ff\.w1": "ff.net.0.proj",
+    r"ff\.w2": "ff.net.2",
+}
+ENCODER_TO_DIFFUSERS = {
+    r"\.down\.": ".down_blocks.",
+    r"\.block\.": ".resnets.",
+    r"\.downsample\.": ".downsamplers.0.",
+    "nin_shortcut": "conv_shortcut",
 }
 
 
@@ -37,24 +45,23 @@ def decoder_shapes(config: VideoConfig) -> Shapes:
     return shapes
 
 
+def stack_heads(x: Tensor, heads: int) -> Tensor:
+    """Rows that hold q, k and v head by head, as all of q, then k, then v."""
+    return x.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+
+
 def in_diffusers(name: str) -> Stored:
-    key = name if name.startswith("post_quant_conv") else f"decoder.{name}"
-    for ours, theirs in _TO_DIFFUSERS.items():
-        key = key.replace(ours, theirs)
+    key = renamed(_placed(name, "decoder.", "transformer_blocks."), _TO_DIFFUSERS)
     if "to_qkv" in key:
         return Stored(tuple(key.replace("to_qkv", part) for part in ("to_q", "to_k", "to_v")))
     return Stored((key,), swap_halves if "ff.w1" in name else None)
 
 
-def in_fast_file(config: VideoConfig, prefix: str) -> KeyMap:
-    """These files interleave q, k and v head by head. ComfyUI's put a prefix on all but the first convolution."""
+def in_fused_file(heads: int, prefix: str, blocks: str) -> KeyMap:
+    """The original files and ComfyUI's, which all interleave q, k and v."""
+    stack = partial(stack_heads, heads=heads)
+    return lambda name: Stored((_placed(name, prefix, blocks),), stack if "to_qkv" in name else None)
 
-    def stack(x: Tensor) -> Tensor:
-        return x.unflatten(0, (config.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
-    def stored(name: str) -> Stored:
-        return Stored(
-            (name if name.startswith("post_quant_conv") else prefix + name,), stack if "to_qkv" in name else None
-        )
-
-    return stored
+def _placed(name: str, prefix: str, blocks: str) -> str:
+    return name if name.startswith("post_quant_conv") else prefix + name.replace("blocks.", blocks)

@@ -1,22 +1,33 @@
-"""Each decoder's weights, opened and checked from their headers."""
+"""The video VAEs' weights from any layout, opened and checked from their headers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..engine.checkpoint import Checkpoint, Safetensors, open_component, understood
-from ..engine.comfy_int8 import Int8Expanded
+from ..engine.checkpoint import Checkpoint, understood
 from ..engine.errors import InputError
 from ..engine.files import read_json
-from ..engine.keymap import Remapped, Stored
+from ..engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
+from ..engine.keymap import KeyMap
+from ..engine.weights import open_weights
 from . import keys
-from .config import RELEASED, VideoConfig
+from .config import RELEASED_CONFIG, VideoConfig
 from .preview import STAGES, preview_shapes
 
-ConfigFinder = Callable[[], Path | None]  # the model's own VAE config, looked for only if it is needed
+ROLE = "H3's video VAE"
+ANCHOR = "post_quant_conv.weight"
+
+_ORIGINAL_FIELDS = {
+    "space_down": "spatial_downsample_factors",
+    "time_down": "temporal_downsample_factors",
+    "vae_clip_length": "clip_length",
+    "vae_token_drop": "token_drop",
+    "dim_head": "decoder_attention_head_dim",
+    "rope_dim_ratio": "decoder_rope_dim_ratio",
+    "rope_theta": "decoder_rope_theta",
+}
 
 
 @dataclass(frozen=True)
@@ -27,63 +38,96 @@ class Source:
 
 
 def open_full(path: Path, model_config: ConfigFinder) -> Source:
-    """A diffusers VAE, whose files hold the encoder too."""
-    stated, weights = open_component(path, model_config)
-    with understood(path, "H3's video VAE"):
+    header, stated, own = _open_vae(path, model_config)
+    with understood(path, ROLE):
         config = VideoConfig.from_diffusers(stated)
-        role = "H3's full video VAE in the diffusers layout"
-        return Source(
-            config, Remapped(weights, keys.decoder_shapes(config), keys.in_diffusers, role, others_allowed=True)
-        )
+        if "decoder_num_layers" not in own:
+            config = _measured(config, header, "decoder.", "transformer_blocks")
+        fused = keys.in_fused_file(config.heads, "decoder.", "transformer_blocks.")
+        return _decoder(config, header, fused if "decoder.x_embedder.weight" in header.shapes else keys.in_diffusers)
+
+
+def open_encoder(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], Checkpoint]:
+    """The full VAE's encoder, with a config and names that are diffusers'."""
+    header, stated, _ = _open_vae(path, model_config)
+    stored = {renamed(key, keys.ENCODER_TO_DIFFUSERS): key for key in header.shapes if key.startswith(("enc", "quant"))}
+    shapes = {name: header.shapes[key] for name, key in stored.items()}
+    header.sizes("encoder.conv_in.weight", 5)
+    with understood(path, ROLE):
+        levels = [f"encoder.down_blocks.{n}.resnets" for n in range(count(shapes, "encoder.down_blocks"))]
+        config: dict[str, Any] = stated | {
+            "block_out_channels": [shapes[f"{level}.0.conv1.weight"][0] for level in levels],
+            "layers_per_block": count(shapes, levels[0]),
+            "latent_channels": len(stated["latents_mean"]),
+        }
+        if any(width % config["norm_num_groups"] for width in config["block_out_channels"]):
+            raise InputError(f"the encoder in {path} is not the released one; put its config.json beside it")
+    return config, header.present(shapes, lambda name: as_named(stored[name]))
 
 
 def open_fast(path: Path, model_config: ConfigFinder) -> Source:
     """The released folder or its weight file, or ComfyUI's repack of that file."""
     inner = path / "vae_fast" if (path / "vae_fast").is_dir() else path
-    file = Safetensors(inner, quantised_allowed=True)
-    prefix = "decoder." if "decoder.blocks.0.scale1" in file.shapes else ""
-    if f"{prefix}blocks.0.scale1" not in file.shapes:
-        if "decoder.transformer_blocks.0.scale1" in file.shapes:
-            raise InputError(f"{path} is the full VAE; pass it as --vae, and the 24-layer one as --fast-vae")
-        raise InputError(f"{path} is not the Fast H3 VAE; give --fast-vae its weight file or its released folder")
-
+    header = Header(open_weights(inner), "the Fast H3 VAE", ANCHOR)
+    prefix = "decoder." if "decoder.blocks.0.scale1" in header.shapes else ""
     folder = inner if inner.is_dir() else inner.parent
     beside = [root / "base_model/vae/config.json" for root in (folder, folder.resolve().parent)]
-    own_config = next((config for config in beside if config.is_file()), None)
-    statistics = _statistics(file) if own_config is None else {}
-    stated = own_config or (None if statistics else model_config())
-    with understood(stated or path, "H3's video VAE"):
-        config = VideoConfig.from_diffusers(read_json(stated)) if stated else replace(RELEASED, **statistics)
-        layers = sum(key.endswith(".scale1") for key in file.shapes)  # a config's count is the full decoder's
-        config = replace(config, layers=layers, heads=file.shapes[f"{prefix}blocks.0.scale1"][0] // config.head_size)
-
-    weights = Int8Expanded(file)
-    notice = None
-    if "I8" in file.dtypes.values():
-        notice = f"{path} holds INT8 weights, which are expanded and then run as --decoder-precision says"
-    key_map = keys.in_fast_file(config, prefix)
-    role = "the Fast H3 VAE"
-    return Source(
-        config, Remapped(weights, keys.decoder_shapes(config), key_map, role, others_allowed=bool(prefix)), notice
-    )
+    own = next((read_json(config) for config in beside if config.is_file()), {})
+    with understood(path, ROLE):
+        config = VideoConfig.from_diffusers(RELEASED_CONFIG | (own or latent_statistics(header, model_config)))
+        config = _measured(config, header, prefix, "blocks")  # a config's sizes are the full decoder's
+        return _decoder(config, header, keys.in_fused_file(config.heads, prefix, "blocks."))
 
 
 def open_preview(path: Path, model_config: ConfigFinder) -> Source:
-    file = Safetensors(path)
-    try:
-        width, channels, _, _ = file.shapes["decoder.1.weight"]
-        widths = width, *(file.shapes[f"decoder.{first + 5}.weight"][0] for first, _ in STAGES)
-    except (KeyError, ValueError, IndexError) as error:
-        raise InputError(f"{path} is not a tiny preview decoder; give --preview-vae taeh3.safetensors") from error
-    shapes = preview_shapes(channels, widths)
-    weights = Remapped(file, shapes, lambda name: Stored((name,)), "taeh3", others_allowed=True)
+    header = Header(open_weights(path), "the tiny preview decoder, taeh3", "decoder.1.weight")
+    width, channels, _, _ = header.sizes("decoder.1.weight", 4)
+    widths = width, *(header.sizes(f"decoder.{first + 5}.weight", 4)[0] for first, _ in STAGES)
+    weights = header.present(preview_shapes(channels, widths))
     return Source(VideoConfig(mean=(0.0,) * channels, std=(1.0,) * channels), weights)  # it takes latents normalised
 
 
-def _statistics(file: Safetensors) -> dict[str, Any]:
-    """ComfyUI's files carry the latent statistics."""
-    if not {"latents_mean", "latents_std"} <= file.shapes.keys():
-        return {}
-    return {
-        name: tuple(file.read(f"latents_{name}", torch.device("cpu")).flatten().tolist()) for name in ("mean", "std")
-    }
+def latent_statistics(header: Header, model_config: ConfigFinder) -> dict[str, Any]:
+    """For a VAE with no config of its own: the model's, under the statistics that ComfyUI's files carry."""
+    carried = header.present(
+        {key: header.shapes[key] for key in header.shapes.keys() & {"latents_mean", "latents_std"}}
+    )
+    read = {key: carried.read(key, torch.device("cpu")).flatten().tolist() for key in carried.shapes}
+    return shared_config(model_config) | read
+
+
+def _open_vae(path: Path, model_config: ConfigFinder) -> tuple[Header, dict[str, Any], dict[str, Any]]:
+    """The weights, all that is known of their config, and the part of it that is their own."""
+    inner = path / "source" if (path / "source").is_dir() else path
+    header = Header(open_weights(inner), ROLE, ANCHOR)
+    with understood(path, ROLE):
+        own = own_config(inner, ROLE, "decoder_num_layers", "vit_decoder_kwargs", "vae_clip_length")
+        if "vit_decoder_kwargs" in own:  # the original release keeps the statistics a folder further up
+            outer = (inner if inner.is_dir() else inner.parent).absolute().parent / "config.json"
+            own |= own["vit_decoder_kwargs"] | own_config(outer, ROLE, "vae_clip_length")
+        own = {_ORIGINAL_FIELDS.get(name, name): x for name, x in own.items()}
+        others = {} if "latents_mean" in own else latent_statistics(header, model_config)
+    return header, RELEASED_CONFIG | others | own, own
+
+
+def _measured(config: VideoConfig, header: Header, prefix: str, blocks: str) -> VideoConfig:
+    (width,) = header.sizes(f"{prefix}{blocks}.0.scale1", 1)
+    down = f"{prefix}{blocks}.0.ff.w2.weight"
+    hidden = header.sizes(down if down in header.shapes else down.replace("w2", "net.2"), 2)[1]
+    return replace(
+        config,
+        layers=count(header.shapes, prefix + blocks),
+        heads=width // config.head_size,
+        registers=header.sizes(f"{prefix}register_tokens", 3)[1],
+        expansion=hidden // width,
+    )
+
+
+def _decoder(config: VideoConfig, header: Header, key_map: KeyMap) -> Source:
+    weights = header.present(
+        keys.decoder_shapes(config),
+        key_map,
+        spare=lambda key: key.startswith(("encoder.", "quant_conv.", "latents_")) or key.endswith("mask_token"),
+    )
+    notice = f"{weights.name} is quantised; its weights are expanded, and then run as --decoder-precision says"
+    return Source(config, weights, notice if weights.encodings else None)

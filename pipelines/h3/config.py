@@ -1,9 +1,7 @@
 """The sizes of H3's transformer, and the constants of the family."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from ...engine.errors import InputError
 from ..defaults import Defaults
 
 FPS = 24
@@ -30,18 +28,17 @@ class TransformerConfig:
     text_width: int = 5120
     time_features: int = 256
     time_hidden: int = 5376
-    time_width: int = 2688
+    time_width: int = 2688  # what AdaLN's linears take: the curve's rank, if they are pruned
+    curve_points: int = 0  # the rows of `adaln_t_table`, which a pruned model has in place of the time embedder
     rope_frequencies: int = 16
     rope_theta: float = 10000.0
     eps: float = 1e-5
     qk_eps: float = 1e-5
     final_eps: float = 1e-5
 
-    @classmethod
-    def from_diffusers(cls, config: dict[str, Any]) -> "TransformerConfig":
-        if list(config["patch_size"]) != [1, PATCH, PATCH]:
-            raise InputError(f"this transformer's patch is {config['patch_size']}, not [1, 2, 2]; use MiniMax H3's")
-        return cls(**{ours: config[theirs] for ours, theirs in DIFFUSERS_FIELDS.items()})
+    @property
+    def pruned(self) -> bool:
+        return self.curve_points > 0
 
     @property
     def attention_width(self) -> int:
@@ -51,24 +48,3 @@ class TransformerConfig:
     def block_parameters(self) -> int:
         """Those of the large linears, which is all of the model that stays on the device."""
         return self.layers * self.width * (4 * self.attention_width + 3 * self.hidden)
-
-
-DIFFUSERS_FIELDS = {
-    "layers": "num_layers",
-    "refiner_layers": "num_refiner_layers",
-    "width": "hidden_size",
-    "heads": "num_attention_heads",
-    "head_size": "attention_head_dim",
-    "hidden": "ffn_dim",
-    "video_channels": "in_channels",
-    "audio_channels": "audio_in_channels",
-    "text_width": "text_dim",
-    "time_features": "freq_dim",
-    "time_hidden": "time_embed_hidden_dim",
-    "time_width": "time_embed_dim",
-    "rope_frequencies": "rope_freq_dim",
-    "rope_theta": "rope_theta",
-    "eps": "norm_eps",
-    "qk_eps": "qk_norm_eps",
-    "final_eps": "final_norm_eps",
-}

@@ -1,12 +1,14 @@
 """The transformer's tensors. Canonical names are the original release's, with q, k, v stacked and the gate first."""
 
-import re
-
-from ...engine.checkpoint import Checkpoint, Shapes
-from ...engine.keymap import Remapped, Stored, swap_halves
+from ...engine.checkpoint import Shapes
+from ...engine.headers import renamed
+from ...engine.keymap import Stored, swap_halves
 from .config import PATCH, TransformerConfig
 
+CURVE = "adaln_t_table"
+
 _TO_DIFFUSERS = {
+    CURVE: "time_embedder.table",
     r"time_embedder\.proj_in": "time_embedder.linear_1",
     r"time_embedder\.proj_out": "time_embedder.linear_2",
     r"video_patch_proj": "proj_in",
@@ -27,12 +29,15 @@ _TO_DIFFUSERS = {
 
 def transformer_shapes(config: TransformerConfig) -> Shapes:
     width, video = config.width, config.video_channels * PATCH**2
+    time_embedder = {
+        "time_embedder.proj_in": (config.time_hidden, config.time_features),
+        "time_embedder.proj_out": (config.time_width, config.time_hidden),
+    }
     biased = {
         "video_patch_proj": (width, video),
         "audio_patch_proj": (width, config.audio_channels),
         "condition_proj": (width, config.text_width),
-        "time_embedder.proj_in": (config.time_hidden, config.time_features),
-        "time_embedder.proj_out": (config.time_width, config.time_hidden),
+        **({} if config.pruned else time_embedder),
         "final_layer.adaln_proj.linear": (2 * width, config.time_width),
         "final_layer.video_out": (video, width),
         "final_layer.audio_out": (config.audio_channels, width),
@@ -56,17 +61,12 @@ def transformer_shapes(config: TransformerConfig) -> Shapes:
         **{f"{prefix}.{name}.weight": shape for prefix in blocks for name, shape in block.items()},
         "token_refiner.final_norm.weight": (width,),
         "final_layer.norm.weight": (width,),
+        **({CURVE: (config.curve_points, config.time_width)} if config.pruned else {}),
     }
 
 
 def in_diffusers(name: str) -> Stored:
-    key = name
-    for ours, theirs in _TO_DIFFUSERS.items():
-        key = re.sub(ours, theirs, key)
+    key = renamed(name, _TO_DIFFUSERS)
     if "qkv_proj" in key:
         return Stored(tuple(key.replace("qkv_proj", part) for part in ("to_q", "to_k", "to_v")))
     return Stored((key,), swap_halves if "mlp.fc1" in name else None)
-
-
-def transformer_weights(source: Checkpoint, config: TransformerConfig) -> Checkpoint:
-    return Remapped(source, transformer_shapes(config), in_diffusers, "H3's transformer in the diffusers layout")

@@ -1,38 +1,82 @@
-"""An H3 model's components, each opened and checked from its headers when it is first needed."""
+"""An H3 model's components, each found, opened and checked from its headers when it is first needed."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ...engine.checkpoint import Checkpoint, open_component, understood
-from ...engine.errors import InputError
-from ...engine.files import read_json, user_path
-from ...engine.keymap import stored_shapes
-from ...vae.audio import audio_shapes, check_audio_weights
+from ...engine.checkpoint import Checkpoint
+from ...engine.errors import InputError, choice
+from ...engine.files import read_json
+from ...engine.headers import ConfigFinder
+from ...engine.record import log
+from ...vae.audio_file import audio_shapes, open_audio
 from ...vae.catalog import KINDS
-from ...vae.sources import Source
+from ...vae.sources import Source, open_encoder
 from ..defaults import Defaults
-from ..folders import ModelFolder
+from ..folders import QKV_LAYOUTS, Needed
 from ..tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
-from . import keys
+from . import places
+from .components import Components
 from .config import DEFAULTS, SHIFTS, TransformerConfig
-from .random_models import RANDOM_MODELS, RandomModel
+from .encoders import audio_encoder_shapes, video_encoder_shapes
+from .places import CONDITION_LAYER, PARTITIONS
+from .random_models import RANDOM_MODELS, SYNTHETIC, RandomModel
+from .roles import in_role
 from .text import TextEncoder, text_shapes
+from .text_file import open_text_encoder, open_vision_tower
+from .transformer_file import TransformerFile, open_transformer
+from .vision import vision_shapes
 
-_FOLDERS = {"fast_vae": "vae_fast"}  # where a component's folder is not named as its flag is
+T = TypeVar("T")
+Part = tuple[dict[str, Any], Checkpoint]  # a library's config, and weights under its names
 
 
 class Model:
-    def __init__(self, name: str | None, overrides: dict[str, Path]) -> None:
+    def __init__(self, name: str | None, overrides: dict[str, Path], qkv_layout: str = "auto") -> None:
         """`overrides` gives the components that come from elsewhere, by their flags' names."""
         self.named = name is not None or bool(os.environ.get("H3GEN_MODEL"))
         name = os.environ.get("H3GEN_MODEL") or "demo" if name is None else name
         self.name, self.overrides = name, overrides
+        self._qkv_layout = choice("--qkv-layout", qkv_layout, QKV_LAYOUTS)
         self._random = RANDOM_MODELS.get(name.lower())
-        self._folder = None if self._random else ModelFolder(name)
-        self.notices = [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
+        self._components = Components(None if self._random else name, overrides, log.warning)
+        self._notices = [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
+        self._transformer: TransformerFile | None = None
         self._decoders: dict[str, Source] = {}
+
+    def select(self, *, references: bool) -> bool:
+        """Take the transformer that was trained for this kind of request. True if that replaces one already open."""
+        components, opened = self._components, self._transformer and not self._drawn("transformer")
+        before = opened and components.place("transformer")
+        components.partition = "ref2va" if references else "fl2va"
+        if changed := bool(opened) and before != components.place("transformer"):
+            self._transformer = None
+        return changed
+
+    @property
+    def notices(self) -> list[str]:
+        """About the components opened so far."""
+        if not self._transformer:
+            return self._notices
+        notices, wanted = self._notices + self._transformer.notices, self._components.partition
+        if self.partition not in (None, wanted):
+            notices.append(
+                f"the transformer seems to be {PARTITIONS[self.partition]}, and a request "
+                f"{'with' if wanted == 'ref2va' else 'without'} references is meant for {PARTITIONS[wanted]}; "
+                "quality may suffer unless --transformer names that one"
+            )
+        return notices
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """For the run record: the transformer's file and how it was read."""
+        return self._transformer_file().facts
+
+    @property
+    def partition(self) -> str | None:
+        return self.facts.get("partition")
 
     def draws_noise(self, decoder: str) -> bool:
         """Whether that decoder's weights are random."""
@@ -43,71 +87,89 @@ class Model:
         return self._drawn("audio_vae") is not None
 
     def weight_files(self) -> list[Path]:
-        """Those on this machine, found without a download."""
-        folders = [*self.overrides.values()]
-        if not self._random:
-            folders += [
-                user_path(self.name) / name for name in ("transformer", "text_encoder", "vae", "audio_vae", "vae_fast")
-            ]
-        return [*folders, *(file for folder in folders for file in folder.glob("*.safetensors"))]
+        return self._components.weight_files()
+
+    def find(self, name: str) -> Path | None:
+        """A small file of the model, if it has one."""
+        return self._components.find(name)
 
     @cached_property
     def defaults(self) -> Defaults:
         if self._random:
             return self._random.defaults
-        stated = self._find("h3gen.json")
+        stated = self.find("h3gen.json")
         return DEFAULTS.overridden_by(stated) if stated else DEFAULTS
 
     @cached_property
     def shifts(self) -> tuple[float, float]:
-        video, audio = (self._shift(name) for name in SHIFTS)
-        return video, audio
+        return self._shift("scheduler", "video"), self._shift("audio_scheduler", "audio")
 
-    @cached_property
+    @property
     def transformer(self) -> tuple[TransformerConfig, Checkpoint]:
-        if random := self._drawn("transformer"):
-            stored = random.weights(stored_shapes(keys.transformer_shapes(random.transformer), keys.in_diffusers))
-            return random.transformer, keys.transformer_weights(stored, random.transformer)
-        with understood(self._path("transformer"), "H3's transformer"):
-            stated, weights = self._open("transformer")
-            config = TransformerConfig.from_diffusers(stated)
-            return config, keys.transformer_weights(weights, config)
+        file = self._transformer_file()
+        return file.config, file.weights
 
     @cached_property
     def text_encoder(self) -> TextEncoder:
         if random := self._drawn("text_encoder"):
             return TextEncoder.checked(random.text_encoder, random.weights(text_shapes(random.text_encoder)))
-        with understood(self._path("text_encoder"), "H3's text encoder"):
-            return TextEncoder.checked(*self._open("text_encoder"))
+        self._components.text_width = self.transformer[0].text_width
+        encoder = self._open("text_encoder", open_text_encoder, places.reads_text)
+        layers, width = encoder.config["num_hidden_layers"], encoder.config["hidden_size"]
+        if layers < CONDITION_LAYER and width == SYNTHETIC.transformer.text_width:
+            self._notices.append(
+                f"{encoder.weights.name} has {layers} layers, and H3's own has {CONDITION_LAYER} or more"
+            )
+        return encoder
+
+    @cached_property
+    def vision_tower(self) -> Part:
+        if random := self._drawn("text_encoder"):
+            return random.vision_tower, random.weights(vision_shapes(random.vision_tower))
+        self._components.text_width = self.transformer[0].text_width
+        return self._open("text_encoder", open_vision_tower, places.in_vision_tower)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         drawn = self._drawn("tokenizer") and self._drawn("text_encoder")
-        return ByteTokenizer() if drawn else FolderTokenizer(self._path("tokenizer"))
+        return ByteTokenizer() if drawn else FolderTokenizer(self._components.path("tokenizer"))
 
     @cached_property
-    def audio_vae(self) -> tuple[dict[str, Any], Checkpoint]:
+    def video_encoder(self) -> Part:
+        if random := self._drawn("vae"):
+            return random.video_encoder, random.weights(video_encoder_shapes(random.video_encoder))
+        return self._open("vae", open_encoder)
+
+    @cached_property
+    def audio_encoder(self) -> Part:
+        if random := self._drawn("audio_vae"):
+            return random.audio_vae, random.weights(audio_encoder_shapes(random.audio_vae))
+        return self.audio_vae
+
+    @cached_property
+    def audio_vae(self) -> Part:
         if random := self._drawn("audio_vae"):
             return random.audio_vae, random.weights(audio_shapes(random.audio_vae))
-        with understood(self._path("audio_vae"), "H3's audio VAE"):
-            config, weights = self._open("audio_vae")
-            check_audio_weights(config, weights)
-            return config, weights
+        return self._open("audio_vae", open_audio)
 
     def has_decoder(self, name: str) -> bool:
         component = KINDS[name].component
-        return bool(self._drawn_decoder(component) or self._given(component))
+        return bool(self._drawn_decoder(component) or self._components.place(component))
 
     def decoder(self, name: str) -> Source:
-        kind = KINDS[name]
-        if kind.component not in self._decoders:
-            random = self._drawn_decoder(kind.component)
-            self._decoders[kind.component] = (
-                random.decoder(kind.component)
-                if random
-                else kind.open(self._path(kind.component), partial(self._find, "vae/config.json"))
-            )
-        return self._decoders[kind.component]
+        component, opener = KINDS[name][:2]
+        if component not in self._decoders:
+            random = self._drawn_decoder(component)
+            self._decoders[component] = random.decoder(component) if random else self._open(component, opener)
+        return self._decoders[component]
+
+    def _transformer_file(self) -> TransformerFile:
+        if self._transformer is None:
+            if random := self._drawn("transformer"):
+                self._transformer = random.transformer_file()
+            else:
+                self._transformer = self._open("transformer", partial(open_transformer, qkv_layout=self._qkv_layout))
+        return self._transformer
 
     def _drawn(self, component: str) -> RandomModel | None:
         return None if component in self.overrides else self._random
@@ -116,29 +178,25 @@ class Model:
         """A random decoder is nothing to check a real one against."""
         return None if {"vae", "fast_vae"} & self.overrides.keys() else self._drawn(component)
 
-    def _find(self, name: str) -> Path | None:
-        return self._folder.find(name) if self._folder else None
+    def _open(self, component: str, opener: Callable[[Path, ConfigFinder], T], needed: Needed = bool) -> T:
+        path = self._components.path(component, needed)
+        with in_role(path, component):
+            return opener(path, partial(self._components.config, "vae" if component == "fast_vae" else component))
 
-    def _given(self, component: str) -> Path | None:
-        return self.overrides.get(component) or self._find(_FOLDERS.get(component, component))
-
-    def _path(self, component: str) -> Path:
-        if path := self._given(component):
-            return path
-        folder, flag = _FOLDERS.get(component, component), f"--{component.replace('_', '-')}"
-        if component == "vae" and "fast_vae" in self.overrides:
-            raise InputError("there is no full VAE; use --decoder fast, or pass --vae or a --model that has one")
-        raise InputError(f"the model {self.name} has no {folder} folder; pass {flag}, or a --model that has one")
-
-    def _open(self, component: str) -> tuple[dict[str, Any], Checkpoint]:
-        return open_component(self._path(component), partial(self._find, f"{component}/config.json"))
-
-    def _shift(self, name: str) -> float:
-        path = self._find(f"{name}/scheduler_config.json")
-        if self._folder and not path:
-            self.notices.append(f"{self.name} has no {name} config, so the shift is H3's usual {SHIFTS[name]:g}")
-        config = read_json(path) if path else {}
-        shift = config.get("shift", SHIFTS[name])
-        if not isinstance(shift, int | float) or not 0 < shift < 1e6 or config.get("stochastic_sampling"):
-            raise InputError(f"h3gen samples by Euler's method with a positive shift; correct {path}")
+    def _shift(self, name: str, stream: str) -> float:
+        """From diffusers' scheduler, or the original release's index."""
+        if path := self.find(f"{name}/scheduler_config.json"):
+            config = read_json(path)
+            shift = None if config.get("stochastic_sampling") else config.get("shift", SHIFTS[name])
+        elif (path := self.find("model_index.json")) and "_minimax_h3" in read_json(path):
+            try:
+                shift = read_json(path)["_minimax_h3"]["sigma_shift_scales"][stream]
+            except (KeyError, TypeError):
+                shift = None
+        else:
+            if self._components.has_folders:
+                self._notices.append(f"{self.name} has no {name} config, so the shift is H3's usual {SHIFTS[name]:g}")
+            return SHIFTS[name]
+        if not isinstance(shift, int | float) or not 0 < shift < 1e6:
+            raise InputError(f"h3gen samples without added noise, with a positive shift; correct {path}")
         return float(shift)

@@ -7,12 +7,16 @@ import torch
 
 from ...engine.checkpoint import Checkpoint, Shapes
 from ...engine.random_weights import RandomWeights
-from ...vae.config import RELEASED, VideoConfig
+from ...vae.audio_file import RELEASED_AUDIO
+from ...vae.config import RELEASED, RELEASED_CONFIG, VideoConfig
 from ...vae.keys import decoder_shapes
 from ...vae.preview import RELEASED_WIDTHS, preview_shapes
 from ...vae.sources import Source
 from ..defaults import Defaults
 from .config import DEFAULTS, TransformerConfig
+from .keys import transformer_shapes
+from .text_file import RELEASED_VISION, text_config
+from .transformer_file import TransformerFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +24,8 @@ class RandomModel:
     name: str
     transformer: TransformerConfig
     text_encoder: dict[str, Any]
+    vision_tower: dict[str, Any]
+    video_encoder: dict[str, Any]
     vae: VideoConfig
     fast_layers: int
     preview_widths: tuple[int, ...]
@@ -30,6 +36,9 @@ class RandomModel:
     def weights(self, shapes: Shapes) -> Checkpoint:
         return RandomWeights(self.name, shapes, torch.bfloat16, portable=self.portable)
 
+    def transformer_file(self) -> TransformerFile:
+        return TransformerFile(self.transformer, self.weights(transformer_shapes(self.transformer)), {}, [])
+
     def decoder(self, component: str) -> Source:
         if component == "preview_vae":
             return Source(self.vae, self.weights(preview_shapes(self.vae.channels, self.preview_widths)))
@@ -37,29 +46,19 @@ class RandomModel:
         return Source(config, self.weights(decoder_shapes(config)))
 
 
-def _text_config(layers: int, width: int, hidden: int, heads: int, head_size: int, vocabulary: int) -> dict[str, Any]:
-    third = head_size * 5 // 32
-    sections = [head_size // 2 - 2 * third, third, third]
-    return {
-        "num_hidden_layers": layers,
-        "hidden_size": width,
-        "intermediate_size": hidden,
-        "num_attention_heads": heads,
-        "num_key_value_heads": max(heads // 8, 1),
-        "head_dim": head_size,
-        "vocab_size": vocabulary,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": sections},
-    }
-
-
 SYNTHETIC = RandomModel(
     name="synthetic",
     transformer=TransformerConfig(),
-    text_encoder=_text_config(layers=50, width=5120, hidden=25600, heads=64, head_size=128, vocabulary=151936),
+    text_encoder=text_config(
+        layers=50, width=5120, hidden=25600, heads=64, key_heads=8, head_size=128, vocabulary=151936
+    ),
+    vision_tower=RELEASED_VISION
+    | {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 5120},
+    video_encoder=RELEASED_CONFIG,
     vae=RELEASED,
     fast_layers=24,
     preview_widths=RELEASED_WIDTHS,
-    audio_vae={"latents_mean": [0.0] * 32, "latents_std": [1.0] * 32},
+    audio_vae=RELEASED_AUDIO | {"latents_mean": [0.0] * 32, "latents_std": [1.0] * 32},
     defaults=replace(DEFAULTS, notice="the synthetic model has random weights: it is for timing, and draws noise"),
     portable=False,
 )
@@ -69,7 +68,12 @@ DEMO = RandomModel(
     transformer=TransformerConfig(
         layers=4, refiner_layers=1, width=128, heads=2, hidden=256, text_width=64, time_hidden=64, time_width=64
     ),
-    text_encoder=_text_config(layers=2, width=64, hidden=128, heads=2, head_size=32, vocabulary=256),
+    text_encoder=text_config(layers=2, width=64, hidden=128, heads=2, key_heads=1, head_size=32, vocabulary=256),
+    vision_tower={"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+    video_encoder=RELEASED_CONFIG
+    | {"block_out_channels": [8] * 6, "layers_per_block": 1, "norm_num_groups": 4}
+    | {"latents_mean": [0.0] * 24, "latents_std": [1.0] * 24},
     vae=VideoConfig(mean=(0.0,) * 24, std=(1.0,) * 24, layers=2, heads=2),
     fast_layers=2,
     preview_widths=(16, 8, 8, 8),
@@ -82,6 +86,7 @@ DEMO = RandomModel(
         steps=5,
         trained_frames=(1, DEFAULTS.trained_frames[1]),
         trained_pixels=(1, DEFAULTS.trained_pixels[1]),
+        reference_edge=192,
         notice="the demo model is tiny and has random weights: it runs every stage, but draws noise",
     ),
     portable=True,

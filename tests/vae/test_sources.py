@@ -78,7 +78,7 @@ def test_comfyui_int8_convrot_repack(golden_file, case_a, tmp_path, marked_in):
 
 def test_an_unknown_quantisation_is_refused(golden_file, tmp_path):
     state = load_file(golden_file)
-    state["blocks.0.ff.w2.weight"] = state["blocks.0.ff.w2.weight"].to(torch.float8_e4m3fn)
-    save_file(state, tmp_path / "fp8.safetensors")
-    with pytest.raises(InputError, match=r"blocks\.0\.ff\.w2\.weight .* is quantised"):
-        load_decoder("fast", tmp_path / "fp8.safetensors")
+    state["blocks.0.ff.w2.weight"] = state["blocks.0.ff.w2.weight"].to(torch.int8)
+    save_file(state, tmp_path / "int8.safetensors")
+    with pytest.raises(InputError, match=r"blocks\.0\.ff\.w2\.weight is quantised"):
+        load_decoder("fast", tmp_path / "int8.safetensors")

@@ -1,0 +1,83 @@
+"""`h3gen download`."""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from typer import Option
+
+from ..engine.errors import InputError, choice
+from ..engine.files import user_path, write_json
+from ..pipelines.destination import require_writable
+from ..pipelines.folders import Hub, reaching
+from ..pipelines.h3.download import COMPONENTS, TASKS, needed_files
+from ..pipelines.h3.places import OFFICIAL
+from . import flags
+from .console import say
+
+_PARTS = [component.replace("_", "-") for component in COMPONENTS]
+Pick = Annotated[str | None, Option(metavar="NAME", help="Which file or folder, if the repository has several.")]
+
+
+def download(
+    model: Annotated[str, Option(help="A hub id.")] = OFFICIAL,
+    task: Annotated[
+        str, Option(help="t2va (a prompt), fl2va (first and last frames) or ref2va (references).")
+    ] = "t2va",
+    only: Annotated[list[str] | None, Option(help=f"Just this, and repeatable: {', '.join(_PARTS)}.")] = None,
+    to: Annotated[
+        str | None, Option(metavar="FOLDER", help="Default: the hub's cache, where --model finds it.")
+    ] = None,
+    transformer: Pick = None,
+    text_encoder: Pick = None,
+    vae: Pick = None,
+    audio_vae: Pick = None,
+    fast_vae: Pick = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the sizes and stop.")] = False,
+    yes: Annotated[bool, Option("--yes", help="On a terminal, do not ask first.")] = False,
+    json: flags.Json = None,
+) -> None:
+    """Fetch only the files that a task needs, and check them."""
+    task = choice("--task", task, TASKS)
+    parts = [choice("--only", part.replace("_", "-"), _PARTS).replace("-", "_") for part in only or []]
+    picks = {"transformer": transformer, "text_encoder": text_encoder, "vae": vae}
+    picks |= {"audio_vae": audio_vae, "fast_vae": fast_vae}
+    folder = None if to is None else user_path(to)
+    if folder and not _nearest(folder).is_dir():
+        raise InputError(f"{_nearest(folder)} is a file; give --to a folder")
+    if json:
+        require_writable(user_path(json))
+    with reaching(model):
+        hub = Hub(model, lambda message: say(f"note: {message}"), folder)
+    hub.warn()
+    files = needed_files(hub, task, parts, {component: name for component, name in picks.items() if name})
+    names = [name for group in files.values() for name in group]
+    missing = hub.missing(names)
+
+    table = Table("component", "files", "size", "to fetch", box=box.SIMPLE_HEAD)
+    for component, group in (files | {"total": names}).items():
+        table.add_row(component, str(len(group)), hub.gigabytes(group), hub.gigabytes(hub.missing(group)))
+    Console(markup=False).print(table)
+    if json:
+        report: dict[str, Any] = {"format": 1, "model": model, "task": task, "folder": str(hub.root), "files": files}
+        write_json(user_path(json), report | {"bytes": hub.size(names), "bytes_to_fetch": hub.size(missing)})
+    if not parts and "tokenizer" not in files:
+        say(f"note: {model} has no tokenizer; `h3gen download --only tokenizer --to FOLDER` fetches MiniMax's")
+    if dry_run:
+        return
+    if hub.size(missing) > (free := shutil.disk_usage(_nearest(hub.root)).free):
+        raise InputError(f"{_nearest(hub.root)} has {free / 1e9:.1f} GB free; make room, or give --to another folder")
+    if missing and not yes and sys.stdin.isatty():
+        say(f"Fetch {hub.gigabytes(missing)} under that licence? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise KeyboardInterrupt
+    hub.fetch(names, recheck=True)
+    say(f"the files are whole, in {hub.root}")
+
+
+def _nearest(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if place.exists())

@@ -1,0 +1,77 @@
+"""What a checkpoint says of itself: its tensors' names and shapes under any prefix, and the config beside it."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .checkpoint import Checkpoint, Shapes
+from .errors import InputError
+from .files import read_json
+from .keymap import KeyMap, Remapped, Stored, stored_shapes
+
+ConfigFinder = Callable[[], Path | None]  # the model's config for a component that came from elsewhere
+
+
+def own_config(path: Path, role: str, *marks: str) -> dict[str, Any]:
+    """The config in a folder or beside a file, known by one of these fields. Beside a file, another's is no fault."""
+    file = (path if path.is_dir() else path.parent) / "config.json"
+    if not file.is_file():
+        return {}
+    if (config := read_json(file)).keys() & marks:
+        return config
+    if path.is_dir():
+        raise InputError(f"the config of {path} is not that of {role}; restore it, or download it again")
+    return {}
+
+
+def shared_config(finder: ConfigFinder) -> dict[str, Any]:
+    return read_json(path) if (path := finder()) else {}
+
+
+def as_named(name: str) -> Stored:
+    return Stored((name,))
+
+
+def renamed(name: str, patterns: dict[str, str]) -> str:
+    for pattern, replacement in patterns.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def count(shapes: Shapes, stack: str) -> int:
+    """How long the list of modules named `stack` is."""
+    numbers = (re.match(rf"{re.escape(stack)}\.(\d{{1,4}})\.", key) for key in shapes)
+    return 1 + max((int(number[1]) for number in numbers if number), default=-1)
+
+
+class Header:
+    """The tensors that share a prefix with the first of `anchors` to be found, less that prefix."""
+
+    def __init__(self, source: Checkpoint, role: str, *anchors: str) -> None:
+        found = [key[: -len(end)] for end in anchors for key in source.shapes if f".{key}".endswith(f".{end}")]
+        if not found:
+            raise InputError(f"{source.name} is not {role}: it has no tensor {anchors[0]}; give that file instead")
+        self._source, self._role, self._prefix = source, role, found[0]
+        self.shapes = {key.removeprefix(found[0]): x for key, x in source.shapes.items() if key.startswith(found[0])}
+
+    def sizes(self, key: str, dimensions: int) -> tuple[int, ...]:
+        if len(self.shapes.get(key, ())) != dimensions or not all(self.shapes[key]):
+            raise InputError(f"{self._source.name} has no {dimensions}-d tensor {key}; check that it is {self._role}")
+        return self.shapes[key]
+
+    def present(
+        self, canonical: Shapes, key_map: KeyMap = as_named, *, spare: Callable[[str], object] = lambda key: True
+    ) -> Checkpoint:
+        """These tensors under canonical names. Any other is refused, unless it is known to be `spare`."""
+
+        def prefixed(name: str) -> Stored:
+            stored = key_map(name)
+            return stored._replace(keys=tuple(self._prefix + key for key in stored.keys))
+
+        weights = Remapped(self._source, canonical, prefixed, self._role, others_allowed=True)
+        if unused := sorted(key for key in self.shapes.keys() - stored_shapes(canonical, key_map) if not spare(key)):
+            raise InputError(
+                f"{self._source.name} has a tensor that h3gen would ignore, {unused[0]}; check that it is {self._role}"
+            )
+        return weights

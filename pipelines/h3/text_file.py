@@ -1,0 +1,103 @@
+"""Qwen3-VL from any layout: its language layers and its vision tower, under transformers' names with no prefix."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ...engine.checkpoint import Checkpoint, understood
+from ...engine.errors import InputError
+from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
+from ...engine.keymap import Stored
+from ...engine.weights import open_weights
+from .places import in_vision_tower, reads_text
+from .text import EMBEDDING, TextEncoder, text_shapes
+
+ROLE = "H3's Qwen3-VL text encoder"
+ANCHORS = EMBEDDING, "token_embd.weight"
+
+RELEASED_VISION = {"deepstack_visual_indexes": [8, 16, 24], "num_heads": 16}  # what shapes cannot tell
+_TO_LLAMA_CPP = {
+    "embed_tokens": "token_embd",
+    "^layers": "blk",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    r"self_attn\.o_proj": "attn_output",
+    r"self_attn\.(.)_proj": r"attn_\1",
+    r"self_attn\.(.)_norm": r"attn_\1_norm",
+    r"mlp\.(\w+)_proj": r"ffn_\1",
+}
+
+
+def text_config(
+    *, layers: int, width: int, hidden: int, heads: int, key_heads: int, head_size: int, vocabulary: int
+) -> dict[str, Any]:
+    """Qwen3-VL at these sizes. The released heads of 128 give RoPE sections of 24, 20 and 20."""
+    third = head_size * 5 // 32
+    sections = [head_size // 2 - 2 * third, third, third]
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": head_size,
+        "vocab_size": vocabulary,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": sections},
+    }
+
+
+def open_text_encoder(path: Path, model_config: ConfigFinder) -> TextEncoder:
+    header = Header(open_weights(path, reads_text), ROLE, *ANCHORS)
+    key_map = as_named if EMBEDDING in header.shapes else _in_llama_cpp
+
+    def sizes(layer: str, dimensions: int = 2) -> tuple[int, ...]:
+        return header.sizes(key_map(f"{layer}.weight").keys[0], dimensions)
+
+    vocabulary, width = sizes("embed_tokens")
+    (head_size,) = sizes("layers.0.self_attn.q_norm", 1)
+    config = text_config(
+        layers=count(header.shapes, key_map("layers").keys[0]),
+        width=width,
+        hidden=sizes("layers.0.mlp.up_proj")[0],
+        heads=sizes("layers.0.self_attn.q_proj")[0] // head_size,
+        key_heads=sizes("layers.0.self_attn.k_proj")[0] // head_size,
+        head_size=head_size,
+        vocabulary=vocabulary,
+    )
+    with understood(path, ROLE):
+        if stated := own_config(path, ROLE, "text_config", "head_dim"):
+            if not stated.get("model_type", "qwen3_vl").startswith("qwen3_vl"):
+                raise InputError(f"{path} is a {stated['model_type']} model; give --text-encoder H3's Qwen3-VL")
+            config = stated.get("text_config", stated)
+        elif (shared := shared_config(model_config).get("text_config", {})).get("head_dim") == head_size:
+            config = shared | {name: x for name, x in config.items() if name != "rope_parameters"}
+        weights = header.present(
+            text_shapes(config), key_map, spare=lambda key: not (re.match("layers|blk", key) and reads_text(key))
+        )
+        return TextEncoder.checked(config, weights)
+
+
+def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], Checkpoint]:
+    role = "a text encoder with Qwen3-VL's vision tower, which pictures need"
+    header = Header(open_weights(path, in_vision_tower), role, "patch_embed.proj.weight")
+    width, channels, frames, patch, _ = header.sizes("patch_embed.proj.weight", 5)
+    measured = {
+        "depth": count(header.shapes, "blocks"),
+        "hidden_size": width,
+        "in_channels": channels,
+        "temporal_patch_size": frames,
+        "patch_size": patch,
+        "intermediate_size": header.sizes("blocks.0.mlp.linear_fc1.weight", 2)[0],
+        "out_hidden_size": header.sizes("merger.linear_fc2.weight", 2)[0],
+        "num_position_embeddings": header.sizes("pos_embed.weight", 2)[0],
+    }
+    with understood(path, ROLE):
+        stated = own_config(path, ROLE, "text_config", "head_dim") or shared_config(model_config)
+        config = stated.get("vision_config", RELEASED_VISION) | measured
+        if max(config["deepstack_visual_indexes"], default=0) >= config["depth"]:
+            raise InputError(f"the vision tower in {path} is not the released one; put its config.json beside it")
+    return config, header.present(header.shapes)
+
+
+def _in_llama_cpp(name: str) -> Stored:
+    return as_named(renamed(name, _TO_LLAMA_CPP))

@@ -1,0 +1,179 @@
+"""The transformer from any layout: its sizes, the order of its fused rows, and its weights under canonical names."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...engine.checkpoint import Checkpoint, understood
+from ...engine.errors import InputError
+from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, shared_config
+from ...engine.keymap import KeyMap, Stored
+from ...engine.weights import open_weights
+from ...vae.keys import stack_heads
+from . import keys
+from .config import PATCH, TransformerConfig
+from .places import PARTITIONS, partition_of
+
+ROLE = "H3's transformer (variants such as HyperFlow-Flash, PDD and p-h3-image are not)"
+ANCHORS = "audio_patch_proj.weight", "context_embedder.weight"
+
+# Our fields, under the names that diffusers' config and the original one give them.
+_SIZES: dict[str, tuple[str, ...]] = {
+    "layers": ("num_layers",),
+    "refiner_layers": ("num_refiner_layers", "token_refiner_num_layers"),
+    "width": ("hidden_size",),
+    "heads": ("num_attention_heads",),
+    "head_size": ("attention_head_dim",),
+    "hidden": ("ffn_dim", "ffn_hidden_size"),
+    "video_channels": ("in_channels", "latents_dim"),
+    "audio_channels": ("audio_in_channels", "audio_latents_dim"),
+    "text_width": ("text_dim",),
+}
+_CONSTANTS: dict[str, tuple[str, ...]] = {
+    "rope_frequencies": ("rope_freq_dim", "rope_inv_freq_len"),
+    "rope_theta": ("rope_theta",),
+    "eps": ("norm_eps",),
+    "qk_eps": ("qk_norm_eps",),
+    "final_eps": ("final_norm_eps",),
+}
+_CURVE_FIT = "adaln_basis", "adaln_mean"  # how a pruned model's curve was fitted, which lets a full LoRA onto it
+_SPARE = re.compile(r"rope\.inv_freq|comfy_attention|to_gate_compress")
+_SAMPLE = "token_refiner.blocks.0.attn.qkv_proj.weight"  # quantised files mostly leave it plain
+_MIN_HEADS = 8  # fewer could fall into either pattern by chance
+
+
+@dataclass(frozen=True)
+class TransformerFile:
+    config: TransformerConfig
+    weights: Checkpoint
+    facts: dict[str, Any]  # for the run record
+    notices: list[str]
+
+
+def open_transformer(path: Path, model_config: ConfigFinder, qkv_layout: str) -> TransformerFile:
+    file = open_weights(path)
+    header = Header(file, ROLE, *ANCHORS)
+    fused = ANCHORS[0] in header.shapes
+    key_map = as_named if fused else partial(_in_diffusers, folded="norm_out.folded_bias" in header.shapes)
+    config = _measured(header, key_map)
+    with understood(path, "H3's transformer"):
+        config = _as_stated(config, path, file.metadata, model_config)
+    shapes = {**keys.transformer_shapes(config), **{key: x for key, x in header.shapes.items() if key in _CURVE_FIT}}
+    weights = header.present(shapes, key_map, spare=_SPARE.search)
+
+    order, evidence = _row_order(path, file.metadata, weights, config) if fused else ("separate", "its tensors' names")
+    notices = []
+    if qkv_layout not in ("auto", order):
+        if fused:
+            notices.append(f"reading q, k and v as {qkv_layout}, though {evidence} would say {order}")
+            order = qkv_layout
+        else:
+            notices.append(f"--qkv-layout is not used: {path} holds q, k and v apart")
+    if order == qkv_layout:
+        evidence = "--qkv-layout"
+    if order == "interleaved":
+        stack = partial(stack_heads, heads=config.heads)
+        weights = header.present(shapes, lambda name: Stored((name,), stack if "qkv_proj" in name else None))
+    if any("to_gate_compress" in key for key in header.shapes):
+        notices.append(f"{path} was trained for VSA attention, which h3gen lacks; its to_gate_compress is not used")
+
+    partition = file.metadata.get("partition", "").lower()
+    facts = {
+        "transformer": str(path),
+        "layout": "original" if fused else "diffusers",
+        "pruned": config.pruned,
+        "partition": partition if partition in PARTITIONS else partition_of(path),
+        "qkv_layout": order,
+        "qkv_evidence": evidence,
+    }
+    return TransformerFile(config, weights, facts, notices)
+
+
+def _in_diffusers(name: str, folded: bool) -> Stored:
+    """Pruned models keep AdaLN's biases beside its linears."""
+    stored = keys.in_diffusers(name)
+    if folded and name.endswith("adaln_proj.linear.bias"):
+        return as_named(stored.keys[0].replace("linear.bias", "folded_bias"))
+    return stored
+
+
+def _measured(header: Header, key_map: KeyMap) -> TransformerConfig:
+    def stored(name: str) -> str:
+        return key_map(name).keys[0]
+
+    def sizes(layer: str, dimensions: int = 2) -> tuple[int, ...]:
+        return header.sizes(stored(f"{layer}.weight"), dimensions)
+
+    width, patch = sizes("video_patch_proj")
+    (head_size,) = sizes("blocks.0.attn.q_norm", 1)
+    config = TransformerConfig(
+        layers=count(header.shapes, stored("blocks")),
+        refiner_layers=count(header.shapes, stored("token_refiner.blocks")),
+        width=width,
+        heads=sizes("blocks.0.attn.out_proj")[1] // head_size,
+        head_size=head_size,
+        hidden=sizes("blocks.0.mlp.fc2")[1],
+        video_channels=patch // PATCH**2,
+        audio_channels=sizes("audio_patch_proj")[1],
+        text_width=sizes("condition_proj")[1],
+        time_width=sizes("final_layer.adaln_proj.linear")[1],
+    )
+    if "rope.inv_freq" in header.shapes:
+        config = replace(config, rope_frequencies=header.sizes("rope.inv_freq", 1)[0])
+    if stored(keys.CURVE) in header.shapes:
+        return replace(config, curve_points=header.sizes(stored(keys.CURVE), 2)[0])
+    time_hidden, time_features = sizes("time_embedder.proj_in")
+    return replace(config, time_hidden=time_hidden, time_features=time_features)
+
+
+def _as_stated(
+    config: TransformerConfig, path: Path, metadata: Mapping[str, str], model_config: ConfigFinder
+) -> TransformerConfig:
+    """What shapes cannot tell. A folder's own config gives the sizes too, so that its weights are held to them."""
+    names: dict[str, tuple[str, ...]]
+    if "h3gen_config" in metadata:
+        stated, names = json.loads(metadata["h3gen_config"]), {field: (field,) for field in _CONSTANTS}
+    else:
+        stated = own_config(path, ROLE, "time_embed_dim")
+        names = _CONSTANTS | _SIZES if path.is_dir() and stated else _CONSTANTS
+        stated = stated or shared_config(model_config)
+    if list(stated.get("patch_size", [1, PATCH, PATCH])) != [1, PATCH, PATCH]:
+        raise InputError(f"the patch of {path} is {stated['patch_size']}, not [1, 2, 2]; use MiniMax H3's transformer")
+    given = {field: stated[name] for field in names for name in names[field] if name in stated}
+    config = replace(config, **{field: type(getattr(config, field))(x) for field, x in given.items()})
+    if not 0 < 6 * config.rope_frequencies <= config.head_size:
+        raise ValueError(f"heads of {config.head_size} cannot take {config.rope_frequencies} RoPE frequencies an axis")
+    return config
+
+
+def _row_order(
+    path: Path, metadata: Mapping[str, str], weights: Checkpoint, config: TransformerConfig
+) -> tuple[str, str]:
+    """Stacked or interleaved, and the evidence, strongest first. Names and shapes are the same in both."""
+    if metadata.get("qkv_layout") in ("stacked", "interleaved"):
+        return metadata["qkv_layout"], "its metadata"
+    if order := _order_by_norms(weights, config):
+        return order, "the norms of its rows"
+    if {"repo_id", "partition", "source_revision"} <= metadata.keys():
+        return "interleaved", "its metadata, which is that of merged original shards"
+    if any(path.glob("model*.safetensors")):
+        return "interleaved", "its being a folder in the original layout"
+    return "stacked", "its being a single file"
+
+
+def _order_by_norms(weights: Checkpoint, config: TransformerConfig) -> str | None:
+    """Where training has left q, k and v at different scales, only the true grouping of the heads explains them."""
+    if config.heads < _MIN_HEADS or not config.refiner_layers:
+        return None
+    rows = weights.read(_SAMPLE, torch.device("cpu")).unflatten(0, (3 * config.heads, -1))
+    scales = torch.linalg.vector_norm(rows, dim=(1, 2), dtype=torch.float32).log()
+    groups = {"stacked": scales.view(3, -1), "interleaved": scales.view(-1, 3).T}
+    explained = {order: x.mean(1).var(correction=0) / scales.var(correction=0) for order, x in groups.items()}
+    best, other = sorted(explained, key=lambda order: -explained[order])
+    return best if explained[best] > 0.7 and explained[other] < 0.1 else None
