@@ -4,12 +4,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import Format, Operand, dequantize
+from .formats import MX_GROUP, Format, Operand, dequantize, swizzle, unswizzle
 
 
-def plain(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Decode, then multiply. In fp32 this is the twin of every other GEMM."""
+def plain(
+    x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype, side: tuple[Operand, Operand] | None = None
+) -> Tensor:
+    """Decode, then multiply, and add the product of the `side` operands. In fp32 this is every other GEMM's twin."""
+    if side:  # first, because it would round away if added to a rounded result
+        return plain(*side, bias, dtype).addmm_(dequantize(x, dtype), dequantize(weight, dtype).T)
     return F.linear(dequantize(x, dtype), dequantize(weight, dtype), None if bias is None else bias.to(dtype))
+
+
+def widened(x: Operand, more: Operand) -> Operand:
+    """Two MXFP8 operands side by side. Each group keeps its exponent, so one GEMM can sum two products."""
+    assert x.scales is not None and more.scales is not None
+    exponents = torch.cat([unswizzle(x.scales)[:, : x.values.shape[1] // MX_GROUP], unswizzle(more.scales)], 1)
+    return Operand(torch.cat([x.values, more.values], 1), x.format, swizzle(exponents))
 
 
 def scaled_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

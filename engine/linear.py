@@ -2,7 +2,10 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +14,10 @@ from torch import Tensor
 from . import gemm, rows
 from .device import Device
 from .errors import InputError, brief
-from .formats import Format, Operand, fold_exponents, quantize
+from .formats import Format, Operand, combine_rows, fold_exponents, quantize
+from .lora import Factors, side_branch, with_headroom
 from .numerics import relative_error
+from .packed import Held, Packed, derived
 from .routes import Route
 from .stream import row_ops
 
@@ -24,73 +29,143 @@ class WrongResult(InputError):
 
 
 class Linear:
-    """Rounds `weight` [N, K] once, and counts each call in `calls` under its route's name."""
+    """Rounds a plain `weight` [N, K] once, or takes one as stored. Counts each call in `calls` under its route's name.
+
+    A `lora` is never merged, which would round most of it away. It runs as a side branch, and its product joins the
+    weight's before the result is rounded.
+    """
 
     def __init__(
         self,
-        weight: Tensor,
+        weight: Held,
         route: Route,
         device: Device,
         *,
         bias: Tensor | None = None,
         calls: Counter[str] | None = None,
+        lora: Factors | None = None,
     ) -> None:
-        self.route, self._device = route, device
+        if isinstance(weight, Tensor):
+            weight = quantize(weight.to(device.where), route.weights)
+        if isinstance(weight, Operand) and (weight.format, route.inputs) == (Format.MXFP8, Format.FP8):
+            weight = fold_exponents(weight)
+        self._branch = lora and side_branch(lora, route.inputs)
+        if lora and route.inputs in (Format.FP8, Format.INT8):
+            assert isinstance(weight, Operand)
+            weight = with_headroom(weight, lora)
+            route = replace(route, gemm="triton" if device.kernels else "plain")  # torch's 8-bit GEMMs cannot add
+        self.route, self._device, self._weight = route, device, weight
         self._calls: Counter[str] = Counter() if calls is None else calls
         self._bias = None if bias is None else bias.to(device.where, torch.float32)
-        self._weight = quantize(weight.to(device.where), route.weights)
-        if (route.weights, route.inputs) == (Format.MXFP8, Format.FP8):
-            self._weight = fold_exponents(self._weight)
 
     @property
     def takes(self) -> Format:
         return self.route.inputs
 
     def __call__(self, x: Operand | Tensor) -> Tensor:
-        return self._multiply(x if isinstance(x, Operand) else self._quantize(x, self.takes))
+        return self._apply(x if isinstance(x, Operand) else self._quantize(x, self.takes))
 
     def swiglu(self, x: Operand, into: Format) -> Operand:
         """SwiGLU of the product, for a weight whose first half of rows is the gate."""
         if self.route.gemm in ("triton", "quack") or self.route.swiglu_epilogue:
-            return self._quantize(self._multiply(x, swiglu=True), into)
-        return row_ops(self._device, into).swiglu(self._multiply(x), into)
+            return self._quantize(self._apply(x, swiglu=True), into)
+        return row_ops(self._device, into).swiglu(self._apply(x), into)
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """A copy with `move(tensor)` for each of its tensors, which always come in the same order."""
+
+        def moved(x: Operand) -> Operand:
+            return Operand(move(x.values), x.format, None if x.scales is None else move(x.scales))
+
+        other, weight = copy(self), self._weight
+        if isinstance(weight, Packed):
+            other._weight = replace(weight, tensors=tuple(move(tensor) for tensor in weight.tensors))
+        else:
+            other._weight = moved(weight)
+        other._bias = None if self._bias is None else move(self._bias)
+        other._branch = self._branch and (moved(self._branch[0]), moved(self._branch[1]))
+        return other
+
+    def select(self, columns: Tensor) -> Self:
+        """A copy that computes only these columns of the result."""
+
+        def taken(x: Operand) -> Operand:
+            if x.scales is None:
+                return Operand(x.values[columns], x.format)
+            return combine_rows([x], lambda part: part[columns])
+
+        other, weight = copy(self), self._weight
+        if isinstance(weight, Packed):
+            other._weight = derived([weight], (len(columns), weight.shape[1]), lambda whole: whole[columns])
+        else:
+            other._weight = taken(weight)
+        other._bias = None if self._bias is None else self._bias[columns]
+        other._branch = self._branch and (self._branch[0], taken(self._branch[1]))
+        return other
 
     def _quantize(self, x: Tensor, into: Format) -> Operand:
         return Operand(x, into) if x.dtype == into.dtype else row_ops(self._device, into).quantize(x, into)
 
-    def _multiply(self, x: Operand, swiglu: bool = False) -> Tensor:
+    def _apply(self, x: Operand, swiglu: bool = False) -> Tensor:
         self._calls[self.route.name] += 1
+        weight, side = self._weight, None
+        if isinstance(weight, Packed):
+            weight = Operand(weight.decode(self.route.outputs.dtype), self.route.outputs)
+        if self._branch:
+            down, up = self._branch
+            side = self._quantize(self._multiply(x, down), self.takes), up
+        return self._multiply(x, weight, self._bias, side, swiglu)
+
+    def _multiply(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Tensor | None = None,
+        side: tuple[Operand, Operand] | None = None,
+        swiglu: bool = False,
+    ) -> Tensor:
         dtype = self.route.outputs.dtype
-        if self.route.gemm == "quack":
-            return gemm.quack(x, self._weight, self._bias, dtype, swiglu=swiglu)
+        if self.route.gemm == "quack" and not side:
+            return gemm.quack(x, weight, bias, dtype, swiglu=swiglu)
         if swiglu or self.route.gemm == "triton":
             from .kernels.gemm import matmul
 
-            return matmul(x, self._weight, self._bias, dtype, self._device, swiglu=swiglu)
-        return _TORCH_GEMMS[self.route.gemm](x, self._weight, self._bias, dtype)
+            return matmul(x, weight, bias, dtype, self._device, side=side, swiglu=swiglu)
+        if side and self.route.gemm == "scaled_mm":
+            x, weight = gemm.widened(x, side[0]), gemm.widened(weight, side[1])
+        elif side:
+            return gemm.plain(x, weight, bias, dtype, side)
+        return _TORCH_GEMMS[self.route.gemm](x, weight, bias, dtype)
 
 
 @functools.cache
-def tested(route: Route, device: Device) -> Route:
+def tested(route: Route, device: Device, with_lora: bool = False) -> Route:
     """The route, once it has passed a test here. Torch's Windows builds lack a row-wise FP8 GEMM: ours stands in."""
     try:
-        _self_test(route, device)
+        _self_test(route, device, with_lora)
     except InputError:
         if (route.gemm, route.inputs) != ("scaled_mm", Format.FP8) or not device.kernels:
             raise
         notice = f"torch's FP8 GEMM does not work on {device.name}, so h3gen's own runs instead"
-        return tested(replace(route, gemm="triton", notice="; ".join(filter(None, [route.notice, notice]))), device)
+        ours = replace(route, gemm="triton", notice="; ".join(filter(None, [route.notice, notice])))
+        return tested(ours, device, with_lora)
     return route
 
 
-def _self_test(route: Route, device: Device) -> None:
+def _self_test(route: Route, device: Device, with_lora: bool) -> None:
     """Refuse a route that raises or gives noise on this device, before a model is loaded onto it."""
     generator = torch.Generator().manual_seed(0)
-    x, weight, bias = (torch.randn(shape, generator=generator) for shape in [(200, 256), (512, 256), (512,)])
-    product, advice = F.linear(x, weight / 16, bias), "choose another precision"
+    shapes = [(200, 256), (512, 256), (512,), (16, 256), (512, 16)]
+    x, weight, bias, down, up = (torch.randn(shape, generator=generator) for shape in shapes)
+    weight, up, advice = weight / 16, up / 200, "choose another precision"
+    product = F.linear(x, weight + up @ down if with_lora else weight, bias)
     expected = torch.cat([product, rows.swiglu(product, Format.FP32).values], 1)
     try:
-        linear, operand = Linear(weight / 16, route, device, bias=bias), quantize(x.to(device.where), route.inputs)
+        lora = Factors(down.to(device.where), up.to(device.where)) if with_lora else None
+        linear, operand = (
+            Linear(weight, route, device, bias=bias, lora=lora),
+            quantize(x.to(device.where), route.inputs),
+        )
         actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values], 1)
         error = relative_error(actual.cpu(), expected)
     except Exception as fault:

@@ -1,6 +1,7 @@
 """AdaLN as tables. It depends on the time alone, so its 13 B parameters pass through once a schedule, in fp32."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,12 @@ from torch import Tensor
 from ...engine.checkpoint import Checkpoint
 from ...engine.rows import Norm
 from .config import TransformerConfig
+from .layout import MODALITIES
+from .lora_files import END_EMBEDDER
+from .loras import Loras
+from .sampler import Schedule
+
+Read = Callable[[str], Tensor]
 
 
 class Modulation(NamedTuple):
@@ -42,28 +49,56 @@ class Tables:
         return StepTable(blocks, Norm(gain, self.config.final_eps, shift))
 
 
-def tabulate(config: TransformerConfig, weights: Checkpoint, times: Tensor, where: torch.device) -> Tables:
-    """`times` is [steps, kinds]: the time that each kind of row sees at each step."""
+def tabulate(
+    config: TransformerConfig, weights: Checkpoint, schedule: Schedule, kinds: int, where: torch.device, loras: Loras
+) -> Tables:
+    """The tables of every step, for the first `kinds` kinds of row."""
 
     def read(name: str) -> Tensor:
-        return weights.read(name, where).float()
+        return loras.read(weights, name, where)
 
-    def linear(name: str, x: Tensor) -> Tensor:
-        return F.linear(x, read(f"{name}.weight"), read(f"{name}.bias"))
+    times = schedule.times()[:, :kinds].to(where)
+    if config.pruned:
+        features = _on_curve(read("adaln_t_table"), times)
+    else:
+        features = _embedded(read, "time_embedder", times)
+        if loras.end_gate is not None:
+            ends = _embedded(read, END_EMBEDDER, schedule.end_times()[:, :kinds].to(where))
+            features = features.lerp(ends, loras.end_gate)
+        features = F.silu(features)
 
-    (steps, kinds), half = times.shape, config.time_features // 2
-    angles = times.to(where)[..., None] * torch.exp(-math.log(10000) * torch.arange(half, device=where) / half)
-    hidden = F.silu(linear("time_embedder.proj_in", torch.cat([angles.cos(), angles.sin()], -1)))
-    features = F.silu(linear("time_embedder.proj_out", hidden))
-
-    blocks = torch.empty(steps, config.layers, 2, 3, kinds, config.width)
+    blocks = torch.empty(schedule.steps, config.layers, 2, 3, kinds, config.width)
     for n in range(config.layers):
-        weight, bias = (weights.read(f"blocks.{n}.adaln_proj.linear.{part}", where) for part in ("weight", "bias"))
-        shares = zip(features.unbind(1), weight.chunk(kinds), bias.chunk(kinds), strict=True)
-        table = torch.stack([F.linear(x, w.float(), b.float()).view(steps, 2, 3, -1) for x, w, b in shares], 3)
+        table = _block_table(read, f"blocks.{n}.adaln_proj.linear", features)
         norms = torch.stack([read(f"blocks.{n}.norm{i}.weight") for i in (1, 2)])
         table[:, :, 1] = (1 + table[:, :, 1]) * norms[:, None]
         blocks[:, n] = table
 
-    shift, scale = linear("final_layer.adaln_proj.linear", features).chunk(2, -1)
+    shift, scale = _linear(read, "final_layer.adaln_proj.linear", features).chunk(2, -1)
     return Tables(config, blocks, torch.stack([shift, (1 + scale) * read("final_layer.norm.weight")], 1).cpu())
+
+
+def _block_table(read: Read, name: str, features: Tensor) -> Tensor:
+    """Each kind of row takes its modality's third of the weight."""
+    weight, bias = read(f"{name}.weight").chunk(3), read(f"{name}.bias").chunk(3)
+    shares = zip(features.unbind(1), MODALITIES, strict=False)
+    return torch.stack([F.linear(x, weight[third], bias[third]).view(len(x), 2, 3, -1) for x, third in shares], 3)
+
+
+def _linear(read: Read, name: str, x: Tensor) -> Tensor:
+    return F.linear(x, read(f"{name}.weight"), read(f"{name}.bias"))
+
+
+def _embedded(read: Read, name: str, times: Tensor) -> Tensor:
+    weight = read(f"{name}.proj_in.weight")
+    half = weight.shape[1] // 2
+    angles = times[..., None] * torch.exp(-math.log(10000) * torch.arange(half, device=times.device) / half)
+    hidden = F.linear(torch.cat([angles.cos(), angles.sin()], -1), weight, read(f"{name}.proj_in.bias"))
+    return _linear(read, f"{name}.proj_out", F.silu(hidden))
+
+
+def _on_curve(curve: Tensor, times: Tensor) -> Tensor:
+    """A pruned model has, for its time embedder and the SiLU after it, a few coordinates at evenly spaced times."""
+    place = times.clamp(0, 1) * (len(curve) - 1)
+    below = place.long().clamp(max=len(curve) - 2)
+    return curve[below].lerp(curve[below + 1], (place - below)[..., None])

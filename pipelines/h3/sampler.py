@@ -1,14 +1,16 @@
-"""The two noise schedules, the noise, and Euler's method."""
+"""The two noise schedules, the noise, and the samplers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.numerics import require_finite
 from .config import TransformerConfig
-from .layout import AUDIO, TEXT, VIDEO, Layout
+from .layout import GIVEN_VIDEO, Layout, clocks
 
 Velocity = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # video rows, audio rows, step
 
@@ -20,23 +22,46 @@ class Schedule:
     steps: int
     video_shift: float
     audio_shift: float
+    sampler: str = "euler"
+    grid: tuple[float, ...] | None = None  # the levels before the shift, if uneven; resampled to fit `steps`
 
     def sigmas(self) -> tuple[Tensor, Tensor]:
         """Noise levels of the video and of the audio, from 1 down to 0."""
         base = torch.linspace(1, 0, self.steps + 1)
+        if self.grid:
+            base = F.interpolate(torch.tensor([[self.grid]]), len(base), mode="linear", align_corners=True)[0, 0]
         video, audio = (shift * base / (1 + (shift - 1) * base) for shift in (self.video_shift, self.audio_shift))
         return video, audio
 
     def times(self) -> Tensor:
         """[steps, kinds]. The model's time runs the other way, from 0 at pure noise."""
-        video, audio = self.sigmas()
-        by_kind = {VIDEO: video, TEXT: video, AUDIO: audio}
-        return 1 - torch.stack([by_kind[kind] for kind in sorted(by_kind)], 1)[:-1]
+        return clocks(*(1 - sigmas[:-1] for sigmas in self.sigmas()))
+
+    def end_times(self) -> Tensor:
+        """Where each step takes each kind of row. Conditions stay where they are."""
+        ends = clocks(*(1 - sigmas[1:] for sigmas in self.sigmas()))
+        return torch.cat([ends[:, :GIVEN_VIDEO], self.times()[:, GIVEN_VIDEO:]], 1)
 
 
-def draw_noise(seed: int, layout: Layout, config: TransformerConfig) -> tuple[Tensor, Tensor]:
+class _Track:
+    """One stream's rows on their way down its own noise levels."""
+
+    def __init__(self, rows: Tensor, sigmas: Tensor, multistep: bool) -> None:
+        self.rows = self.predicted = rows
+        self._sigmas, self._multistep = sigmas.tolist(), multistep
+
+    def advance(self, velocity: Tensor, step: int) -> None:
+        sigma, following = self._sigmas[step : step + 2]
+        earlier, self.predicted = self.predicted, self.rows + sigma * velocity
+        self.rows = self.rows + (sigma - following) * velocity
+        if self._multistep and step and self._sigmas[step - 1] > sigma > following > 0:
+            # RES (arXiv 2308.02157): Euler holds the prediction still, and this adds its slope in -log(sigma).
+            last, length = math.log(self._sigmas[step - 1] / sigma), math.log(sigma / following)
+            self.rows += (math.expm1(-length) + length) / last * (self.predicted - earlier)
+
+
+def draw_noise(generator: torch.Generator, layout: Layout, config: TransformerConfig) -> tuple[Tensor, Tensor]:
     """Video and audio rows, in the order and shapes in which diffusers draws them from a CPU generator."""
-    generator = torch.Generator().manual_seed(seed)
     video = torch.randn(config.video_channels, *layout.grid, generator=generator)
     return layout.video_rows(video), torch.randn(2 * layout.audio_latents, config.audio_channels, generator=generator)
 
@@ -45,16 +70,16 @@ def denoise(
     velocity: Velocity, video: Tensor, audio: Tensor, schedule: Schedule, on_step: Callable[[int, Tensor], None]
 ) -> tuple[Tensor, Tensor]:
     """`on_step` is given the steps done, and the finished video rows as that step predicts them."""
-    video_sigmas, audio_sigmas = (sigmas.tolist() for sigmas in schedule.sigmas())
+    multistep = schedule.sampler == "res_multistep"
+    picture, sound = (_Track(*start, multistep) for start in zip((video, audio), schedule.sigmas(), strict=True))
     for step in range(schedule.steps):
-        video_velocity, audio_velocity = velocity(video, audio, step)
-        video = video + (video_sigmas[step] - video_sigmas[step + 1]) * video_velocity
-        audio = audio + (audio_sigmas[step] - audio_sigmas[step + 1]) * audio_velocity
-        for name, rows in (("picture", video), ("sound", audio)):
+        velocities = velocity(picture.rows, sound.rows, step)
+        for name, track, change in zip(("picture", "sound"), (picture, sound), velocities, strict=True):
+            track.advance(change, step)
             require_finite(
-                rows,
+                track.rows,
                 f"the denoise stage at step {step + 1} of {schedule.steps} ({name})",
-                "check the transformer's files, or try --precision bf16 --attention dense",
+                "check the transformer's and LoRAs' files, or try --precision bf16 --attention dense",
             )
-        on_step(step + 1, video + video_sigmas[step + 1] * video_velocity)
-    return video, audio
+        on_step(step + 1, picture.predicted)
+    return picture.rows, sound.rows

@@ -8,25 +8,26 @@ from h3gen.engine.numerics import relative_error
 matmul = pytest.importorskip("h3gen.engine.kernels.gemm").matmul
 
 
-def twin(x, weight, bias, swiglu):
-    y = gemm.plain(x, weight, bias, torch.float32)
+def twin(x, weight, bias, swiglu, side=None):
+    y = gemm.plain(x, weight, bias, torch.float32, side)
     return rows.swiglu(y, Format.FP32).values if swiglu else y
 
 
 @pytest.mark.parametrize("swiglu", [False, True])
 @pytest.mark.parametrize(("format", "biased"), [(Format.FP8, False), (Format.INT8, True), (Format.BF16, True)])
-@pytest.mark.parametrize("shape", [(1, 64, 96), (300, 576, 384)])
-def test_matches_twin(kernel_device, format, biased, swiglu, shape):
+@pytest.mark.parametrize(("m", "n", "k", "rank"), [(1, 64, 96, 0), (300, 576, 384, 0), (200, 576, 96, 256)])
+def test_matches_twin(kernel_device, format, biased, swiglu, m, n, k, rank):
     if format is Format.FP8 and not kernel_device.has_fp8:
         pytest.skip("this GPU has no FP8 GEMM")
-    m, n, k = shape
     where = kernel_device.where
     x = torch.randn(m, k, device=where) * torch.logspace(0, 3, m, device=where)[:, None]
     weight = torch.randn(n, k, device=where) * torch.rand(n, 1, device=where) / k**0.5
+    side = x @ torch.randn(k, rank, device=where) / k, torch.randn(n, rank, device=where) * weight[:, :1] * 4
+    side = tuple(quantize(part, format) for part in side) if rank else None
     x, weight = quantize(x, format), quantize(weight, format)
     bias = torch.randn(n, device=where) if biased else None
-    got = matmul(x, weight, bias, torch.bfloat16, kernel_device, swiglu=swiglu)
-    want = twin(x, weight, bias, swiglu)
+    got = matmul(x, weight, bias, torch.bfloat16, kernel_device, side=side, swiglu=swiglu)
+    want = twin(x, weight, bias, swiglu, side)
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3  # half a bf16 step
 
 

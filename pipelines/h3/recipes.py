@@ -1,0 +1,64 @@
+"""How the published few-step LoRAs were trained to be sampled. Turbo's files do not say, so they go by name."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from ...engine.errors import InputError, brief
+from ..request import MAX_STEPS
+
+HYPERFLOW_GRID = (1.0, 0.931506, 0.839236, 0.703462, 0.5, 0.296538, 0.160764, 0.068494, 0.0)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    steps: int
+    video_shift: float
+    alpha: float | None = None  # for a file that states none
+    audio_shift: float = 3.0
+    grid: tuple[float, ...] | None = None
+    end_gate: float | None = None  # the share of a step's end time in the time embedding
+
+
+_BY_NAME = (
+    Recipe("fl2v_turbo_4step_v0.1", 4, 12.0, 8),
+    Recipe("fl2v_turbo_4step_v1.0_768p", 4, 6.0, 128),
+    Recipe("fl2v_turbo_4step_v1.1_768p", 4, 6.0, 128),
+    Recipe("fl2v_turbo_4step_v1.2_768p", 4, 6.0, 8),
+    Recipe("fl2v_turbo_8step_v1.0_768p", 8, 6.0, 8),  # before the name that it contains
+    Recipe("fl2v_turbo_8step_v1.0", 8, 12.0, 8),
+    Recipe("fl2v_turbo_8step_v1.2_768p", 8, 12.0, 128),
+    Recipe("ref2v_turbo_4step_v0.1", 4, 12.0, 8),
+    Recipe("ref2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
+    Recipe("h3_turbo_v4_step600", 8, 12.0),
+)
+
+
+def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe | None:
+    name = path.name.lower()
+    if has_end_embedder or "hyperflow_sigmas" in metadata or "hyperflow_8step" in name:
+        try:
+            return _hyperflow(metadata, has_end_embedder)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"the HyperFlow settings in {path} are unusable ({brief(error)}); fetch it again"
+            ) from error
+    return next((recipe for recipe in _BY_NAME if re.search(rf"{re.escape(recipe.name)}(?!\d)", name)), None)
+
+
+def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe:
+    stated = metadata.get("hyperflow_sigmas")
+    grid = tuple(map(float, json.loads(f"[{stated.strip(' []')}]"))) if stated else HYPERFLOW_GRID
+    if grid[:1] + grid[-1:] != (1, 0) or not all(a > b for a, b in pairwise(grid)) or len(grid) > MAX_STEPS + 1:
+        raise ValueError(f"hyperflow_sigmas must fall from 1 to 0 in at most {MAX_STEPS} steps")
+    usual = {"gate": 0.25, "video_shift": 12, "audio_shift": 3}
+    gate, video, audio = (float(metadata.get(f"hyperflow_{name}", value)) for name, value in usual.items())
+    if not (0 <= gate <= 1 and 0 < video < 1e6 and 0 < audio < 1e6):
+        raise ValueError("hyperflow_gate must be from 0 to 1, and the shifts positive")
+    if not has_end_embedder:
+        return Recipe("HyperFlow without its end time", len(grid) - 1, video, audio_shift=audio, grid=grid)
+    return Recipe("HyperFlow", len(grid) - 1, video, audio_shift=audio, grid=grid, end_gate=gate)
