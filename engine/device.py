@@ -46,12 +46,6 @@ class Device:
         """Make this the device that kernels launch on."""
         return torch.cuda.device(self.where) if self.where.type == "cuda" else nullcontext()
 
-    def has_room(self, needed: int) -> bool:
-        if self.where.type != "cuda":
-            return needed <= psutil.virtual_memory().available
-        cached = torch.cuda.memory_reserved(self.where) - torch.cuda.memory_allocated(self.where)
-        return needed <= torch.cuda.mem_get_info(self.where)[0] + cached
-
     def synchronize(self) -> None:
         if self.where.type == "cuda":
             torch.cuda.synchronize(self.where)

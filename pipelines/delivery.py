@@ -8,7 +8,7 @@ import numpy as np
 
 from ..engine.files import write_json
 from ..engine.record import Run
-from ..vae.audio import AudioDecoder, Sound
+from ..vae.audio import Sound
 from ..vae.config import frame_count
 from ..vae.decoder import Decoder, Frames
 from .destination import Destination
@@ -37,11 +37,10 @@ class Delivery:
         if self.destination:
             self.destination.require_fit(*self.size)
 
-    def __call__(self, latents: Latents, video: Decoder, audio: AudioDecoder | None, run: Run) -> Result:
+    def __call__(self, latents: Latents, video: Decoder, sound: tuple[Sound, int] | None, run: Run) -> Result:
         clip = Clip(frame_count(latents.video.shape[1]), *self.size, self.fps)
-        if audio and latents.audio is not None:
-            with run.stage("decode"):
-                clip = replace(clip, sound=audio(latents.audio, clip.frames / clip.fps), sample_rate=audio.sample_rate)
+        if sound:
+            clip = replace(clip, sound=sound[0], sample_rate=sound[1])
             if self.destination and not self.destination.holds_sound:
                 run.warn(f"a {self.destination.kind} file holds no sound; write .mp4 or .mkv to keep it")
         frames = self._stream(latents, video, clip, run)

@@ -1,8 +1,8 @@
 """A request's one way through the engine: plan, encode, denoise, decode, write."""
 
-import gc
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,15 +11,18 @@ import torch
 from ..engine.device import find_device
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path
+from ..engine.memory import GIB, Footprint, Memory
 from ..engine.record import Progress, Run
-from ..vae.config import VideoConfig
+from ..vae.config import VideoConfig, frame_count
 from ..vae.limits import MIN_PSNR, MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 from .delivery import Delivery, Result
 from .destination import Outputs, PathLike
 from .h3.config import FPS
 from .h3.decoding import Decoders
-from .h3.denoiser import Denoiser
+from .h3.denoiser import Denoiser, Job
+from .h3.estimate import estimate
+from .h3.inputs import Inputs
 from .h3.model import Model
 from .h3.validation import validate
 from .latents import Latents
@@ -60,30 +63,28 @@ def load(
         "audio_vae": audio_vae,
     }
     overrides = {name: user_path(path) for name, path in given.items() if path is not None}
-    for name, path in overrides.items():
-        if not path.exists():
-            raise InputError(f"there is no file or folder {path}; check --{name.replace('_', '-')}")
+    if max_vram is not None and not 0 < max_vram < math.inf:
+        raise InputError(f"--max-vram must be a positive number of GiB, not {max_vram}")
     precision = choice("--precision", precision, PRECISIONS)
     decoder_precision = choice("--decoder-precision", decoder_precision, DECODER_PRECISIONS)
     if precision == "fp32" and decoder_precision == "auto":
         decoder_precision = "fp32"
-    return Pipeline(Model(None if model is None else os.fspath(model), overrides), precision, decoder_precision, device)
+    opened = Model(None if model is None else os.fspath(model), overrides, qkv_layout=qkv_layout)
+    flags: dict[str, Any] = {"model": opened.name, **{name: str(path) for name, path in overrides.items()}}
+    flags |= {"qkv_layout": qkv_layout, "precision": precision, "decoder_precision": decoder_precision}
+    limit = {} if max_vram is None else {"max_vram": float(max_vram)}
+    return Pipeline(opened, flags | {"device": str(device)} | limit)
 
 
 class Pipeline:
     """Made by `load`. It serves one request at a time."""
 
-    def __init__(self, model: Model, precision: str, decoder_precision: str, device: str | torch.device) -> None:
-        self._model, self._device = model, find_device(device)
-        self._denoiser = Denoiser(model, precision, self._device)
-        self._decoders = Decoders(model, decoder_precision, self._device)
-        self._flags = {
-            "model": model.name,
-            **{name: str(path) for name, path in model.overrides.items()},
-            "precision": precision,
-            "decoder_precision": decoder_precision,
-            "device": str(device),
-        }
+    def __init__(self, model: Model, flags: dict[str, Any]) -> None:
+        """`flags` are the options of `load`, as the record repeats them."""
+        self._model, self._flags, self._device = model, flags, find_device(flags["device"])
+        self._memory = Memory(self._device, flags.get("max_vram"))
+        self._denoiser = Denoiser(model, flags["precision"], self._device, self._memory)
+        self._decoders = Decoders(model, flags["decoder_precision"], self._device, self._memory)
 
     def generate(
         self,
@@ -96,34 +97,24 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Make one clip. With `output`, frames go to the encoder as they are decoded, and the record goes beside it."""
-        inputs = [*self._model.weight_files(), *request.media, *(file for file, _ in request.lora_files)]
-        outputs = Outputs.checked(output, save_latents, preview, inputs=inputs)
-        decoder = request.decoder.lower()
+        files = [*self._model.weight_files(), *request.media, *(file for file, _ in request.lora_files)]
+        outputs = Outputs.checked(output, save_latents, preview, inputs=files)
         if outputs.clip and request.width_and_height:  # now, because planning may start a download
             outputs.clip.require_fit(*request.width_and_height)
-        previewer = self._decoders.reference("preview")
         with self._running(progress) as run:
             with run.planning():
-                transformer = self._model.transformer[0]
-                config = self._decoders.plan(self._decoders.choices(decoder) + [previewer] * bool(preview), run)
-                channels = transformer.video_channels, transformer.audio_channels
-                self._decoders.require_channels(*channels, config, "the transformer makes")
-                plan, attention = self._denoiser.plan(request, config.patch)
-                deliver = Delivery(plan.size, FPS, outputs.clip, keep_frames)
-            run.facts["model"]["shifts"] = list(self._model.shifts)
-            run.warn(*self._model.notices, *plan.notices, self._denoiser.route.notice, *attention.notices)
-            run.facts["request"] = plan.as_flags() | self._flags
-
-            self._make_room(self._denoiser.bytes_to_load(plan.layout(0).rows), self._decoders.release)
-            text_states = self._denoiser.encode(request.prompt, run)
+                job, footprints = self._plan(request, bool(preview), run)
+                deliver = Delivery(job.plan.size, FPS, outputs.clip, keep_frames)
+            prompt = self._denoiser.encode(job, footprints["encode"], run)
             live = None
             if outputs.preview:
                 with run.stage("load"):
-                    live = LivePreview(outputs.preview, self._decoders.kept(previewer), FPS, run)
-            video, audio = self._denoiser.denoise(text_states, plan, attention, live, run)
+                    previewer = self._decoders.kept(self._decoders.reference("preview"), job.plan.grid)
+                live = LivePreview(outputs.preview, previewer, FPS, run)
+            video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], live, run)
             latents = Latents(video=video, audio=audio, request=run.facts["request"])
             with rescuing(latents, outputs, run):
-                return self._finish(latents, decoder, request.min_psnr_full, deliver, run)
+                return self._finish(latents, request.decoder.lower(), request.min_psnr_full, deliver, run)
 
     def decode(
         self,
@@ -146,6 +137,8 @@ class Pipeline:
                 config = self._decoders.plan(self._decoders.choices(decoder), run)
                 latents = self._decoders.adopt(latents, decoder, run)
                 self._decoders.require_decodable(latents, config)
+                for chosen in self._decoders.choices(decoder):
+                    self._decoders.footprint(chosen, latents.video.shape[1:])
                 deliver = Delivery(_delivered_size(latents, config), FPS, outputs.clip, keep_frames)
             run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **self._flags}
             run.facts["latents_request"] = latents.request
@@ -168,6 +161,29 @@ class Pipeline:
         with self._running(progress) as run:
             return validate(self._decoders, latents, repeat, min_psnr, min_psnr_full, run)
 
+    def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Job, dict[str, Footprint]]:
+        """Check everything, and note in the record what will run."""
+        model, decoders = self._model, self._decoders
+        inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)
+        model.select(references=bool(request.references))
+        transformer = model.transformer[0]
+        previewer = [decoders.reference("preview")] * preview
+        config = decoders.plan(decoders.choices(request.decoder.lower()) + previewer, run)
+        channels = transformer.video_channels, transformer.audio_channels
+        decoders.require_channels(*channels, config, "the transformer makes")
+        job = self._denoiser.plan(request, inputs, config.patch)
+        footprints = estimate(job, decoders, self._memory, preview=preview)
+
+        run.warn(*model.notices, *job.notices)
+        if streamed := footprints["denoise"].streamed:
+            host = footprints["denoise"].host / GIB
+            run.warn(f"to fit, {streamed} of {transformer.layers} blocks stream from {host:.1f} GiB of host memory")
+        run.facts["request"] = job.as_flags() | self._flags
+        run.facts["model"] |= model.facts | {"shifts": list(model.shifts)}
+        run.facts["tags"] = job.conditioning.tags
+        run.facts["memory"] = {"estimated_bytes": {stage: footprint.peak for stage, footprint in footprints.items()}}
+        return job, footprints
+
     @contextmanager
     def _running(self, progress: Progress | None) -> Iterator[Run]:
         run = Run(self._device, progress)
@@ -175,22 +191,15 @@ class Pipeline:
         run.warn(*self._model.notices)
         if self._device.kernel_fault:
             run.warn(f"our Triton kernels cannot run ({self._device.kernel_fault}); slower torch code runs instead")
-        with self._device.current():
+        if "max_vram" in self._flags and not self._device.is_gpu:
+            run.warn("on a CPU, --max-vram plans as it would on a GPU, but saves no memory")
+        with self._device.current(), self._memory.enforced():
             yield run
 
-    def _make_room(self, needed: int, release: Callable[[], None]) -> None:
-        """On a 24 GB card the transformer and a decoder take turns."""
-        if not self._device.has_room(needed):
-            release()
-            gc.collect()
-            torch.cuda.empty_cache()
-
     def _finish(self, latents: Latents, decoder: str, min_psnr_full: float, deliver: Delivery, run: Run) -> Result:
-        with run.stage("load"):
-            self._make_room(self._decoders.bytes_to_load(decoder), self._denoiser.release)
-            video = self._decoders.video(decoder, min_psnr_full)
-            audio = None if latents.audio is None else self._decoders.audio
-        return deliver(latents, video, audio, run)
+        grid = latents.video.shape[1:]
+        sound = None if latents.audio is None else self._decoders.sound(latents.audio, frame_count(grid[0]) / FPS, run)
+        return deliver(latents, self._decoders.video(decoder, grid, min_psnr_full, run), sound, run)
 
 
 def _delivered_size(latents: Latents, config: VideoConfig) -> tuple[int, int]:

@@ -42,7 +42,7 @@ def parse_lora(spec: PathLike) -> tuple[Path, float]:
         strength = float(tail)
     except ValueError:
         return user_path(text), 1.0
-    if not colon or os.path.exists(user_path(text)):
+    if not colon or user_path(text).exists():
         return user_path(text), 1.0
     if not abs(strength) <= MAX_STRENGTH:
         raise InputError(f"the strength of --lora {text} must be a number from -{MAX_STRENGTH} to {MAX_STRENGTH}")

@@ -15,7 +15,7 @@ from .latents import Latents
 from .request import Request
 
 _DECODE_FLAGS = {  # and their defaults
-    **dict.fromkeys(("model", "vae", "fast_vae", "preview_vae", "audio_vae")),
+    **dict.fromkeys(("model", "vae", "fast_vae", "preview_vae", "audio_vae", "max_vram")),
     **{
         "decoder": Request.decoder,
         "min_psnr_full": Request.min_psnr_full,

@@ -1,6 +1,6 @@
 """`auto`: the fast decoder's clip if a few tiles of it agree with the full decoder, else the full decoder's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -32,15 +32,28 @@ class _Sample(NamedTuple):
 class AutoDecoder(Decoder):
     name = "auto"
 
-    def __init__(self, fast: Decoder, full: FullDecoder, min_psnr: float) -> None:
-        self.config, self.device = fast.config, fast.device
+    def __init__(self, fast: Callable[[], Decoder], full: Callable[[], FullDecoder], min_psnr: float) -> None:
+        """Each decoder is asked for when it is needed and never held, so that on a small GPU they can take turns."""
+        self.config, self.device = fast().config, fast().device
         self._fast, self._full, self._min_psnr = fast, full, min_psnr
         self._check: dict[str, Any] = {}
+        self._report: dict[str, Any] = {}
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
-        chunks = list(self._fast.chunks(latent))
+        chunks = self._fast_clip(latent)
         self._check = {"min_psnr": self._min_psnr, **self._compare(latent, chunks)}
-        yield from self._full.chunks(latent) if self._check["faults"] else chunks
+        if self._check["faults"]:
+            yield from self._full().chunks(latent)
+            self._report = self._full().report()
+        else:
+            yield from chunks
+
+    def _fast_clip(self, latent: Tensor) -> list[Chunk]:
+        fast = self._fast()
+        chunks = [chunk.to_host() for chunk in fast.chunks(latent)]
+        self.device.synchronize()
+        self._report = fast.report()
+        return chunks
 
     def _compare(self, latent: Tensor, chunks: list[Chunk]) -> dict[str, Any]:
         if not torch.stack([chunk.checksum for chunk in chunks]).isfinite().all():
@@ -49,12 +62,12 @@ class AutoDecoder(Decoder):
         samples = _samples(latent, self.config.patch)
         fast: list[Picture] = []
         full: list[Picture] = []
-        for sample, levels in zip(samples, self._full.tiles([sample.latent for sample in samples]), strict=True):
+        for sample, levels in zip(samples, self._full().tiles([sample.latent for sample in samples]), strict=True):
             parts = (sample.frames, sample.y, sample.x)
             t, y, x = (slice(part.start - o, part.stop - o) for part, o in zip(parts, sample.origin, strict=True))
             full += list(Chunk.from_levels(levels[t, y, x]).frames.cpu().numpy())
             crops = [clip[n][sample.y.start : sample.y.stop, sample.x.start : sample.x.stop] for n in sample.frames]
-            fast += list(torch.stack(crops).cpu().numpy())
+            fast += list(torch.stack(crops).numpy())
         difference = compare_frames(fast, full, ssim=False)
         figures = {name: getattr(difference, name).psnr for name in ("overall", "worst_frame", "worst_region")}
         figures["colour_offset"] = difference.colour_offset
@@ -66,8 +79,7 @@ class AutoDecoder(Decoder):
         return f"the fast decoder failed its check on this clip ({self._check['faults'][0]}), so the full one ran"
 
     def report(self) -> dict[str, Any]:
-        chosen = self._full if self._check.get("faults") else self._fast
-        return chosen.report() | {"check": self._check}
+        return self._report | {"check": self._check}
 
 
 def _samples(latent: Tensor, patch: int) -> list[_Sample]:

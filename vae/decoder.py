@@ -1,7 +1,8 @@
 """What every video decoder offers: a latent in, runs of uint8 frames out."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ from ..engine.device import Device
 from ..engine.errors import InputError, RunError
 from ..engine.formats import Format
 from ..engine.linear import tested
+from ..engine.memory import Footprint
 from ..engine.routes import Route, plain_route
 from .config import VideoConfig
 from .names import FUSED_PRECISIONS
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
+Grid = Sequence[int]  # a latent's T, h, w
 
 
 class Chunk(NamedTuple):
@@ -31,6 +34,10 @@ class Chunk(NamedTuple):
     def from_levels(cls, levels: Tensor) -> "Chunk":
         return cls(levels.clamp(0, 255).round_().to(torch.uint8), levels.sum(dtype=torch.float32))
 
+    def to_host(self) -> "Chunk":
+        """A copy that is whole once the device has caught up."""
+        return Chunk(*(part.to("cpu", non_blocking=True) for part in self))
+
 
 class Decoder(ABC):
     name: str
@@ -38,6 +45,11 @@ class Decoder(ABC):
 
     def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
         self.config, self.device = config, device
+
+    @classmethod
+    def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+        """The memory that decoding a latent of that size takes."""
+        raise NotImplementedError
 
     @classmethod
     def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
@@ -87,7 +99,7 @@ class Decoder(ABC):
 
 class _Transfer:
     def __init__(self, chunk: Chunk) -> None:
-        self._chunk = Chunk(*(part.to("cpu", non_blocking=True) for part in chunk))
+        self._chunk = chunk.to_host()
         self._copied = torch.cuda.current_stream().record_event() if chunk.frames.is_cuda else None
 
     def frames(self, decoder: str) -> Frames:

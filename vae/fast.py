@@ -1,6 +1,8 @@
 """The Fast VAE from fused kernels, as one CUDA Graph a shape. `fast_ref.py` is the same function in plain torch."""
 
+import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -12,8 +14,8 @@ from ..engine.formats import Format
 from ..engine.graphs import Program
 from ..engine.stream import Stream
 from . import windows
-from .config import BLOCK_LATENTS, DROPPED
-from .decoder import Chunk
+from .config import BLOCK_LATENTS, DROPPED, VideoConfig
+from .decoder import Chunk, Grid
 from .fused import FusedDecoder
 from .network import Layer
 
@@ -32,19 +34,25 @@ class FastDecoder(FusedDecoder[list[Chunk]]):
     name = "fast"
     wide = Format.BF16
 
+    @staticmethod
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, itemsize: int) -> int:
+        streams = math.prod(grid) * config.width * (4 + itemsize)  # each with its pending update
+        block = min(BLOCK_LATENTS, grid[0]) * math.prod(grid[1:])
+        return streams + block * (row + (2 * windows.RING + 2) * config.width * itemsize)
+
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         self.reset_counts()
         yield from self.graphs.run(latent, lambda: self._program(latent.shape))
 
     def levels(self, latent: Tensor) -> Tensor:
         """The whole clip before it is rounded to bytes, without a graph."""
-        return torch.cat(list(self._decode(latent, self._plan(latent.shape), self.network.layers)))
+        return torch.cat(list(self._decode(latent, self._plan(latent.shape), self.network.layers())))
 
     def _program(self, shape: torch.Size) -> Program[list[Chunk]]:
         plan = self._plan(shape)
 
         def decode(x: Tensor, rehearsal: bool) -> list[Chunk]:
-            layers = self.network.layers[: 2 if rehearsal else None]
+            layers = islice(self.network.layers(), 2 if rehearsal else None)
             return [Chunk.from_levels(levels) for levels in self._decode(x, plan, layers)]
 
         return decode
@@ -59,7 +67,7 @@ class FastDecoder(FusedDecoder[list[Chunk]]):
             plan.append(_Parity(self.network.transform(cells, windows.WINDOW), places, groups))
         return plan
 
-    def _decode(self, latent: Tensor, plan: list[_Parity], layers: list[Layer]) -> Iterator[Tensor]:
+    def _decode(self, latent: Tensor, plan: list[_Parity], layers: Iterator[Layer]) -> Iterator[Tensor]:
         network, config = self.network, self.network.config
         blocks = latent[None].split(BLOCK_LATENTS, dim=2)
         streams = [network.embed(block) for block in blocks]

@@ -1,5 +1,6 @@
 """The Fast VAE in plain torch: the readable definition, and the baseline for `fast`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
@@ -12,13 +13,14 @@ from torch import Tensor
 from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.formats import Format
+from ..engine.memory import Footprint
 from ..engine.routes import Route
 from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
-from .decoder import Chunk, Decoder
+from .decoder import Chunk, Decoder, Grid
 from .network import PIXEL_MEAN, PIXEL_STD, rope_angles
 from .windows import SHIFTS, WINDOW, cells_in_window, spans
 
-ROWS_AT_ONCE = 32768  # of the feed-forward, whose hidden layer would take 17 GB at 2560x1440
+ROWS_AT_ONCE = 32768  # of attention, and of the feed-forward, whose hidden layer would take 17 GB at 2560x1440
 
 Batches = list[tuple[Tensor, Tensor]]  # query rows [n, queries] and key rows [n, keys] of equal windows
 
@@ -39,6 +41,14 @@ class ReferenceDecoder(Decoder):
             for key in weights.shapes
         }
 
+    @classmethod
+    def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+        itemsize, rows = route.outputs.dtype.itemsize, math.prod(grid)
+        at_once = min(rows, ROWS_AT_ONCE)
+        copies = max(6 * rows + 7 * at_once, 7 * rows, (3 + 4 * config.expansion) * at_once)
+        working = config.width * (4 * rows + itemsize * copies)
+        return Footprint(fixed=itemsize * sum(map(math.prod, weights.shapes.values())), working=working)
+
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         std, mean = (latent.new_tensor(values) for values in (PIXEL_STD, PIXEL_MEAN))
         for block in self.pixels(latent):
@@ -48,37 +58,40 @@ class ReferenceDecoder(Decoder):
         """Block by block, ImageNet-normalised [frames, height, width, 3]."""
         config, weights, grid = self.config, self._weights, latent.shape[1:]
         cells = latent.flatten(1).T * latent.new_tensor(config.std) + latent.new_tensor(config.mean)
-        voxels = self._linear("x_embedder", self._linear("post_quant_conv", cells))
         tokens = F.pad(weights["register_tokens"][0], (0, 0, 0, 1)).repeat(-(-grid[0] // BLOCK_LATENTS), 1)
-        x = torch.cat([voxels, tokens])
+        x = torch.cat([self._linear("x_embedder", self._linear("post_quant_conv", cells)), tokens])
 
         angles = [rope_angles(config, cells_in_window(grid, shift), WINDOW).flatten(0, 2) for shift in SHIFTS]
         angles = [F.pad(table, (0, 0, 0, len(tokens)))[:, None].to(x.device) for table in angles]
         batches = [self._windows(grid, shift) for shift in SHIFTS]
         for n in range(config.layers):
-            self._layer(f"blocks.{n}.", x, angles[n % 2], batches[n % 2])
+            self._attend(f"blocks.{n}.", x, angles[n % 2], batches[n % 2])
+            for rows in x.split(ROWS_AT_ONCE):
+                self._feed_forward(f"blocks.{n}.", rows)
 
-        for block in x[: len(voxels)].unflatten(0, grid).split(BLOCK_LATENTS):
+        for block in x[: len(cells)].unflatten(0, grid).split(BLOCK_LATENTS):
             normed = F.layer_norm(
                 block, (config.width,), weights["norm_out.weight"], weights["norm_out.bias"], config.eps
             )
             patches = self._linear("proj_out", normed).unflatten(3, (3, FRAMES_A_LATENT, config.patch, config.patch))
             yield patches.permute(0, 4, 1, 5, 2, 6, 3).flatten(4, 5).flatten(2, 3).flatten(0, 1)[DROPPED:]
 
-    def _layer(self, name: str, x: Tensor, angles: Tensor, batches: Batches) -> None:
+    def _attend(self, name: str, x: Tensor, angles: Tensor, batches: Batches) -> None:
         config, weights = self.config, self._weights
         normed = F.rms_norm(x, (config.width,), weights[name + "norm1.weight"], config.eps)
         q, k, v = self._linear(name + "attn.to_qkv", normed).unflatten(1, (3, config.heads, -1)).unbind(1)
+        del normed
         q, k = (_rotate(F.rms_norm(part, (config.head_size,), eps=config.eps), angles) for part in (q, k))
         mixed = torch.empty_like(q)
         for queries, keys in batches:
             own_q, own_k, own_v = (part.transpose(1, 2) for part in (q[queries], k[keys], v[keys]))
             mixed[queries] = F.scaled_dot_product_attention(own_q, own_k, own_v).transpose(1, 2)
         x.addcmul_(self._linear(name + "attn.to_out", mixed.flatten(1)), weights[name + "scale1"])
-        for rows in x.split(ROWS_AT_ONCE):
-            normed = F.rms_norm(rows, (config.width,), weights[name + "norm2.weight"], config.eps)
-            gate, up = self._linear(name + "ff.w1", normed).chunk(2, 1)
-            rows.addcmul_(self._linear(name + "ff.w2", F.silu(gate) * up), weights[name + "scale2"])
+
+    def _feed_forward(self, name: str, x: Tensor) -> None:
+        normed = F.rms_norm(x, (self.config.width,), self._weights[name + "norm2.weight"], self.config.eps)
+        gate, up = self._linear(name + "ff.w1", normed).chunk(2, 1)
+        x.addcmul_(self._linear(name + "ff.w2", F.silu(gate) * up), self._weights[name + "scale2"])
 
     def _windows(self, grid: torch.Size, shift: tuple[int, ...]) -> Batches:
         """A voxel sees its window and the tokens of each block that this touches. A token sees its whole block."""
@@ -94,7 +107,11 @@ class ReferenceDecoder(Decoder):
         stacked = (
             [torch.stack(side).to(self.device.where) for side in zip(*same, strict=True)] for same in equal.values()
         )
-        return [(queries, keys) for queries, keys in stacked]
+        batches: Batches = []
+        for queries, keys in stacked:
+            count = math.ceil(ROWS_AT_ONCE / keys.shape[1])
+            batches += zip(queries.split(count), keys.split(count), strict=True)
+        return batches
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         weight = self._weights[f"{name}.weight"].flatten(1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch import Tensor
 from ..attention.grouped import Groups
 from ..engine.formats import Format
 from ..engine.graphs import Program
-from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, frame_count
-from .decoder import Chunk
+from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig, frame_count
+from .decoder import Chunk, Grid
 from .fused import FusedDecoder
 from .tiling import Axis, fade_in, stitch
 
@@ -28,9 +29,20 @@ def window_at(latent: Tensor, start: int) -> Tensor:
     return latent[:, frames.clamp_max(latent.shape[1] - 1)]
 
 
+def _batch_size(tiles: int) -> int:
+    return math.ceil(tiles / math.ceil(tiles / MAX_BATCH))
+
+
 class FullDecoder(FusedDecoder[Tensor]):
     name = "full"
     wide = Format.FP16  # the released decoder's own, with three more bits than bf16
+
+    @staticmethod
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, itemsize: int) -> int:
+        down, across = (Axis.of(cells, config.patch) for cells in grid[1:])
+        rows = _batch_size(len(down.starts) * len(across.starts)) * WINDOW_LATENTS * down.size * across.size
+        levels = WINDOW_LATENTS * FRAMES_A_LATENT * math.prod(grid[1:]) * config.patch**2 * 3
+        return rows * (4 * config.width + row) + levels * (4 + itemsize)
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         self.reset_counts()
@@ -62,7 +74,7 @@ class FullDecoder(FusedDecoder[Tensor]):
 
     def tiles(self, tiles: list[Tensor]) -> list[Tensor]:
         """Unblended levels. Batches are equal, the last padded if need be, so that one graph serves them all."""
-        size = math.ceil(len(tiles) / math.ceil(len(tiles) / MAX_BATCH))
+        size = _batch_size(len(tiles))
         batches = torch.stack(tiles + tiles[: -len(tiles) % size]).split(size)
         shape = batches[0].shape
         decoded = [self.graphs.run(batch, lambda: self._program(shape)).clone() for batch in batches]
@@ -77,7 +89,7 @@ class FullDecoder(FusedDecoder[Tensor]):
 
         def decode(x: Tensor, rehearsal: bool) -> Tensor:
             stream = network.embed(x)
-            for layer in network.layers[: 2 if rehearsal else None]:
+            for layer in islice(network.layers(), 2 if rehearsal else None):
                 q, k, v = layer.project(stream)
                 layer.finish(stream, q, transform, transform.applied(k, self.device), v, groups)
             return network.levels(stream, shape)

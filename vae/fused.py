@@ -1,5 +1,6 @@
 """What the two decoders built on `Network` have in common: the choice of route, the graphs and the report."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Generic
@@ -10,20 +11,35 @@ from ..engine.device import Device
 from ..engine.errors import InputError
 from ..engine.formats import MX_GROUP
 from ..engine.graphs import GraphCache, Output
+from ..engine.memory import Footprint, swiglu_bytes
 from ..engine.routes import Route, choose_route, plain_route
 from .config import VideoConfig
-from .decoder import Decoder
+from .decoder import Decoder, Grid
 from .network import Network
 
 
 class FusedDecoder(Decoder, Generic[Output]):
     def __init__(
-        self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, *, graphs: bool = True
+        self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, *, graphs: bool = True, streamed: int = 0
     ) -> None:
+        """`streamed` layers stay in host memory, which rules out graphs."""
         super().__init__(config, weights, route, device)
-        self.network = Network(config, weights, route, device)
+        self.network = Network(config, weights, route, device, streamed)
         counters = self.network.linear_calls, self.network.attention_calls
-        self.graphs: GraphCache[Output] = GraphCache(device, counters, enabled=graphs)
+        self.graphs: GraphCache[Output] = GraphCache(device, counters, enabled=graphs and not streamed)
+
+    @classmethod
+    def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+        width, hidden = config.width, config.expansion * config.width
+        layer = (4 * width + 3 * hidden) * width * route.weights.dtype.itemsize
+        row = 6 * width * route.outputs.dtype.itemsize + swiglu_bytes(hidden, route, device)
+        working = cls._working_bytes(config, grid, row, route.outputs.dtype.itemsize)
+        return Footprint(layers=(layer,) * config.layers, working=working, graphs=True)
+
+    @staticmethod
+    @abstractmethod
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, itemsize: int) -> int:
+        """`row` is a layer's temporaries for one row."""
 
     @classmethod
     def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
@@ -59,5 +75,6 @@ class FusedDecoder(Decoder, Generic[Output]):
             "precision": self.network.route.name,
             "linears": dict(self.network.linear_calls),
             "attention": dict(self.network.attention_calls),
+            "streamed_layers": self.network.streamed,
             "graphs": {event: self.graphs.events[event] for event in ("captured", "replayed")},
         }

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.formats import Format
 from ..engine.linear import Linear
+from ..engine.residency import Linears, Residency
 from ..engine.routes import Route, plain_route
 from ..engine.rows import Norm
 from ..engine.stream import Stream
@@ -20,26 +22,16 @@ from .config import FRAMES_A_LATENT, VideoConfig
 
 PIXEL_MEAN = (0.485, 0.456, 0.406)
 PIXEL_STD = (0.229, 0.224, 0.225)
+_LINEARS = ("attn.to_qkv", "attn.to_out", "ff.w1", "ff.w2")
+_VECTORS = ("norm1.weight", "norm2.weight", "scale1", "scale2")
 
 
 class Layer:
-    def __init__(self, network: "Network", weights: Checkpoint, prefix: str) -> None:
+    def __init__(self, network: "Network", linears: Linears, vectors: Sequence[Tensor]) -> None:
         self._network = network
-        config, device = network.config, network.device
-
-        def vector(name: str) -> Tensor:
-            return weights.read(prefix + name, device.where).float()[None]
-
-        def linear(name: str) -> Linear:
-            weight, bias = (weights.read(f"{prefix}{name}.{part}", device.where) for part in ("weight", "bias"))
-            route = network.route
-            if route.gemm == "quack" and len(weight) <= weight.shape[1]:  # it leads only in the layers that widen
-                route = plain_route(route.outputs)
-            return Linear(weight, route, device, bias=bias, calls=network.linear_calls)
-
-        self.norm1, self.norm2 = Norm(vector("norm1.weight"), config.eps), Norm(vector("norm2.weight"), config.eps)
-        self.scale1, self.scale2 = vector("scale1"), vector("scale2")
-        self.qkv, self.out, self.up, self.down = map(linear, ("attn.to_qkv", "attn.to_out", "ff.w1", "ff.w2"))
+        self.qkv, self.out, self.up, self.down = linears
+        self.norm1, self.norm2 = (Norm(gain, network.config.eps) for gain in vectors[:2])
+        self.scale1, self.scale2 = vectors[2:]
 
     def project(self, stream: Stream) -> tuple[Tensor, ...]:
         """q, k and v before their norm and rotation, each [1, rows, heads, size]."""
@@ -60,14 +52,24 @@ class Layer:
 class Network:
     """The residual stream, norms and embedding are fp32; the layers' GEMMs follow `route`."""
 
-    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
-        self.config, self.route, self.device = config, route, device
+    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, streamed: int = 0) -> None:
+        self.config, self.route, self.device, self.streamed = config, route, device, streamed
         self.linear_calls: Counter[str] = Counter()
         self.attention_calls: Counter[str] = Counter()
-        self.layers = [Layer(self, weights, f"blocks.{n}.") for n in range(config.layers)]
 
         def read(name: str) -> Tensor:
             return weights.read(name, device.where).float()
+
+        def linear(name: str) -> Linear:
+            weight, bias = (weights.read(f"{name}.{part}", device.where) for part in ("weight", "bias"))
+            narrows = route.gemm == "quack" and len(weight) <= weight.shape[1]  # it leads only in layers that widen
+            own = plain_route(route.outputs) if narrows else route
+            return Linear(weight, own, device, bias=bias, calls=self.linear_calls)
+
+        self._vectors = [[read(f"blocks.{n}.{name}")[None] for name in _VECTORS] for n in range(config.layers)]
+        self._linears = Residency(
+            lambda n: tuple(linear(f"blocks.{n}.{name}") for name in _LINEARS), config.layers, streamed, device
+        )
 
         # De-normalising, the 1x1x1 convolution and the embedding are one affine map.
         mean, std = (torch.tensor(values, device=device.where) for values in (config.mean, config.std))
@@ -86,6 +88,11 @@ class Network:
         head_route = plain_route(Format.FP32 if route.outputs is Format.FP32 else Format.FP16)
         self._head = Linear(weight.flatten(0, 1), head_route, device, bias=bias.flatten())
         self._head_norm = Norm(read("norm_out.weight")[None], config.eps, read("norm_out.bias")[None], centred=True)
+
+    def layers(self) -> Iterator[Layer]:
+        """Each is valid until the next is asked for."""
+        for linears, vectors in zip(self._linears, self._vectors, strict=True):
+            yield Layer(self, linears, vectors)
 
     def embed(self, latents: Tensor) -> Stream:
         """Normalised latents [pieces, C, t, h, w] as rows: for each piece, its global tokens and then its voxels."""

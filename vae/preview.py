@@ -1,5 +1,6 @@
 """`taeh3`, a 10 M parameter convolutional decoder for a quick look. It is causal, so it runs a block at a time."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor
 from ..engine.checkpoint import Checkpoint, Shapes
 from ..engine.device import Device
 from ..engine.formats import Format
+from ..engine.memory import Footprint
 from ..engine.routes import Route
-from .config import BLOCK_LATENTS, DROPPED, VideoConfig
-from .decoder import Chunk, Decoder
+from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
+from .decoder import Chunk, Decoder, Grid
 
 RELEASED_WIDTHS = (256, 128, 64, 64)
 # A stage's first layer number, and the frames it makes of each. It is three memory blocks, an upsampling, a 1x1
@@ -41,6 +43,12 @@ class PreviewDecoder(Decoder):
         super().__init__(config, weights, route, device)
         self._format = route.outputs
         self._weights = {key: weights.read(key, device.where).to(self._format.dtype) for key in weights.shapes}
+
+    @classmethod
+    def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+        itemsize, frames = route.outputs.dtype.itemsize, FRAMES_A_LATENT * min(BLOCK_LATENTS, grid[0])
+        last = frames * math.prod(grid[1:]) * (config.patch // 2) ** 2 * weights.shapes["decoder.22.weight"][1]
+        return Footprint(fixed=itemsize * sum(map(math.prod, weights.shapes.values())), working=3 * itemsize * last)
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         past: dict[int, Tensor] = {}

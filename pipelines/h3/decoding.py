@@ -3,29 +3,31 @@
 import math
 import os
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
+from typing import Any
+
+from torch import Tensor
 
 from ...engine.device import Device
 from ...engine.errors import InputError
+from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
-from ...vae.audio import AudioDecoder
+from ...vae.audio import AudioDecoder, Sound
 from ...vae.auto import AutoDecoder
 from ...vae.catalog import KINDS
 from ...vae.config import VideoConfig
-from ...vae.decoder import Decoder
-from ...vae.full import FullDecoder
+from ...vae.decoder import Decoder, Grid
 from ...vae.names import FUSED_PRECISIONS
 from ..latents import Latents
 from .model import Model
 
 Choice = tuple[str, str]  # a decoder's name and precision
-WORKING_BYTES = 5 * 2**30  # beside the weights, at 1344x768
+SOUND_BYTES_A_LATENT = 2**20
 
 
 class Decoders:
-    def __init__(self, model: Model, precision: str, device: Device) -> None:
-        self.model, self.precision, self.device = model, precision, device
-        self._loaded: dict[Choice, Decoder] = {}
+    def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
+        self.model, self.precision, self.device, self.memory = model, precision, device, memory
 
     def reference(self, name: str) -> Choice:
         """A decoder that checks or previews another runs the ordinary way."""
@@ -86,32 +88,38 @@ class Decoders:
             raise InputError(f"the audio latent is {list(audio.shape)}, not [2, channels, A]; {advice}")
         self.require_channels(len(video), None if audio is None else audio.shape[1], config, "the latents have")
 
-    def build(self, name: str, precision: str) -> Decoder:
-        return KINDS[name].build(self.model.decoder(name), precision, self.device)
+    def footprint(self, choice: Choice, grid: Grid) -> Footprint:
+        """That decoder as it will run on a latent of that size. If it cannot, it is refused."""
+        (name, precision), source = choice, self.model.decoder(choice[0])
+        kind = KINDS[name].decoder
+        route = kind.tested_route(precision, source.config, self.device)
+        footprint = kind.footprint(source.config, source.weights, route, self.device, grid)
+        advice = "lower --size or --frames" + (", or use --decoder full" if name.startswith("fast") else "")
+        return self.memory.fit(footprint, f"the {name} decoder", advice)
 
-    def bytes_to_load(self, name: str) -> int:
-        """At most what decoding will add to the device's memory."""
-        missing = [self.model.decoder(kind).weights for kind, _ in set(self.choices(name)) - self._loaded.keys()]
-        itemsize = 4 if self.precision == "fp32" else 2
-        return WORKING_BYTES + itemsize * sum(
-            math.prod(shape) for weights in missing for shape in weights.shapes.values()
-        )
+    def build(self, choice: Choice, grid: Grid) -> Decoder:
+        (name, precision), source = choice, self.model.decoder(choice[0])
+        kind, streamed = KINDS[name].decoder, self.footprint(choice, grid).streamed
+        route = kind.tested_route(precision, source.config, self.device)
+        return kind(source.config, source.weights, route, self.device, **{"streamed": streamed} if streamed else {})
 
-    def kept(self, choice: Choice) -> Decoder:
-        if choice not in self._loaded:
-            self._loaded[choice] = self.build(*choice)
-        return self._loaded[choice]
+    def kept(self, choice: Choice, grid: Grid) -> Decoder:
+        return self.memory.keep(choice, self.footprint(choice, grid), lambda: self.build(choice, grid))
 
-    def video(self, name: str, min_psnr_full: float) -> Decoder:
-        decoder, *checker = map(self.kept, self.choices(name))
-        if not checker:
-            return decoder
-        assert isinstance(checker[0], FullDecoder)
-        return AutoDecoder(decoder, checker[0], min_psnr_full)
+    def video(self, name: str, grid: Grid, min_psnr_full: float, run: Run) -> Decoder:
+        def loaded(choice: Choice) -> Any:
+            with run.stage("load"):
+                return self.kept(choice, grid)
 
-    def release(self) -> None:
-        self._loaded.clear()
+        first, *checker = (partial(loaded, choice) for choice in self.choices(name))
+        return AutoDecoder(first, checker[0], min_psnr_full) if checker else first()
 
-    @cached_property
-    def audio(self) -> AudioDecoder:
-        return AudioDecoder(*self.model.audio_vae, self.device)
+    def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Sound, int]:
+        """With its sample rate."""
+        config, weights = self.model.audio_vae
+        fixed = 4 * sum(math.prod(shape) for key, shape in weights.shapes.items() if key.startswith("dec"))
+        footprint = Footprint(fixed=fixed, working=SOUND_BYTES_A_LATENT * latent.shape[2])
+        with run.stage("load"):
+            decoder = self.memory.keep("audio", footprint, lambda: AudioDecoder(config, weights, self.device))
+        with run.stage("decode"):
+            return decoder(latent, seconds), decoder.sample_rate

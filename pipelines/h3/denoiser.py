@@ -1,90 +1,120 @@
-"""Prompt to latents: the encode and denoise stages, and the weights that they keep between requests."""
+"""Prompt to latents: the plan, encode and denoise stages."""
 
-from functools import cached_property
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...attention.interface import Attention
 from ...engine.device import Device
 from ...engine.errors import InputError
-from ...engine.linear import tested
+from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
-from ...engine.routes import Route, choose_route
+from ...engine.routes import choose_route
 from ..live_preview import LivePreview
 from ..request import Request
-from ..text_cache import cached_states
 from .adaln import Tables, tabulate
+from .conditioning import Conditioning, Prompt
+from .config import PATCH
+from .footprint import transformer_footprint
+from .inputs import Inputs
+from .layout import Layout
+from .loras import Loras
 from .model import Model
-from .plan import Plan, make_plan
+from .parts import Parts
+from .plan import Plan, make_plan, require_rows
 from .sampler import Schedule, denoise, draw_noise
 from .transformer import Transformer
 
-ROW_COPIES = 12  # a block's peak, in multiples of the residual stream
+BYTES_A_TOKEN = 3  # of UTF-8, to plan memory without a tokenizer: English has 4, Chinese about 3
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that has passed every check. No weights have been read."""
+
+    plan: Plan
+    schedule: Schedule
+    conditioning: Conditioning
+    parts: Parts
+    attention: Attention
+    notices: list[str | None]
+
+    @property
+    def prompt_rows(self) -> int:
+        return math.ceil(len(self.plan.request.prompt.encode()) / BYTES_A_TOKEN)
+
+    @property
+    def rows(self) -> int:
+        """About; the text's share is known once it is encoded."""
+        return self.plan.layout(self.conditioning.vision_rows + self.prompt_rows, self.conditioning.spans).rows
+
+    def as_flags(self) -> dict[str, Any]:
+        schedule = self.schedule
+        shifts = {"shift": schedule.video_shift, "audio_shift": schedule.audio_shift}
+        return self.plan.as_flags() | {"sampler": schedule.sampler, **shifts}
 
 
 class Denoiser:
-    def __init__(self, model: Model, precision: str, device: Device) -> None:
-        self._model, self._precision, self._device = model, precision, device
+    def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
+        self._model, self._precision, self._device, self._memory = model, precision, device, memory
         choose_route(precision, device, [])  # what the device rules out is refused before anything downloads
-        self._transformer: Transformer | None = None
-        self._tables: tuple[Schedule, Tables] | None = None
+        self._parts: Parts | None = None
+        self._tables: tuple[Hashable, Tables] | None = None
 
-    @cached_property
-    def route(self) -> Route:
-        config, device = self._model.transformer[0], self._device
-        route = choose_route(self._precision, device, (config.width, config.attention_width, config.hidden))
-        if (needed := config.block_parameters * route.weights.dtype.itemsize) > device.memory:
-            advice = "use a device with more memory" if route.weights.is_8bit else "try --precision fp8 or a larger GPU"
-            raise InputError(
-                f"the transformer takes {needed / 2**30:.1f} GiB as {route.name}, "
-                f"and {device.name} has {device.memory / 2**30:.1f}; {advice}"
-            )
-        return tested(route, device)
-
-    def bytes_to_load(self, rows: int) -> int:
-        """About what denoising will add to the device's memory."""
-        config = self._model.transformer[0]
-        weights = 0 if self._transformer else config.block_parameters * self.route.weights.dtype.itemsize
-        return weights + ROW_COPIES * rows * config.width * self.route.outputs.dtype.itemsize
-
-    def release(self) -> None:
-        self._transformer = None
-
-    def plan(self, request: Request, pixels_a_cell: int) -> tuple[Plan, Attention]:
-        config, model = self._model.transformer[0], self._model
-        plan = make_plan(request, model.defaults, pixels_a_cell, config.layers)
+    def plan(self, request: Request, inputs: Inputs, pixels_a_cell: int) -> Job:
+        model, parts = self._model, self._parts_for(request)
+        config, defaults = parts.config, model.defaults
+        shift, audio_shift = (None if x is None else float(x) for x in (request.shift, request.audio_shift))
+        schedule, notices = parts.loras.schedule(
+            steps=None if request.steps is None else int(request.steps),
+            shift=shift,
+            audio_shift=audio_shift,
+            sampler=request.sampler.lower(),
+            default=Schedule(defaults.steps, *model.shifts),
+        )
+        size = inputs.size(defaults, PATCH * pixels_a_cell) or defaults.size
+        plan = make_plan(request, replace(defaults, size=size, steps=schedule.steps), pixels_a_cell, config.layers)
         if (width := model.text_encoder.config["hidden_size"]) != config.text_width:
             raise InputError(
                 f"the text encoder is {width} wide and the transformer takes {config.text_width}; "
                 "give --text-encoder the one that belongs to it"
             )
-        _ = model.tokenizer, model.shifts  # opening them checks them
+        _ = model.tokenizer  # opening it checks it
+        canvas = plan.grid[2] * pixels_a_cell, plan.grid[1] * pixels_a_cell
+        conditioning = Conditioning(inputs, model, canvas, plan.frames, pixels_a_cell)
         attention = Attention(
-            request.attention,
-            device=self._device,
-            head_size=config.head_size,
-            dtype=self.route.outputs.dtype,
-            policy=plan.policy,
+            request.attention, device=self._device, head_size=config.head_size, dtype=parts.wide.dtype, policy=plan.policy
         )
-        return plan, attention
+        tags = [f"{tag} is {file}" for tag, file in conditioning.tags.items()]
+        routes = [route.notice for route in parts.routes.values()]
+        said = [*plan.notices, *notices, *tags, *conditioning.notices, *routes, *attention.notices]
+        job = Job(plan, schedule, conditioning, parts, attention, said)
+        require_rows(job.rows)
+        return job
 
-    def encode(self, prompt: str, run: Run) -> Tensor:
-        encoder, tokenizer = self._model.text_encoder, self._model.tokenizer
-        where, dtype = self._device.where, self.route.outputs.dtype
-        key = prompt, tokenizer.identity, encoder.weights.identity, encoder.config, where.type, dtype
+    def encode(self, job: Job, footprint: Footprint, run: Run) -> Prompt:
         with run.stage("encode"):
-            return cached_states(key, lambda: encoder(tokenizer(prompt), where, dtype, run.progress), run)
+            self._memory.make_room(footprint)
+            return job.conditioning.encode(job.plan.request.prompt, self._device.where, job.parts.wide.dtype, run)
 
     def denoise(
-        self, text_states: Tensor, plan: Plan, attention: Attention, preview: LivePreview | None, run: Run
+        self, job: Job, prompt: Prompt, footprint: Footprint, preview: LivePreview | None, run: Run
     ) -> tuple[Tensor, Tensor]:
         """The video and audio latents, on the CPU."""
-        where, schedule = self._device.where, Schedule(plan.steps, *self._model.shifts)
+        plan, attention, where = job.plan, job.attention, self._device.where
+        layout = plan.layout(len(prompt.states), job.conditioning.spans, prompt.pictured)
+        if layout.rows > job.rows:  # the prompt has more tokens than its length suggested
+            working = max(footprint.working, transformer_footprint(job.parts, layout.rows).working)
+            footprint = replace(footprint, working=working).within(self._memory.budget)
         with run.stage("load"):
-            tables, transformer = self._load(schedule, run)
-        layout = plan.layout(len(text_states))
+            transformer, tables = self._load(job, layout, footprint, run)
+        generator = torch.Generator().manual_seed(plan.seed)
         with run.stage("encode"):
-            context = transformer.prepare(text_states, layout)
+            context = transformer.prepare(prompt.states, layout, prompt.given_rows(generator))
 
         def velocity(video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
             return transformer(video, audio, context, tables.step(step, where), attention, step)
@@ -97,18 +127,32 @@ class Denoiser:
         transformer.linear_calls.clear()
         with run.stage("denoise"):
             run.progress("denoise", 0, plan.steps)
-            video, audio = (rows.to(where) for rows in draw_noise(plan.seed, layout, transformer.config))
-            video, audio = denoise(velocity, video, audio, schedule, on_step)
+            video, audio = (rows.to(where) for rows in draw_noise(generator, layout, transformer.config))
+            video, audio = denoise(velocity, video, audio, job.schedule, on_step)
         density = {} if attention.density is None else {"density": attention.density}
         run.facts["attention"] = {"calls": dict(attention.calls), "rows": layout.rows, **density}
         run.facts["linears"] = dict(transformer.linear_calls)
+        run.facts["loras"] = job.parts.loras.record()
+        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed, **context.pieces._asdict())
         return layout.video_latent(video.cpu()), layout.audio_latent(audio.cpu())
 
-    def _load(self, schedule: Schedule, run: Run) -> tuple[Tables, Transformer]:
+    def _parts_for(self, request: Request) -> Parts:
+        """The last request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
         config, weights = self._model.transformer
-        run.progress("load", 0 if self._transformer is None else config.layers, config.layers)
-        if self._tables is None or self._tables[0] != schedule:
-            self._tables = schedule, tabulate(config, weights, schedule.times(), self._device.where)
-        if self._transformer is None:
-            self._transformer = Transformer(config, weights, self.route, self._device, run.progress)
-        return self._tables[1], self._transformer
+        loras, kept = Loras.opened(request.lora_files, config, weights), self._parts
+        if kept is None or kept.weights is not weights or kept.loras.identity != loras.identity:
+            kept = self._parts = Parts.planned(config, weights, self._precision, loras, self._device)
+            self._tables = None
+            self._memory.drop("transformer")
+        return kept
+
+    def _load(self, job: Job, layout: Layout, footprint: Footprint, run: Run) -> tuple[Transformer, Tables]:
+        parts, version = job.parts, (job.schedule, layout.kind_count)
+        run.progress("load", 0, parts.config.layers)
+        transformer = self._memory.keep(
+            "transformer", footprint, lambda: Transformer(parts, footprint.streamed, run.progress)
+        )
+        if self._tables is None or self._tables[0] != version:
+            self._tables = version, tabulate(parts.config, parts.weights, *version, self._device.where, parts.loras)
+        run.progress("load", parts.config.layers, parts.config.layers)
+        return transformer, self._tables[1]

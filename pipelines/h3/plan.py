@@ -1,6 +1,7 @@
 """A request made definite: its seed, canvas, length and steps on this model. No weights are read."""
 
 import math
+import os
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from ...vae.config import BLOCK_FRAMES, BLOCK_LATENTS, frame_count
 from ..defaults import Defaults
 from ..request import MAX_FRAMES, Request
 from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH
-from .layout import Layout
+from .layout import Layout, Span
 
 MAX_ROWS = 1_000_000
 
@@ -27,23 +28,31 @@ class Plan:
     policy: SparsePolicy
     notices: list[str]
 
-    def layout(self, text_rows: int) -> Layout:
-        return Layout(text_rows, round(self.frames / FPS * AUDIO_LATENTS_A_SECOND), self.grid)
+    def layout(self, text_rows: int, conditions: tuple[Span, ...] = (), pictured: tuple[range, ...] = ()) -> Layout:
+        return Layout(text_rows, round(self.frames / FPS * AUDIO_LATENTS_A_SECOND), self.grid, conditions, pictured)
 
     def as_flags(self) -> dict[str, Any]:
         """Under the names of `generate`'s flags."""
+        request = self.request
+        files = {
+            "first_frame": request.first_frame and os.fspath(request.first_frame),
+            "last_frame": request.last_frame and os.fspath(request.last_frame),
+            "reference": list(map(os.fspath, request.references)),
+            "lora": list(map(os.fspath, request.loras)),
+        }
         return {
-            "prompt": self.request.prompt,
+            "prompt": request.prompt,
+            **{name: given for name, given in files.items() if given},
             "seed": self.seed,
             "size": "{}x{}".format(*self.size),
             "frames": self.frames,
             "steps": self.steps,
-            "attention": self.request.attention,
+            "attention": request.attention,
             "tau": self.policy.tau,
             "dense_steps": self.policy.dense_steps,
             "dense_layers": self.policy.dense_layers,
-            "decoder": self.request.decoder,
-            "min_psnr_full": float(self.request.min_psnr_full),
+            "decoder": request.decoder,
+            "min_psnr_full": float(request.min_psnr_full),
         }
 
 
@@ -76,9 +85,13 @@ def make_plan(request: Request, defaults: Defaults, pixels_a_cell: int, layers: 
     seed = secrets.randbits(32) if request.seed is None or request.seed == -1 else int(request.seed)
     grid = latent_frames, canvas[1] // pixels_a_cell, canvas[0] // pixels_a_cell
     plan = Plan(request, seed, (width, height), frames, steps, grid, policy, notices)
-    if (rows := plan.layout(0).rows) > MAX_ROWS:
-        raise InputError(f"that clip needs {rows:,} rows, over the limit of {MAX_ROWS:,}; lower --size or --frames")
+    require_rows(plan.layout(0).rows)
     return plan
+
+
+def require_rows(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"that clip needs {rows:,} rows, over the limit of {MAX_ROWS:,}; lower --size or --frames")
 
 
 def _outside_training(defaults: Defaults, canvas: tuple[int, int], frames: int) -> list[str]:

@@ -1,7 +1,7 @@
-"""H3's transformer: one definition for every precision, attention method and device."""
+"""H3's transformer: one definition for every precision, attention method, length and device."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,27 +12,16 @@ from torch import Tensor
 from ...attention.heads import HeadTransform, Rope
 from ...attention.interface import Attention
 from ...attention.sdpa import attend_short
-from ...engine.checkpoint import Checkpoint
-from ...engine.device import Device
 from ...engine.formats import Format
 from ...engine.linear import Linear
 from ...engine.record import Progress
-from ...engine.routes import Route, plain_route
+from ...engine.residency import Linears, Residency
 from ...engine.rows import Norm
 from ...engine.stream import Stream
 from .adaln import Modulation, StepTable
-from .config import TransformerConfig
-from .layout import Layout
-
-
-@dataclass(frozen=True)
-class Block:
-    qkv: Linear
-    out: Linear
-    up: Linear
-    down: Linear
-    q_gain: Tensor
-    k_gain: Tensor
+from .footprint import Pieces, pieces
+from .layout import GIVEN_VIDEO, Layout
+from .parts import Parts
 
 
 @dataclass(frozen=True)
@@ -40,80 +29,117 @@ class Context:
     """What stays the same for every step of a request."""
 
     layout: Layout
-    text: Tensor  # refined
+    given: Tensor  # the refined text, and the conditions
     kinds: Tensor
     rope: Rope
+    pieces: Pieces
 
 
 class Transformer:
-    def __init__(
-        self, config: TransformerConfig, weights: Checkpoint, route: Route, device: Device, progress: Progress
-    ) -> None:
-        self.config, self.route, self.device, self._weights = config, route, device, weights
+    def __init__(self, parts: Parts, streamed: int, progress: Progress) -> None:
+        """`streamed` blocks stay in host memory."""
+        self.config, self.device, self.parts = parts.config, parts.device, parts
         self.linear_calls: Counter[str] = Counter()
         self._video_in, self._audio_in = self._affine("video_patch_proj"), self._affine("audio_patch_proj")
         self._video_out, self._audio_out = self._affine("final_layer.video_out"), self._affine("final_layer.audio_out")
-        self._blocks = []
-        for n in range(config.layers):
-            self._blocks.append(self._load_block(f"blocks.{n}", route, self.linear_calls))
-            progress("load", n + 1, config.layers)
+        self._gains = [self._head_gains(f"blocks.{n}") for n in range(self.config.layers)]
+
+        def load(n: int) -> Linears:
+            linears = parts.linears(f"blocks.{n}", self.linear_calls)
+            progress("load", n + 1, self.config.layers)
+            return linears
+
+        self._blocks = Residency(load, self.config.layers, streamed, self.device)
 
     def __call__(
         self, video: Tensor, audio: Tensor, context: Context, table: StepTable, attention: Attention, step: int
     ) -> tuple[Tensor, Tensor]:
         """The velocities of the fp32 video and audio rows."""
-        layout, dtype = context.layout, self.route.outputs.dtype
-        rows = torch.cat([context.text, self._audio_in(audio).to(dtype), self._video_in(video).to(dtype)])
-        stream = Stream(rows, self.device, context.kinds)
-        for layer, (block, modulations) in enumerate(zip(self._blocks, table.blocks, strict=True)):
+        layout, dtype, (groups, chunks) = context.layout, context.given.dtype, context.pieces
+        rows = torch.cat([context.given, self._audio_in(audio).to(dtype), self._video_in(video).to(dtype)])
+        streams = [
+            Stream(x, self.device, kinds)
+            for x, kinds in zip(rows.tensor_split(chunks), context.kinds.tensor_split(chunks), strict=True)
+        ]
+        for layer, (linears, gains, pair) in enumerate(zip(self._blocks, self._gains, table.blocks, strict=True)):
             attend = partial(attention, prefix=layout.prefix, step=step, layer=layer)
-            self._run_block(stream, block, *modulations, context.rope, attend)
-        out = stream.norm(table.final, Format.FP32).values
-        return self._video_out(out[layout.prefix :]), self._audio_out(out[layout.text_rows : layout.prefix])
+            self._run_block(streams, linears, *pair, self._with_transforms(attend, gains, context.rope), groups)
+        heads = [self._heads(stream.norm(table.final, Format.FP32).values) for stream in streams]
+        video, audio = (_joined(parts) for parts in zip(*heads, strict=True))
+        return video[layout.prefix :], audio[layout.audio_start : layout.prefix]
 
     def _run_block(
         self,
-        stream: Stream,
-        block: Block,
+        streams: list[Stream],
+        linears: Linears,
         first: Modulation,
         second: Modulation,
-        rope: Rope | None,
         attend: Callable[..., Tensor],
+        groups: int = 1,
     ) -> None:
-        heads, eps = (3, self.config.heads, self.config.head_size), self.config.qk_eps
-        mixed = attend(
-            *block.qkv(stream.norm(first.norm, block.qkv.takes)).view(1, -1, *heads).unbind(2),
-            q_transform=HeadTransform(eps, block.q_gain, rope),
-            k_transform=HeadTransform(eps, block.k_gain, rope),
-        )
-        stream.add(block.out(mixed[0].flatten(1)), first.gate)
-        hidden = block.up.swiglu(stream.norm(second.norm, block.up.takes), block.down.takes)
-        stream.add(block.down(hidden), second.gate)
+        """`streams` are the chunks of one sequence."""
+        qkv, out, up, down = linears
+        mixed = list(self._attend(streams, first.norm, qkv, attend, groups).tensor_split(len(streams)))
+        for stream in streams:
+            stream.add(out(mixed.pop(0)), first.gate)
+            stream.add(down(up.swiglu(stream.norm(second.norm, up.takes), down.takes)), second.gate)
 
-    def prepare(self, text_states: Tensor, layout: Layout) -> Context:
-        """Refine the text and build the rope tables. The refiner runs once, so its weights only pass through."""
-        config, wide, where = self.config, self.route.outputs, self.device.where
-        rows = self._affine("condition_proj")(text_states.to(where, torch.float32)).to(wide.dtype)
+    def _attend(
+        self, streams: list[Stream], norm: Norm, qkv: Linear, attend: Callable[..., Tensor], groups: int
+    ) -> Tensor:
+        """Heads are independent, so each group of them is projected and attended by itself."""
+        heads = 3, self.config.heads // groups, self.config.head_size
+
+        def mix(projected: Tensor) -> Tensor:
+            return attend(*projected.view(1, -1, *heads).unbind(2))[0].flatten(1)
+
+        if groups == 1:
+            return mix(_joined([qkv(stream.norm(norm, qkv.takes)) for stream in streams]))
+        normed = [stream.norm(norm, qkv.takes) for stream in streams]
+        columns = torch.arange(3 * self.config.attention_width, device=self.device.where).view(3, groups, -1)
+        projections = (qkv.select(own.flatten()) for own in columns.unbind(1))
+        return torch.cat([mix(_joined([project(x) for x in normed])) for project in projections], 1)
+
+    def _heads(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self._video_out(rows), self._audio_out(rows)
+
+    def prepare(self, text_states: Tensor, layout: Layout, conditions: Sequence[tuple[int, Tensor]] = ()) -> Context:
+        """Refine the text, embed the conditions' rows (by kind), and build the rope tables."""
+        where, dtype = self.device.where, self.parts.wide.dtype
+        embedded = [
+            (self._video_in if kind == GIVEN_VIDEO else self._audio_in)(rows.to(where)).to(dtype)
+            for kind, rows in conditions
+        ]
+        given = torch.cat([self._refine(text_states), *embedded])
+        rope = layout.rope(self.config, where, dtype)
+        return Context(layout, given, layout.kinds().to(where), rope, pieces(self.parts, layout.rows))
+
+    def _refine(self, text_states: Tensor) -> Tensor:
+        """The refiner runs once, so its weights only pass through."""
+        config, parts = self.config, self.parts
+        rows = self._affine("condition_proj")(text_states.to(self.device.where, torch.float32)).to(parts.wide.dtype)
         stream = Stream(rows, self.device)
-        attend = partial(attend_short, device=self.device)
         for n in range(config.refiner_layers):
-            prefix = f"token_refiner.blocks.{n}"
-            first, second = (Modulation(Norm(self._read(f"{prefix}.norm{i}.weight")[None], config.eps)) for i in (1, 2))
-            self._run_block(stream, self._load_block(prefix, plain_route(wide)), first, second, None, attend)
-        text = stream.norm(Norm(self._read("token_refiner.final_norm.weight")[None], config.final_eps), wide).values
-        return Context(layout, text, layout.kinds().to(where), layout.rope(config, where, wide.dtype))
+            block = f"token_refiner.blocks.{n}"
+            first, second = (Modulation(Norm(parts.read(f"{block}.norm{i}.weight")[None], config.eps)) for i in (1, 2))
+            attend = self._with_transforms(partial(attend_short, device=self.device), self._head_gains(block), None)
+            self._run_block([stream], parts.linears(block), first, second, attend)
+        final = Norm(parts.read("token_refiner.final_norm.weight")[None], config.final_eps)
+        return stream.norm(final, parts.wide).values
 
-    def _load_block(self, prefix: str, route: Route, calls: Counter[str] | None = None) -> Block:
-        qkv, out, up, down = (
-            Linear(self._weights.read(f"{prefix}.{name}.weight", self.device.where), route, self.device, calls=calls)
-            for name in ("attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2")
-        )
-        q_gain, k_gain = (self._read(f"{prefix}.attn.{name}_norm.weight") for name in "qk")
-        return Block(qkv, out, up, down, q_gain, k_gain)
+    def _with_transforms(
+        self, attend: Callable[..., Tensor], gains: list[Tensor], rope: Rope | None
+    ) -> Callable[..., Tensor]:
+        q, k = (HeadTransform(self.config.qk_eps, gain, rope) for gain in gains)
+        return partial(attend, q_transform=q, k_transform=k)
+
+    def _head_gains(self, block: str) -> list[Tensor]:
+        return [self.parts.read(f"{block}.attn.{name}_norm.weight") for name in "qk"]
 
     def _affine(self, name: str) -> Callable[[Tensor], Tensor]:
         """One of the small layers, which stay in fp32."""
-        return partial(F.linear, weight=self._read(f"{name}.weight"), bias=self._read(f"{name}.bias"))
+        return partial(F.linear, weight=self.parts.read(f"{name}.weight"), bias=self.parts.read(f"{name}.bias"))
 
-    def _read(self, name: str) -> Tensor:
-        return self._weights.read(name, self.device.where).float()
+
+def _joined(chunks: Sequence[Tensor]) -> Tensor:
+    return chunks[0] if len(chunks) == 1 else torch.cat(list(chunks))

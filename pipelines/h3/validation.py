@@ -40,6 +40,8 @@ def validate(
     with run.planning():
         latents = decoders.adopt(replace(latents, audio=None), "fast", run)
         decoders.require_decodable(latents, decoders.plan(list(choices.values()), run))
+        for choice in choices.values():
+            decoders.footprint(choice, latents.video.shape[1:])
 
     rows, clips = {}, {}
     for done, (label, choice) in enumerate(choices.items()):
@@ -75,9 +77,10 @@ def validate(
 
 def _measure(decoders: Decoders, choice: Choice, latent: Tensor, repeat: int) -> tuple[dict[str, Any], Frames | None]:
     """The decoder is loaded for this alone, so that its peak memory is its own."""
+    decoders.memory.make_room(decoders.footprint(choice, latent.shape[1:]))
     gc.collect()
     torch.cuda.empty_cache()
-    decoder, timer = decoders.build(*choice), StageTimer(decoders.device)
+    decoder, timer = decoders.build(choice, latent.shape[1:]), StageTimer(decoders.device)
     try:
         with timer.stage("first"):
             frames = decoder(latent)

@@ -63,7 +63,7 @@ class Altered(Decoder):
 @pytest.mark.parametrize("shape", [(12, 17, 29), (1, 2, 2), (8, 2, 2)])
 def test_auto_compares_exactly_what_the_full_decoder_shows(tiny_model, shape):
     full = load_decoder("full", tiny_model / "vae", device="cpu")
-    auto = AutoDecoder(Altered(full, lambda x: x), full, MIN_PSNR_FULL)
+    auto = AutoDecoder(lambda: Altered(full, lambda x: x), lambda: full, MIN_PSNR_FULL)
     auto(torch.randn(24, *shape))
     assert auto.report()["name"] == "fast" and auto.notice() is None
     assert auto.report()["check"]["worst_region"] > 80
@@ -72,6 +72,6 @@ def test_auto_compares_exactly_what_the_full_decoder_shows(tiny_model, shape):
 @pytest.mark.parametrize(("change", "cause"), [(lambda x: x + 6, "colour"), (lambda x: x * torch.nan, "non-finite")])
 def test_auto_falls_back_and_says_why(tiny_model, change, cause):
     full, latent = load_decoder("full", tiny_model / "vae", device="cpu"), torch.randn(24, 7, 4, 4)
-    auto = AutoDecoder(Altered(full, change), full, MIN_PSNR_FULL)
+    auto = AutoDecoder(lambda: Altered(full, change), lambda: full, MIN_PSNR_FULL)
     assert np.array_equal(auto(latent), full(latent))
     assert auto.report()["name"] == "full" and cause in auto.notice()

@@ -1,0 +1,154 @@
+"""The device's memory: what a run may use, how much of a model must stream to fit, and what is kept between stages."""
+
+import gc
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import psutil
+import torch
+
+from .device import Device
+from .errors import InputError
+from .residency import SLOTS, spread
+from .routes import Route
+
+GIB = 2**30
+CONTEXT_BYTES = GIB  # what a process holds on a GPU outside torch's allocator: the context, and kernels' code
+HEADROOM = 1.4  # the allocator reserves more than is in use, and is slow if it must keep giving pieces back
+LEAST_HEADROOM = 1.1
+
+Kept = TypeVar("Kept")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """One stage's bytes on the device."""
+
+    working: int  # activations and other temporaries, at their peak
+    fixed: int = 0  # weights that cannot stream
+    layers: tuple[int, ...] = ()  # the weights of each layer that can
+    streamed: int = 0  # how many of those do
+    graphs: bool = False  # CUDA Graphs hold on to the working memory between runs
+
+    @property
+    def host(self) -> int:
+        return sum(self._passing)
+
+    @property
+    def weights(self) -> int:
+        return self.fixed + sum(self.layers) - self.host + min(SLOTS, self.streamed) * max(self._passing, default=0)
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.working
+
+    @property
+    def idle(self) -> int:
+        return self.reserved() if self.graphs else self.weights
+
+    def reserved(self, headroom: float = HEADROOM) -> int:
+        return self.weights + int(headroom * self.working)
+
+    def within(self, budget: float) -> "Footprint":
+        """With the fewest layers streamed that leave headroom, or else as small as it gets."""
+        options = [replace(self, streamed=count) for count in range(len(self.layers) + 1)]
+        return min(options, key=lambda option: max(option.reserved(), budget))
+
+    @property
+    def _passing(self) -> list[int]:
+        return [self.layers[n] for n in spread(self.streamed, len(self.layers))]
+
+
+class _Tenant(NamedTuple):
+    thing: Any
+    footprint: Footprint
+
+
+class Memory:
+    """`budget` is what torch may reserve for us: `max_vram` GiB less the context, and no more than is free now."""
+
+    def __init__(self, device: Device, max_vram: float | None = None) -> None:
+        self._device, self._max_vram = device, math.inf if max_vram is None else max_vram
+        self._tenants: dict[Hashable, _Tenant] = {}
+        self._allowed, self._free = self._max_vram * GIB, math.inf
+        if device.where.type == "cuda":
+            torch.cuda.empty_cache()
+            self._allowed -= CONTEXT_BYTES + torch.cuda.memory_reserved(device.where)
+            self._free = torch.cuda.mem_get_info(device.where)[0] - CONTEXT_BYTES // 2  # the rest is loaded already
+        self.budget = min(self._allowed, self._free)
+        self._room = min(self.budget, device.memory)
+
+    def fit(self, footprint: Footprint, what: str, advice: str) -> Footprint:
+        """The stage as it will run. One that cannot is refused; `advice` says how to shrink it."""
+        fitted = footprint.within(self.budget)
+        needed = fitted.reserved(LEAST_HEADROOM)
+        on_host = fitted.host + (0 if self._device.is_gpu else fitted.weights)
+        if on_host > (installed := psutil.virtual_memory().total):
+            raise InputError(
+                f"{what} needs {on_host / GIB:.1f} GiB of host memory for weights, and there are "
+                f"{installed / GIB:.1f}; use an 8-bit --precision or a smaller quantised file"
+            )
+        if needed > self._free:
+            raise InputError(
+                f"{what} needs {(needed - self._free) / GIB:.1f} GiB more than is free on {self._device.name}; "
+                f"close other programs that use it, or {advice}"
+            )
+        if needed > self._allowed:
+            least = math.ceil(100 * (self._max_vram + (needed - self._allowed) / GIB)) / 100
+            raise InputError(f"{what} does not fit in --max-vram {self._max_vram:g}; raise it to {least:g}, or {advice}")
+        return fitted
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """At the cap, torch hands back its cache, and fails if that is not enough."""
+        where, share = self._device.where, (self._max_vram * GIB - CONTEXT_BYTES) / self._device.memory
+        if where.type != "cuda" or not 0 < share < 1:
+            yield
+            return
+        before = torch.cuda.get_per_process_memory_fraction(where)
+        torch.cuda.set_per_process_memory_fraction(share, where)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, where)
+
+    def keep(self, name: Hashable, footprint: Footprint, build: Callable[[], Kept]) -> Kept:
+        """What was kept under that name, or else a new one, with room to run it."""
+        if name in self._tenants and self._tenants[name].footprint.streamed != footprint.streamed:
+            self.drop(name)
+        tenant = self._tenants.pop(name, None)
+        self.make_room(footprint)
+        if tenant is None:
+            _tidy()
+            tenant = _Tenant(build(), footprint)
+            _tidy()
+        self._tenants[name] = _Tenant(tenant.thing, footprint)
+        return tenant.thing
+
+    def drop(self, name: Hashable) -> None:
+        if name in self._tenants:
+            del self._tenants[name]
+            _tidy()
+
+    def make_room(self, footprint: Footprint) -> None:
+        """Drop what was used longest ago until the stage fits beside the rest."""
+        for name in list(self._tenants):
+            if footprint.reserved() + sum(tenant.footprint.idle for tenant in self._tenants.values()) > self._room:
+                self.drop(name)
+
+
+def swiglu_bytes(hidden: int, route: Route, device: Device) -> int:
+    """The temporaries of one row of `Linear.swiglu`."""
+    wide, fused = route.outputs.dtype.itemsize, route.gemm in ("triton", "quack") or route.swiglu_epilogue
+    in_torch = 20 if route.gemm == "int_mm" else 0 if device.kernels else 12  # torch's own steps are fp32 copies
+    return hidden * (route.inputs.is_8bit + (wide if fused else 3 * wide) + in_torch)
+
+
+def _tidy() -> None:
+    """Whatever lasts must not be cut from a large piece of torch's cache, which could then never be given back."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,25 @@
+"""A request's memory on the device, stage by stage, from headers alone."""
+
+from dataclasses import replace
+
+from ...engine.memory import Footprint, Memory
+from .decoding import Decoders
+from .denoiser import Job
+from .footprint import transformer_footprint
+
+
+def estimate(job: Job, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
+    """Each stage as it will run in that memory, with nothing else on the device. One that cannot is refused."""
+    grid, parts = job.plan.grid, job.parts
+    encode = Footprint(working=job.conditioning.peak_bytes(job.prompt_rows, parts.wide.dtype))
+    denoise = transformer_footprint(parts, job.rows)
+    if preview:  # it runs between steps
+        between = decoders.footprint(decoders.reference("preview"), grid)
+        denoise = replace(denoise, fixed=between.weights, working=max(denoise.working, between.working))
+    smaller = "" if all(route.weights.is_8bit for route in parts.routes.values()) else ", or use --precision int8"
+    decodes = [decoders.footprint(choice, grid) for choice in decoders.choices(job.plan.request.decoder.lower())]
+    return {
+        "encode": memory.fit(encode, "encoding", "shorten the prompt or give fewer references"),
+        "denoise": memory.fit(denoise, "denoising", f"lower --size or --frames{smaller}"),
+        "decode": max(decodes, key=lambda footprint: footprint.peak),
+    }

@@ -1,0 +1,60 @@
+"""The transformer's memory, and the pieces that keep a long sequence's temporaries small."""
+
+import math
+from typing import NamedTuple
+
+from ...engine.memory import GIB, Footprint, swiglu_bytes
+from .parts import Parts, linear_keys
+
+PIECE_BYTES = 4 * GIB  # the standard clip's attention takes 3, and runs whole
+
+
+class Pieces(NamedTuple):
+    """They follow from the sizes alone, never from the memory at hand, so `--max-vram` cannot change a result."""
+
+    head_groups: int  # equal groups, for the q, k, v projection and attention
+    row_chunks: int  # for everything else
+
+
+def pieces(parts: Parts, rows: int) -> Pieces:
+    heads, (attention, feed_forward) = parts.config.heads, _row_bytes(parts)
+    fitting = (n for n in range(1, heads) if heads % n == 0 and rows * attention <= n * PIECE_BYTES)
+    return Pieces(next(fitting, heads), min(math.ceil(rows * feed_forward / PIECE_BYTES), rows))
+
+
+def transformer_footprint(parts: Parts, rows: int) -> Footprint:
+    """From headers alone, for loading and for every step, with no block streamed yet."""
+    config, wide = parts.config, parts.wide.dtype.itemsize
+    (groups, chunks), (attention, feed_forward) = pieces(parts, rows), _row_bytes(parts)
+    stream, mixed = config.width * wide, config.attention_width * wide
+    normed = config.width * max(route.inputs.dtype.itemsize for route in parts.routes.values())
+
+    attending = attention / groups + (normed + mixed * (groups - 1) / groups) * (groups > 1)
+    finishing = feed_forward / chunks + (mixed + stream) * (chunks - 1) / chunks
+    steps = int(rows * (stream + max(attending, finishing))) + max(_call_bytes(parts, key) for key in parts.routes)
+    layers = tuple(map(parts.block_bytes, range(config.layers)))
+    return Footprint(layers=layers, working=max(steps, _loading_bytes(parts)))
+
+
+def _row_bytes(parts: Parts) -> tuple[int, int]:
+    """One row's temporaries in attention, and in the feed-forward."""
+    config, device, wide = parts.config, parts.device, parts.wide.dtype.itemsize
+    routes = set(parts.routes.values())
+    in_torch = 0 if device.kernels and all(route.gemm != "int_mm" for route in routes) else 16  # fp32 copies
+    # q, k and v; as much again for their normed or 8-bit copies, the routes and the output.
+    attention = config.attention_width * (6 * wide + in_torch)
+    return attention, 2 * config.width * wide + max(swiglu_bytes(config.hidden, route, device) for route in routes)
+
+
+def _call_bytes(parts: Parts, key: str) -> int:
+    """A weight with no GEMM of its own is decoded at each call, by way of fp32."""
+    route = parts.routes[key]
+    decoded = route.gemm == "plain" and (route.as_stored or route.weights.is_8bit)
+    return decoded * math.prod(parts.weights.shapes[key]) * (4 + route.outputs.dtype.itemsize)
+
+
+def _loading_bytes(parts: Parts) -> int:
+    """Rounding a weight takes three fp32 copies of it. Otherwise the refiner's block is the most that passes."""
+    sizes = [math.prod(parts.weights.shapes[key]) for key in linear_keys("blocks.0")]
+    rounds = any(route.weights.is_8bit and not route.as_stored for route in parts.routes.values())
+    return max(rounds * 15 * max(sizes), sum(sizes) * parts.wide.dtype.itemsize + 4 * max(sizes))
