@@ -122,16 +122,17 @@ class Memory:
         tenant = self._tenants.pop(name, None)
         self.make_room(footprint)
         if tenant is None:
-            _tidy()
+            torch.cuda.empty_cache()  # whatever lasts, if cut from a large cached piece, would pin all of it
             tenant = _Tenant(build(), footprint)
-            _tidy()
+            torch.cuda.empty_cache()
         self._tenants[name] = _Tenant(tenant.thing, footprint)
         return tenant.thing
 
     def drop(self, name: Hashable) -> None:
         if name in self._tenants:
             del self._tenants[name]
-            _tidy()
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def make_room(self, footprint: Footprint) -> None:
         """Drop what was used longest ago until the stage fits beside the rest."""
@@ -145,10 +146,3 @@ def swiglu_bytes(hidden: int, route: Route, device: Device) -> int:
     wide, fused = route.outputs.dtype.itemsize, route.gemm in ("triton", "quack") or route.swiglu_epilogue
     in_torch = 20 if route.gemm == "int_mm" else 0 if device.kernels else 12  # torch's own steps are fp32 copies
     return hidden * (route.inputs.is_8bit + (wide if fused else 3 * wide) + in_torch)
-
-
-def _tidy() -> None:
-    """Whatever lasts must not be cut from a large piece of torch's cache, which could then never be given back."""
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()

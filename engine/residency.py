@@ -28,6 +28,7 @@ class Residency:
     def __init__(self, load: Callable[[int], Linears], count: int, streamed: int, device: Device) -> None:
         self._device, self._streamed = device, spread(streamed, count)
         self._copier = torch.cuda.Stream(device.where) if device.where.type == "cuda" else None
+        device.synchronize()  # an earlier stack's slots may become our buffers
         self._layers: list[Linears] = []
         self._pages: list[list[Tensor]] = []  # in host memory, of each streamed layer
         for n in range(count):

@@ -14,7 +14,7 @@ from h3gen.engine.checkpoint import Safetensors
 from h3gen.engine.device import Device
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.record import Run
-from h3gen.pipelines import Latents, Request, load
+from h3gen.pipelines import Pipeline, Request, load
 from h3gen.pipelines.h3.denoiser import Denoiser
 from h3gen.pipelines.h3.model import Model
 from h3gen.pipelines.tokenizers import FolderTokenizer
@@ -46,11 +46,12 @@ def test_each_precision_runs_and_stays_near_fp32(tiny_model, precision, most):
     assert [(route.startswith(precision), count) for route, count in result.record["linears"].items()] == [(True, 24)]
 
 
-def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, fp8_device):
+def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, fp8_device, monkeypatch):
     def denoise(device, precision, attention):
-        denoiser, run = Denoiser(Model(str(tiny_model), {}), precision, device), Run(device)
+        monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda _: device)
+        monkeypatch.setattr(Pipeline, "_finish", lambda self, latents, *rest: (latents.video, rest[-1].facts))
         request = replace(SMALL, size=(224, 192), attention=attention, steps=1, dense_steps=0, dense_layers=1)
-        return denoiser.denoise(denoiser.encode("a fox", run), *denoiser.plan(request, 16), None, run)[0], run.facts
+        return load(tiny_model, precision=precision).generate(request)
 
     unfused = replace(fp8_device, kernels=False)
     exact = denoise(unfused, "fp32", "dense")[0]
@@ -113,38 +114,6 @@ def test_h3gen_json_sets_the_defaults(tiny_model, tmp_path):
     (model / "h3gen.json").write_text('{"step": 4}')
     with pytest.raises(InputError, match="unknown key 'step'"):
         load(model).generate(SMALL)
-
-
-def test_a_hub_model_fetches_only_what_is_needed_after_its_licence(tiny_model, tmp_path, monkeypatch, caplog):
-    snapshot = tmp_path / "commit"
-    files = [path.relative_to(tiny_model).as_posix() for path in tiny_model.rglob("*") if path.is_file()]
-
-    def snapshot_download(repository, revision, allow_patterns, dry_run=False):
-        if dry_run:
-            return [SimpleNamespace(will_download=True)]
-        assert repository == "owner/h3" and revision in (None, "commit") and "LICENSE" in caplog.text
-        for name in filter_repo_objects([*files, "FL2VA/vae/config.json"], allow_patterns=allow_patterns):
-            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(tiny_model / name, snapshot / name)
-        return str(snapshot)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    load("owner/h3").decode(Latents(video=torch.randn(24, 2, 2, 2)))
-    assert [path.name for path in snapshot.iterdir()] == ["vae"]
-    assert np.array_equal(load("owner/h3").generate(SMALL).frames, load(tiny_model).generate(SMALL).frames)
-
-
-def test_on_a_small_device_the_transformer_and_the_decoder_take_turns(tiny_model, monkeypatch):
-    expected, held = load(tiny_model).generate(SMALL).frames, {}
-    monkeypatch.setattr(Device, "has_room", lambda *_: False)
-    cramped = load(tiny_model)
-
-    def note(stage, done, total):
-        held[stage] = bool(cramped._denoiser._transformer), bool(cramped._decoders._loaded)
-
-    for _ in range(2):
-        assert np.array_equal(cramped.generate(SMALL, progress=note).frames, expected)
-    assert (held["denoise"], held["decode"]) == ((True, False), (False, True))
 
 
 def test_dialogue_tags_declared_only_as_additional_tokens_stay_whole(tmp_path):

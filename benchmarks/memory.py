@@ -1,0 +1,131 @@
+"""A run under `--max-vram` against a resident one: denoising time, equal latents, and memory by stage.
+
+`driver` is all that the driver reports in use, the CUDA context included. It counts other programs too, so use an
+idle GPU. `host` is the size of the process.
+"""
+
+import argparse
+import gc
+import os
+import tempfile
+import threading
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from common import Report
+
+from h3gen.engine.device import find_device
+from h3gen.engine.memory import GIB
+from h3gen.engine.timing import StageTimer
+from h3gen.pipelines import Request, load
+
+PROMPT = (Path(__file__).parent / "prompt.txt").read_text().strip()
+
+
+@contextmanager
+def watching(device):
+    """Gives GiB by stage: torch's own peak of reserved memory, and the driver's and the host's, polled."""
+    peaks, polled, done = defaultdict(dict), {}, threading.Event()
+    take_peak, process = StageTimer._take_peak, psutil.Process()
+
+    def poll():
+        figures = {"host": process.memory_info().rss}
+        if device.is_gpu:
+            free, total = torch.cuda.mem_get_info(device.where)
+            figures["driver"] = total - free
+        for name, size in figures.items():
+            polled[name] = max(polled.get(name, 0), size)
+
+    def book(timer):
+        poll()
+        figures = {name: polled.pop(name) for name in list(polled)}
+        if device.is_gpu:
+            figures["reserved"] = torch.cuda.max_memory_reserved(device.where)
+        for stage in timer._open[-1:]:
+            peaks[stage] = {name: max(size / GIB, peaks[stage].get(name, 0)) for name, size in figures.items()}
+        return take_peak(timer)
+
+    def watch():
+        while not done.wait(0.02):
+            poll()
+
+    watcher = threading.Thread(target=watch)
+    StageTimer._take_peak = book
+    watcher.start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        watcher.join()
+        StageTimer._take_peak = take_peak
+
+
+def run(report, name, device, call, against=None):
+    with watching(device) as peaks:
+        result = call()
+    record, compared = result.record, {}
+    seconds = {stage: figures["seconds"] for stage, figures in record["stages"].items() if figures["seconds"]}
+    if against:
+        pairs = (result.latents.video, against.latents.video), (result.latents.audio, against.latents.audio)
+        compared["equal_latents"] = all(torch.equal(*pair) for pair in pairs)
+        compared["denoise_ratio"] = seconds["denoise"] / against.record["stages"]["denoise"]["seconds"]
+    memory = record.get("memory", {})
+    for stage, figures in peaks.items():
+        figures["allocated"] = record["stages"][stage]["peak_bytes"] / GIB if device.is_gpu else None
+        figures["estimated"] = memory.get("estimated_bytes", {}).get(stage, 0) / GIB or None
+    counts = {key: value for key, value in memory.items() if key != "estimated_bytes"}
+    layers = record["decoder"].get("streamed_layers")
+    report.add(name, **compared, **counts, streamed_decoder_layers=layers, seconds=seconds, gib=dict(peaks))
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="synthetic")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--max-vram", type=float, default=12)
+    parser.add_argument("--size")
+    parser.add_argument("--frames", type=int)
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--decoders", default="fast", help="to run under the cap besides full, with commas between")
+    parser.add_argument("--first-frame", help="an image, to bring in the encoders")
+    parser.add_argument("--long", type=int, nargs="?", const=345, help="also one step of this many frames, capped")
+    parser.add_argument("--json")
+    options = parser.parse_args()
+
+    device = find_device(options.device)
+    shape = {"size": options.size, "frames": options.frames, "first_frame": options.first_frame}
+    request = Request(prompt=PROMPT, seed=1, steps=options.steps, attention="sparse", dense_steps=0, tau=0.9, **shape)
+    report = Report(options.json, device, model=options.model, max_vram=options.max_vram, steps=options.steps)
+
+    def generate(pipeline, request):
+        """With an empty text cache, so that the text encoder runs."""
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["H3GEN_CACHE"] = folder
+            return pipeline.generate(request, keep_frames=False)
+
+    def decode_each(pipeline, latents, label):
+        for decoder in options.decoders.split(","):
+            run(report, f"{label}, {decoder}", device, partial(pipeline.decode, latents, decoder=decoder, keep_frames=False))
+
+    pipeline = load(options.model, device=options.device)
+    pipeline.generate(replace(request, steps=1, decoder="preview"), keep_frames=False)  # warms every kernel
+    resident = run(report, "resident", device, lambda: pipeline.generate(request, keep_frames=False))
+    pipeline = None
+    gc.collect()
+
+    pipeline = load(options.model, device=options.device, max_vram=options.max_vram)
+    capped = run(report, "capped", device, lambda: generate(pipeline, request), against=resident)
+    decode_each(pipeline, capped.latents, "capped")
+    if options.long:
+        long = run(report, "capped, long", device, lambda: generate(pipeline, replace(request, frames=options.long, steps=1)))
+        decode_each(pipeline, long.latents, "capped, long")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+from itertools import islice
+
+import pytest
+import torch
+
+from h3gen.engine import InputError, residency
+from h3gen.engine.device import find_device
+from h3gen.engine.linear import Linear
+from h3gen.engine.memory import GIB, Footprint, Memory
+from h3gen.engine.residency import Residency, spread
+from h3gen.engine.routes import choose_route
+
+LAYERS = 7
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def stack(device, streamed, width=64):
+    """Layers that differ in format and size."""
+
+    def load(n):
+        generator = torch.Generator().manual_seed(n)
+        route, hidden = choose_route(("bf16", "int8", "mxfp8-emulated")[n % 3], device, []), width * (1 + n % 2)
+        up, down = (torch.randn(s, generator=generator) / s[1] ** 0.5 for s in ((hidden, width), (width, hidden)))
+        return Linear(up, route, device, bias=torch.randn(hidden, generator=generator)), Linear(down, route, device)
+
+    return Residency(load, LAYERS, streamed, device)
+
+
+def forward(layers, x, pause=lambda: None):
+    for up, down in layers:
+        pause()
+        x = down(up(x))
+    return x
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("streamed", [1, 2, 3, 6, 7])
+def test_streamed_layers_give_the_same_bits_even_after_a_pass_was_cut_short(where, streamed, monkeypatch):
+    monkeypatch.setattr(residency, "PAGE_BYTES", 3000)
+    device = find_device(where)
+    x, layers = torch.randn(40, 64, device=device.where), stack(device, streamed)
+    expected = forward(stack(device, 0), x)
+    assert torch.equal(forward(layers, x), expected)
+    forward(islice(layers, 4), x)
+    assert torch.equal(forward(layers, x), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("late", ["compute", "copy"])
+def test_neither_stream_overtakes_the_other(late):
+    device = find_device("cuda")
+    x, layers = torch.randn(40, 512, device=device.where), stack(device, 6, width=512)
+    expected = forward(stack(device, 0, width=512), x)
+
+    def pause():
+        with torch.cuda.stream(layers._copier if late == "copy" else torch.cuda.current_stream()):
+            torch.cuda._sleep(20_000_000)
+
+    assert all(page.is_pinned() for pages in layers._pages for page in pages)
+    assert all(torch.equal(out, expected) for out in [forward(layers, x, pause) for _ in range(3)])
+
+
+def test_streamed_layers_are_spread_evenly():
+    assert [spread(count, 6) for count in (0, 2, 3, 6)] == [[], [2, 5], [1, 3, 5], [0, 1, 2, 3, 4, 5]]
+
+
+def test_as_many_layers_stay_as_fit():
+    stage = Footprint(layers=(100,) * 10, working=100)
+    assert [stage.within(budget).streamed for budget in (1140, 1139, 640, 340, 1)] == [0, 3, 7, 10, 10]
+    assert (stage.within(640).peak, stage.within(640).host) == (600, 700)
+
+
+def test_a_refusal_names_a_cap_that_works(cpu):
+    stage = Footprint(layers=(GIB // 8,) * 10, working=GIB)
+    with pytest.raises(InputError, match=r"the stage does not fit in --max-vram 1; raise it to 1\.35, or shrink it"):
+        Memory(cpu, 1).fit(stage, "the stage", "shrink it")
+    assert Memory(cpu, 1.35).fit(stage, "the stage", "shrink it").streamed == 10
+    with pytest.raises(InputError, match="host memory"):
+        Memory(cpu).fit(Footprint(layers=(2**50,), working=0), "the stage", "shrink it")
+
+
+def test_what_was_used_longest_ago_makes_room(cpu):
+    memory, built = Memory(cpu, 1), []
+    for name in "abacab":
+        memory.keep(name, Footprint(fixed=GIB * 2 // 5, working=0), lambda name=name: built.append(name))
+    assert built == list("abcb")
+
+
+@pytest.mark.gpu
+def test_the_cap_binds_while_it_is_enforced():
+    device = find_device("cuda")
+    torch.cuda.empty_cache()
+    with Memory(device, 1.25 + torch.cuda.memory_reserved() / GIB).enforced(), pytest.raises(torch.OutOfMemoryError):
+        torch.empty(GIB, dtype=torch.uint8, device=device.where)
+    assert len(torch.empty(GIB, dtype=torch.uint8, device=device.where)) == GIB
