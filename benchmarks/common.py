@@ -15,10 +15,10 @@ def measure(function, repeat, warm=False):
     """The result of a call that warms up (none if already `warm`), and the median seconds of `repeat` more."""
     result, seconds = None if warm else function(), []
     for _ in range(repeat):
-        torch.cuda.synchronize()
+        torch.get_device_module().synchronize()
         start = time.perf_counter()
         function()
-        torch.cuda.synchronize()
+        torch.get_device_module().synchronize()
         seconds.append(time.perf_counter() - start)
     return result, statistics.median(seconds) if seconds else None
 

@@ -7,6 +7,7 @@ idle GPU. `host` is the size of the process.
 import argparse
 import gc
 import os
+import shutil
 import tempfile
 import threading
 from collections import defaultdict
@@ -18,6 +19,7 @@ from pathlib import Path
 import psutil
 import torch
 from common import Report
+from PIL import Image
 
 from h3gen.engine.device import find_device
 from h3gen.engine.memory import GIB
@@ -67,7 +69,7 @@ def watching(device):
 
 def run(report, name, device, call, against=None):
     with watching(device) as peaks:
-        result = call()
+        result = call(keep_frames=False)
     record, compared = result.record, {}
     seconds = {stage: figures["seconds"] for stage, figures in record["stages"].items() if figures["seconds"]}
     if against:
@@ -84,47 +86,47 @@ def run(report, name, device, call, against=None):
     return result
 
 
+def compare(options, folder):
+    device = find_device(options.device)
+    request = Request(prompt=PROMPT, seed=1, steps=options.steps, attention="sparse", dense_steps=0, tau=0.9)
+    report = Report(options.json, device, model=options.model, max_vram=options.max_vram, steps=options.steps)
+
+    def generate(name, pipeline, request, against=None):
+        shutil.rmtree(folder / "text", ignore_errors=True)  # so that the text encoder runs
+        return run(report, name, device, partial(pipeline.generate, request), against)
+
+    def decode(name, pipeline, latents, decoders):
+        for decoder in filter(None, decoders.split(",")):
+            run(report, f"{name}, {decoder}", device, partial(pipeline.decode, latents, decoder=decoder))
+
+    pipeline = load(options.model, device=options.device)
+    pipeline.generate(replace(request, steps=1, decoder="preview"), keep_frames=False)  # warms every kernel
+    resident = generate("resident", pipeline, request)
+    del pipeline
+    gc.collect()
+
+    pipeline = load(options.model, device=options.device, max_vram=options.max_vram)
+    decode("capped", pipeline, generate("capped", pipeline, request, resident).latents, options.decoders)
+    if options.long:
+        Image.effect_noise((640, 360), 64).save(folder / "first.png")
+        size = resident.record["request"]["size"]
+        request = replace(request, size=size, frames=options.long, steps=1, first_frame=folder / "first.png")
+        decode("long", pipeline, generate("long", pipeline, request).latents, "fast")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="synthetic")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--max-vram", type=float, default=12)
-    parser.add_argument("--size")
-    parser.add_argument("--frames", type=int)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--decoders", default="fast", help="to run under the cap besides full, with commas between")
-    parser.add_argument("--first-frame", help="an image, to bring in the encoders")
-    parser.add_argument("--long", type=int, nargs="?", const=345, help="also one step of this many frames, capped")
+    parser.add_argument("--long", type=int, nargs="?", const=345, help="also a capped step of this many frames, with a first frame")
     parser.add_argument("--json")
     options = parser.parse_args()
-
-    device = find_device(options.device)
-    shape = {"size": options.size, "frames": options.frames, "first_frame": options.first_frame}
-    request = Request(prompt=PROMPT, seed=1, steps=options.steps, attention="sparse", dense_steps=0, tau=0.9, **shape)
-    report = Report(options.json, device, model=options.model, max_vram=options.max_vram, steps=options.steps)
-
-    def generate(pipeline, request):
-        """With an empty text cache, so that the text encoder runs."""
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["H3GEN_CACHE"] = folder
-            return pipeline.generate(request, keep_frames=False)
-
-    def decode_each(pipeline, latents, label):
-        for decoder in options.decoders.split(","):
-            run(report, f"{label}, {decoder}", device, partial(pipeline.decode, latents, decoder=decoder, keep_frames=False))
-
-    pipeline = load(options.model, device=options.device)
-    pipeline.generate(replace(request, steps=1, decoder="preview"), keep_frames=False)  # warms every kernel
-    resident = run(report, "resident", device, lambda: pipeline.generate(request, keep_frames=False))
-    pipeline = None
-    gc.collect()
-
-    pipeline = load(options.model, device=options.device, max_vram=options.max_vram)
-    capped = run(report, "capped", device, lambda: generate(pipeline, request), against=resident)
-    decode_each(pipeline, capped.latents, "capped")
-    if options.long:
-        long = run(report, "capped, long", device, lambda: generate(pipeline, replace(request, frames=options.long, steps=1)))
-        decode_each(pipeline, long.latents, "capped, long")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["H3GEN_CACHE"] = folder
+        compare(options, Path(folder))
 
 
 if __name__ == "__main__":

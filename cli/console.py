@@ -66,5 +66,9 @@ def summarise(record: dict[str, Any], output: str) -> None:
     say(f"decoder: {decoder['name']}, {decoder['precision']}, on {record['environment']['device']}")
     stages = [f"{name} {stage['seconds']:.1f}" for name, stage in record["stages"].items() if stage["seconds"]]
     say(f"seconds: {', '.join(stages)}")
+    print_name(output)
+
+
+def print_name(output: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(output.encode(encoding, "backslashreplace").decode(encoding))

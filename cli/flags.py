@@ -20,6 +20,18 @@ if TYPE_CHECKING:
 
 _ATTENTION = ", ".join(f"{method}[:{'|'.join(providers)}]" for method, providers in PROVIDERS.items())
 
+
+def _component(what: str) -> Any:
+    return Option(metavar="PATH", help=f"Take the {what} from this file or folder.")
+
+
+Model = Annotated[
+    str | None,
+    Option(help="A diffusers, original or ComfyUI folder, a hub id, demo or synthetic. Default: H3GEN_MODEL, else demo."),
+]
+Transformer = Annotated[str | None, _component("transformer")]
+QkvLayout = Annotated[str, Option(help="The transformer's fused rows: auto, stacked or interleaved.")]
+TextEncoder = Annotated[str | None, _component("text encoder")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Decoder = Annotated[str, Option(help=f"{', '.join(DECODERS)}.")]
 MinPsnrFull = Annotated[float, Option(help="The least dB of the fast decoder against the full one.")]
@@ -31,10 +43,6 @@ Output = Annotated[
     str | None,
     Option("-o", "--output", metavar="FILE", help=".mp4, .mkv, .gif, .npy or a folder for PNGs. Default: a new name."),
 ]
-
-
-def _component(what: str) -> Any:
-    return Option(metavar="PATH", help=f"Take the {what} from this file or folder.")
 
 
 @dataclass(frozen=True)
@@ -75,13 +83,7 @@ class Clip:
 class Decoding:
     """The options of `load` that decoding reads."""
 
-    model: Annotated[
-        str | None,
-        Option(
-            help="A diffusers, original or ComfyUI models folder, a hub id, demo or synthetic. "
-            "Default: H3GEN_MODEL, else demo."
-        ),
-    ] = None
+    model: Model = None
     device: Device = "auto"
     max_vram: Annotated[
         float | None, Option(metavar="GIB", help="Stay under this much GPU memory. Default: what is free.")
@@ -104,9 +106,9 @@ class Decoding:
 class Loading(Decoding):
     """All the options of `load`."""
 
-    transformer: Annotated[str | None, _component("transformer")] = None
-    qkv_layout: Annotated[str, Option(help="The transformer's fused rows: auto, stacked or interleaved.")] = "auto"
-    text_encoder: Annotated[str | None, _component("text encoder")] = None
+    transformer: Transformer = None
+    qkv_layout: QkvLayout = "auto"
+    text_encoder: TextEncoder = None
     tokenizer: Annotated[str | None, _component("tokenizer")] = None
 
 
