@@ -1,0 +1,119 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from h3gen.engine import memory
+from h3gen.engine.device import Device
+from h3gen.engine.memory import GIB, Memory
+from h3gen.engine.numerics import relative_error
+from h3gen.engine.routes import choose_route
+from h3gen.pipelines import Request, load
+from h3gen.pipelines.h3 import footprint
+from h3gen.pipelines.h3.footprint import pieces, transformer_footprint
+from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.h3.parts import Parts, linear_keys
+from h3gen.vae.catalog import KINDS
+
+SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=22, steps=2)
+H100 = Device(torch.device("meta"), "H100", "sm_90", 80 * GIB, kernels=True)
+RESULTS = Path(__file__).parents[2] / "benchmarks/results"
+
+
+@pytest.fixture
+def cramped(monkeypatch):
+    """Opens a model with room to spare, but plans as if there were none: every layer streams, and stages take turns."""
+
+    def opened(*arguments, **options):
+        monkeypatch.setattr(Memory, "fit", lambda self, stage, *_: replace(stage, streamed=len(stage.layers)))
+        monkeypatch.setattr(memory.Footprint, "reserved", lambda *_: np.inf)
+        return load(*arguments, **options)
+
+    return opened
+
+
+@pytest.fixture
+def lora(tmp_path):
+    shapes, tensors = Model("demo", {}).transformer[1].shapes, {}
+    for key in (*linear_keys("blocks.1"), *linear_keys("blocks.2")):
+        rows, columns = shapes[key]
+        tensors[key.replace("weight", "lora_A.weight")] = torch.randn(4, columns) / 16
+        tensors[key.replace("weight", "lora_B.weight")] = torch.randn(rows, 4) / 16
+    save_file(tensors, tmp_path / "style.safetensors")
+    return tmp_path / "style.safetensors"
+
+
+@pytest.mark.parametrize(("precision", "decoder"), [("auto", "full"), ("int8", "fast"), ("mxfp8-emulated", "auto")])
+def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lora, precision, decoder):
+    plain = replace(SMALL, attention="sparse", decoder=decoder)
+    requests = [replace(plain, loras=[lora]), replace(plain, loras=[lora]), plain]
+    roomy = load("demo", precision=precision)
+    expected = [roomy.generate(request) for request in requests]
+    pipeline = cramped("demo", precision=precision)
+    for request, resident in zip(requests, expected, strict=True):
+        streamed = pipeline.generate(request)
+        assert torch.equal(streamed.latents.video, resident.latents.video)
+        assert torch.equal(streamed.latents.audio, resident.latents.audio)
+        assert np.array_equal(streamed.frames, resident.frames)
+        assert (streamed.record["memory"]["streamed_blocks"], resident.record["memory"]["streamed_blocks"]) == (4, 0)
+        assert streamed.record["decoder"]["streamed_layers"] == 2
+        assert all(streamed.record[key] == resident.record[key] for key in ("linears", "attention", "loras"))
+        assert len(pipeline._memory._tenants) == 1 < len(roomy._memory._tenants)
+    assert not torch.equal(expected[0].latents.video, expected[2].latents.video)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-5), ("int8", 1e-2), ("mxfp8-emulated", 1e-2)])
+def test_groups_of_heads_and_chunks_of_rows_give_the_whole(monkeypatch, lora, precision, most):
+    request = replace(SMALL, size=(192, 192), steps=1, loras=[lora], decoder="preview")
+    whole = load("demo", precision=precision).generate(request)
+    monkeypatch.setattr(footprint, "PIECE_BYTES", 200_000)
+    split = load("demo", precision=precision).generate(request)
+    assert split.record["memory"]["head_groups"] == 2 and split.record["memory"]["row_chunks"] > 2
+    assert sum(split.record["attention"]["calls"].values()) == 2 * sum(whole.record["attention"]["calls"].values())
+    assert relative_error(split.latents.video, whole.latents.video) < most
+    assert relative_error(split.latents.audio, whole.latents.audio) < most
+
+
+def test_a_cap_that_is_too_low_names_one_that_works(h3gen):
+    words = ("--prompt", "a fox", "--size", "64x32", "--frames", 5, "--steps", 1, "-o", "clip.npy", "--max-vram")
+    refused = h3gen(*words, "0.0001")
+    assert refused.code == 2 and len(refused.err.splitlines()) == 1
+    assert h3gen(*words, refused.err.partition("raise it to ")[2].partition(",")[0]).code == 0
+
+
+@pytest.fixture(scope="module")
+def released():
+    config, weights = Model("synthetic", {}).transformer
+    keys = [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
+    return Parts(config, weights, dict.fromkeys(keys, choose_route("fp8", H100, [])), Loras(), H100)
+
+
+def test_the_standard_clip_runs_whole_and_the_longest_fits_in_12_gib(released):
+    assert [pieces(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (4, 2)]
+    for rows in (38_222, 104_500):
+        stage = transformer_footprint(released, rows).within(11 * GIB)
+        assert stage.reserved() <= 11 * GIB < replace(stage, streamed=stage.streamed - 1).reserved()
+
+
+def measured(file, name):
+    results = json.loads((RESULTS / file).read_text())
+    return results["workload"], next(row["peak_gib"] for row in results["rows"] if row["name"].startswith(name))
+
+
+def test_the_transformers_estimate_is_near_what_was_measured(released):
+    workload, peak = measured("forward_sparse.json", "fp8/sparse")
+    assert transformer_footprint(released, workload["rows"]).peak / GIB == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.parametrize("file", ["decoders.json", "decoders_362_frames.json"])
+@pytest.mark.parametrize("name", ["full", "fast"])
+def test_a_decoders_estimate_is_near_what_was_measured(file, name):
+    (workload, peak), source, kind = measured(file, f"{name}/auto"), Model("synthetic", {}).decoder(name), KINDS[name]
+    route = kind.decoder.route("auto", source.config, H100)
+    stage = kind.decoder.footprint(source.config, source.weights, route, H100, workload["latent"][1:])
+    assert stage.peak / GIB == pytest.approx(peak, rel=0.1)
