@@ -82,7 +82,9 @@ class Workload:
             if lora:
                 write_turbo(path, self.config, self.weights)
             loras = Loras.opened([(path, 1.0)] * lora, self.config, self.weights)
-            transformer = Transformer(Parts.planned(self.config, self.weights, precision, loras, device), 0, lambda *_: 0)
+            transformer = Transformer(
+                Parts.planned(self.config, self.weights, precision, loras, device), 0, lambda *_: 0
+            )
             tables = tabulate(self.config, self.weights, self.schedule, self.layout.kind_count, device.where, loras)
             context = transformer.prepare(self.text, self.layout)
         return lambda attention: transformer(

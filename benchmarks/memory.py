@@ -121,7 +121,9 @@ def main():
     parser.add_argument("--max-vram", type=float, default=12)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--decoders", default="fast", help="to run under the cap besides full, with commas between")
-    parser.add_argument("--long", type=int, nargs="?", const=345, help="also a capped step of this many frames, with a first frame")
+    parser.add_argument(
+        "--long", type=int, nargs="?", const=345, help="also a capped step of this many frames, with a first frame"
+    )
     parser.add_argument("--json")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

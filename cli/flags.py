@@ -27,7 +27,9 @@ def _component(what: str) -> Any:
 
 Model = Annotated[
     str | None,
-    Option(help="A diffusers, original or ComfyUI folder, a hub id, demo or synthetic. Default: H3GEN_MODEL, else demo."),
+    Option(
+        help="A diffusers, original or ComfyUI folder, a hub id, demo or synthetic. Default: H3GEN_MODEL, else demo."
+    ),
 ]
 Transformer = Annotated[str | None, _component("transformer")]
 QkvLayout = Annotated[str, Option(help="The transformer's fused rows: auto, stacked or interleaved.")]

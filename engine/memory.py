@@ -98,7 +98,9 @@ class Memory:
             )
         if needed > self._allowed:
             least = math.ceil(100 * (self._max_vram + (needed - self._allowed) / GIB)) / 100
-            raise InputError(f"{what} does not fit in --max-vram {self._max_vram:g}; raise it to {least:g}, or {advice}")
+            raise InputError(
+                f"{what} does not fit in --max-vram {self._max_vram:g}; raise it to {least:g}, or {advice}"
+            )
         return fitted
 
     @contextmanager

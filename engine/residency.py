@@ -69,7 +69,10 @@ class Residency:
         _placed(layer, packed, copy=True)
         pinned = self._copier is not None
         self._pages.append(
-            [torch.empty(len(part), dtype=part.dtype, pin_memory=pinned).copy_(part) for part in packed.split(PAGE_BYTES)]
+            [
+                torch.empty(len(part), dtype=part.dtype, pin_memory=pinned).copy_(part)
+                for part in packed.split(PAGE_BYTES)
+            ]
         )
         return tuple(linear.map(lambda x: torch.empty_like(x, device="meta")) for linear in layer)
 

@@ -11,7 +11,7 @@ import torch
 from ..engine.device import find_device
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path
-from ..engine.memory import GIB, Footprint, Memory
+from ..engine.memory import Footprint, Memory
 from ..engine.record import Progress, Run
 from ..vae.config import VideoConfig, frame_count
 from ..vae.limits import MIN_PSNR, MIN_PSNR_FULL, require_limit
@@ -175,9 +175,6 @@ class Pipeline:
         footprints = estimate(job, decoders, self._memory, preview=preview)
 
         run.warn(*model.notices, *job.notices)
-        if streamed := footprints["denoise"].streamed:
-            host = footprints["denoise"].host / GIB
-            run.warn(f"to fit, {streamed} of {transformer.layers} blocks stream from {host:.1f} GiB of host memory")
         run.facts["request"] = job.as_flags() | self._flags
         run.facts["model"] |= model.facts | {"shifts": list(model.shifts)}
         run.facts["tags"] = job.conditioning.tags

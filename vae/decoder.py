@@ -1,6 +1,5 @@
 """What every video decoder offers: a latent in, runs of uint8 frames out."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -20,7 +20,14 @@ from .network import Network
 
 class FusedDecoder(Decoder, Generic[Output]):
     def __init__(
-        self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, *, graphs: bool = True, streamed: int = 0
+        self,
+        config: VideoConfig,
+        weights: Checkpoint,
+        route: Route,
+        device: Device,
+        *,
+        graphs: bool = True,
+        streamed: int = 0,
     ) -> None:
         """`streamed` layers stay in host memory, which rules out graphs."""
         super().__init__(config, weights, route, device)

@@ -52,7 +52,9 @@ class Layer:
 class Network:
     """The residual stream, norms and embedding are fp32; the layers' GEMMs follow `route`."""
 
-    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, streamed: int = 0) -> None:
+    def __init__(
+        self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, streamed: int = 0
+    ) -> None:
         self.config, self.route, self.device, self.streamed = config, route, device, streamed
         self.linear_calls: Counter[str] = Counter()
         self.attention_calls: Counter[str] = Counter()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...attention.interface import Attention
 from ...engine.device import Device
 from ...engine.errors import InputError
-from ...engine.memory import Footprint, Memory
+from ...engine.memory import GIB, Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
 from ..live_preview import LivePreview
@@ -87,7 +87,11 @@ class Denoiser:
         canvas = plan.grid[2] * pixels_a_cell, plan.grid[1] * pixels_a_cell
         conditioning = Conditioning(inputs, model, canvas, plan.frames, pixels_a_cell)
         attention = Attention(
-            request.attention, device=self._device, head_size=config.head_size, dtype=parts.wide.dtype, policy=plan.policy
+            request.attention,
+            device=self._device,
+            head_size=config.head_size,
+            dtype=parts.wide.dtype,
+            policy=plan.policy,
         )
         tags = [f"{tag} is {file}" for tag, file in conditioning.tags.items()]
         routes = [route.notice for route in parts.routes.values()]
@@ -110,6 +114,9 @@ class Denoiser:
         if layout.rows > job.rows:  # the prompt has more tokens than its length suggested
             working = max(footprint.working, transformer_footprint(job.parts, layout.rows).working)
             footprint = replace(footprint, working=working).within(self._memory.budget)
+        if footprint.streamed:
+            share = f"{footprint.streamed} of {len(footprint.layers)} blocks"
+            run.warn(f"to fit, {share} stream from {footprint.host / GIB:.1f} GiB of host memory")
         with run.stage("load"):
             transformer, tables = self._load(job, layout, footprint, run)
         generator = torch.Generator().manual_seed(plan.seed)

@@ -34,7 +34,8 @@ class Parts:
     ) -> Self:
         keys = [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
         routes = choose_routes(precision, device, weights, keys)
-        return cls(config, weights, {key: tested(route, device) for key, route in routes.items()}, loras, device)
+        routes = {key: tested(route, device, with_lora=bool(loras.identity)) for key, route in routes.items()}
+        return cls(config, weights, routes, loras, device)
 
     @property
     def wide(self) -> Format:

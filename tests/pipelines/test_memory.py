@@ -7,9 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from h3gen.engine import memory
 from h3gen.engine.device import Device
-from h3gen.engine.memory import GIB, Memory
+from h3gen.engine.memory import GIB, Footprint
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.routes import choose_route
 from h3gen.pipelines import Request, load
@@ -30,8 +29,8 @@ def cramped(monkeypatch):
     """Opens a model with room to spare, but plans as if there were none: every layer streams, and stages take turns."""
 
     def opened(*arguments, **options):
-        monkeypatch.setattr(Memory, "fit", lambda self, stage, *_: replace(stage, streamed=len(stage.layers)))
-        monkeypatch.setattr(memory.Footprint, "reserved", lambda *_: np.inf)
+        monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+        monkeypatch.setattr(Footprint, "idle", np.inf)
         return load(*arguments, **options)
 
     return opened

@@ -2,20 +2,15 @@ import json
 import os
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub.utils import filter_repo_objects
 
 from h3gen.engine import InputError
 from h3gen.engine.checkpoint import Safetensors
-from h3gen.engine.device import Device
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.record import Run
 from h3gen.pipelines import Pipeline, Request, load
-from h3gen.pipelines.h3.denoiser import Denoiser
 from h3gen.pipelines.h3.model import Model
 from h3gen.pipelines.tokenizers import FolderTokenizer
 
