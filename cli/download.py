@@ -53,10 +53,10 @@ def download(
         require_writable(user_path(json))
     with reaching(model):
         hub = Hub(model, lambda message: say(f"note: {message}"), folder)
-    hub.warn()
     files = needed_files(hub, task, parts, {component: name for component, name in picks.items() if name})
     names = [name for group in files.values() for name in group]
     missing = hub.missing(names)
+    hub.warn()
 
     table = Table("component", "files", "size", "to fetch", box=box.SIMPLE_HEAD)
     for component, group in (files | {"total": names}).items():

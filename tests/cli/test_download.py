@@ -1,0 +1,157 @@
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import save_file
+
+from .. import layouts
+from ..hub import serving
+
+OFFICIAL, COMFY = "MiniMaxAI/MiniMax-H3", "Comfy-Org/MiniMax-H3"
+GENERATE = "--prompt", "a fox", "--seed", 1, "--size", "32x32", "--frames", 5, "--steps", 1
+USED, UNUSED, VISION = (f"text_encoder/model-0000{n}-of-00003.safetensors" for n in (1, 2, 3))
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def repositories(tiny_model, tmp_path_factory):
+    """The official one has both layouts and both transformers, and ComfyUI's has several formats of each."""
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("hub") / "official")
+    text = layouts.state_of(folder / "text_encoder")
+    (folder / "text_encoder/model.safetensors").unlink()
+    layouts.write_shards(
+        folder / "text_encoder",
+        text,
+        lambda key: 3 if "visual" in key else 2 if re.search(r"lm_head|model\.norm|layers\.5\d", key) else 1,
+    )
+    shutil.copytree(folder / "transformer", folder / "transformer_ref")
+    layouts.export_original(tiny_model, folder / "FL2VA")
+    extras = {
+        "LICENSE": b"terms",
+        "processor/preprocessor_config.json": b"{}",
+        "vae/model.py": b"",
+        "vae/model.bin": b"0",
+    }
+    comfy = contents(layouts.export_comfy(tiny_model, folder.parent / "comfy"))
+    comfy = {name: data for name, data in comfy.items() if name.endswith(".safetensors")}
+    for name in ("fl2va_int8", "ref2va"):
+        comfy[f"diffusion_models/minimax_h3_{name}.safetensors"] = name.encode()
+    return {OFFICIAL: contents(folder) | extras, COMFY: comfy}
+
+
+@pytest.fixture
+def hub(repositories, monkeypatch, tmp_path_factory):
+    with serving(repositories) as hub:
+        settings = {
+            "ENDPOINT": hub.address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub cache")),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "DOWNLOAD_CHUNK_SIZE": 1024,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.address)
+        hub.files = lambda: {name for name, _ in hub.sent}
+        hub.folders = lambda: {name.split("/")[0] for name in hub.files()}
+        yield hub
+
+
+def test_a_prompt_needs_a_part_of_the_repository(h3gen, hub, repositories, tiny_model):
+    run = h3gen("download", "--to", "h3", "--json", "report.json")
+    assert run.code == 0 and "the EU, the UK, South Korea or the USA" in run.err.splitlines()[0]
+    components = {"transformer", "text_encoder", "tokenizer", "vae", "audio_vae"}
+    assert hub.folders() == components | {"scheduler", "audio_scheduler", "LICENSE"}
+    assert USED in hub.files() and not {UNUSED, VISION, "vae/model.py", "vae/model.bin"} & hub.files()
+    size = sum(len(repositories[OFFICIAL][name]) for name in hub.files())
+    assert json.loads(Path("report.json").read_text())["bytes"] == size and f"{size / 1e6:.1f} MB" in run.out
+
+    hub.sent.clear()
+    assert h3gen("download", "--to", "h3").code == 0 and not hub.sent
+    for model, clip in (("h3", "ours.npy"), (tiny_model, "whole.npy")):
+        assert h3gen(*GENERATE, "--model", model, "-o", clip).code == 0
+    assert np.array_equal(np.load("ours.npy"), np.load("whole.npy"))
+
+
+def test_references_need_the_other_transformer_and_the_vision_tower(h3gen, hub):
+    assert h3gen("download", "--task", "Ref2VA").code == 0
+    assert {"transformer_ref", "processor"} <= hub.folders() and "transformer" not in hub.folders()
+    assert {USED, VISION} <= hub.files() and UNUSED not in hub.files()
+
+
+def test_the_tokenizer_alone(h3gen, hub):
+    assert h3gen("download", "--only", "tokenizer", "--to", "models").code == 0
+    assert hub.folders() == {"tokenizer"} and Path("models/tokenizer/tokenizer.json").is_file()
+
+
+def test_no_weights_move_before_the_size_is_shown_and_accepted(h3gen, hub, monkeypatch):
+    assert h3gen("download", "--to", "h3", "--dry-run").code == 0
+    monkeypatch.setattr("sys.stdin", type("Terminal", (io.StringIO,), {"isatty": lambda _: True})("n\n"))
+    run = h3gen("download", "--to", "h3")
+    assert run.code == 130 and "MB" in run.out
+    assert all("index" in name for name in hub.files()) and not Path("h3").exists()
+
+
+def test_one_of_comfyuis_formats_is_chosen_by_name(h3gen, hub):
+    run = h3gen("download", "--model", COMFY)
+    assert run.code == 2 and "--transformer" in run.err and "fl2va_int8" in run.err and "ref2va" not in run.err
+    run = h3gen("download", "--model", COMFY, "--transformer", "minimax_h3_fl2va.safetensors", "--to", "models")
+    assert run.code == 0 and "--only tokenizer" in run.err and len(hub.files()) == 4
+    assert h3gen("download", "--only", "tokenizer", "--to", "models").code == 0
+    assert h3gen(*GENERATE, "--model", "models").code == 0
+
+
+@pytest.mark.parametrize("to", [(), ("--to", "h3")])
+def test_a_dropped_connection_resumes_and_a_wrong_file_is_removed(h3gen, hub, to):
+    words, file = ("download", "--only", "vae", *to, "--json", "report.json"), "vae/diffusion_pytorch_model.safetensors"
+    hub.tamper = lambda name, data: data[::-1] if name == file else data
+    run = h3gen(*words)
+    path = Path(json.loads(Path("report.json").read_text())["folder"], file)
+    assert run.code == 1 and "checksum" in run.err and not path.exists()
+
+    hub.sent.clear()
+    hub.tamper = lambda name, data: data[:8192] if len(hub.sent) == 1 else data
+    assert h3gen(*words).code == 0 and hub.sent == [(file, 0), (file, 8192)]
+
+    whole = path.read_bytes()
+    path.write_bytes(whole[:100])
+    assert h3gen(*words).code == 0 and path.read_bytes() == whole
+
+
+def test_a_hub_id_as_the_model_fetches_as_little_and_then_works_offline(h3gen, hub, monkeypatch):
+    save_file({"video": torch.randn(24, 2, 2, 2)}, "l.safetensors")
+    run = h3gen("decode", "l.safetensors", "--model", OFFICIAL)
+    assert run.code == 0 and "South Korea" in run.err and "MB" in run.err and hub.folders() == {"vae"}
+    assert h3gen(*GENERATE, "--model", OFFICIAL, "-o", "online.npy").code == 0
+    assert not {UNUSED, VISION} & hub.files() and not {"FL2VA", "transformer_ref"} & hub.folders()
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert h3gen(*GENERATE, "--model", OFFICIAL, "-o", "offline.npy").code == 0
+    assert np.array_equal(np.load("online.npy"), np.load("offline.npy"))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--model", "nobody/nothing"], "nobody/nothing"),
+        (["--task", "t2v"], "t2va, fl2va, ref2va"),
+        (["--only", "lora"], "text-encoder"),
+        (["--transformer", "other.safetensors"], "other.safetensors"),
+        (["--model", COMFY, "--only", "tokenizer"], "no tokenizer"),
+        (["--to", f"{__file__}/models"], "--to"),
+    ],
+)
+def test_bad_input(h3gen, hub, words, cause):
+    run = h3gen("download", *words)
+    assert (run.code, len(run.err.splitlines())) == (2, 1) and cause in run.err and not hub.sent
