@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from typer import Option
 
@@ -60,7 +61,7 @@ def download(
 
     table = Table("component", "files", "size", "to fetch", box=box.SIMPLE_HEAD)
     for component, group in (files | {"total": names}).items():
-        table.add_row(component, str(len(group)), hub.gigabytes(group), hub.gigabytes(hub.missing(group)))
+        table.add_row(component, str(len(group)), decimal(hub.size(group)), decimal(hub.size(hub.missing(group))))
     Console(markup=False).print(table)
     if json:
         report: dict[str, Any] = {"format": 1, "model": model, "task": task, "folder": str(hub.root), "files": files}
@@ -70,9 +71,9 @@ def download(
     if dry_run:
         return
     if hub.size(missing) > (free := shutil.disk_usage(_nearest(hub.root)).free):
-        raise InputError(f"{_nearest(hub.root)} has {free / 1e9:.1f} GB free; make room, or give --to another folder")
+        raise InputError(f"{_nearest(hub.root)} has {decimal(free)} free; make room, or give --to another folder")
     if missing and not yes and sys.stdin.isatty():
-        say(f"Fetch {hub.gigabytes(missing)} under that licence? [y/N]")
+        say(f"Fetch {decimal(hub.size(missing))} under that licence? [y/N]")
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise KeyboardInterrupt
     hub.fetch(names, recheck=True)

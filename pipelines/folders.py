@@ -9,6 +9,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from ..engine.errors import InputError, RunError, brief
 from ..engine.files import read_json, user_path
 
@@ -74,7 +76,7 @@ class Hub(Folder):
         names = self.select(name, needed)
         if missing := self.missing(names):
             self.warn()
-            self._announce(f"downloading {self.gigabytes(missing)} of {self._repository} for {name}")
+            self._announce(f"downloading {decimal(self.size(missing))} of {self._repository} for {name}")
         self.fetch(names)
         return self.root / name
 
@@ -102,10 +104,6 @@ class Hub(Folder):
     def size(self, names: Iterable[str]) -> int:
         return sum(self._files[name].size for name in names)
 
-    def gigabytes(self, names: Iterable[str]) -> str:
-        size = self.size(names)
-        return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
     def warn(self) -> None:
         """Once, and before the first file."""
         if not self._warned:
@@ -118,25 +116,29 @@ class Hub(Folder):
     def fetch(self, names: list[str], *, recheck: bool = False) -> None:
         """Large files are checked against the hub's hashes as they arrive, and with `recheck` if they were here."""
         missing = self.missing(names)
+        for name in missing if self._to else ():
+            if not self._files[name].lfs and (self.root / name).exists():  # unlike weights, this may be the user's work
+                raise InputError(
+                    f"{self.root / name} is not the repository's; move it away, or give --to another folder"
+                )
         for name in names if recheck else missing:
             path, large = self.root / name, self._files[name].lfs
             if name in missing:
-                _remove(path)  # or the hub's client would trust a file that has since been cut off
-            self._download(name, self._to)
-            if large:
-                with path.open("rb") as file:
-                    digest = hashlib.file_digest(file, "sha256").hexdigest()
-                if digest != large.sha256:
-                    _remove(path)
-                    raise RunError(f"{name} did not match the hub's checksum, and was removed; run the command again")
+                self._download(name, self._to, again=path.exists())
+            if large and _sha256(path) != large.sha256:
+                for copy in {path} if self._to else {path, path.resolve()}:  # the cache links to a file's content
+                    copy.unlink()
+                raise RunError(f"{name} did not match the hub's checksum, and was removed; run the command again")
 
-    def _download(self, name: str, to: Path | None) -> Path:
+    def _download(self, name: str, to: Path | None, *, again: bool = False) -> Path:
         from huggingface_hub import hf_hub_download
 
-        if to or self.missing([name]):
+        if self.missing([name]):
             self.warn()
         try:
-            return Path(hf_hub_download(self._repository, name, revision=self._revision, local_dir=to))
+            return Path(
+                hf_hub_download(self._repository, name, revision=self._revision, local_dir=to, force_download=again)
+            )
         except Exception as error:  # its HTTP and Xet clients share no base class
             raise RunError(f"downloading {name} failed ({brief(error)}); run the command again to go on") from error
 
@@ -188,7 +190,6 @@ def _snapshot(repository: str, commit: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots", commit)
 
 
-def _remove(path: Path) -> None:
-    """In the hub's cache a file is a link to its content."""
-    path.resolve().unlink(missing_ok=True)
-    path.unlink(missing_ok=True)
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,7 @@
 """Which file or folder each component comes from: the one that its flag names, or else the model's own."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from ...engine.errors import InputError
@@ -19,6 +19,7 @@ class Components:
         self._is_local = model is not None and check_model(model)
         self.partition = "fl2va"  # the transformer to prefer
         self.text_width: int | None = None  # tells H3's text encoder from other models' in the same folder
+        self._header = cache(header_of)
         for component in overrides:
             self.place(component)
 
@@ -85,7 +86,7 @@ class Components:
         assert self._folder
         is_text, shapes = component == "text_encoder", None
         if not isinstance(self._folder, Hub) and component != "preview_vae":
-            shapes = header_of(self._folder.root / name, places.reads_text if is_text else bool)
+            shapes = self._header(self._folder.root / name, places.reads_text if is_text else bool)
         if shapes is None:
             return places.is_named_for(name, component)
         widths = [shape[-1] for key, shape in shapes.items() if key.endswith(text_file.ANCHORS)]

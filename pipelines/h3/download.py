@@ -6,13 +6,7 @@ from . import places
 
 TASKS = {"t2va": "fl2va", "fl2va": "fl2va", "ref2va": "ref2va"}  # and the transformer of each
 COMPONENTS = "transformer", "text_encoder", "tokenizer", "vae", "audio_vae"
-_SETTINGS = (
-    "LICENSE",
-    "h3gen.json",
-    "model_index.json",
-    "scheduler/scheduler_config.json",
-    "audio_scheduler/scheduler_config.json",
-)
+_SETTINGS = "model_index.json", "scheduler/scheduler_config.json", "audio_scheduler/scheduler_config.json"
 _PICTURE_SETTINGS = "processor/preprocessor_config.json", "processor/video_preprocessor_config.json"
 
 
@@ -35,8 +29,8 @@ def needed_files(hub: Hub, task: str, only: list[str], picks: dict[str, str]) ->
             wanted = picks.get(component, component.replace("_", " "))
             raise InputError(f"the repository has no {wanted}; check --model, or name what it has with --only")
     if not only:
-        names = _SETTINGS + _PICTURE_SETTINGS * pictures
-        inside = ("", f"{places.PARTITIONS[TASKS[task]]}/")
-        found = [next((place + name for place in inside if hub.has(place + name)), "") for name in names]
-        files["settings"] = [name for name in found if name]
+        top = files["transformer"][0].partition("/")[0]
+        inside = f"{top}/" if top in places.PARTITIONS.values() else ""  # the original layout has settings of its own
+        names = ["LICENSE", "h3gen.json", *(inside + name for name in _SETTINGS + _PICTURE_SETTINGS * pictures)]
+        files["settings"] = [name for name in names if hub.has(name)]
     return files

@@ -44,14 +44,14 @@ class Model:
         self._components = Components(None if self._random else name, overrides, log.warning)
         self._notices = [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
         self._transformer: TransformerFile | None = None
+        self._place: Path | str | None = None  # of the transformer
         self._decoders: dict[str, Source] = {}
 
     def select(self, *, references: bool) -> bool:
         """Take the transformer that was trained for this kind of request. True if that replaces one already open."""
-        components, opened = self._components, self._transformer and not self._drawn("transformer")
-        before = opened and components.place("transformer")
-        components.partition = "ref2va" if references else "fl2va"
-        if changed := bool(opened) and before != components.place("transformer"):
+        self._components.partition = "ref2va" if references else "fl2va"
+        before, self._place = self._place, self._components.place("transformer")
+        if changed := self._transformer is not None and before != self._place:
             self._transformer = None
         return changed
 
@@ -168,6 +168,7 @@ class Model:
             if random := self._drawn("transformer"):
                 self._transformer = random.transformer_file()
             else:
+                self._place = self._components.place("transformer")
                 self._transformer = self._open("transformer", partial(open_transformer, qkv_layout=self._qkv_layout))
         return self._transformer
 

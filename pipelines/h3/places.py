@@ -11,6 +11,7 @@ from ..folders import WEIGHT_SUFFIXES, Folder
 CONDITION_LAYER = 50  # H3 reads the text states after this many layers, before any final norm
 PARTITIONS = {"fl2va": "FL2VA", "ref2va": "Ref2VA"}  # the two transformers; the second is trained on references
 OFFICIAL = "MiniMaxAI/MiniMax-H3"
+PICKLES = (".pt", ".pth", ".ckpt", ".bin")
 
 Fits = Callable[[str, str], bool]  # whether the file or folder of this name could be that component
 
@@ -88,7 +89,9 @@ def component_folders(folder: Folder, component: str) -> list[str]:
 def comfy_files(folder: Folder, component: str) -> list[str]:
     """Every model's files in the folders where ComfyUI would keep this component. Shards count as their folder."""
     files = [file for name in _COMFY.get(component, ((),))[0] for file in folder.files_in(name)]
-    return list(dict.fromkeys(_SHARD.sub("", file) for file in files if file.lower().endswith(WEIGHT_SUFFIXES)))
+    return list(
+        dict.fromkeys(_SHARD.sub("", file) for file in files if file.lower().endswith(WEIGHT_SUFFIXES + PICKLES))
+    )
 
 
 def named(folder: Folder, component: str, name: str) -> str | None:
@@ -108,8 +111,9 @@ def choose(folder: Folder, component: str, partition: str, fits: Fits = is_named
 
     if names := preferred(component_folders(folder, component)):
         return names[0]  # the layouts of one release hold the same weights
-    names = preferred([name for name in comfy_files(folder, component) if fits(name, component)])
+    names = [name for name in comfy_files(folder, component) if fits(name, component)]
+    # A pickle is found only so that opening it can say why it is not read.
+    names = preferred([name for name in names if not name.lower().endswith(PICKLES)] or names)
     if len(names) > 1:
-        listed = ", ".join(name.partition("/")[2] or name for name in names)
-        raise InputError(f"the model has {len(names)} candidates for {flag(component)}; pass it one of {listed}")
+        raise InputError(f"the model has {len(names)} candidates; pass {flag(component)} one of {', '.join(names)}")
     return names[0] if names else None

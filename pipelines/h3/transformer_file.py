@@ -82,6 +82,8 @@ def open_transformer(path: Path, model_config: ConfigFinder, qkv_layout: str) ->
         weights = header.present(shapes, lambda name: Stored((name,), stack if "qkv_proj" in name else None))
     if any("to_gate_compress" in key for key in header.shapes):
         notices.append(f"{path} was trained for VSA attention, which h3gen lacks; its to_gate_compress is not used")
+    if "h3gen_random" in file.metadata:
+        notices.append(f"{path} has random weights, and draws noise")
 
     partition = file.metadata.get("partition", "").lower()
     facts = {

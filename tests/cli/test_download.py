@@ -95,6 +95,14 @@ def test_the_tokenizer_alone(h3gen, hub):
     assert hub.folders() == {"tokenizer"} and Path("models/tokenizer/tokenizer.json").is_file()
 
 
+def test_a_file_of_the_users_is_not_replaced(h3gen, hub):
+    Path("LICENSE").write_text("my own terms")
+    run = h3gen("download", "--to", ".")
+    assert (
+        run.code == 2 and "LICENSE is not the repository's" in run.err and Path("LICENSE").read_text() == "my own terms"
+    )
+
+
 def test_no_weights_move_before_the_size_is_shown_and_accepted(h3gen, hub, monkeypatch):
     assert h3gen("download", "--to", "h3", "--dry-run").code == 0
     monkeypatch.setattr("sys.stdin", type("Terminal", (io.StringIO,), {"isatty": lambda _: True})("n\n"))

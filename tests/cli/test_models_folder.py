@@ -38,7 +38,7 @@ def test_other_models_files_are_passed_over_and_ours_are_listed(h3gen, refused, 
     Path("models/vae/half of another.safetensors").write_text("cut")
     Path("models/vae/minimax_h3_audio_vae.safetensors").rename("models/vae/sound.SAFETENSORS")
     shutil.copy(TRANSFORMER, "models/diffusion_models/my blend.safetensors")
-    refused("--transformer", "minimax_h3_fl2va.safetensors, my blend.safetensors")
+    refused("--transformer", "minimax_h3_fl2va.safetensors, diffusion_models/my blend.safetensors")
 
     assert h3gen(*GENERATE, "--model", ".", "--transformer", "my blend.safetensors").code == 0
     assert json.loads(Path("clip.npy.json").read_text())["model"]["transformer"].endswith("my blend.safetensors")
@@ -60,6 +60,14 @@ def test_the_missing_tokenizer_is_one_command_away(refused):
 def test_a_damaged_file_is_named(refused, damage, cause):
     damage(Path(TRANSFORMER))
     refused("minimax_h3_fl2va.safetensors", cause)
+
+
+def test_a_pickle_is_named_only_where_there_is_nothing_else(refused):
+    torch.save({"weight": torch.ones(1)}, "models/vae/minimax_h3_video_vae.pth")
+    shutil.rmtree("models/tokenizer")
+    refused("no tokenizer")
+    Path("models/vae/minimax_h3_video_vae.safetensors").unlink()
+    refused("minimax_h3_video_vae.pth", "pickle")
 
 
 def test_a_missing_original_shard(refused, tiny_model):
