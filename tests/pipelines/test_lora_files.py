@@ -1,0 +1,132 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from h3gen.engine import InputError
+from h3gen.engine.random_weights import RandomWeights
+from h3gen.engine.routes import choose_route
+from h3gen.pipelines.h3.config import TransformerConfig
+from h3gen.pipelines.h3.keys import transformer_shapes
+from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.h3.random_models import DEMO
+from h3gen.pipelines.h3.sampler import Schedule
+
+from ..headers import write_hollow
+
+FULL = DEMO.transformer
+PRUNED = replace(FULL, curve_points=9, time_width=8)
+DOWN = "transformer_blocks.0.ff.net.2"
+ADALN = "blocks.0.adaln_proj.linear"
+
+
+def pair(module=DOWN, n=128, k=256, rank=4):
+    return {f"{module}.lora_A.weight": torch.ones(rank, k), f"{module}.lora_B.weight": torch.ones(n, rank)}
+
+
+def opened(*paths, config=FULL):
+    weights = RandomWeights("model", transformer_shapes(config), torch.float32)
+    return Loras.opened([(path, 1.0) for path in paths], config, weights)
+
+
+def saved(path, tensors, **metadata):
+    save_file(tensors, path, metadata)
+    return path
+
+
+def planned(loras, steps=None):
+    return loras.schedule(steps=steps, shift=None, audio_shift=None, sampler="euler", default=Schedule(49, 9.0, 2.0))
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_the_real_turbo_file_maps_onto_the_full_size_model(test_data, tmp_path, cpu, pruned):
+    path = tmp_path / "minimax_h3_fl2v_turbo_4step_v0.1.safetensors"
+    write_hollow(path, json.loads((test_data / "manifests/h3/lora_lightx2v_peft.json").read_text())["tensors"])
+    config = TransformerConfig(curve_points=1025, time_width=8) if pruned else TransformerConfig()
+    loras, route = opened(path, config=config), choose_route("bf16", cpu, [])
+    assert loras.record()[0]["alpha_from"] == {"known file": 312}
+    sizes = [size for key in transformer_shapes(config) if (size := loras.branch_bytes(key, route))]
+    zeros_beside_qkv = 52 * 2 * 21504 * 128 * 2
+    assert len(sizes) == 52 * 4 and sum(sizes) - zeros_beside_qkv == 1_383_596_032
+
+
+PEFT = {"lora_alpha": 2, "alpha_pattern": {"attn.to_q": 1}}
+
+
+@pytest.mark.parametrize(
+    ("name", "alpha", "metadata", "scale"),
+    [
+        ("a", None, {}, 1),
+        ("a", torch.tensor(2), {"alpha": "8"}, 0.5),
+        ("a", None, {"alpha": "8"}, 2),
+        ("a", None, {"lora_alpha": "8.0"}, 2),
+        ("a", None, {"ss_network_alpha": "1"}, 0.25),
+        ("a", None, {"ss_network_alpha": "None"}, 1),
+        ("a", None, {"lora_adapter_metadata": json.dumps({"transformer.lora_alpha": 12})}, 3),
+        ("a", None, {"lora_adapter_metadata": json.dumps(PEFT | {"alpha_pattern": {"ff.net.2": 16}})}, 4),
+        ("a", None, {"lora_adapter_metadata": json.dumps(PEFT | {"use_rslora": True})}, 1),
+        ("adapter_model", None, {}, 0.5),
+        ("MiniMax_H3_FL2V_Turbo_4step_v0.1 (1)", None, {}, 2),
+        ("minimax_h3_fl2v_turbo_4step_v0.1", None, {"alpha": "1"}, 0.25),
+    ],
+)
+def test_alpha_is_found_wherever_it_is(tmp_path, cpu, name, alpha, metadata, scale):
+    (tmp_path / "adapter_config.json").write_text(json.dumps(PEFT))
+    tensors = pair() | ({} if alpha is None else {f"{DOWN}.alpha": alpha})
+    loras = opened(saved(tmp_path / f"{name}.safetensors", tensors, **metadata))
+    down, up = loras.factors("blocks.0.mlp.fc2.weight", cpu.where)
+    assert (up @ down).unique().tolist() == [4 * scale]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata", "config", "cause"),
+    [
+        (pair() | {f"{DOWN}.dora_scale": torch.ones(128)}, {}, FULL, "unused, .*dora_scale"),
+        (pair() | {f"{DOWN}.set_weight": torch.ones(128)}, {}, FULL, "unused, .*set_weight"),
+        (pair() | {f"{DOWN}.diff_b": torch.ones(128)}, {}, FULL, "unused, .*diff_b"),
+        (pair() | pair("transformer_blocks.4.ff.net.2"), {}, FULL, "unused, transformer_blocks.4"),
+        (pair() | pair(f"transformer.{DOWN}"), {}, FULL, "repeats"),
+        (pair() | {"blocks.1.mlp.fc2.alpha": torch.tensor(1.0)}, {}, FULL, "fc2.alpha: its module lacks a factor"),
+        (dict([pair().popitem()]), {}, FULL, "lora_B.weight: its module lacks a factor"),
+        (pair(k=255), {}, FULL, r"is \[4, 255\], not \[4, 256\], so it is a LoRA for another model"),
+        (pair(rank=0), {}, FULL, "another model"),
+        (pair("blocks.0.norm1", k=1), {}, FULL, "another model"),
+        ({key: x.to(torch.int8) for key, x in pair().items()}, {}, FULL, "is I8"),
+        ({"blocks.0.mlp.fc2.weight": torch.ones(128, 256)}, {}, FULL, "holds no LoRA"),
+        (pair() | {f"{DOWN}.alpha": torch.tensor(torch.nan)}, {}, FULL, "not one finite number"),
+        (pair(), {"alpha": "eight"}, FULL, "cannot read the alpha"),
+        (pair(), {"hyperflow_sigmas": "[0, 0.5, 1]"}, FULL, "must fall"),
+        (pair(ADALN, 2304, 8), {}, FULL, "made for a pruned"),
+        (pair(ADALN, 2304, 64), {}, PRUNED, "needs the time embedder.*unpruned"),
+        (pair("endpoint_time_embedder.linear_1", 64), {}, PRUNED, "needs the time embedder.*unpruned"),
+    ],
+)
+def test_a_file_that_cannot_apply_whole_is_refused_by_name(tmp_path, tensors, metadata, config, cause):
+    with pytest.raises(InputError, match=cause) as refusal:
+        opened(saved(tmp_path / "odd.safetensors", tensors, **metadata), config=config)
+    assert "odd.safetensors" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule", "notice"),
+    [
+        ("minimax_h3_fl2v_turbo_8step_v1.0_bf16", Schedule(8, 12, 3), "alpha 8; using that"),
+        ("minimax_h3_fl2v_turbo_8step_v1.0_768p_comfyui_bf16", Schedule(8, 6, 3), "audio shift 3; using that"),
+        ("my_turbo", Schedule(49, 9, 2), "no recipe is known"),
+    ],
+)
+def test_a_name_gives_the_schedule(tmp_path, name, schedule, notice):
+    found, (said,) = planned(opened(saved(tmp_path / f"{name}.safetensors", pair())))
+    assert found == schedule and notice in said
+
+
+def test_hyperflow_brings_its_grid_and_the_first_recipe_leads(tmp_path):
+    stated = {"hyperflow_sigmas": "[1, 0.9, 0.5, 0.2, 0]", "hyperflow_video_shift": "1"}
+    turbo = saved(tmp_path / "fl2v_turbo_4step_v0.1.safetensors", pair())
+    loras = opened(saved(tmp_path / "renamed.safetensors", pair(), **stated), turbo)
+    schedule, notices = planned(loras)
+    assert schedule.sigmas()[0].tolist() == pytest.approx([1, 0.9, 0.5, 0.2, 0])
+    assert schedule.sigmas()[1][2] == 0.75 and "the schedule is that of renamed" in notices[1]
+    assert planned(loras, steps=2)[0].sigmas()[0].tolist() == [1, 0.5, 0]
