@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...engine.checkpoint import Safetensors, Shapes
+from ...engine.checkpoint import FLOAT_TYPES, Safetensors, Shapes
 from ...engine.errors import InputError
 from ...engine.lora import Delta
 from ...engine.lora_alpha import Alpha, stated_alpha
@@ -138,7 +138,7 @@ class LoraFile:
             rank = max((*self.source.shapes[delta.down], 0)[0], 1)
             expected = {delta.up: (rows // delta.parts, rank), delta.down: (rank, *(columns or [0]))}
         for key, shape in expected.items():
-            if "F" not in self.source.dtypes[key]:
+            if self.source.dtypes[key] not in (*FLOAT_TYPES, "F8_E4M3", "F8_E5M2"):
                 raise InputError(f"{key} in {self.path} is {self.source.dtypes[key]}; use a 16-bit or 32-bit LoRA")
             if (found := self.source.shapes[key]) == shape:
                 continue

@@ -59,6 +59,15 @@ class Loras:
                 notices.append(f"no recipe is known for {name}; if it is a few-step LoRA, set --steps and --shift")
         return schedule, notices
 
+    def mismatches(self, partition: str | None) -> list[str]:
+        """Notices for LoRAs trained on the other of H3's two transformers, whose keys and shapes are the same."""
+        other = {"fl2va": "ref2v", "ref2va": "fl2v"}.get(partition or "")
+        return [
+            f"{file.path.name} was trained on the {other}a transformer, and this is the {partition} one"
+            for file in self._active
+            if other and file.recipe and file.recipe.name.startswith(other)
+        ]
+
     def factors(self, key: str, where: torch.device) -> Factors | None:
         """The change to a large linear's weight, for its side branch."""
         changes = [delta.factors(where) for delta in self._applying(key)]

@@ -130,3 +130,9 @@ def test_hyperflow_brings_its_grid_and_the_first_recipe_leads(tmp_path):
     assert schedule.sigmas()[0].tolist() == pytest.approx([1, 0.9, 0.5, 0.2, 0])
     assert schedule.sigmas()[1][2] == 0.75 and "the schedule is that of renamed" in notices[1]
     assert planned(loras, steps=2)[0].sigmas()[0].tolist() == [1, 0.5, 0]
+
+
+def test_a_turbo_file_for_the_other_transformer_gets_a_notice(tmp_path):
+    loras = opened(saved(tmp_path / "minimax_h3_ref2v_turbo_4step_v0.1_bf16.safetensors", pair()))
+    assert "trained on the ref2va" in loras.mismatches("fl2va")[0]
+    assert loras.mismatches("ref2va") == loras.mismatches(None) == []
