@@ -47,3 +47,18 @@ def test_fp8_accumulation_survives_a_deep_product_that_starts_with_an_outlier(fp
     x, weight = quantize(x, Format.FP8), quantize(weight, Format.FP8)
     got, want = matmul(x, weight, None, torch.bfloat16, fp8_device), twin(x, weight, None, False)
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 0.019  # half of what rounding the operands costs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("swiglu", [False, True])
+@pytest.mark.parametrize("format", [Format.FP8, Format.INT8])
+def test_a_side_product_starts_afresh_in_each_of_many_tiles(fp8_device, format, swiglu):
+    def operand(count, width):
+        where = fp8_device.where
+        return quantize(
+            torch.randn(count, width, device=where) * (0.1 + torch.rand(count, 1, device=where)) / 4, format
+        )
+
+    x, weight, side = operand(9001, 512), operand(4096, 512), (operand(9001, 384), operand(4096, 384))
+    got = matmul(x, weight, None, torch.bfloat16, fp8_device, side=side, swiglu=swiglu)
+    assert relative_error(got, twin(x, weight, None, swiglu, side)) < 4e-3
