@@ -9,6 +9,7 @@ import typer
 
 from ..engine.errors import InputError, RunError, brief
 from .console import say, showing_warnings
+from .convert import convert
 from .decode import decode
 from .doctor import doctor
 from .download import download
@@ -26,6 +27,7 @@ app.command()(decode)
 app.command()(validate_vae)
 app.command()(doctor)
 app.command()(download)
+app.command()(convert)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

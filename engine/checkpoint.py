@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .errors import InputError, brief
-from .files import fingerprint, read_json
+from .files import fingerprint
 from .formats import Format
 from .packed import Held
 from .transfer import Extent
@@ -119,13 +119,6 @@ def open_safetensors(path: Path) -> safe_open:
         raise InputError(
             f"{path} is not a whole safetensors file ({brief(error)}); if it was cut off, download it again"
         ) from error
-
-
-def open_component(path: Path, model_config: Callable[[], Path | None]) -> tuple[dict[str, Any], Safetensors]:
-    """The config and weights in a file or folder. A config beside the weights wins over the model's own."""
-    weights = Safetensors(path)
-    config = (path if path.is_dir() else path.parent) / "config.json"
-    return read_json(config if config.exists() else model_config() or config), weights
 
 
 @contextmanager

@@ -65,7 +65,9 @@ def open_weights(path: Path, needed: Callable[[str], bool] = lambda key: True) -
     quantised = bnb.find(raw)
     quantised |= comfy.find(raw, [key for key in raw.shapes if key not in quantised])
     weights = Weights(raw, quantised)
-    for key in weights.shapes.keys() - quantised.keys():
+    for key in sorted(weights.shapes.keys() - quantised.keys()):
         if key.endswith("weight") and raw.dtypes[key] not in (*FLOAT_TYPES, *comfy.FP8_TYPES):
             raise comfy.unreadable(raw, f"{key} is quantised ({raw.dtypes[key]}), with nothing to say how")
+        if key.endswith((".weight_scale", ".scale_weight", ".pre_quant_scale")):
+            raise comfy.unreadable(raw, f"{key} belongs to no quantised matrix")
     return weights

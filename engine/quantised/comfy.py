@@ -69,10 +69,11 @@ def _marker(raw: RawTensors, layer: str, stated: dict[str, Any]) -> dict[str, An
         names = layer, layer.removeprefix("model."), layer.rpartition("diffusion_model.")[2]
         marker = next((stated[name] for name in names if name in stated), None)
     dtype = raw.dtypes[f"{layer}.weight"]
-    if marker is None:
-        is_fp8 = dtype in FP8_TYPES and len(raw.shapes[f"{layer}.weight"]) == 2
-        return {"format": FP8_TYPES[dtype]} if is_fp8 else None
-    return {**marker, **marker.get("params", {})}
+    if marker is None and not (dtype in FP8_TYPES and len(raw.shapes[f"{layer}.weight"]) == 2):
+        return None
+    marker = {"format": marker} if isinstance(marker, str) else marker or {}
+    implied = "int8_tensorwise" if dtype == "I8" else FP8_TYPES.get(dtype)
+    return {"format": implied, **marker, **marker.get("params", {})}
 
 
 class _Layer:

@@ -1,0 +1,46 @@
+"""`h3gen convert`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ..engine.errors import InputError, choice
+from ..engine.files import user_path
+from ..pipelines.destination import require_writable
+from . import flags
+from .console import print_name, progress_bars
+
+COMPONENTS = "transformer", "text-encoder"
+FORMATS = "auto", "int8", "fp8", "mxfp8", "nf4"
+
+
+def convert(
+    output: Annotated[str, Option("-o", "--output", metavar="FILE.safetensors", help="The file to write.")],
+    model: flags.Model = None,
+    transformer: flags.Transformer = None,
+    qkv_layout: flags.QkvLayout = "auto",
+    text_encoder: flags.TextEncoder = None,
+    component: Annotated[
+        str | None, Option(help=f"{' or '.join(COMPONENTS)}. Default: the transformer, unless only the other is given.")
+    ] = None,
+    precision: Annotated[str, Option(help=f"{', '.join(FORMATS)}. auto is this GPU's fastest.")] = "auto",
+    device: flags.Device = "auto",
+) -> None:
+    """Write the transformer or the text encoder as one quantised file."""
+    if component is None:
+        component = "text-encoder" if text_encoder and not transformer else "transformer"
+    component, precision = choice("--component", component, COMPONENTS), choice("--precision", precision, FORMATS)
+    path = user_path(output)
+    if path.suffix.lower() != ".safetensors":
+        raise InputError(f"convert writes safetensors; give -o a name that ends in .safetensors, not {output!r}")
+    require_writable(path)
+
+    from ..engine.device import find_device
+    from ..pipelines.h3.convert import convert as write
+    from ..pipelines.h3.model import Model
+
+    given = {"transformer": transformer, "text_encoder": text_encoder}
+    source = Model(model, {name: user_path(place) for name, place in given.items() if place is not None}, qkv_layout)
+    with progress_bars() as progress:
+        write(source, component, precision, path, find_device(device), progress)
+    print_name(output)

@@ -1,0 +1,204 @@
+"""The readers against comfy-kitchen, gguf and bitsandbytes, and the route that each layer then takes."""
+
+import json
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from h3gen.engine import formats
+from h3gen.engine.device import find_device
+from h3gen.engine.errors import InputError
+from h3gen.engine.formats import Format, Operand
+from h3gen.engine.keymap import Remapped, Stored, swap_halves
+from h3gen.engine.linear import Linear
+from h3gen.engine.numerics import relative_error
+from h3gen.engine.packed import as_packed
+from h3gen.engine.quantised.ggml import DECODERS
+from h3gen.engine.routes import choose_routes, read_weight, weight_bytes
+from h3gen.engine.weights import open_weights
+
+from ..quantisers import COMFY, SCHEMES, as_bytes, quantised, write_gguf
+
+DEVICE = find_device("auto")
+WHERE = DEVICE.where
+
+
+def uneven(rows=160, columns=192):
+    """Rows and columns of different sizes, so that a scale in the wrong place shows."""
+    return torch.randn(rows, columns) * (0.1 + torch.rand(rows, 1)) * (0.1 + torch.rand(columns))
+
+
+def posing_as(arch):
+    return replace(find_device("cpu"), arch=arch, name=arch)
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def save(tensors, metadata=None):
+        save_file(tensors, tmp_path / "w.safetensors", metadata)
+        return open_weights(tmp_path / "w.safetensors")
+
+    return save
+
+
+@pytest.fixture(autouse=True)
+def several_slices(monkeypatch):
+    monkeypatch.setattr(formats, "SLICE", 5000)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_weight_reads_as_its_library_decodes_it(opened, scheme):
+    tensors, expected = quantised("a", uneven(), scheme)
+    weights = opened(tensors | {"a.bias": torch.ones(160)})
+    assert weights.shapes == {"a.weight": (160, 192), "a.bias": (160,)}
+    assert weights.encodings["a.weight"].name == scheme.removesuffix("-awq")
+    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_ggml_blocks_read_as_gguf_decodes_them(tmp_path, name):
+    """Any bytes are a block. Drawing them until the scales are finite reaches every bit."""
+    kind = gguf.GGMLQuantizationType[name]
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (400, size), dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        data = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(1)][:192].reshape(64, -1)
+    write_gguf(
+        tmp_path / "w.gguf",
+        {"a.weight": (data, kind), "b.weight": (data, kind), "a.bias": np.arange(64, dtype=np.float16)},
+        {"comfy.gguf.orig_shape.b.weight": [values * 24, 8]},
+    )
+    weights, expected = open_weights(tmp_path), torch.from_numpy(gguf.dequantize(data, kind))
+    assert torch.equal(weights.read("a.weight", WHERE).cpu(), expected)
+    assert torch.equal(weights.read("b.weight", WHERE).cpu(), expected.view(-1, 8))
+    assert weights.read("a.bias", WHERE).tolist() == list(range(64))
+    assert weights.encodings["a.weight"].size == data.size
+
+
+def test_markers_in_the_header_may_lack_the_prefix(opened):
+    tensors, expected = quantised("model.diffusion_model.a", uneven(), "int8")
+    del tensors["model.diffusion_model.a.comfy_quant"]
+    weights = opened(tensors, {"_quantization_metadata": json.dumps({"layers": {"a": COMFY["int8"]}})})
+    assert relative_error(weights.read("model.diffusion_model.a.weight", WHERE).cpu(), expected) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("scheme", "marker"), [("int8", {"convrot": True, "convrot_groupsize": 64}), ("nvfp4", "nvfp4")]
+)
+def test_terse_markers(opened, scheme, marker):
+    tensors, expected = quantised("a", uneven(), scheme)
+    weights = opened(tensors | {"a.comfy_quant": as_bytes(marker)})
+    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+
+
+def test_older_fp8_files_have_no_marker(opened):
+    values = uneven().to(torch.float8_e4m3fn)
+    tensors = {"a.weight": values, "a.scale_weight": torch.tensor([3.0]), "scaled_fp8": values[0, :2].clone()}
+    weights = opened(tensors | {"b.weight": values.clone(), "b.bias": values[0].clone()})
+    assert weights.shapes.keys() == {"a.weight", "b.weight", "b.bias"}
+    assert torch.equal(weights.read("a.weight", WHERE).cpu(), 3 * values.float())
+    assert torch.equal(weights.read("b.weight", WHERE).cpu(), values.float())
+    assert weights.read("b.bias", WHERE).dtype == torch.float32
+
+
+@pytest.mark.parametrize("schemes", [*((scheme, scheme) for scheme in SCHEMES), ("int8", "nvfp4"), ("mxfp8", None)])
+def test_joining_and_reordering_rows_keeps_the_stored_weight(opened, schemes):
+    first, second = (
+        quantised(name, weight, scheme) if scheme else ({f"{name}.weight": weight}, weight)
+        for name, weight, scheme in zip("qk", (uneven(), 9 * uneven()), schemes, strict=True)
+    )
+    layout = Stored(("q.weight", "k.weight"), lambda rows: swap_halves(rows).roll(3, 0))
+    weights = Remapped(opened(first[0] | second[0]), {"qk": (320, 192)}, lambda _: layout, "a test")
+    stored = weights.stored("qk", WHERE)
+    assert relative_error(as_packed(stored).decode().cpu(), layout.assemble(first[1], second[1])) < 1e-6
+    assert isinstance(stored, Operand) == (schemes[0] == schemes[1] and schemes[0] in ("fp8", "int8", "mxfp8"))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_90", "sm_120", "gfx1100"])
+def test_a_file_keeps_its_size_and_its_values_on_every_gpu(opened, scheme, arch):
+    tensors, expected = quantised("a", uneven(512, 640), scheme)
+    weights = opened(tensors)
+    route = choose_routes("auto", posing_as(arch), weights, ["a.weight"])["a.weight"]
+    held = as_packed(read_weight(weights, "a.weight", route, WHERE))
+    size = sum(tensor.untyped_storage().nbytes() for tensor in held.tensors)
+    assert size == pytest.approx(sum(tensor.nbytes for tensor in tensors.values()), rel=0.02)
+    assert size == pytest.approx(weight_bytes(weights, "a.weight", route), rel=0.02)
+    assert relative_error(held.decode().cpu(), expected) < 1e-6
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_linear_adds_no_rounding_of_its_own_to_the_weight(opened, scheme):
+    tensors, expected = quantised("a", uneven(), scheme)
+    weights = opened(tensors)
+    route = choose_routes("auto", DEVICE, weights, ["a.weight"])["a.weight"]
+    linear = Linear(read_weight(weights, "a.weight", route, WHERE), route, DEVICE)
+    x = formats.quantize(torch.randn(40, 192, device=WHERE), route.inputs)
+    limit = 1e-6 if route.outputs is Format.FP32 else 4e-3
+    assert relative_error(linear(x).cpu(), formats.dequantize(x).cpu() @ expected.T) < limit
+
+
+def test_a_row_of_zeros_survives_folding(opened):
+    weight = uneven().index_fill(0, torch.tensor([5]), 0)
+    tensors, expected = quantised("a", weight, "mxfp8")
+    folded = formats.fold_exponents(opened(tensors).stored("a.weight", WHERE))
+    assert relative_error(formats.dequantize(folded).cpu(), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("precision", "arch", "names", "rounded_again"),
+    [
+        ("auto", "sm_90", "fp8 fp8-storage int8 int8-g16-storage mxfp8-folded nvfp4-storage bf16", ""),
+        ("auto", "sm_120", "fp8 fp8-storage int8 int8-g16-storage mxfp8 nvfp4-storage bf16", ""),
+        ("auto", "sm_86", "fp8-storage fp8-storage int8 int8-g16-storage mxfp8-storage nvfp4-storage bf16", ""),
+        ("bf16", "sm_90", "fp8-storage fp8-storage int8-storage int8-g16-storage mxfp8-storage nvfp4-storage bf16", ""),
+        ("fp32", "sm_90", "fp32 " * 7, ""),
+        ("fp8", "sm_90", "fp8 " * 7, "cdef"),
+        ("int8", "sm_86", "int8 " * 7, "abdef"),
+    ],
+)
+def test_each_layer_has_its_own_route(opened, precision, arch, names, rounded_again):
+    tensors = {"g.weight": uneven()}
+    for layer, scheme in zip("abcdef", ["fp8", "fp8", "int8", "int8-g16", "mxfp8", "nvfp4"], strict=True):
+        tensors |= quantised(layer, uneven(), scheme, full_precision_matrix_mult=layer == "b")[0]
+    routes = choose_routes(precision, posing_as(arch), opened(tensors), [f"{layer}.weight" for layer in "abcdefg"])
+    assert [route.name for route in routes.values()] == names.split()
+    assert "".join(key[0] for key, route in routes.items() if "second time" in (route.notice or "")) == rounded_again
+
+
+INT8 = {"a.weight": torch.ones(8, 64, dtype=torch.int8), "a.weight_scale": torch.ones(8, 1)}
+FP8 = torch.ones(8, 64).to(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        (INT8 | {"a.comfy_quant": as_bytes({"format": "w6a8_int8"})}, "'w6a8_int8'"),
+        (INT8 | {"a.comfy_quant": as_bytes(COMFY["int8"] | {"convrot_groupsize": 32})}, "group is 32"),
+        (INT8 | {"a.comfy_quant": as_bytes(COMFY["fp8"])}, "weight is I8"),
+        (INT8 | {"a.comfy_quant": as_bytes(COMFY["int8"]), "a.weight_zero": torch.ones(8)}, "weight_zero"),
+        (INT8 | {"a.comfy_quant": as_bytes(COMFY["int8"])[:9]}, "not as ComfyUI"),
+        ({"a.weight": FP8.view(8, 8, 8), "a.weight_scale": torch.ones(())}, "belongs to no quantised matrix"),
+        (INT8, "nothing to say how"),
+        (INT8 | {"a.SCB": torch.ones(8)}, "LLM.int8"),
+        ({"a.weight": FP8, "a.comfy_quant": as_bytes(COMFY["mxfp8"])}, "no weight_scale"),
+        ({"a.weight": FP8, "a.weight_scale": torch.ones(8, 2)}, r"weight_scale is F32 \[8, 2\]"),
+        ({"a.weight": FP8, "a.weight_scale_inv": torch.ones(1, 1)}, "block-wise FP8"),
+        ({"a._weight_qdata": FP8}, "torchao"),
+        ({"a.qweight": INT8["a.weight"], "a.wscales": torch.ones(8)}, "SVDQuant"),
+        ({"a.weight": INT8["a.weight"], "a.weight.quant_state.bitsandbytes__nf4": as_bytes({})}, "bitsandbytes"),
+    ],
+)
+def test_what_we_cannot_read_is_refused_by_name(opened, tensors, cause):
+    with pytest.raises(InputError, match=rf"w\.safetensors: .*{cause}.*; use a"):
+        opened(tensors)
+
+
+def test_a_ggml_type_that_we_cannot_read_is_refused_by_name(tmp_path):
+    write_gguf(tmp_path / "w.gguf", {"a.weight": (np.zeros((2, 50), np.uint8), gguf.GGMLQuantizationType.IQ1_S)})
+    with pytest.raises(InputError, match=r"w\.gguf: a\.weight is IQ1_S; use a GGUF in Q8_0"):
+        open_weights(tmp_path / "w.gguf")
