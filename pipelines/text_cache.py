@@ -33,7 +33,3 @@ def cached_text(key: Sequence[object], encode: Callable[[], Text], run: Run) -> 
             run.warn(f"the prompt's states are not cached in {path.parent} ({brief(error)}); set H3GEN_CACHE")
     run.facts["text"]["tokens"] = len(text[0])
     return text
-
-
-def cached_states(key: Sequence[object], encode: Callable[[], Tensor], run: Run) -> Tensor:
-    return cached_text(key, lambda: (encode(), Tensor()), run)[0]

@@ -24,15 +24,15 @@ def tones(rate, seconds, channels):
     return (0.4 * low + 0.1 * high).astype(np.float32)
 
 
-def footage(path, frames=(), *, fps=24, times=None, rotation=0, sound=None, rate=32000, codec="ffv1", pixels="bgr0"):
+def footage(path, frames=(), *, fps=24, times=None, turn=None, sound=None, rate=32000, codec="ffv1", pixels="bgr0"):
     """Lossless unless `codec` is not. `times` are the frames' own, in milliseconds."""
     with av.open(str(path), "w") as container:
         if len(frames):
             video = container.add_stream(codec, Fraction(fps))
             video.height, video.width, video.pix_fmt = *frames[0].shape[:2], pixels
             video.codec_context.time_base = Fraction(1, 1000) if times else 1 / Fraction(fps)
-            if rotation:
-                video.set_display_rotation(rotation)
+            if turn:
+                video.set_display_rotation(**turn)
         if sound is not None:
             layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(sound)]
             audio = container.add_stream("pcm_f32le", rate, layout=layout)

@@ -21,6 +21,7 @@ from .model import Model
 from .vision import PICTURE_PIXELS, VIDEO_PIXELS, Sight, VisionTower
 
 SEEN_FPS = 2  # of a video, by the text encoder
+MAX_USED_SECONDS = 30  # of a reference, whose frames are held in memory; twice the trained length
 NOTICED_STRETCH = 1.06  # more than rounding to the grid brings
 
 
@@ -47,7 +48,7 @@ class Conditioning:
 
     def __init__(self, inputs: Inputs, model: Model, canvas: Size, frames: int, pixels_a_cell: int) -> None:
         self._inputs, self._model = inputs, model
-        self._canvas, self._frames, self._cell = canvas, frames, pixels_a_cell
+        self._canvas, self._frames, self._cell = canvas, min(frames, MAX_USED_SECONDS * FPS), pixels_a_cell
         self.tags: dict[str, str] = {}  # as a prompt names each file
         self.notices: list[str] = []
         self._counts: Counter[str] = Counter()
@@ -79,7 +80,7 @@ class Conditioning:
 
         videos, sounds = ([x for kind, x in self._given if kind == wanted] for wanted in (GIVEN_VIDEO, GIVEN_AUDIO))
         latents = {
-            GIVEN_VIDEO: iter(self._video_encoder(videos, where) if videos else ()),
+            GIVEN_VIDEO: iter(self._video_encoder(videos, where, run.progress) if videos else ()),
             GIVEN_AUDIO: iter(self._audio_encoder(sounds, where) if sounds else ()),
         }
         ranges = tuple(range(*ends) for ends in pictured.tolist())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
 from ...engine.numerics import require_finite
+from ...engine.record import Progress
 from ...vae.config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED
 from ...vae.tiling import TILE_PIXELS
 
@@ -67,7 +68,7 @@ class VideoEncoder(_Encoder):
         return 4 * (self._parameters + (BLOCK_FRAMES if count > 1 else 1) * (6 * height * width + 6 * tile))
 
     @torch.no_grad()
-    def __call__(self, videos: list[Tensor], where: torch.device) -> list[Tensor]:
+    def __call__(self, videos: list[Tensor], where: torch.device, progress: Progress) -> list[Tensor]:
         """Each uint8 [F, H, W, 3] as [C, T, h, w] on the CPU."""
         from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
@@ -82,7 +83,10 @@ class VideoEncoder(_Encoder):
         for frames in videos:
             count = self.latent_frames(len(frames))
             numbers = torch.arange(math.ceil(count / BLOCK_LATENTS) * BLOCK_FRAMES if count > 1 else 1)
-            blocks = [moments(frames[block]) for block in numbers.clamp(max=len(frames) - 1).split(BLOCK_FRAMES)]
+            blocks = []
+            for block in numbers.clamp(max=len(frames) - 1).split(BLOCK_FRAMES):
+                blocks.append(moments(frames[block]))
+                progress("encode", len(blocks), math.ceil(count / BLOCK_LATENTS))
             posterior = DiagonalGaussianDistribution(torch.cat(blocks, 2)[:, :, :count])
             sample = posterior.sample(torch.Generator().manual_seed(SAMPLE_SEED))[0].half().float()
             latents.append(self._normalised(sample.movedim(0, -1)).movedim(-1, 0))

@@ -22,7 +22,7 @@ DECODING_BYTES = 10  # for each value of a quantised weight, while it is read
 RUN_ROWS = 4096  # references bring tens of thousands of rows, whose temporaries would fill a small card
 
 
-def text_shapes(config: dict[str, Any], prefix: str = "") -> Shapes:
+def text_shapes(config: dict[str, Any]) -> Shapes:
     """The language model's tensors that H3 uses."""
     width, hidden, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
@@ -40,22 +40,20 @@ def text_shapes(config: dict[str, Any], prefix: str = "") -> Shapes:
         "mlp.down_proj": (width, hidden),
     }
     layers = range(min(CONDITION_LAYER, config["num_hidden_layers"]))
-    shapes = {f"{prefix}layers.{n}.{name}.weight": shape for n in layers for name, shape in layer.items()}
-    return {prefix + EMBEDDING: (config["vocab_size"], width), **shapes}
+    shapes = {f"layers.{n}.{name}.weight": shape for n in layers for name, shape in layer.items()}
+    return {EMBEDDING: (config["vocab_size"], width), **shapes}
 
 
 @dataclass(frozen=True)
 class TextEncoder:
     config: dict[str, Any]  # the language model's
     weights: Checkpoint
-    prefix: str
 
     @classmethod
     def checked(cls, config: dict[str, Any], weights: Checkpoint) -> "TextEncoder":
         config = config.get("text_config", config)
-        prefix = next((key.removesuffix(EMBEDDING) for key in weights.shapes if key.endswith(EMBEDDING)), "")
-        require_shapes(weights, text_shapes(config, prefix), "H3's Qwen3-VL text encoder", others_allowed=True)
-        return cls(config, weights, prefix)
+        require_shapes(weights, text_shapes(config), "H3's Qwen3-VL text encoder", others_allowed=True)
+        return cls(config, weights)
 
     def peak_bytes(self, rows: int, dtype: torch.dtype) -> int:
         """On the device: the embedding table, or one layer as it is read or as it runs."""
@@ -82,8 +80,7 @@ class TextEncoder:
         layers = len(model.layers)
 
         def load(n: int, layer: torch.nn.Module, *_: object) -> None:
-            prefix = f"{self.prefix}layers.{n}."
-            state = {name: self.weights.read(prefix + name, where).to(dtype) for name in layer.state_dict()}
+            state = {name: self.weights.read(f"layers.{n}.{name}", where).to(dtype) for name in layer.state_dict()}
             layer.load_state_dict(state, assign=True)
 
         def unload(n: int, layer: torch.nn.Module, *_: object) -> None:
@@ -100,7 +97,7 @@ class TextEncoder:
         embedded = torch.empty(len(seen), self.config["hidden_size"], dtype=dtype, device=where)
         # Decoding a quantised table would take more than a small card has.
         table_at = torch.device("cpu") if EMBEDDING in self.weights.encodings else where
-        embedded[~seen] = self.weights.read(self.prefix + EMBEDDING, table_at)[ids].to(where, dtype)
+        embedded[~seen] = self.weights.read(EMBEDDING, table_at)[ids].to(where, dtype)
         pictures = {}
         if sights := [token.features for token in tokens if isinstance(token, Sight)]:
             first, *added = torch.cat(sights, 1)

@@ -92,11 +92,17 @@ def test_a_phone_video_is_upright(tmp_path, rotation, corner):
     """Held upright, a phone states -90: a quarter turn clockwise, which takes the top left to the top right."""
     frame = np.zeros((32, 64, 3), np.uint8)
     frame[:16, :16] = 255
-    path = media.footage(tmp_path / "a.mp4", [frame] * 3, rotation=rotation, codec="libx264", pixels="yuv420p")
+    path = media.footage(tmp_path / "a.mp4", [frame] * 3, turn={"degrees": rotation}, codec="libx264", pixels="yuv420p")
     size = probe_footage(path).size
     assert size == ((64, 32) if rotation == 180 else (32, 64))
     upright = read_frames(path, size, 24, 1)[0]
     assert upright[corner].min() > 240 and upright[0, 0].max() < 15
+
+
+def test_a_mirrored_video_is_not_turned(tmp_path):
+    frame = media.pattern(8, 8)
+    path = media.footage(tmp_path / "a.mov", [frame], turn={"degrees": 0, "hflip": True}, codec="png", pixels="rgb24")
+    assert np.array_equal(read_frames(path, (8, 8), 24, 1)[0], frame[:, ::-1])
 
 
 def test_a_transparent_video_is_laid_over_white(tmp_path):
