@@ -61,7 +61,7 @@ def open_encoder(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any]
             "latent_channels": len(stated["latents_mean"]),
         }
         if any(width % config["norm_num_groups"] for width in config["block_out_channels"]):
-            raise InputError(f"the encoder in {path} is not the released one; put its config.json beside it")
+            raise InputError(f"the encoder in {path} has other sizes than H3's; put diffusers' config.json beside it")
     return config, header.present(shapes, lambda name: as_named(stored[name]))
 
 

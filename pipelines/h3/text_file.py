@@ -95,7 +95,7 @@ def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str,
         stated = own_config(path, ROLE, "text_config", "head_dim") or shared_config(model_config)
         config = stated.get("vision_config", RELEASED_VISION) | measured
         if max(config["deepstack_visual_indexes"], default=0) >= config["depth"]:
-            raise InputError(f"the vision tower in {path} is not the released one; put its config.json beside it")
+            raise InputError(f"the vision tower in {path} has other sizes than H3's; put its config.json beside it")
     return config, header.present(header.shapes)
 
 

@@ -64,14 +64,18 @@ def open_transformer(path: Path, model_config: ConfigFinder, qkv_layout: str) ->
     config = _measured(header, key_map)
     with understood(path, "H3's transformer"):
         config = _as_stated(config, path, file.metadata, model_config)
+    if "rope.inv_freq" in header.shapes:
+        config = replace(config, rope_frequencies=header.sizes("rope.inv_freq", 1)[0])
+    if not 0 < 6 * config.rope_frequencies <= config.head_size:
+        raise InputError(f"the heads of {path} cannot take {config.rope_frequencies} RoPE frequencies; use {ROLE}")
     shapes = {**keys.transformer_shapes(config), **{key: x for key, x in header.shapes.items() if key in _CURVE_FIT}}
     weights = header.present(shapes, key_map, spare=_SPARE.search)
 
-    order, evidence = _row_order(path, file.metadata, weights, config) if fused else ("separate", "its tensors' names")
+    order, evidence = _row_order(path, file.metadata, weights, config) if fused else ("separate", "tensor names")
     notices = []
     if qkv_layout not in ("auto", order):
         if fused:
-            notices.append(f"reading q, k and v as {qkv_layout}, though {evidence} would say {order}")
+            notices.append(f"reading q, k and v as {qkv_layout}; the evidence ({evidence}) points to {order}")
             order = qkv_layout
         else:
             notices.append(f"--qkv-layout is not used: {path} holds q, k and v apart")
@@ -126,8 +130,6 @@ def _measured(header: Header, key_map: KeyMap) -> TransformerConfig:
         text_width=sizes("condition_proj")[1],
         time_width=sizes("final_layer.adaln_proj.linear")[1],
     )
-    if "rope.inv_freq" in header.shapes:
-        config = replace(config, rope_frequencies=header.sizes("rope.inv_freq", 1)[0])
     if stored(keys.CURVE) in header.shapes:
         return replace(config, curve_points=header.sizes(stored(keys.CURVE), 2)[0])
     time_hidden, time_features = sizes("time_embedder.proj_in")
@@ -148,10 +150,7 @@ def _as_stated(
     if list(stated.get("patch_size", [1, PATCH, PATCH])) != [1, PATCH, PATCH]:
         raise InputError(f"the patch of {path} is {stated['patch_size']}, not [1, 2, 2]; use MiniMax H3's transformer")
     given = {field: stated[name] for field in names for name in names[field] if name in stated}
-    config = replace(config, **{field: type(getattr(config, field))(x) for field, x in given.items()})
-    if not 0 < 6 * config.rope_frequencies <= config.head_size:
-        raise ValueError(f"heads of {config.head_size} cannot take {config.rope_frequencies} RoPE frequencies an axis")
-    return config
+    return replace(config, **{field: type(getattr(config, field))(x) for field, x in given.items()})
 
 
 def _row_order(
@@ -159,14 +158,14 @@ def _row_order(
 ) -> tuple[str, str]:
     """Stacked or interleaved, and the evidence, strongest first. Names and shapes are the same in both."""
     if metadata.get("qkv_layout") in ("stacked", "interleaved"):
-        return metadata["qkv_layout"], "its metadata"
+        return metadata["qkv_layout"], "metadata"
     if order := _order_by_norms(weights, config):
-        return order, "the norms of its rows"
+        return order, "row norms"
     if {"repo_id", "partition", "source_revision"} <= metadata.keys():
-        return "interleaved", "its metadata, which is that of merged original shards"
+        return "interleaved", "metadata of merged original shards"
     if any(path.glob("model*.safetensors")):
-        return "interleaved", "its being a folder in the original layout"
-    return "stacked", "its being a single file"
+        return "interleaved", "original folder"
+    return "stacked", "single file"
 
 
 def _order_by_norms(weights: Checkpoint, config: TransformerConfig) -> str | None:

@@ -108,7 +108,7 @@ def test_gguf_names(tiny_model, tmp_path, component):
 @pytest.mark.parametrize(
     ("metadata", "flag", "evidence"),
     [
-        ({"qkv_layout": "interleaved"}, "auto", "its metadata"),
+        ({"qkv_layout": "interleaved"}, "auto", "metadata"),
         ({"repo_id": "a/b", "partition": "FL2VA", "source_revision": "0"}, "auto", "merged original shards"),
         (None, "Interleaved", "--qkv-layout"),
         (None, "auto", None),
@@ -119,6 +119,21 @@ def test_an_interleaved_single_file(tiny_model, tmp_path, metadata, flag, eviden
     model = Model(str(tiny_model), {"transformer": file}, flag)
     assert same_weights(model.transformer[1], Model(str(tiny_model), {}).transformer[1]) == bool(evidence)
     assert (evidence or "single file") in model.facts["qkv_evidence"]
+
+
+def test_an_int8_files_scales_move_with_its_rows(tiny_model, tmp_path):
+    results, marker = [], torch.tensor(list(b'{"format": "int8_tensorwise"}'), dtype=torch.uint8)
+    for order in ("stacked", "interleaved"):
+        state = fused_transformer(tiny_model, order == "interleaved")
+        for key in [key for key in state if key.startswith("blocks") and "qkv_proj" in key]:
+            scale = state[key].abs().amax(1, keepdim=True) / 127
+            state |= {key: (state[key] / scale).round().to(torch.int8), f"{key}_scale": scale}
+            state[key.replace("weight", "comfy_quant")] = marker.clone()
+        results.append(
+            generate(tiny_model, transformer=write(tmp_path / f"{order}.safetensors", state), qkv_layout=order)
+        )
+    assert any("int8" in route for route in results[1].record["linears"])
+    assert torch.equal(results[0].latents.video, results[1].latents.video)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
