@@ -16,7 +16,6 @@ from ..engine.files import read_json, user_path
 
 Needed = Callable[[str], bool]  # of a tensor's name
 
-QKV_LAYOUTS = ("auto", "stacked", "interleaved")
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
 _SMALL_SUFFIXES = (".json", ".txt", ".model")
 _DEPTH = 4  # of folders, which also ends a loop of links

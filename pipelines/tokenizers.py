@@ -39,6 +39,11 @@ class FolderTokenizer:
             raise InputError(f"the tokenizer in {self._folder} has no token {name}; give H3's own with --tokenizer")
         return ids[0]
 
+    def declares(self, name: str) -> bool:
+        """Whether the folder lists this special token. Nothing is loaded."""
+        lists = (self._folder / file for file in ("tokenizer_config.json", "added_tokens.json", "tokenizer.json"))
+        return any(f'"{name}"'.encode() in file.read_bytes() for file in lists if file.is_file())
+
     @cached_property
     def _loaded(self) -> Any:
         from transformers import AutoTokenizer

@@ -15,18 +15,18 @@ from ...vae.audio_file import audio_shapes, open_audio
 from ...vae.catalog import KINDS
 from ...vae.sources import Source, open_encoder
 from ..defaults import Defaults
-from ..folders import QKV_LAYOUTS, Needed
+from ..folders import Needed
 from ..tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
 from . import places
 from .components import Components
 from .config import DEFAULTS, SHIFTS, TransformerConfig
 from .encoders import audio_encoder_shapes, video_encoder_shapes
-from .places import CONDITION_LAYER, PARTITIONS
-from .random_models import RANDOM_MODELS, SYNTHETIC, RandomModel
+from .places import PARTITIONS
+from .random_models import RANDOM_MODELS, RandomModel
 from .roles import in_role
 from .text import TextEncoder, text_shapes
 from .text_file import open_text_encoder, open_vision_tower
-from .transformer_file import TransformerFile, open_transformer
+from .transformer_file import QKV_LAYOUTS, TransformerFile, open_transformer
 from .vision import vision_shapes
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Model:
         """About the components opened so far."""
         if not self._transformer:
             return self._notices
-        notices, wanted = self._notices + self._transformer.notices, self._components.partition
+        notices, wanted = self._notices + self.file_notices, self._components.partition
         if self.partition not in (None, wanted):
             notices.append(
                 f"the transformer seems to be {PARTITIONS[self.partition]}, and a request "
@@ -68,6 +68,11 @@ class Model:
                 "quality may suffer unless --transformer names that one"
             )
         return notices
+
+    @property
+    def file_notices(self) -> list[str]:
+        """About the transformer's file alone, whatever it is used for."""
+        return self._transformer_file().notices
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -114,12 +119,9 @@ class Model:
         if random := self._drawn("text_encoder"):
             return TextEncoder.checked(random.text_encoder, random.weights(text_shapes(random.text_encoder)))
         self._components.text_width = self.transformer[0].text_width
-        encoder = self._open("text_encoder", open_text_encoder, places.reads_text)
-        layers, width = encoder.config["num_hidden_layers"], encoder.config["hidden_size"]
-        if layers < CONDITION_LAYER and width == SYNTHETIC.transformer.text_width:
-            self._notices.append(
-                f"{encoder.weights.name} has {layers} layers, and H3's own has {CONDITION_LAYER} or more"
-            )
+        encoder, doubt = self._open("text_encoder", open_text_encoder, places.reads_text)
+        if doubt and self._is_full_size:
+            self._notices.append(f"{encoder.weights.name} {doubt}, so it may be another Qwen; check --text-encoder")
         return encoder
 
     @cached_property
@@ -131,8 +133,14 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        drawn = self._drawn("tokenizer") and self._drawn("text_encoder")
-        return ByteTokenizer() if drawn else FolderTokenizer(self._components.path("tokenizer"))
+        if self._drawn("tokenizer") and self._drawn("text_encoder"):
+            return ByteTokenizer()
+        tokenizer = FolderTokenizer(self._components.path("tokenizer"))
+        if self._is_full_size and not tokenizer.declares("<d>"):
+            self._notices.append(
+                "this tokenizer would split H3's dialogue tags; `h3gen download --only tokenizer` fetches its own"
+            )
+        return tokenizer
 
     @cached_property
     def video_encoder(self) -> Part:
@@ -162,6 +170,11 @@ class Model:
             random = self._drawn_decoder(component)
             self._decoders[component] = random.decoder(component) if random else self._open(component, opener)
         return self._decoders[component]
+
+    @property
+    def _is_full_size(self) -> bool:
+        """A small model may differ from the released one as it likes."""
+        return self.transformer[0].text_width == TransformerConfig.text_width
 
     def _transformer_file(self) -> TransformerFile:
         if self._transformer is None:

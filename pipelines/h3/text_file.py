@@ -9,7 +9,7 @@ from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
 from ...engine.keymap import Stored
 from ...engine.weights import open_weights
-from .places import in_vision_tower, reads_text
+from .places import CONDITION_LAYER, in_vision_tower, reads_text
 from .text import EMBEDDING, TextEncoder, text_shapes
 
 ROLE = "H3's Qwen3-VL text encoder"
@@ -46,8 +46,10 @@ def text_config(
     }
 
 
-def open_text_encoder(path: Path, model_config: ConfigFinder) -> TextEncoder:
-    header = Header(open_weights(path, reads_text), ROLE, *ANCHORS)
+def open_text_encoder(path: Path, model_config: ConfigFinder) -> tuple[TextEncoder, str | None]:
+    """The encoder, and any sign that it is one of the other Qwens with the same layers."""
+    file = open_weights(path, reads_text)
+    header = Header(file, ROLE, *ANCHORS)
     key_map = as_named if EMBEDDING in header.shapes else _in_llama_cpp
 
     def sizes(layer: str, dimensions: int = 2) -> tuple[int, ...]:
@@ -74,7 +76,11 @@ def open_text_encoder(path: Path, model_config: ConfigFinder) -> TextEncoder:
         weights = header.present(
             text_shapes(config), key_map, spare=lambda key: not (re.match("layers|blk", key) and reads_text(key))
         )
-        return TextEncoder.checked(config, weights)
+        encoder = TextEncoder.checked(config, weights)
+    if config["num_hidden_layers"] < CONDITION_LAYER:
+        return encoder, f"has fewer than {CONDITION_LAYER} layers"
+    whole = path.is_file() and EMBEDDING in header.shapes  # shards and llama.cpp's files keep the tower apart
+    return encoder, "has no vision tower" if whole and not any(map(in_vision_tower, file.shapes)) else None
 
 
 def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], Checkpoint]:

@@ -21,6 +21,7 @@ from .config import PATCH, TransformerConfig
 from .places import PARTITIONS, partition_of
 
 ROLE = "H3's transformer (variants such as HyperFlow-Flash, PDD and p-h3-image are not)"
+QKV_LAYOUTS = "auto", "stacked", "interleaved"
 ANCHORS = "audio_patch_proj.weight", "context_embedder.weight"
 
 # Our fields, under the names that diffusers' config and the original one give them.

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -176,6 +177,25 @@ def test_single_text_encoders(single, name, test_data, library_shapes):
     assert rope["mrope_section"] == stated["text_config"]["rope_scaling"]["mrope_section"]
     config, weights = model.vision_tower
     assert weights.shapes == library_shapes["vision"] and config.items() <= stated["vision_config"].items()
+
+
+@pytest.mark.parametrize(
+    ("absent", "doubt"), [("visual", "no vision tower"), (r"layers\.4\d", "fewer than 50 layers"), ("nothing", None)]
+)
+def test_another_qwen_of_the_same_width_is_doubted(test_data, tmp_path, absent, doubt):
+    tensors = {key: x for key, x in manifest(test_data, "te_comfy_bf16").items() if not re.search(absent, key)}
+    write_hollow(tmp_path / "qwen.safetensors", tensors)
+    model = Model("synthetic", {"text_encoder": tmp_path / "qwen.safetensors"})
+    assert model.text_encoder and [doubt in notice for notice in model.notices] == [True] * bool(doubt)
+    (tmp_path / "qwen.safetensors").unlink()
+
+
+def test_a_stock_tokenizer_is_doubted(test_data, tmp_path):
+    (tmp_path / "vocab.json").touch()
+    stock, own = (Model("synthetic", {"tokenizer": tmp_path}) for _ in range(2))
+    assert stock.tokenizer and "dialogue tags" in stock.notices[0]
+    shutil.copy(test_data / "manifests/h3/official/tokenizer/tokenizer_config.json", tmp_path)
+    assert own.tokenizer and not own.notices
 
 
 def test_single_vaes(single, test_data, library_shapes):
