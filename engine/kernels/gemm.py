@@ -229,18 +229,8 @@ def _persistent_sum(
                 acc = _cleared(acc)
             else:
                 acc = _rescale(acc, *ratios)
-                ratios = _tile_ratios(
-                    summing + tl.num_programs(0),
-                    row_ratios,
-                    column_ratios,
-                    rows,
-                    N,
-                    SWIGLU,
-                    ROWS,
-                    HALF,
-                    COLUMN_TILES,
-                    BAND,
-                )
+                ahead = summing + tl.num_programs(0)  # fetched a tile early, so that nothing waits for them
+                ratios = _tile_ratios(ahead, row_ratios, column_ratios, rows, N, SWIGLU, ROWS, HALF, COLUMN_TILES, BAND)
 
 
 @triton.jit(do_not_specialize=["rows"])
