@@ -105,9 +105,6 @@ class Safetensors(RawTensors):
                 shapes[key], self.dtypes[key] = tuple(entry["shape"]), entry["dtype"]
                 self.extents[key] = Extent(place, modified, origin + start, end - start)
         self.shapes, self.identity = shapes, fingerprint(files)
-        for key, dtype in self.dtypes.items():
-            if dtype not in FLOAT_TYPES and not quantised_allowed:
-                raise InputError(f"{path} is quantised ({key} is {dtype}); use the 16-bit or 32-bit weights")
 
 
 def open_safetensors(path: Path) -> safe_open:

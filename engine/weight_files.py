@@ -7,7 +7,7 @@ from typing import Literal
 from .errors import InputError, brief
 from .files import read_json
 
-_PICKLES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
+PICKLES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
 _PICKLE_STARTS = (b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range(2, 6)))  # torch.save writes a zip
 _NO_PICKLES = "pickles can run code, so h3gen never reads them; use the .safetensors version"
 
@@ -30,7 +30,7 @@ def weight_files(path: Path, needed: Callable[[str], bool]) -> list[Path]:
         raise InputError(f"{path} holds several weight files and no index; name one, or download the index")
     if files:
         return files
-    if pickles := [path / name for _, name in names if name.lower().endswith(_PICKLES)]:
+    if pickles := [path / name for _, name in names if name.lower().endswith(PICKLES)]:
         raise InputError(f"{pickles[0]} is the only kind of weights in its folder: {_NO_PICKLES}")
     raise InputError(f"{path} holds no .safetensors or .gguf weights; name the folder that does")
 

@@ -54,7 +54,7 @@ def open_weights(path: Path, needed: Callable[[str], bool] = lambda key: True) -
         file = Gguf(files[0])
         return Weights(file, file.quantised)
 
-    raw = Safetensors(path, needed, quantised_allowed=True)
+    raw = Safetensors(path, needed)
     if (version := raw.metadata.get("h3gen_format", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(
             f"{path} has h3gen's format {version!r}, not {FORMAT_VERSION}; upgrade h3gen, or convert again"

@@ -40,8 +40,9 @@ def convert(model: Model, component: str, precision: str, output: Path, device: 
     if output.resolve() in {file.resolve() for file in model.weight_files()}:
         raise InputError(f"{output} is one of the model's own files and would be overwritten; name another output")
     contents = _transformer(model) if component == "transformer" else _text_encoder(model)
-    notices = [*model.notices, *contents.notices]
-    targets, size = {}, 0
+    notices, targets, size = list(contents.notices), {}, 0.0
+    if component.replace("-", "_") not in model.overrides and model.defaults.notice:
+        notices.append(model.defaults.notice)
     for name, (weights, key) in contents.tensors.items():
         encoding, shape = weights.encodings.get(key), weights.shapes[key]
         own = encoding.format.value if encoding and encoding.format else None
@@ -68,7 +69,7 @@ def convert(model: Model, component: str, precision: str, output: Path, device: 
     metadata = {"format": "pt", "h3gen_format": FORMAT_VERSION, **contents.metadata}
     write_layers(output, layers(), len(contents.tensors) + 1, metadata)
     formats = dict.fromkeys(targets.values())
-    log.warning("wrote %.1f GB, with the large linears in %s", output.stat().st_size / 1e9, " and ".join(formats))
+    log.warning("wrote %.3g GB, with the large linears in %s", output.stat().st_size / 1e9, " and ".join(formats))
 
 
 def _best_for(device: Device) -> str:
@@ -94,7 +95,10 @@ def _transformer(model: Model) -> _Contents:
     metadata = {"qkv_layout": "stacked", "h3gen_config": json.dumps(asdict(config))}
     metadata |= {"partition": model.partition} if model.partition else {}
     frequencies = config.rope_theta ** -(torch.arange(config.rope_frequencies) / config.rope_frequencies)
-    return _Contents({key: (weights, key) for key in weights.shapes}, metadata, {"rope.inv_freq": frequencies})
+    notices = list(model.file_notices)
+    if model.facts.get("qkv_layout") in ("stacked", "interleaved"):  # the new file will state it as a fact
+        notices.append("q, k and v are read as {qkv_layout} (evidence: {qkv_evidence})".format(**model.facts))
+    return _Contents({key: (weights, key) for key in weights.shapes}, metadata, {"rope.inv_freq": frequencies}, notices)
 
 
 def _text_encoder(model: Model) -> _Contents:

@@ -25,7 +25,9 @@ LARGE = re.compile(r"(transformer_)?blocks\.\d\.(attn|mlp|ff)\.(?!.*norm).*weigh
 
 
 @pytest.fixture
-def generate(h3gen, tiny_model):
+def generate(h3gen, tiny_model, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("H3GEN_CACHE", str(tmp_path_factory.getbasetemp() / "one prompt"))
+
     def run(*flags, model=tiny_model):
         ended = h3gen(
             *("--model", model, "--prompt", "a fox", "--seed", 1, "--size", "32x32", "--frames", 22, "--steps", 2),
@@ -36,13 +38,6 @@ def generate(h3gen, tiny_model):
         return SimpleNamespace(latents=latents, err=ended.err, **json.loads(Path("clip.npy.json").read_text()))
 
     return run
-
-
-@pytest.fixture
-def plain(generate, cache={}):  # noqa: B006
-    if not cache:
-        cache["latents"] = generate().latents
-    return cache["latents"]
 
 
 @pytest.fixture
@@ -81,14 +76,14 @@ def export(state, scheme, name="quantised"):
         ("Q8_0", "comfy", "q8_0-storage", 0.006),
     ],
 )
-def test_each_format_gives_its_librarys_latents(generate, plain, state, components, scheme, layout, route, rounding):
+def test_each_format_gives_its_librarys_latents(generate, state, components, scheme, layout, route, rounding):
     """`rounding` is what the format does to a Gaussian weight, and the latents move less than that."""
     run = generate(
         "--transformer", export(state if layout == "comfy" else components["transformer"].state_dict(), scheme)
     )
     assert run.linears == {route: 2 * 3 * 4}
     assert relative_error(run.latents, generate("--transformer", "decoded.safetensors").latents) < 1e-5
-    assert rounding / 100 < relative_error(run.latents, plain) < rounding
+    assert rounding / 100 < relative_error(run.latents, generate().latents) < rounding
 
 
 def test_int8_with_interleaved_rows_under_each_precision(generate, state):
@@ -110,7 +105,7 @@ def test_the_text_encoder_runs_from_quantised_files(tiny_model, components, monk
     state = {
         key.replace("model.language_model.", "model."): x
         for key, x in components["text_encoder"].state_dict().items()
-        if "language_model" in key
+        if re.search(r"language_model\.(embed|layers\.[0-2]\.)", key)
     }
     embedding, state["model.embed_tokens.weight"] = quantised(
         "model.embed_tokens", state["model.embed_tokens.weight"], "int8-g1"
@@ -200,6 +195,15 @@ def test_a_random_model_passes_through_a_few_tensors_at_a_time(convert, generate
         assert convert(model="demo").code == 0
     assert len(counts) > 50 and max(counts) <= 4  # q, k and v, and the tensor just written
     assert generate("--transformer", "out.safetensors", model="demo").linears == {"int8": 2 * 4 * 4}
+
+
+def test_convert_says_only_what_is_true_of_its_source(h3gen, state):
+    save_file(state, "h3_ref2va.safetensors")
+    ended = h3gen("convert", "--transformer", "h3_ref2va.safetensors", "-o", "out.safetensors")
+    assert "read as stacked" in ended.err
+    assert "demo" not in ended.err and "quality" not in ended.err
+    assert open_weights(Path("out.safetensors")).metadata["partition"] == "ref2va"
+    assert "random weights" in h3gen("convert", "-o", "out.safetensors").err
 
 
 def test_a_failed_conversion_leaves_the_old_file(convert, state):
