@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ...engine.errors import InputError
 from ...engine.files import read_json
+from ...engine.weight_files import PICKLES
 from ..folders import WEIGHT_SUFFIXES, Folder
 
 CONDITION_LAYER = 50  # H3 reads the text states after this many layers, before any final norm
 PARTITIONS = {"fl2va": "FL2VA", "ref2va": "Ref2VA"}  # the two transformers; the second is trained on references
 OFFICIAL = "MiniMaxAI/MiniMax-H3"
-PICKLES = (".pt", ".pth", ".ckpt", ".bin")
 
 Fits = Callable[[str, str], bool]  # whether the file or folder of this name could be that component
 
