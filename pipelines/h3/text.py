@@ -14,9 +14,9 @@ from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
 from ...engine.errors import InputError
 from ...engine.numerics import require_finite
 from ...engine.record import Progress
+from .places import CONDITION_LAYER
 from .vision import Sight
 
-CONDITION_LAYER = 50  # H3 reads the states after this many layers, before any final norm
 EMBEDDING = "embed_tokens.weight"
 DECODING_BYTES = 10  # for each value of a quantised weight, while it is read
 RUN_ROWS = 4096  # references bring tens of thousands of rows, whose temporaries would fill a small card
