@@ -1,9 +1,11 @@
 """One tiny model, quantised by other people's libraries and by `convert`, through the command."""
 
+import itertools
 import json
 import re
 import shutil
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,9 +15,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from h3gen.engine.memory import Footprint
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.engine.weights import open_weights
+from h3gen.pipelines.h3 import footprint
 from h3gen.pipelines.h3.model import Model
 
 from ..quantisers import quantised, write_gguf
@@ -97,6 +101,24 @@ def test_int8_with_interleaved_rows_under_each_precision(generate, state):
     assert wide.linears == {"fp32": 24} and relative_error(wide.latents, decoded) < 1e-5
     assert ["second time" in run.err for run in (own, wide, other)] == [False, False, True]
     assert any("second time" in warning for warning in other.warnings)
+
+
+def test_formats_that_differ_by_layer_stream_and_take_a_lora(generate, state, monkeypatch):
+    tensors, decoded, lora = dict(state), dict(state), {}
+    schemes = itertools.cycle(["nf4", "mxfp8", "nvfp4-awq", "fp8", "int8-g16"])
+    for key in [key for key in state if LARGE.fullmatch(key)][:-1]:
+        layer, decoded[key] = quantised(key.removesuffix(".weight"), state[key], next(schemes))
+        tensors |= layer
+        for name, shape in {"A": (4, state[key].shape[1]), "B": (len(state[key]), 4)}.items():
+            lora[key.replace("weight", f"lora_{name}.weight")] = torch.randn(shape) / 16
+    for name, contents in {"mixed": tensors, "decoded": decoded, "lora": lora}.items():
+        save_file(contents, f"{name}.safetensors")
+    expected = generate("--transformer", "decoded.safetensors", "--lora", "lora.safetensors")
+    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+    monkeypatch.setattr(footprint, "PIECE_BYTES", 500_000)
+    run = generate("--transformer", "mixed.safetensors", "--lora", "lora.safetensors")
+    assert (run.memory["streamed_blocks"], run.memory["head_groups"], len(run.linears)) == (3, 2, 6)
+    assert relative_error(run.latents, expected.latents) < 1e-5
 
 
 @pytest.mark.parametrize("scheme", ["int8-g16", "nvfp4-awq", "nf4"])
