@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint
+from ...engine.lora import Factors
 from ...engine.rows import Norm
 from .config import TransformerConfig
 from .layout import MODALITIES
@@ -69,7 +70,8 @@ def tabulate(
 
     blocks = torch.empty(schedule.steps, config.layers, 2, 3, kinds, config.width)
     for n in range(config.layers):
-        table = _block_table(read, f"blocks.{n}.adaln_proj.linear", features)
+        weight, bias = (f"blocks.{n}.adaln_proj.linear.{part}" for part in ("weight", "bias"))
+        table = _block_table(features, weights.read(weight, where), read(bias), loras.factors(weight, where))
         norms = torch.stack([read(f"blocks.{n}.norm{i}.weight") for i in (1, 2)])
         table[:, :, 1] = (1 + table[:, :, 1]) * norms[:, None]
         blocks[:, n] = table
@@ -78,11 +80,15 @@ def tabulate(
     return Tables(config, blocks, torch.stack([shift, (1 + scale) * read("final_layer.norm.weight")], 1).cpu())
 
 
-def _block_table(read: Read, name: str, features: Tensor) -> Tensor:
-    """Each kind of row takes its modality's third of the weight."""
-    weight, bias = read(f"{name}.weight").chunk(3), read(f"{name}.bias").chunk(3)
-    shares = zip(features.unbind(1), MODALITIES, strict=False)
-    return torch.stack([F.linear(x, weight[third], bias[third]).view(len(x), 2, 3, -1) for x, third in shares], 3)
+def _block_table(features: Tensor, weight: Tensor, bias: Tensor, lora: Factors | None) -> Tensor:
+    """Each kind of row takes its modality's third of the weight, which is too large to widen to fp32 whole."""
+    entries = []
+    for x, third in zip(features.unbind(1), MODALITIES, strict=False):
+        entry = F.linear(x, weight.chunk(3)[third].float(), bias.chunk(3)[third])
+        if lora:
+            entry += x @ lora.down.T @ lora.up.chunk(3)[third].T
+        entries.append(entry.view(len(x), 2, 3, -1))
+    return torch.stack(entries, 3)
 
 
 def _linear(read: Read, name: str, x: Tensor) -> Tensor:

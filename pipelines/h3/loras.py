@@ -69,7 +69,7 @@ class Loras:
         ]
 
     def factors(self, key: str, where: torch.device) -> Factors | None:
-        """The change to a large linear's weight, for its side branch."""
+        """The change to a weight that is too large or too coarse to merge it into."""
         changes = [delta.factors(where) for delta in self._applying(key)]
         return summed(changes) if changes else None
 

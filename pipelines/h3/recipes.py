@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from ...engine.errors import InputError, brief
-from ..request import MAX_STEPS
+from ..request import MAX_STEPS, SHIFT_RANGE
 
 HYPERFLOW_GRID = (1.0, 0.931506, 0.839236, 0.703462, 0.5, 0.296538, 0.160764, 0.068494, 0.0)
 
@@ -57,8 +57,8 @@ def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe:
         raise ValueError(f"hyperflow_sigmas must fall from 1 to 0 in at most {MAX_STEPS} steps")
     usual = {"gate": 0.25, "video_shift": 12, "audio_shift": 3}
     gate, video, audio = (float(metadata.get(f"hyperflow_{name}", value)) for name, value in usual.items())
-    if not (0 <= gate <= 1 and 0 < video < 1e6 and 0 < audio < 1e6):
-        raise ValueError("hyperflow_gate must be from 0 to 1, and the shifts positive")
+    if not (0 <= gate <= 1 and all(SHIFT_RANGE[0] <= shift <= SHIFT_RANGE[1] for shift in (video, audio))):
+        raise ValueError("the gate must be from 0 to 1, and the shifts from {} to {}".format(*SHIFT_RANGE))
     if not has_end_embedder:
         return Recipe("HyperFlow without its end time", len(grid) - 1, video, audio_shift=audio, grid=grid)
     return Recipe("HyperFlow", len(grid) - 1, video, audio_shift=audio, grid=grid, end_gate=gate)
