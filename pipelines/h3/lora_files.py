@@ -63,7 +63,7 @@ class LoraFile:
 
     def __init__(self, path: Path, strength: float, config: TransformerConfig, shapes: Shapes) -> None:
         self.path, self.strength, self._config, self._shapes = path, strength, config, shapes
-        self.source = Safetensors(path, quantised_allowed=True)  # some trainers save alpha as an integer
+        self.source = Safetensors(path)
         modules = self._modules()
         self.recipe = find_recipe(path, self.source.metadata, any(END_EMBEDDER in name for name in modules))
         self.alpha = stated_alpha(self._file, self.source.metadata) or self._known_alpha()
