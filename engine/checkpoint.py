@@ -88,9 +88,7 @@ class RawTensors(Checkpoint):
 class Safetensors(RawTensors):
     """One safetensors file, or a folder with one file or an index of shards."""
 
-    def __init__(
-        self, path: Path, needed: Callable[[str], bool] = lambda key: True, *, quantised_allowed: bool = False
-    ) -> None:
+    def __init__(self, path: Path, needed: Callable[[str], bool] = lambda key: True) -> None:
         files = weight_files(path, needed)
         self.name, self.dtypes, self.metadata, self.extents = str(path), {}, {}, {}
         shapes = {}
