@@ -135,7 +135,7 @@ def _upright(frame: av.VideoFrame) -> NDArray[Any]:
 
 def _display_matrix(frame: av.VideoFrame) -> tuple[int, ...]:
     # `frame.side_data` would tie each frame into a cycle, and keep it in memory until the next collection.
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     return (1, 0, 0, 0, 1) if matrix is None else struct.unpack_from("5i", bytes(matrix))
 
 
