@@ -1,41 +1,32 @@
-"""The `h3gen` provider of `sage` and `sparse`: our Triton kernels, in the order that `twin.attend` specifies."""
+"""Our own kernels for `sage` and `sparse`. The `triton` provider runs on any GPU; `h3gen` is the best for this one."""
 
-import torch
-from torch import Tensor
+from types import ModuleType
 
 from ..engine.device import Device
-from . import sol
 from .call import Answer, Call
-from .heads import HeadTransform
-from .kernels import prepare
-from .kernels.forward import Keys, forward
-from .kernels.route import route
-from .rounding import pv_dtype
+from .kernels import portable
+from .kernels.operands import make_operands
+
+HOPPER_HEAD_SIZES = (64, 128)
 
 
 def attend(call: Call, device: Device) -> Answer:
-    k_means = prepare.block_means(call.k, call.k_transform)
-    v_means, tops = prepare.survey_values(call.v)
-    centre = k_means.mean(1)
-    queries = prepare.round_heads(call.q, call.q_transform)
-    keys = Keys(
-        prepare.round_heads(call.k, call.k_transform, centre), prepare.round_values(call.v, tops, pv_dtype(device))
-    )
+    if device.capability == 90 and call.q.is_cuda and call.q.shape[3] in HOPPER_HEAD_SIZES:
+        from .kernels import hopper
+
+        return _attend(call, device, hopper)
+    return attend_portable(call, device)
+
+
+def attend_portable(call: Call, device: Device) -> Answer:
+    return _attend(call, device, portable)
+
+
+def _attend(call: Call, device: Device, loop: ModuleType) -> Answer:
+    operands = make_operands(call, loop.form(device))
     out = call.q.new_empty(call.q.shape)
-    if call.tau is None:
-        forward(out, queries, keys, tops, device)
+    loop.forward(out, operands, device)
+    if operands.routes is None:
         return Answer(out)
-
-    def as_rows(means: Tensor) -> Tensor:
-        return means.unflatten(0, (len(out), -1)).transpose(1, 2)
-
-    # The tail is one more short sequence, of block means. Its values stay 16-bit: FP8 would flush its small weights.
-    tail = Keys(
-        prepare.round_heads(as_rows(k_means), HeadTransform(), centre),
-        prepare.round_values(as_rows(v_means), tops, torch.float16),
-    )
-    blocks = k_means.shape[1]
-    prefix = min(sol.block_count(call.prefix), blocks)
-    routes = route(prepare.block_means(call.q, call.q_transform), k_means, centre, out.shape[1], call.tau, prefix)
-    forward(out, queries, keys, tops, device, routes=routes, tail=tail, prefix_blocks=prefix)
-    return Answer(out, routes.counts.sum() / (routes.counts.numel() * blocks))
+    counts = operands.routes.counts
+    return Answer(out, counts.sum() / (counts.numel() * counts.shape[1]))

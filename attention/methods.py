@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..engine.errors import InputError
 
+_OWN = {"h3gen": "fused:attend", "triton": "fused:attend_portable"}
 # method -> provider -> "module:function" in this package, imported only when picked
 PROVIDERS = {
     "dense": {
@@ -13,8 +14,8 @@ PROVIDERS = {
         "cudnn": "sdpa:attend_cudnn",
         **{name: f"packages:attend_{name}" for name in ("fa2", "fa3", "fa4", "xformers")},
     },
-    "sage": {"h3gen": "fused:attend", "sageattention": "packages:attend_sageattention", "torch": "twin:attend"},
-    "sparse": {"h3gen": "fused:attend", "torch": "twin:attend"},
+    "sage": {**_OWN, "sageattention": "packages:attend_sageattention", "torch": "twin:attend"},
+    "sparse": {**_OWN, "torch": "twin:attend"},
 }
 MAX_TAU = 1e30  # it reaches the kernels as fp32
 

@@ -1,6 +1,8 @@
 """Providers from optional packages, each imported when it is picked. They agree only on q, k and v coming first."""
 
 import functools
+import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,9 +29,10 @@ def attend_fa3(call: Call, device: Device) -> Answer:
 
 
 def attend_fa4(call: Call, device: Device) -> Answer:
-    from flash_attn.cute import flash_attn_func
+    with warnings.catch_warnings(action="ignore"):  # compiling prints a page of its own deprecation warnings
+        from flash_attn.cute import flash_attn_func
 
-    return Answer(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))
+        return Answer(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))
 
 
 def attend_xformers(call: Call, device: Device) -> Answer:
@@ -42,11 +45,18 @@ def attend_xformers(call: Call, device: Device) -> Answer:
 def attend_sageattention(call: Call, device: Device) -> Answer:
     import sageattention
 
-    def sage(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        version_1 = not hasattr(sageattention, "sageattn_qk_int8_pv_fp16_cuda")  # it centres k in place
-        return sageattention.sageattn(q, k.clone() if version_1 else k, v, tensor_layout="NHD")
+    sage = partial(sageattention.sageattn, tensor_layout="NHD")
+    version_2 = hasattr(sageattention, "sageattn_qk_int8_pv_fp16_cuda")
+    return Answer(through(sage if version_2 else partial(_sage_1, sage), call, device))
 
-    return Answer(through(sage, call, device))
+
+def _sage_1(sage: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Version 1 centres k in place, and gives weight to the zeros that pad k and v to a multiple of 64 rows.
+
+    Those take at most padding / rows of the weight. Where that is over 1%, a call on ones measures and undoes it.
+    """
+    out, rows = sage(q, k.clone(), v), k.shape[1]
+    return out / sage(q, k.clone(), torch.ones_like(v)) if -rows % 64 > rows / 100 else out
 
 
 def _output(result: Tensor | tuple[Tensor, ...]) -> Tensor:

@@ -89,9 +89,9 @@ def _obstacle(provider: str, device: Device, head_size: int, dtype: torch.dtype)
         return Fault("not installed", f"it is not installed: {package.install}")
     if (package or provider == "cudnn") and dtype == torch.float32:
         return Fault("unsupported", "it takes 16-bit inputs, not fp32")
-    if provider == "h3gen" and not device.kernels:
+    if provider in ("h3gen", "triton") and not device.kernels:
         return Fault("unsupported", f"our Triton kernels are unavailable: {device.kernel_fault or 'they need a GPU'}")
-    if provider == "h3gen" and head_size not in KERNEL_HEAD_SIZES:
+    if provider in ("h3gen", "triton") and head_size not in KERNEL_HEAD_SIZES:
         return Fault("unsupported", f"it takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}")
     return None
 

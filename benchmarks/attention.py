@@ -1,4 +1,4 @@
-"""One attention call on the standard input, all preparation included, beside cuDNN.
+"""One attention call on the standard input, all preparation included. Error is against cuDNN.
 
 The input is `bench/video_qkv.py` in the folder that H3GEN_TEST_DATA names.
 """
@@ -16,27 +16,43 @@ from h3gen.engine.device import find_device
 from h3gen.engine.numerics import relative_error
 
 PREFIX = 926
+OUTLIERS = [19, 34, 67, 82]  # the channels of k with 16 times the gain in H3's last block
+
+
+def run(q, k, v, options, report, device):
+    attention_for = partial(Attention, device=device, head_size=options.head_size)
+    exact = attention_for("dense:cudnn")(q, k, v)
+    for spec in options.attention:
+        for tau in options.tau if spec.startswith("sparse") else [None]:
+            attention = attention_for(spec, policy=SparsePolicy(tau=tau or 0))
+            call = partial(attention, q, k, v, prefix=PREFIX)
+            out, seconds = measure(call, options.repeat)
+            figures = {"ms": 1000 * seconds, "error": relative_error(out, exact), "density": attention.density}
+            kernel_ms = kernel_times(call, 5) if options.profile else None
+            report.add(spec, rows=q.shape[1], tau=tau, **figures, kernel_ms=kernel_ms)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--attention", default="dense:cudnn,dense:sdpa,sage:h3gen,sparse:h3gen")
-    parser.add_argument("--tau", type=float, default=1.0)
+    parser.add_argument("attention", nargs="*", default=["dense:cudnn", "sage:h3gen", "sparse:h3gen"])
+    parser.add_argument("--tau", type=float, nargs="+", default=[1.0])
+    parser.add_argument("--latent-frames", type=int, nargs="+", default=[37], help="1,008 rows each")
+    parser.add_argument("--head-size", type=int, default=128, choices=[64, 128])
+    parser.add_argument("--outliers", action="store_true")
+    parser.add_argument("--profile", action="store_true")
     parser.add_argument("--repeat", type=int, default=9)
     parser.add_argument("--json")
     options = parser.parse_args()
 
     device = find_device("cuda")
     source = Path(os.environ.get("H3GEN_TEST_DATA", "../shared")) / "bench/video_qkv.py"
-    q, k, v = runpy.run_path(str(source))["video_qkv"](prefix=PREFIX)
-    report = Report(options.json, device, shape=list(q.shape), tau=options.tau, repeat=options.repeat)
-    exact = Attention("dense", device=device)(q, k, v)
-    for spec in options.attention.split(","):
-        attention = Attention(spec, device=device, policy=SparsePolicy(tau=options.tau))
-        call = partial(attention, q, k, v, prefix=PREFIX)
-        out, seconds = measure(call, options.repeat)
-        error = relative_error(out, exact)
-        report.add(spec, ms=1000 * seconds, error=error, density=attention.density, kernel_ms=kernel_times(call, 4))
+    video_qkv = runpy.run_path(str(source))["video_qkv"]
+    report = Report(options.json, device, head_size=options.head_size, outliers=options.outliers, repeat=options.repeat)
+    for frames in options.latent_frames:
+        q, k, v = video_qkv((frames, 24, 42), PREFIX)
+        if options.outliers:
+            k[..., OUTLIERS] *= 16
+        run(*(x[..., : options.head_size].contiguous() for x in (q, k, v)), options, report, device)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One full-size Flux block with random weights: stock diffusers, then with our attention and linears.
 
+`graph_ms` is the same call replayed from a CUDA graph, which leaves out the cost of launching.
 Random weights give attention no structure, so the `sparse` rows say little about a trained model.
 """
 
@@ -8,7 +9,7 @@ import copy
 from functools import partial
 
 import torch
-from common import Report, kernel_times, measure
+from common import Report, measure
 from diffusers.models.transformers.transformer_flux import FluxPosEmbed, FluxTransformerBlock
 
 from h3gen.attention import switch_attention
@@ -55,7 +56,11 @@ def main():
         calls = {key: count for counter in counters for key, count in counter.items()}
         call = partial(block, **inputs)
         _, seconds = measure(call, options.repeat)
-        report.add(name, ms=1000 * seconds, error=error, calls=calls, kernel_ms=kernel_times(call, 6))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            call()
+        graph_ms = 1000 * measure(graph.replay, options.repeat)[1]
+        report.add(name, ms=1000 * seconds, graph_ms=graph_ms, error=error, calls=calls)
 
     exact = update(stock)
     add_row("stock", stock)

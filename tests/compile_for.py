@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 from h3gen.attention import fused
 from h3gen.attention.call import Call
 from h3gen.attention.heads import HeadTransform, Rope
+from h3gen.attention.kernels import hopper
+from h3gen.attention.kernels.operands import make_operands
 from h3gen.engine.device import Device
 from h3gen.engine.formats import Format
 from h3gen.engine.linear import Linear
@@ -81,7 +83,10 @@ def transformer_block(device, rows):
     transform = HeadTransform(1e-5, empty(config.head_size), Rope.from_angles(empty(rows, 48), 128, q.dtype))
     transform.applied(q, device)
     for tau in (None, 1.0):
-        fused.attend(Call(q, k, v, transform, transform, tau, prefix=rows // 40), device)
+        call = Call(q, k, v, transform, transform, tau, prefix=rows // 40)
+        fused.attend_portable(call, device)
+        if device.capability == 90:
+            make_operands(call, hopper.form(device))
 
 
 def decoder_layer(device, shape):

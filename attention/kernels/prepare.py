@@ -37,6 +37,16 @@ def interleave_keys(x: tl.tensor) -> tl.tensor:
     return x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape[0], x.shape[1])
 
 
+@triton.jit
+def _places(ROWS: tl.constexpr, WIDTH: tl.constexpr, SWIZZLED: tl.constexpr) -> tl.tensor:
+    """Offsets in a tile. Swizzled, its runs of 16 bytes lie as Hopper's tensor cores read them in shared memory."""
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    if SWIZZLED:
+        column = ((column // 16) ^ (row * WIDTH // 128 % (WIDTH // 16))) * 16 + column % 16
+        column = tl.max_contiguous(tl.multiple_of(column, (1, 16)), (1, 16))
+    return row * WIDTH + column
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _survey(
     x: tl.tensor,
@@ -94,6 +104,7 @@ def _round_heads(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    SWIZZLED: tl.constexpr,
 ) -> None:
     """Keys, which have a `centre` and a scale a block, or queries, which have a scale a row."""
     block, batch, blocks = tl.program_id(0) // (HEADS // GROUP), tl.program_id(1).to(tl.int64), tl.cdiv(rows, BLOCK)
@@ -113,7 +124,8 @@ def _round_heads(
         else:
             step = absmax(step, None)
             tl.store(scales + lane * blocks + block, step * SIZE**-0.5)
-        tl.store(rounded + (lane * blocks * BLOCK + row) * SIZE + channel[None, :], narrow(y * (1.0 / step), tl.int8))
+        tile = rounded + (lane * blocks + block) * (BLOCK * SIZE)
+        tl.store(tile + _places(BLOCK, SIZE, SWIZZLED), narrow(y * (1.0 / step), tl.int8))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -127,6 +139,7 @@ def _round_values(
     rounded: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    SWIZZLED: tl.constexpr,
 ) -> None:
     block, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
     batch = tl.program_id(1).to(tl.int64)
@@ -138,8 +151,7 @@ def _round_values(
     y = tl.trans(narrow(y, rounded.dtype.element_ty))
     if rounded.dtype.element_ty == tl.float8e4nv:
         y = interleave_keys(y)
-    line = (lane * tl.cdiv(rows, BLOCK) + block) * SIZE + channel
-    tl.store(rounded + line[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], y)
+    tl.store(rounded + (lane * tl.cdiv(rows, BLOCK) + block) * (SIZE * BLOCK) + _places(SIZE, BLOCK, SWIZZLED), y)
 
 
 def block_means(x: Tensor, transform: HeadTransform, tops: Tensor | None = None) -> Tensor:
@@ -159,7 +171,7 @@ def survey_values(v: Tensor) -> tuple[Tensor, Tensor]:
     return block_means(v, HeadTransform(), tops), tops.amax(1)
 
 
-def round_heads(x: Tensor, transform: HeadTransform, centre: Tensor | None = None) -> Rounded:
+def round_heads(x: Tensor, transform: HeadTransform, centre: Tensor | None, swizzled: bool) -> Rounded:
     """Queries, or with their `centre` [lanes, size], keys."""
     batch, rows, heads, size = x.shape
     blocks, group = sol.block_count(rows), head_group(heads)
@@ -168,16 +180,16 @@ def round_heads(x: Tensor, transform: HeadTransform, centre: Tensor | None = Non
         x.new_empty((batch * heads, blocks * (sol.BLOCK if centre is None else 1)), dtype=torch.float32),
     )
     arguments = (*_strided(x), *transform_arguments(transform), centre, hadamard(size, x.device), *rounded)
-    launch(_round_heads, (blocks * heads // group, batch), *arguments, heads, group, size)
+    launch(_round_heads, (blocks * heads // group, batch), *arguments, heads, group, size, swizzled)
     return rounded
 
 
-def round_values(v: Tensor, tops: Tensor, dtype: torch.dtype) -> Tensor:
+def round_values(v: Tensor, tops: Tensor, dtype: torch.dtype, swizzled: bool) -> Tensor:
     """[lanes, blocks, size, 64], with `tops` at 448: an 8-bit MMA needs the summed axis contiguous."""
     batch, rows, heads, size = v.shape
     blocks = sol.block_count(rows)
     rounded = v.new_empty((batch * heads, blocks, size, sol.BLOCK), dtype=dtype)
-    launch(_round_values, (blocks * heads, batch), *_strided(v), tops, rounded, heads, size)
+    launch(_round_values, (blocks * heads, batch), *_strided(v), tops, rounded, heads, size, swizzled)
     return rounded
 
 

@@ -8,12 +8,22 @@ from h3gen.attention import sol, twin
 from h3gen.attention.call import Call
 from h3gen.attention.heads import HeadTransform
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.timing import compile_clock
 
+from ..conftest import kernel_device_for
 from .inputs import exact, model_call
 
 fused = pytest.importorskip("h3gen.attention.fused")
 from h3gen.attention.kernels import prepare  # noqa: E402
 from h3gen.attention.kernels.route import route  # noqa: E402
+
+
+@pytest.fixture(
+    scope="session", params=["sm_90", "sm_89", "sm_86"] if torch.cuda.is_available() else ["sm_89", "sm_86"]
+)
+def kernel_device(request):
+    """The Hopper loop is CUDA C++, which has no interpreter."""
+    return kernel_device_for(request.param)
 
 
 def assert_matches_twin(call, device):
@@ -54,6 +64,36 @@ def test_a_tail_of_several_tiles(fp8_device):
     assert assert_matches_twin(call, fp8_device)[0].density < 0.15
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("size", "tau"), [(64, 1.0), (128, 1.0), (128, None), (128, -1e9)])
+def test_many_blocks_for_each_processor(fp8_device, dtype, size, tau):
+    call = model_call(64 * 130 + 9, fp8_device.where, batch=2, heads=5, size=size, tau=tau, prefix=130)
+    q, k, v = call.q._base.to(dtype).unbind(2)
+    call = replace(call, q=q, k=k, v=v)
+    got, _ = assert_matches_twin(call, fp8_device)
+    assert got.out.dtype == dtype and torch.equal(got.out, fused.attend(call, fp8_device).out)
+
+
+@pytest.mark.gpu
+def test_a_sink_does_not_hide_the_other_keys(fp8_device):
+    """One key outweighs each of the others by 2^16, and yet they hold a third of the weight."""
+    q, k, v = torch.zeros(3, 1, 2**15, 1, 128, device=fp8_device.where, dtype=torch.bfloat16)
+    q[..., 0], k[:, 0, :, 0], v[:, 1:] = 8, 15.6875, 1
+    out = fused.attend(Call(q, k, v, HeadTransform(), HeadTransform()), fp8_device).out
+    assert relative_error(out, torch.full_like(out, 1 / 3)) < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tau", [None, 1.0])
+def test_other_prompt_lengths_compile_nothing(fp8_device, tau):
+    def attend(tokens):
+        fused.attend(model_call(2000 + tokens, fp8_device.where, tau=tau, prefix=tokens + 16), fp8_device)
+        return compile_clock.kernels
+
+    assert len({attend(tokens) for tokens in (512, 1, 63, 64, 65, 537)}) == 1
+
+
 def test_values_past_the_range_of_fp16(kernel_device):
     call = model_call(400, kernel_device.where, tau=1.0)
     call.v[:, :, :, 5] *= 1e6
@@ -75,7 +115,7 @@ def test_golden_route_and_output(kernel_device, test_data):
     golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors", device=str(kernel_device.where))
     plain = HeadTransform()
     q_means, k_means = prepare.block_means(golden["q"], plain), prepare.block_means(golden["k"], plain)
-    routes = route(q_means, k_means, k_means.mean(1), 1100, 1.0, 2)
+    routes = route(q_means, k_means, k_means.mean(1), 1100, 1.0, 2, in_twos=False)
     # Our prefix is exact as query too, and the golden's first block is not.
     assert torch.equal(routes.tail_bias[:, 1:, :18].isinf(), golden["route"][:, 1:].bool())
     out = fused.attend(Call(golden["q"], golden["k"], golden["v"], plain, plain, 1.0, 100), kernel_device).out

@@ -21,7 +21,7 @@ SAGE = """
 def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **kwargs):
     assert tensor_layout == "NHD"
     k -= k.mean(1, keepdim=True)
-    return exact(q, k, v)
+    return exact(q, *(torch.nn.functional.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % 64)) for x in (k, v)))
 """
 XFORMERS = """
 def memory_efficient_attention(q, k, v, attn_bias=None, p=0.0, scale=None, *, op=None):

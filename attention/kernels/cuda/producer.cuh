@@ -1,0 +1,130 @@
+// The warp that takes jobs and copies their blocks into the ring.
+
+#pragma once
+#include "ring.cuh"
+
+// The rows of `edge_bias`, counted from its end.
+constexpr int WHOLE = -3, RAGGED = -2, ABSENT = -1;
+
+// What to copy into one stage.
+struct Order {
+  Header header;
+  int tiles[2];
+  int biases[2];  // rows of `edge_bias`, or tiles of the tail
+
+  Order of_thread(int thread) const {
+    auto get = [=](auto x) { return __shfl_sync(~0u, x, thread); };
+    return {{{get(header.scales[0]), get(header.scales[1])}, get(header.flags)},
+            {get(tiles[0]), get(tiles[1])},
+            {get(biases[0]), get(biases[1])}};
+  }
+};
+
+// A job's stages: the tail, the blocks on both lists, then each consumer's own in turn.
+struct Schedule {
+  int lane, block, blocks, tiles, counts[2], shared, tail_takers, tail_steps, shared_steps, own_steps[2];
+
+  Schedule(const Problem& p, int job) {
+    blocks = (p.rows + BLOCK - 1) / BLOCK, tiles = (blocks + BLOCK - 1) / BLOCK;
+    // Prefix queries read every key, so all of them start first. The rest go head by head, which keeps k and v in L2.
+    int early = (p.prefix + 1) / 2, late = job - p.lanes * early;
+    int among = late < 0 ? early : (blocks + 1) / 2 - early, number = late < 0 ? job : late;
+    lane = number / among, block = 2 * (number % among + (late < 0 ? 0 : early));
+
+    int first = lane * blocks + block;
+    bool paired = block + 1 < blocks;
+    counts[0] = p.lists ? p.counts[first] : blocks;
+    counts[1] = !paired ? 0 : p.lists ? p.counts[first + 1] : blocks;
+    shared = !paired ? 0 : p.lists ? p.shared_counts[first] : blocks;
+    tail_takers = (counts[0] < blocks) | (paired && counts[1] < blocks) << 1;
+    tail_steps = tail_takers ? (tiles + 1) / 2 : 0;
+    shared_steps = shared / 2;
+    for (int c = 0; c < 2; ++c) own_steps[c] = (counts[c] + 1) / 2 - shared_steps;
+  }
+
+  int stages() const { return tail_steps + shared_steps + own_steps[0] + own_steps[1]; }
+  int steps(int c) const { return (tail_takers >> c & 1) * tail_steps + shared_steps + own_steps[c]; }
+  u64 line(int c) const { return u64(lane * blocks + block + c) * tiles * BLOCK; }
+
+  Order order(const Problem& p, int stage) const {
+    bool tail = stage < tail_steps;
+    int step = tail ? stage : stage - tail_steps, own = tail ? -1 : step - shared_steps;
+    int turns = min(own_steps[0], own_steps[1]);
+    int c = own < 0 ? 0 : own < 2 * turns ? own % 2 : own_steps[1] > own_steps[0];
+    if (own >= 0) step = shared_steps + (own < 2 * turns ? own / 2 : own - turns);
+    int count = tail ? tiles : c ? counts[1] : counts[0];
+
+    Order o;
+    o.header.flags = tail ? tail_takers | BIASED : own < 0 ? BOTH : 1 << c;
+    for (int half = 0; half < 2; ++half) {
+      int wanted = 2 * step + half, n = min(wanted, count - 1);  // an odd count repeats its last block, and masks it
+      if (tail) {
+        o.tiles[half] = lane * tiles + n;
+        o.biases[half] = n < wanted ? ABSENT : n;
+      } else {
+        int j = p.lists ? p.lists[line(c) + (n < shared ? n : tiles * BLOCK - 1 - (n - shared))] : n;
+        o.tiles[half] = lane * blocks + j;
+        o.biases[half] = n < wanted ? ABSENT : (j + 1) * BLOCK > p.rows ? RAGGED : WHOLE;
+        if (o.biases[half] != WHOLE) o.header.flags |= BIASED;
+      }
+      o.header.scales[half] = (tail ? p.tail.scales : p.exact.scales)[o.tiles[half]];
+    }
+    return o;
+  }
+};
+
+inline void send_queries(const Problem& p, const Schedule& job, Shared& shared, int slot) {
+  int count = job.counts[1] ? 2 : 1;
+  u64 first = job.lane * job.blocks + job.block;
+  shared.jobs[slot] = {job.lane, job.block, {job.steps(0), job.steps(1)}};
+  shared.headers[slot].flags = count == 2 ? BOTH : 1;
+  shared.full[slot].arrive_expecting(count * (TILE + 4 * BLOCK));
+  copy(shared.stages[slot].keys, p.queries + first * TILE, count * TILE, shared.full[slot]);
+  copy(shared.extras[slot], p.q_scales + first * BLOCK, count * 4 * BLOCK, shared.full[slot]);
+}
+
+inline void send_keys(const Problem& p, const Schedule& job, const Order& o, bool tail, Shared& shared, int slot) {
+  Barrier& full = shared.full[slot];
+  int biased = o.header.flags & BIASED ? o.header.flags & BOTH : 0;
+  shared.headers[slot] = o.header;
+  full.arrive_expecting(4 * TILE + __popc(biased) * 4 * BLOCK);
+  for (int half = 0; half < 2; ++half) {
+    u64 offset = u64(o.tiles[half]) * TILE;
+    copy(shared.stages[slot].keys[half], (tail ? p.tail.keys : p.exact.keys) + offset, TILE, full);
+    copy(shared.stages[slot].values[half].tile, (tail ? p.tail.values : p.exact.values) + offset, TILE, full);
+  }
+  for (int c = 0; biased >> c; ++c) {
+    for (int half = 0; half < 2 && (biased >> c & 1); ++half) {
+      const float16* bias = o.biases[half] < 0 ? p.edge_bias - WHOLE * BLOCK : p.tail_bias + job.line(c);
+      copy(&shared.extras[slot][c][half * BLOCK / 2], bias + o.biases[half] * BLOCK, 2 * BLOCK, full);
+    }
+  }
+}
+
+// Each thread looks up one stage, so that the lookups wait for memory together. Stage -1 holds the queries.
+inline void produce(const Problem& p, Shared& shared) {
+  int thread = threadIdx.x % 32, jobs = p.lanes * ((p.rows + 2 * BLOCK - 1) / (2 * BLOCK));
+  Ring ring;
+  for (int number = blockIdx.x; number < jobs; number = __shfl_sync(~0u, number, 0)) {
+    Schedule job(p, number);
+    if (thread == 0) number = gridDim.x + atomicAdd(p.jobs_taken, 1);
+    for (int first = -1; first < job.stages(); first += 32) {
+      Order looked_up = job.order(p, min(max(first + thread, 0), job.stages() - 1));
+      for (int stage = first; stage < min(first + 32, job.stages()); ++stage, ring.advance()) {
+        Order order = looked_up.of_thread(stage - first);
+        if (elect()) {
+          shared.empty[ring.slot].wait(ring.parity ^ 1);
+          if (stage < 0) send_queries(p, job, shared, ring.slot);
+          else send_keys(p, job, order, stage < job.tail_steps, shared, ring.slot);
+        }
+        __syncwarp();
+      }
+    }
+  }
+  if (thread == 0) {
+    shared.empty[ring.slot].wait(ring.parity ^ 1);
+    shared.jobs[ring.slot].lane = -1;
+    shared.headers[ring.slot].flags = BOTH;
+    shared.full[ring.slot].arrive();
+  }
+}

@@ -1,0 +1,70 @@
+// What the producer and the consumers share: the call's arguments, and a ring of stages in shared memory.
+
+#pragma once
+#include "sm90.cuh"
+
+constexpr int BLOCK = 64;
+constexpr int TILE = BLOCK * SIZE;  // bytes of a block of q, k or v
+constexpr int STAGES = 6;
+
+struct Keys {
+  const u8* keys;
+  const float* scales;
+  const u8* values;
+};
+
+// As `hopper.py` fills it. Tiles are stored swizzled, so that each is one plain copy.
+struct Problem {
+  const u8* queries;
+  const float* q_scales;
+  Keys exact, tail;
+  const short* lists;  // null for a dense call
+  const int* counts;
+  const float16* tail_bias;
+  const int* shared_counts;
+  const float16* edge_bias;  // [3][64]: for a whole block, the last block, and no block
+  const float* tops;
+  Output* out;
+  int* jobs_taken;
+  int rows, lanes, heads, prefix;
+  float scale;
+};
+
+// A header's low two bits are the consumers that take the stage.
+constexpr int BOTH = 3, BIASED = 4;
+
+struct alignas(16) Header {
+  float scales[2];
+  int flags;
+};
+
+// Comes with a job's first stage, which holds its queries. A negative lane ends the program.
+struct alignas(16) Job {
+  int lane, block, steps[2];
+};
+
+struct Stage {
+  u8 keys[2][TILE];
+  struct {
+    u8 tile[TILE];
+    u8 ones[8 * BLOCK];  // more channels, with which the MMA also sums the weights as they were rounded
+  } values[2];
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  u32 extras[STAGES][2][BLOCK];  // for each consumer: 128 fp16 biases, or 64 fp32 query scales
+  Header headers[STAGES];
+  Job jobs[STAGES];
+  Barrier full[STAGES], empty[STAGES];
+};
+
+static_assert(sizeof(Stage) % 1024 == 0 && sizeof(Shared) <= 227 * 1024);
+
+struct Ring {
+  int slot = 0, parity = 0;
+
+  void advance() {
+    if (++slot == STAGES) slot = 0, parity ^= 1;
+  }
+};

@@ -1,0 +1,79 @@
+"""CUDA C++ kernels, compiled at first use by the NVRTC that torch installs, and kept on disk."""
+
+import ctypes
+import functools
+import hashlib
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+from ..errors import RunError
+from ..files import atomic, cache_folder
+from ..timing import compile_clock
+
+
+def _checked(answer: tuple[Any, ...]) -> Any:
+    status, *values = answer
+    if status:
+        raise RunError(f"CUDA answered {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def _texts(source: Path) -> dict[bytes, bytes]:
+    """The source, then the headers beside it."""
+    return {file.name.encode(): file.read_bytes() for file in (source, *sorted(source.parent.glob("*.cuh")))}
+
+
+def compile_cubin(source: Path, arch: str, defines: tuple[str, ...]) -> tuple[bytes, str]:
+    """The machine code, and the compiler's report."""
+    (name, *names), (text, *texts) = zip(*_texts(source).items(), strict=True)
+    options = [f"-arch={arch}", "-std=c++20", "-default-device", "--ptxas-options=-v", *(f"-D{x}" for x in defines)]
+    program = _checked(nvrtc.nvrtcCreateProgram(text, name, len(names), texts, names))
+    (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    report = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+    _checked(nvrtc.nvrtcGetProgramLog(program, report))
+    if failed:
+        raise RunError(f"NVRTC could not compile {source.name}: {report[:-1].decode()}")
+    cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+    _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    _checked(nvrtc.nvrtcDestroyProgram(program))
+    return bytes(cubin), report[:-1].decode()
+
+
+def _cached_cubin(source: Path, arch: str, defines: tuple[str, ...]) -> bytes:
+    key = repr((_texts(source), arch, defines, _checked(nvrtc.nvrtcVersion())))
+    path = cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
+    with suppress(OSError):
+        return path.read_bytes()
+    cubin, _ = compile_cubin(source, arch, defines)
+    with suppress(OSError, RunError):  # without a cache it just compiles each time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as partial:
+            partial.write_bytes(cubin)
+    return cubin
+
+
+@functools.cache
+class Kernel:
+    """A kernel whose one argument is a struct, loaded on the current GPU, which `where` names."""
+
+    def __init__(
+        self, source: Path, name: str, arch: str, defines: tuple[str, ...], shared_bytes: int, where: torch.device
+    ) -> None:
+        start = time.perf_counter()
+        torch.cuda.synchronize(where)  # gives this thread the device's context
+        module = _checked(driver.cuModuleLoadData(_cached_cubin(source, arch, defines)))
+        self._function, self._shared_bytes = _checked(driver.cuModuleGetFunction(module, name.encode())), shared_bytes
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        compile_clock.kernels += 1
+        compile_clock.seconds += time.perf_counter() - start
+
+    def __call__(self, programs: int, threads: int, argument: ctypes.Structure) -> None:
+        pointer, stream = ctypes.pointer(argument), driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        shape = (programs, 1, 1, threads, 1, 1, self._shared_bytes)
+        _checked(driver.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(pointer), 0))

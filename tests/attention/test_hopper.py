@@ -1,0 +1,43 @@
+"""What can be checked of the Hopper loop with no GPU. On one, `test_kernels.py` runs it against its twin."""
+
+import pytest
+import torch
+
+from h3gen.attention import sol
+
+from .inputs import model_call
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+from h3gen.attention.kernels import hopper
+from h3gen.attention.kernels.operands import make_operands
+from h3gen.engine.kernels.nvrtc import compile_cubin
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(128, torch.bfloat16), (128, torch.float32), (64, torch.float16)])
+def test_it_compiles_with_no_spill_and_no_serialised_mma(size, dtype):
+    cubin, report = compile_cubin(hopper.SOURCE, hopper.ARCH, hopper.defines(size, dtype))
+    assert cubin.startswith(b"\x7fELF")
+    assert " 0 bytes spill stores" in report and "Performance Loss" not in report
+
+
+def unswizzled(tiles):
+    """Hopper flips bits 4 and up of an offset by its bits 7 and up, within a row."""
+    width, flat = tiles.shape[-1], tiles.view(torch.uint8).flatten()
+    offsets = torch.arange(len(flat), device=flat.device)
+    return flat[offsets ^ ((offsets >> 7) % (width // 16) << 4)]
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_its_operands_are_the_plain_ones_rearranged(fp8_device, size):
+    call, form = model_call(700, fp8_device.where, heads=1, size=size, tau=0.5, prefix=3), hopper.form(fp8_device)
+    ours, plain = make_operands(call, form), make_operands(call, form._replace(swizzled=False, in_twos=False))
+    for tiles in (lambda x: x.queries.values, lambda x: x.exact.keys, lambda x: x.exact.values, lambda x: x.tail.keys):
+        assert torch.equal(unswizzled(tiles(ours)), tiles(plain).view(torch.uint8).flatten())
+
+    lists, counts, _, shared_counts = (x[0].tolist() for x in ours.routes)
+    wanted = [set(line[:count]) for line, count in zip(plain.routes.lists[0].tolist(), counts, strict=True)] + [set()]
+    assert len(counts) == sol.block_count(700) == 11 and 0 < shared_counts[4] < counts[4]
+    for i, (line, count, shared) in enumerate(zip(lists, counts, shared_counts, strict=True)):
+        assert line[:shared] == sorted(wanted[i] & wanted[i ^ 1])
+        assert line[::-1][: count - shared] == sorted(wanted[i] - wanted[i ^ 1])
