@@ -17,8 +17,8 @@ from .routes import Route
 
 GIB = 2**30
 CONTEXT_BYTES = GIB  # what a process holds on a GPU outside torch's allocator: the context, and kernels' code
-HEADROOM = 1.4  # the allocator reserves more than is in use, and is slow if it must keep giving pieces back
-LEAST_HEADROOM = 1.1
+HEADROOM = 1.5  # the allocator reserves more than is in use, and is slow if it must keep giving pieces back
+LEAST_HEADROOM = 1.3
 
 Kept = TypeVar("Kept")
 

@@ -51,6 +51,7 @@ class FullDecoder(FusedDecoder[Tensor]):
             if left > 0:
                 yield Chunk.from_levels(levels[:left])
             left -= len(levels)
+            del levels  # or two windows would be held at once
 
     def _runs(self, latent: Tensor) -> Iterator[Tensor]:
         """Each window gives its own block, and the start of the next one to fade from."""
@@ -62,6 +63,7 @@ class FullDecoder(FusedDecoder[Tensor]):
                 fade_in(block, ahead, 0)
             ahead = levels[BLOCK_LATENTS * FRAMES_A_LATENT + DROPPED :].clone()
             yield block
+            del levels, block
         if ahead is not None:
             yield ahead
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ...engine.memory import GIB, Footprint, swiglu_bytes
 from .parts import Parts, linear_keys
 
-PIECE_BYTES = 4 * GIB  # the standard clip's attention takes 3, and runs whole
+WHOLE_BYTES = 4 * GIB  # a block with no more temporaries runs whole; the standard clip's attention has 3
+PIECE_BYTES = 1.25 * GIB
 
 
 class Pieces(NamedTuple):
@@ -17,9 +18,9 @@ class Pieces(NamedTuple):
 
 
 def pieces(parts: Parts, rows: int) -> Pieces:
-    heads, (attention, feed_forward) = parts.config.heads, _row_bytes(parts)
-    fitting = (n for n in range(1, heads) if heads % n == 0 and rows * attention <= n * PIECE_BYTES)
-    return Pieces(next(fitting, heads), min(math.ceil(rows * feed_forward / PIECE_BYTES), rows))
+    heads, sizes = parts.config.heads, [rows * size for size in _row_bytes(parts)]
+    groups, chunks = (math.ceil(size / PIECE_BYTES) if max(sizes) > WHOLE_BYTES else 1 for size in sizes)
+    return Pieces(next((n for n in range(groups, heads) if heads % n == 0), heads), chunks)
 
 
 def transformer_footprint(parts: Parts, rows: int) -> Footprint:
@@ -29,7 +30,7 @@ def transformer_footprint(parts: Parts, rows: int) -> Footprint:
     stream, mixed = config.width * wide, config.attention_width * wide
     normed = config.width * max(route.inputs.dtype.itemsize for route in parts.routes.values())
 
-    attending = attention / groups + (normed + mixed * (groups - 1) / groups) * (groups > 1)
+    attending = attention / groups + (normed + mixed) * (groups > 1)
     finishing = feed_forward / chunks + (mixed + stream) * (chunks - 1) / chunks
     steps = int(rows * (stream + max(attending, finishing))) + max(_call_bytes(parts, key) for key in parts.routes)
     layers = tuple(map(parts.block_bytes, range(config.layers)))

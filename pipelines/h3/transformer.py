@@ -97,8 +97,12 @@ class Transformer:
             return mix(_joined([qkv(stream.norm(norm, qkv.takes)) for stream in streams]))
         normed = [stream.norm(norm, qkv.takes) for stream in streams]
         columns = torch.arange(3 * self.config.attention_width, device=self.device.where).view(3, groups, -1)
-        projections = (qkv.select(own.flatten()) for own in columns.unbind(1))
-        return torch.cat([mix(_joined([project(x) for x in normed])) for project in projections], 1)
+        shape = sum(len(x.values) for x in normed), self.config.attention_width
+        mixed = columns.new_empty(shape, dtype=self.parts.wide.dtype)
+        for own, place in zip(columns.unbind(1), mixed.chunk(groups, 1), strict=True):
+            project = qkv.select(own.flatten())
+            place.copy_(mix(_joined([project(x) for x in normed])))
+        return mixed
 
     def _heads(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self._video_out(rows), self._audio_out(rows)

@@ -66,15 +66,15 @@ def test_streamed_layers_are_spread_evenly():
 
 def test_as_many_layers_stay_as_fit():
     stage = Footprint(layers=(100,) * 10, working=100)
-    assert [stage.within(budget).streamed for budget in (1140, 1139, 640, 340, 1)] == [0, 3, 7, 10, 10]
-    assert (stage.within(640).peak, stage.within(640).host) == (600, 700)
+    assert [stage.within(budget).streamed for budget in (1150, 1149, 650, 350, 1)] == [0, 3, 7, 10, 10]
+    assert (stage.within(650).peak, stage.within(650).host) == (600, 700)
 
 
 def test_a_refusal_names_a_cap_that_works(cpu):
     stage = Footprint(layers=(GIB // 8,) * 10, working=GIB)
-    with pytest.raises(InputError, match=r"the stage does not fit in --max-vram 1; raise it to 1\.35, or shrink it"):
+    with pytest.raises(InputError, match=r"the stage does not fit in --max-vram 1; raise it to 1\.55, or shrink it"):
         Memory(cpu, 1).fit(stage, "the stage", "shrink it")
-    assert Memory(cpu, 1.35).fit(stage, "the stage", "shrink it").streamed == 10
+    assert Memory(cpu, 1.55).fit(stage, "the stage", "shrink it").streamed == 10
     with pytest.raises(InputError, match="host memory"):
         Memory(cpu).fit(Footprint(layers=(2**50,), working=0), "the stage", "shrink it")
 

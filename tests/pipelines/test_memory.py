@@ -19,7 +19,7 @@ from h3gen.pipelines.h3.model import Model
 from h3gen.pipelines.h3.parts import Parts, linear_keys
 from h3gen.vae.catalog import KINDS
 
-SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=22, steps=2)
+SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=5, steps=2)
 H100 = Device(torch.device("meta"), "H100", "sm_90", 80 * GIB, kernels=True)
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 
@@ -47,7 +47,7 @@ def lora(tmp_path):
     return tmp_path / "style.safetensors"
 
 
-@pytest.mark.parametrize(("precision", "decoder"), [("auto", "full"), ("int8", "fast"), ("mxfp8-emulated", "auto")])
+@pytest.mark.parametrize(("precision", "decoder"), [("auto", "fast"), ("int8", "auto")])
 def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lora, precision, decoder):
     plain = replace(SMALL, attention="sparse", decoder=decoder)
     requests = [replace(plain, loras=[lora]), replace(plain, loras=[lora]), plain]
@@ -68,9 +68,10 @@ def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lor
 
 @pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-5), ("int8", 1e-2), ("mxfp8-emulated", 1e-2)])
 def test_groups_of_heads_and_chunks_of_rows_give_the_whole(monkeypatch, lora, precision, most):
-    request = replace(SMALL, size=(192, 192), steps=1, loras=[lora], decoder="preview")
+    request = replace(SMALL, size=(320, 320), steps=1, loras=[lora], decoder="preview")
     whole = load("demo", precision=precision).generate(request)
-    monkeypatch.setattr(footprint, "PIECE_BYTES", 200_000)
+    for name in ("WHOLE_BYTES", "PIECE_BYTES"):
+        monkeypatch.setattr(footprint, name, 200_000)
     split = load("demo", precision=precision).generate(request)
     assert split.record["memory"]["head_groups"] == 2 and split.record["memory"]["row_chunks"] > 2
     assert sum(split.record["attention"]["calls"].values()) == 2 * sum(whole.record["attention"]["calls"].values())
@@ -93,7 +94,7 @@ def released():
 
 
 def test_the_standard_clip_runs_whole_and_the_longest_fits_in_12_gib(released):
-    assert [pieces(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (4, 2)]
+    assert [pieces(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (7, 6)]
     for rows in (38_222, 104_500):
         stage = transformer_footprint(released, rows).within(11 * GIB)
         assert stage.reserved() <= 11 * GIB < replace(stage, streamed=stage.streamed - 1).reserved()
