@@ -78,7 +78,8 @@ class Clip:
 
     def request(self) -> Request:
         given = {name: value for name, value in asdict(self).items() if value is not None and name != "prompt_file"}
-        return Request(**given | {"prompt": _read_prompt(self.prompt, self.prompt_file)})
+        given["prompt"] = _read_prompt(self.prompt, self.prompt_file)
+        return Request(**given)
 
 
 @dataclass(frozen=True)

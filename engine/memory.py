@@ -17,6 +17,7 @@ from .routes import Route
 
 GIB = 2**30
 CONTEXT_BYTES = GIB  # what a process holds on a GPU outside torch's allocator: the context, and kernels' code
+SMALL_BYTES = GIB // 4  # inside it, and in no footprint: small layers, tables and libraries' workspaces
 HEADROOM = 1.5  # the allocator reserves more than is in use, and is slow if it must keep giving pieces back
 LEAST_HEADROOM = 1.3
 
@@ -62,6 +63,12 @@ class Footprint:
         return [self.layers[n] for n in spread(self.streamed, len(self.layers))]
 
 
+class Demand(NamedTuple):
+    footprint: Footprint
+    what: str
+    advice: str  # how to shrink it
+
+
 class _Tenant(NamedTuple):
     thing: Any
     footprint: Footprint
@@ -76,20 +83,23 @@ class Memory:
         self._allowed, self._free = self._max_vram * GIB, math.inf
         if device.where.type == "cuda":
             torch.cuda.empty_cache()
-            self._allowed -= CONTEXT_BYTES + torch.cuda.memory_reserved(device.where)
-            self._free = torch.cuda.mem_get_info(device.where)[0] - CONTEXT_BYTES // 2  # the rest is loaded already
+            x = torch.ones(8, 8, device=device.where)
+            torch.addmm(x[0], x, x @ x)  # cuBLAS keeps its workspaces for good, so it takes them from an empty cache
+            self._allowed -= CONTEXT_BYTES + SMALL_BYTES + torch.cuda.memory_reserved(device.where)
+            self._free = torch.cuda.mem_get_info(device.where)[0] - CONTEXT_BYTES // 2  # much of it is loaded already
         self.budget = min(self._allowed, self._free)
         self._room = min(self.budget, device.memory)
 
-    def fit(self, footprint: Footprint, what: str, advice: str) -> Footprint:
-        """The stage as it will run. One that cannot is refused; `advice` says how to shrink it."""
-        fitted = footprint.within(self.budget)
-        needed = fitted.reserved(LEAST_HEADROOM)
-        on_host = fitted.host + (0 if self._device.is_gpu else fitted.weights)
+    def fit(self, *demands: Demand) -> list[Footprint]:
+        """Each stage as it will run, by itself. If the largest cannot, it is refused."""
+        fitted = [demand.footprint.within(self.budget) for demand in demands]
+        sizes = [footprint.reserved(LEAST_HEADROOM) for footprint in fitted]
+        needed, (_, what, advice) = max(sizes), demands[sizes.index(max(sizes))]
+        on_host = max(footprint.host + (0 if self._device.is_gpu else footprint.weights) for footprint in fitted)
         if on_host > (installed := psutil.virtual_memory().total):
             raise InputError(
-                f"{what} needs {on_host / GIB:.1f} GiB of host memory for weights, and there are "
-                f"{installed / GIB:.1f}; use an 8-bit --precision or a smaller quantised file"
+                f"the weights need {on_host / GIB:.1f} GiB of host memory, and there are {installed / GIB:.1f}; "
+                "use an 8-bit --precision or a smaller quantised file"
             )
         if needed > self._free:
             raise InputError(

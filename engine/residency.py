@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .device import Device
+from .errors import RunError, brief
 from .linear import Linear
 
 Linears = tuple[Linear, ...]  # one layer's
@@ -67,14 +68,17 @@ class Residency:
             return _placed(layer, self._lasting(_size(layer)), copy=True)
         packed = torch.empty(_size(layer), dtype=torch.uint8, device=self._device.where)
         _placed(layer, packed, copy=True)
-        pinned = self._copier is not None
-        self._pages.append(
-            [
-                torch.empty(len(part), dtype=part.dtype, pin_memory=pinned).copy_(part)
-                for part in packed.split(PAGE_BYTES)
-            ]
-        )
+        self._pages.append([self._page(len(part)).copy_(part) for part in packed.split(PAGE_BYTES)])
         return tuple(linear.map(lambda x: torch.empty_like(x, device="meta")) for linear in layer)
+
+    def _page(self, size: int) -> Tensor:
+        try:
+            return torch.empty(size, dtype=torch.uint8, pin_memory=self._copier is not None)
+        except RuntimeError as error:  # CUDA words this as it does a full GPU, whose remedy is the opposite
+            raise RunError(
+                f"there is no host memory left to stream weights from ({brief(error)}); "
+                "free some, raise --max-vram, or use a smaller quantised file"
+            ) from error
 
     def _lasting(self, size: int) -> Tensor:
         """Torch pools memory by stream. From the compute stream's pool, this would pin down a larger cached piece."""

@@ -137,8 +137,7 @@ class Pipeline:
                 config = self._decoders.plan(self._decoders.choices(decoder), run)
                 latents = self._decoders.adopt(latents, decoder, run)
                 self._decoders.require_decodable(latents, config)
-                for chosen in self._decoders.choices(decoder):
-                    self._decoders.footprint(chosen, latents.video.shape[1:])
+                self._decoders.require_room(self._decoders.choices(decoder), latents)
                 deliver = Delivery(_delivered_size(latents, config), FPS, outputs.clip, keep_frames)
             run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **self._flags}
             run.facts["latents_request"] = latents.request

@@ -104,13 +104,11 @@ class ReferenceDecoder(Decoder):
         equal = defaultdict(list)
         for queries, *keys in pairs:
             equal[len(queries), sum(map(len, keys))].append((queries, torch.cat(keys)))
-        stacked = (
-            [torch.stack(side).to(self.device.where) for side in zip(*same, strict=True)] for same in equal.values()
-        )
         batches: Batches = []
-        for queries, keys in stacked:
-            count = math.ceil(ROWS_AT_ONCE / keys.shape[1])
-            batches += zip(queries.split(count), keys.split(count), strict=True)
+        for same in equal.values():
+            asking, seen = (torch.stack(side).to(self.device.where) for side in zip(*same, strict=True))
+            count = math.ceil(ROWS_AT_ONCE / seen.shape[1])
+            batches += zip(asking.split(count), seen.split(count), strict=True)
         return batches
 
     def _linear(self, name: str, x: Tensor) -> Tensor:

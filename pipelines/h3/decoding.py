@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ...engine.device import Device
 from ...engine.errors import InputError
-from ...engine.memory import Footprint, Memory
+from ...engine.memory import Demand, Footprint, Memory
 from ...engine.record import Run
 from ...vae.audio import AudioDecoder, Sound
 from ...vae.auto import AutoDecoder
@@ -88,14 +89,19 @@ class Decoders:
             raise InputError(f"the audio latent is {list(audio.shape)}, not [2, channels, A]; {advice}")
         self.require_channels(len(video), None if audio is None else audio.shape[1], config, "the latents have")
 
-    def footprint(self, choice: Choice, grid: Grid) -> Footprint:
-        """That decoder as it will run on a latent of that size. If it cannot, it is refused."""
+    def demand(self, choice: Choice, grid: Grid) -> Demand:
         (name, precision), source = choice, self.model.decoder(choice[0])
         kind = KINDS[name].decoder
         route = kind.tested_route(precision, source.config, self.device)
         footprint = kind.footprint(source.config, source.weights, route, self.device, grid)
         advice = "lower --size or --frames" + (", or use --decoder full" if name.startswith("fast") else "")
-        return self.memory.fit(footprint, f"the {name} decoder", advice)
+        return Demand(footprint, f"the {name} decoder", advice)
+
+    def footprint(self, choice: Choice, grid: Grid) -> Footprint:
+        return self.demand(choice, grid).footprint.within(self.memory.budget)
+
+    def require_room(self, choices: Iterable[Choice], latents: Latents) -> None:
+        self.memory.fit(*(self.demand(choice, latents.video.shape[1:]) for choice in choices))
 
     def build(self, choice: Choice, grid: Grid) -> Decoder:
         (name, precision), source = choice, self.model.decoder(choice[0])

@@ -76,6 +76,7 @@ class Denoiser:
             sampler=request.sampler.lower(),
             default=Schedule(defaults.steps, *model.shifts),
         )
+        notices += parts.loras.mismatches(model.partition)
         size = inputs.size(defaults, PATCH * pixels_a_cell) or defaults.size
         plan = make_plan(request, replace(defaults, size=size, steps=schedule.steps), pixels_a_cell, config.layers)
         if (width := model.text_encoder.config["hidden_size"]) != config.text_width:
@@ -161,5 +162,6 @@ class Denoiser:
         )
         if self._tables is None or self._tables[0] != version:
             self._tables = version, tabulate(parts.config, parts.weights, *version, self._device.where, parts.loras)
+            torch.cuda.empty_cache()
         run.progress("load", parts.config.layers, parts.config.layers)
         return transformer, self._tables[1]

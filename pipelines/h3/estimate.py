@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...engine.memory import Footprint, Memory
+from ...engine.memory import Demand, Footprint, Memory
 from .decoding import Decoders
 from .denoiser import Job
 from .footprint import transformer_footprint
@@ -17,9 +17,9 @@ def estimate(job: Job, decoders: Decoders, memory: Memory, *, preview: bool = Fa
         between = decoders.footprint(decoders.reference("preview"), grid)
         denoise = replace(denoise, fixed=between.weights, working=max(denoise.working, between.working))
     smaller = "" if all(route.weights.is_8bit for route in parts.routes.values()) else ", or use --precision int8"
-    decodes = [decoders.footprint(choice, grid) for choice in decoders.choices(job.plan.request.decoder.lower())]
-    return {
-        "encode": memory.fit(encode, "encoding", "shorten the prompt or give fewer references"),
-        "denoise": memory.fit(denoise, "denoising", f"lower --size or --frames{smaller}"),
-        "decode": max(decodes, key=lambda footprint: footprint.peak),
-    }
+    encode, denoise, *decodes = memory.fit(
+        Demand(encode, "encoding", "shorten the prompt or give fewer references"),
+        Demand(denoise, "denoising", f"lower --size or --frames{smaller}"),
+        *(decoders.demand(choice, grid) for choice in decoders.choices(job.plan.request.decoder.lower())),
+    )
+    return {"encode": encode, "denoise": denoise, "decode": max(decodes, key=lambda footprint: footprint.peak)}

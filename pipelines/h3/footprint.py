@@ -55,7 +55,8 @@ def _call_bytes(parts: Parts, key: str) -> int:
 
 
 def _loading_bytes(parts: Parts) -> int:
-    """Rounding a weight takes three fp32 copies of it. Otherwise the refiner's block is the most that passes."""
+    """Rounding a weight takes three fp32 copies of it. A block's AdaLN and a refiner block pass through too."""
     sizes = [math.prod(parts.weights.shapes[key]) for key in linear_keys("blocks.0")]
     rounds = any(route.weights.is_8bit and not route.as_stored for route in parts.routes.values())
-    return max(rounds * 15 * max(sizes), sum(sizes) * parts.wide.dtype.itemsize + 4 * max(sizes))
+    adaln = 6 * math.prod(parts.weights.shapes["blocks.0.adaln_proj.linear.weight"])  # as stored, and in fp32
+    return max(rounds * 15 * max(sizes), adaln, sum(sizes) * parts.wide.dtype.itemsize + 4 * max(sizes))

@@ -37,8 +37,8 @@ class Plan:
         files = {
             "first_frame": request.first_frame and os.fspath(request.first_frame),
             "last_frame": request.last_frame and os.fspath(request.last_frame),
-            "reference": list(map(os.fspath, request.references)),
-            "lora": list(map(os.fspath, request.loras)),
+            "reference": [os.fspath(file) for file in request.references],
+            "lora": [os.fspath(spec) for spec in request.loras],
         }
         return {
             "prompt": request.prompt,

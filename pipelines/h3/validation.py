@@ -40,8 +40,7 @@ def validate(
     with run.planning():
         latents = decoders.adopt(replace(latents, audio=None), "fast", run)
         decoders.require_decodable(latents, decoders.plan(list(choices.values()), run))
-        for choice in choices.values():
-            decoders.footprint(choice, latents.video.shape[1:])
+        decoders.require_room(choices.values(), latents)
 
     rows, clips = {}, {}
     for done, (label, choice) in enumerate(choices.items()):

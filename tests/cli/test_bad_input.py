@@ -51,6 +51,12 @@ def refused(h3gen, monkeypatch):
         (["--precision", "fp4"], "mxfp8"),
         (["--precision", "mxfp8", "--device", "cpu"], "mxfp8-emulated"),
         (["--device", "cuda:99"], "not available"),
+        (["--max-vram", "0"], "--max-vram"),
+        (["--max-vram", "nan"], "--max-vram"),
+        (["--sampler", "heun"], "res_multistep"),
+        (["--shift", "0"], "--shift"),
+        (["--audio-shift", "nan"], "--audio-shift"),
+        (["--lora", "style.safetensors:inf"], "strength"),
         (["--decoder", "quick"], "fast-ref"),
         (["--decoder", "fast-ref", "--decoder-precision", "int8"], "no int8 form"),
         (["--decoder-precision", "quack", "--device", "cpu"], "quack-kernels"),
@@ -100,7 +106,7 @@ def test_no_output_replaces_an_input_or_a_strangers_file(refused, tiny_model):
 
 def test_a_model_too_large_for_the_device(refused, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**34}))
-    refused("71.8 GiB as fp32", "--prompt", "a fox", "--model", "synthetic", "--device", "cpu")
+    refused("71.8 GiB of host memory", "--prompt", "a fox", "--model", "synthetic", "--device", "cpu")
 
 
 def cut(path):

@@ -6,7 +6,7 @@ import torch
 from h3gen.engine import InputError, residency
 from h3gen.engine.device import find_device
 from h3gen.engine.linear import Linear
-from h3gen.engine.memory import GIB, Footprint, Memory
+from h3gen.engine.memory import GIB, Demand, Footprint, Memory
 from h3gen.engine.residency import Residency, spread
 from h3gen.engine.routes import choose_route
 
@@ -70,13 +70,12 @@ def test_as_many_layers_stay_as_fit():
     assert (stage.within(650).peak, stage.within(650).host) == (600, 700)
 
 
-def test_a_refusal_names_a_cap_that_works(cpu):
-    stage = Footprint(layers=(GIB // 8,) * 10, working=GIB)
-    with pytest.raises(InputError, match=r"the stage does not fit in --max-vram 1; raise it to 1\.55, or shrink it"):
-        Memory(cpu, 1).fit(stage, "the stage", "shrink it")
-    assert Memory(cpu, 1.55).fit(stage, "the stage", "shrink it").streamed == 10
-    with pytest.raises(InputError, match="host memory"):
-        Memory(cpu).fit(Footprint(layers=(2**50,), working=0), "the stage", "shrink it")
+def test_a_refusal_names_a_cap_that_every_stage_fits(cpu):
+    first = Demand(Footprint(working=GIB), "the first", "skip it")
+    second = Demand(Footprint(layers=(GIB // 8,) * 10, working=GIB), "the second", "shrink it")
+    with pytest.raises(InputError, match=r"the second does not fit in --max-vram 1; raise it to 1\.55, or shrink it"):
+        Memory(cpu, 1).fit(first, second)
+    assert [stage.streamed for stage in Memory(cpu, 1.55).fit(first, second)] == [0, 10]
 
 
 def test_what_was_used_longest_ago_makes_room(cpu):

@@ -96,8 +96,8 @@ def released():
 def test_the_standard_clip_runs_whole_and_the_longest_fits_in_12_gib(released):
     assert [pieces(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (7, 6)]
     for rows in (38_222, 104_500):
-        stage = transformer_footprint(released, rows).within(11 * GIB)
-        assert stage.reserved() <= 11 * GIB < replace(stage, streamed=stage.streamed - 1).reserved()
+        stage = transformer_footprint(released, rows).within(10.75 * GIB)
+        assert stage.reserved() <= 10.75 * GIB < replace(stage, streamed=stage.streamed - 1).reserved()
 
 
 def measured(file, name):
