@@ -47,7 +47,7 @@ class Decoder(ABC):
 
     @classmethod
     def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
-        """The memory that decoding a latent of that size takes."""
+        """The memory that decoding a latent of that size takes. `auto` has only those of its two decoders."""
         raise NotImplementedError
 
     @classmethod

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ...engine.memory import GIB, Footprint, swiglu_bytes
 from .parts import Parts, linear_keys
 
-WHOLE_BYTES = 4 * GIB  # a block with no more temporaries runs whole; the standard clip's attention has 3
-PIECE_BYTES = 1.25 * GIB
+PIECE_BYTES = 4 * GIB  # the most temporaries of a block that runs in one piece; the standard clip's attention has 3
+FINER = 3.2  # one that is split gets pieces this much smaller, because large ones fragment torch's cache
 
 
 class Pieces(NamedTuple):
@@ -19,7 +19,7 @@ class Pieces(NamedTuple):
 
 def pieces(parts: Parts, rows: int) -> Pieces:
     heads, sizes = parts.config.heads, [rows * size for size in _row_bytes(parts)]
-    groups, chunks = (math.ceil(size / PIECE_BYTES) if max(sizes) > WHOLE_BYTES else 1 for size in sizes)
+    groups, chunks = (math.ceil(FINER * size / PIECE_BYTES) if max(sizes) > PIECE_BYTES else 1 for size in sizes)
     return Pieces(next((n for n in range(groups, heads) if heads % n == 0), heads), chunks)
 
 

@@ -89,6 +89,7 @@ def test_what_was_used_longest_ago_makes_room(cpu):
 def test_the_cap_binds_while_it_is_enforced():
     device = find_device("cuda")
     torch.cuda.empty_cache()
-    with Memory(device, 1.25 + torch.cuda.memory_reserved() / GIB).enforced(), pytest.raises(torch.OutOfMemoryError):
-        torch.empty(GIB, dtype=torch.uint8, device=device.where)
-    assert len(torch.empty(GIB, dtype=torch.uint8, device=device.where)) == GIB
+    size = GIB + torch.cuda.memory_reserved()  # the cap counts the context too
+    with Memory(device, 0.25 + size / GIB).enforced(), pytest.raises(torch.OutOfMemoryError):
+        torch.empty(size, dtype=torch.uint8, device=device.where)
+    assert len(torch.empty(size, dtype=torch.uint8, device=device.where)) == size
