@@ -20,6 +20,7 @@ from h3gen.attention.kernels.operands import make_operands
 from h3gen.engine.device import Device
 from h3gen.engine.formats import Format
 from h3gen.engine.linear import Linear
+from h3gen.engine.lora import Factors
 from h3gen.engine.routes import choose_route
 from h3gen.engine.rows import Norm
 from h3gen.engine.stream import Stream
@@ -76,6 +77,9 @@ def transformer_block(device, rows):
         stream = Stream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
         stream.add(empty(rows, config.width, dtype=torch.bfloat16), table)
         stream.add(down(up.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)), table)
+        if precision != "fp8":
+            adapted = Linear(empty(28672, 5376), route, device, lora=Factors(empty(128, 5376), empty(28672, 128)))
+            adapted.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
         stream.settle()
         stream.norm(Norm(table, 1e-5, table), Format.FP32)
 
