@@ -12,6 +12,7 @@ from .methods import SparsePolicy, parse_attention
 from .providers import choose_provider
 from .selftest import provider_function
 
+MAX_ROWS = 2**21  # routes number the blocks in 16 bits
 _UNCHANGED = HeadTransform()
 
 
@@ -58,6 +59,12 @@ class Attention:
             raise ValueError(
                 "q, k and v must share one [batch, rows, heads, size] shape with a last stride of 1, "
                 f"not {[list(x.shape) for x in (q, k, v)]}"
+            )
+        if any(x.device != self._device.where for x in (q, k, v)):
+            raise ValueError(f"q, k and v must be on {self._device.where}, not {q.device}; give Attention their device")
+        if prefix < 0 or q.shape[1] > MAX_ROWS:
+            raise ValueError(
+                f"needs a prefix of 0 or more and at most {MAX_ROWS:,} rows, not {prefix} and {q.shape[1]:,}"
             )
         sparse = self.method == "sparse" and self.policy.is_sparse(step, layer)
         call = Call(q, k, v, q_transform, k_transform, self.policy.tau if sparse else None, prefix)

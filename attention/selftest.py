@@ -6,26 +6,30 @@ import os
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.device import Device
 from ..engine.errors import brief
-from ..engine.files import cache_folder
+from ..engine.files import cache_folder, fingerprint
 from ..engine.numerics import relative_error
 from ..engine.record import environment, version
+from . import sol
 from .call import Call, Provider
 from .heads import HeadTransform, Rope
 from .methods import PACKAGES, PROVIDERS
+from .twin import block_attention
 
 KERNEL_HEAD_SIZES = (32, 64, 128)
 # On AMD these switch on torch's fused SDPA and FA2's Triton backend.
 ROCM_VARIABLES = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1", "FLASH_ATTENTION_TRITON_AMD_ENABLE": "TRUE"}
-# Relative L2 on the test's input: bf16 gives 0.003, 8 bits 0.04, and Sol on its Gaussian noise about 0.1.
-_ERROR_LIMITS = {"dense": 0.02, "sage": 0.08, "sparse": 0.2}
+# Relative L2 on the test's input: bf16 gives 0.003 and 8 bits 0.04. A softmax scale off by log2(e) gives 0.08.
+_ERROR_LIMITS = {"dense": 0.02, "sage": 0.065, "sparse": 0.065}
+# What the providers run on, beside their own packages and what a run record names.
+_UNDERNEATH = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cutlass-dsl", "mslk")
 
 
 class Fault(NamedTuple):
@@ -38,45 +42,54 @@ def provider_function(method: str, provider: str) -> Provider:
     return getattr(import_module(f".{module}", __package__), function)
 
 
-def trial(method: str, shape: tuple[int, ...], device: Device, dtype: torch.dtype) -> tuple[Call, Tensor]:
-    """A seeded call of that [batch, rows, heads, size], with a norm and RoPE, and its answer in fp32 on the CPU."""
-    generator, (_, rows, _, size) = torch.Generator().manual_seed(0), shape
-    q, k, v = torch.randn(3, *shape, generator=generator).to(device.where, dtype)
+def trial(method: str, rows: int, heads: int, size: int, device: Device, dtype: torch.dtype) -> tuple[Call, Tensor]:
+    """A seeded call with a norm and RoPE, and its answer in fp32 on the CPU: for `sparse`, Sol's with no rounding."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 1, rows, heads, size, generator=generator).to(device.where, dtype)
     rope = Rope.from_angles(torch.randn(rows, size // 4, generator=generator).to(device.where), size, dtype)
-    # A gain of a half keeps the scores flat enough for the pooled tail to be a fair estimate.
     transform = HeadTransform(1e-5, torch.full((size,), 0.5, device=device.where), rope)
-    queries, keys, values = (x.cpu().transpose(1, 2) for x in (transform(q), transform(k), v.float()))
     call = Call(q, k, v, transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
-    return call, F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2)
+    queries, keys, values = (x[0].cpu().transpose(0, 1) for x in (transform(q), transform(k), v.float()))
+    exact = None if call.tau is None else sol.route(sol.block_means(queries), sol.block_means(keys), 0.0, 1, range(1))
+    return call, block_attention(queries, keys, values, exact, None).transpose(0, 1)[None]
+
+
+def judge(method: str, provider: str, call: Call, expected: Tensor, device: Device) -> Fault | None:
+    """Run a `trial`. A failure also withdraws an earlier pass."""
+    passed = _pass_file(method, provider, device, call.q.shape[3], call.q.dtype)
+    try:
+        with device.current():
+            error = relative_error(provider_function(method, provider)(call, device).out.cpu(), expected)
+        wrong = not error < _ERROR_LIMITS[method]
+        found = Fault("wrong result", f"its self-test was wrong by {error:.2g}") if wrong else None
+    except Exception as failure:
+        found = Fault("unsupported", brief(failure))
+    with suppress(OSError):  # without a cache the test just runs each time
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.unlink() if found else passed.touch()
+    return found
 
 
 @functools.cache
 def fault(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Fault | None:
     """A pass is remembered on disk for this device and these versions. A failure may be mended, so it is not."""
-    if known := _obstacle(provider, device, head_size, dtype):
+    if known := obstacle(provider, device, head_size, dtype):
         return known
-    package = PACKAGES.get(provider)
-    setting = [os.environ.get(name) for name in ROCM_VARIABLES], package and version(package.distribution)
-    key = repr((method, provider, head_size, dtype, environment(device), setting))
-    passed = cache_folder() / "self-tests" / hashlib.sha256(key.encode()).hexdigest()
-    if os.path.exists(passed):  # noqa: PTH110 (pathlib's raises if the cache cannot be read)
+    if os.path.exists(_pass_file(method, provider, device, head_size, dtype)):  # noqa: PTH110 (pathlib's may raise)
         return None
-
-    call, expected = trial(method, (1, 330, 2, head_size), device, dtype)
-    try:
-        with device.current():
-            error = relative_error(provider_function(method, provider)(call, device).out.cpu(), expected)
-    except Exception as failure:
-        return Fault("unsupported", brief(failure))
-    if not error < _ERROR_LIMITS[method]:
-        return Fault("wrong result", f"its self-test was wrong by {error:.2g}")
-    with suppress(OSError):  # without a cache the test just runs each time
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
-    return None
+    return judge(method, provider, *trial(method, 330, 2, head_size, device, dtype), device)
 
 
-def _obstacle(provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Fault | None:
+def _pass_file(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Path:
+    package = PACKAGES.get(provider)
+    versions = [version(name) for name in (*_UNDERNEATH, *([package.distribution] if package else []))]
+    ours = fingerprint(sorted(file for kind in ("py", "cu*") for file in Path(__file__).parent.rglob(f"*.{kind}")))
+    setting = [os.environ.get(name) for name in ROCM_VARIABLES]
+    key = repr((method, provider, head_size, dtype, environment(device), versions, ours, setting))
+    return cache_folder() / "self-tests" / hashlib.sha256(key.encode()).hexdigest()
+
+
+def obstacle(provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Fault | None:
     """What can be told without running it."""
     package = PACKAGES.get(provider)
     if provider in ("cudnn", "fa3", "fa4") and not device.capability:
@@ -85,14 +98,21 @@ def _obstacle(provider: str, device: Device, head_size: int, dtype: torch.dtype)
         return Fault("unsupported", "it needs a Hopper GPU")
     if package and not device.is_gpu:
         return Fault("unsupported", "it needs a GPU")
-    if package and not _is_installed(package.module):
-        return Fault("not installed", f"it is not installed: {package.install}")
+    if absent := not_installed(provider):
+        return absent
     if (package or provider == "cudnn") and dtype == torch.float32:
         return Fault("unsupported", "it takes 16-bit inputs, not fp32")
     if provider in ("h3gen", "triton") and not device.kernels:
         return Fault("unsupported", f"our Triton kernels are unavailable: {device.kernel_fault or 'they need a GPU'}")
     if provider in ("h3gen", "triton") and head_size not in KERNEL_HEAD_SIZES:
         return Fault("unsupported", f"it takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}")
+    return None
+
+
+def not_installed(provider: str) -> Fault | None:
+    package = PACKAGES.get(provider)
+    if package and not _is_installed(package.module):
+        return Fault("not installed", f"it is not installed: {package.install}")
     return None
 
 

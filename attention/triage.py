@@ -7,9 +7,10 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from ..engine.errors import InputError
 from .interface import Attention
 from .methods import SparsePolicy, parse_attention
-from .selftest import KERNEL_HEAD_SIZES
+from .selftest import KERNEL_HEAD_SIZES, not_installed
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -19,10 +20,13 @@ class Triage:
 
     def __init__(self, spec: str, policy: SparsePolicy, prefix: int, min_rows: int) -> None:
         self.calls: Counter[str] = Counter()
-        self._method, _ = parse_attention(spec)
+        self._method, provider = parse_attention(spec)
+        if provider and (absent := not_installed(provider)):
+            raise InputError(f"{spec} cannot run ({absent.reason}); use {self._method} alone")
         self._spec, self._policy, self._prefix, self._min_rows = spec, policy, prefix, min_rows
         self._chosen: dict[tuple[torch.device, int, torch.dtype], Attention] = {}
 
+    @torch.compiler.disable  # or it would compile again for each value of the counts
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, *, masked: bool, causal: bool, dropout: float, scale: float | None
     ) -> Tensor | None:

@@ -11,9 +11,10 @@ def plain(
     x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype, side: tuple[Operand, Operand] | None = None
 ) -> Tensor:
     """Decode, then multiply, and add the product of the `side` operands. In fp32 this is every other GEMM's twin."""
-    if side:  # first, because it would round away if added to a rounded result
-        return plain(*side, bias, dtype).addmm_(dequantize(x, dtype), dequantize(weight, dtype).T)
-    return F.linear(dequantize(x, dtype), dequantize(weight, dtype), None if bias is None else bias.to(dtype))
+    rows, matrix = dequantize(x, dtype), dequantize(weight, dtype)
+    if side:  # as one GEMM: cuBLAS's addmm rounds its product before adding, which loses half of a small change
+        rows, matrix = (torch.cat([a, dequantize(b, dtype)], 1) for a, b in zip((rows, matrix), side, strict=True))
+    return F.linear(rows, matrix, None if bias is None else bias.to(dtype))
 
 
 def widened(x: Operand, more: Operand) -> Operand:

@@ -6,7 +6,8 @@ import statistics
 import sysconfig
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from ..attention import selftest
+from ..attention.call import Call
 from ..attention.methods import PROVIDERS
 from ..engine.device import Device, find_device
 from ..engine.errors import InputError
@@ -38,18 +40,24 @@ def examine(device_name: str = "auto") -> dict[str, Any]:
             "environment": environment(device),
             "advice": _advice(device),
             "attention_shape": list(shape),
-            "attention": [_provider(method, name, shape, device) for method in PROVIDERS for name in PROVIDERS[method]],
+            "attention": [row for method in PROVIDERS for row in _providers(method, shape, device)],
             "linear_side": side,
             "precisions": [_precision(name, side, device) for name in PRECISIONS if name != "auto"],
         }
 
 
-def _provider(method: str, name: str, shape: tuple[int, ...], device: Device) -> Row:
-    row, dtype = {"name": f"{method}:{name}"}, torch.bfloat16 if device.has_bf16 else torch.float32
-    if fault := selftest.fault(method, name, device, shape[-1], dtype):
-        return row | fault._asdict()
-    (call, expected), attend = selftest.trial(method, shape, device, dtype), selftest.provider_function(method, name)
-    return row | _prove(lambda: attend(call, device).out, expected, device)
+def _providers(method: str, shape: tuple[int, int, int, int], device: Device) -> Iterator[Row]:
+    """Each is tested afresh, on a longer call than a self-test's."""
+    (_, rows, heads, size), dtype = shape, torch.bfloat16 if device.has_bf16 else torch.float32
+    call, expected = selftest.trial(method, rows, heads, size, device, dtype)
+    for name in PROVIDERS[method]:
+        fault = selftest.obstacle(name, device, size, dtype) or selftest.judge(method, name, call, expected, device)
+        attend = partial(_attend, method, name, call, device)
+        yield {"name": f"{method}:{name}"} | (fault._asdict() if fault else _prove(attend, expected, device))
+
+
+def _attend(method: str, name: str, call: Call, device: Device) -> Tensor:
+    return selftest.provider_function(method, name)(call, device).out
 
 
 def _precision(name: str, side: int, device: Device) -> Row:

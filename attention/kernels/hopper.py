@@ -13,7 +13,6 @@ from .. import sol
 from .operands import Form, Operands
 
 SOURCE = Path(__file__).with_name("cuda") / "attend.cu"
-ARCH = "sm_90a"
 THREADS = 384
 SHARED_BYTES = 227 * 1024
 
@@ -26,8 +25,8 @@ def form(device: Device) -> Form:
     return Form(torch.float8_e4m3fn, torch.float8_e4m3fn, swizzled=True, in_twos=True)
 
 
-def defines(size: int, dtype: torch.dtype) -> tuple[str, ...]:
-    return f"SIZE={size}", f"Output={str(dtype).removeprefix('torch.')}"
+def options(size: int, dtype: torch.dtype) -> tuple[str, ...]:
+    return "-arch=sm_90a", f"-DSIZE={size}", f"-DOutput={str(dtype).removeprefix('torch.')}"
 
 
 @functools.cache
@@ -51,5 +50,5 @@ def forward(out: Tensor, operands: Operands, device: Device) -> None:
     )
     addresses = tuple(None if x is None else x.data_ptr() for x in tensors)
     problem = _Problem(addresses, (rows, batch * heads, heads, operands.prefix_blocks), sol.log2_scale(size))
-    kernel = Kernel(SOURCE, "attend_hopper", ARCH, defines(size, out.dtype), SHARED_BYTES, out.device)
+    kernel = Kernel(SOURCE, "attend_hopper", options(size, out.dtype), SHARED_BYTES, out.device)
     kernel(device.processors, THREADS, problem)

@@ -28,10 +28,10 @@ def _texts(source: Path) -> dict[bytes, bytes]:
     return {file.name.encode(): file.read_bytes() for file in (source, *sorted(source.parent.glob("*.cuh")))}
 
 
-def compile_cubin(source: Path, arch: str, defines: tuple[str, ...]) -> tuple[bytes, str]:
+def compile_cubin(source: Path, options: tuple[str, ...]) -> tuple[bytes, str]:
     """The machine code, and the compiler's report."""
     (name, *names), (text, *texts) = zip(*_texts(source).items(), strict=True)
-    options = [f"-arch={arch}", "-std=c++20", "-default-device", "--ptxas-options=-v", *(f"-D{x}" for x in defines)]
+    options = ("-std=c++20", "-default-device", *options)
     program = _checked(nvrtc.nvrtcCreateProgram(text, name, len(names), texts, names))
     (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
     report = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -44,12 +44,12 @@ def compile_cubin(source: Path, arch: str, defines: tuple[str, ...]) -> tuple[by
     return bytes(cubin), report[:-1].decode()
 
 
-def _cached_cubin(source: Path, arch: str, defines: tuple[str, ...]) -> bytes:
-    key = repr((_texts(source), arch, defines, _checked(nvrtc.nvrtcVersion())))
+def _cached_cubin(source: Path, options: tuple[str, ...]) -> bytes:
+    key = repr((_texts(source), options, _checked(nvrtc.nvrtcVersion())))
     path = cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with suppress(OSError):
         return path.read_bytes()
-    cubin, _ = compile_cubin(source, arch, defines)
+    cubin, _ = compile_cubin(source, options)
     with suppress(OSError, RunError):  # without a cache it just compiles each time
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as partial:
@@ -62,11 +62,11 @@ class Kernel:
     """A kernel whose one argument is a struct, loaded on the current GPU, which `where` names."""
 
     def __init__(
-        self, source: Path, name: str, arch: str, defines: tuple[str, ...], shared_bytes: int, where: torch.device
+        self, source: Path, name: str, options: tuple[str, ...], shared_bytes: int, where: torch.device
     ) -> None:
         start = time.perf_counter()
         torch.cuda.synchronize(where)  # gives this thread the device's context
-        module = _checked(driver.cuModuleLoadData(_cached_cubin(source, arch, defines)))
+        module = _checked(driver.cuModuleLoadData(_cached_cubin(source, options)))
         self._function, self._shared_bytes = _checked(driver.cuModuleGetFunction(module, name.encode())), shared_bytes
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))

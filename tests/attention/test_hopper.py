@@ -16,7 +16,7 @@ from h3gen.engine.kernels.nvrtc import compile_cubin
 
 @pytest.mark.parametrize(("size", "dtype"), [(128, torch.bfloat16), (128, torch.float32), (64, torch.float16)])
 def test_it_compiles_with_no_spill_and_no_serialised_mma(size, dtype):
-    cubin, report = compile_cubin(hopper.SOURCE, hopper.ARCH, hopper.defines(size, dtype))
+    cubin, report = compile_cubin(hopper.SOURCE, (*hopper.options(size, dtype), "--ptxas-options=-v", "-no-cache"))
     assert cubin.startswith(b"\x7fELF")
     assert " 0 bytes spill stores" in report and "Performance Loss" not in report
 

@@ -38,6 +38,12 @@ def test_a_named_provider_that_cannot_run_is_an_error(cpu, spec, advice):
         Attention(spec, device=cpu)
 
 
+@pytest.mark.parametrize(("where", "prefix", "cause"), [("cpu", -200, "prefix of 0"), ("meta", 0, "must be on cpu")])
+def test_a_call_that_would_leave_its_memory_is_refused(cpu, where, prefix, cause):
+    with pytest.raises(ValueError, match=cause):
+        Attention("sparse", device=cpu)(*torch.zeros(3, 1, 9, 1, 128, device=where), prefix=prefix)
+
+
 def test_a_bare_method_says_what_it_passed_over(cpu):
     attention = Attention("sage", device=replace(cpu, arch="sm_89", kernel_fault="no C compiler"))
     assert attention.provider == "torch"

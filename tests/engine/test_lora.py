@@ -58,12 +58,12 @@ def test_dead_rows_of_the_weight_and_huge_rows_of_input_get_their_change(setting
         assert relative_error(y[rows, :64], product(x, lora)[rows, :64]) < (0.07 if route.inputs.is_8bit else 0.007)
 
 
-def test_selected_columns_and_moved_tensors_change_no_bit(setting):
+def test_selected_columns_and_moved_tensors_give_the_same(setting):
     route, device = setting
     x, weight = quantize(torch.randn(4, K, device=device.where), route.inputs), torch.randn(N, K, device=device.where)
     layer = Linear(weight, route, device, bias=weight[:, 0].clone(), lora=change(0.1, device.where))
     columns, expected = torch.arange(128, 256, device=device.where), layer(x)
-    assert torch.equal(layer.select(columns)(x), expected[:, columns])
+    assert relative_error(layer.select(columns)(x), expected[:, columns]) < 1e-6  # cuBLAS's order depends on the width
     originals = []
     moved = layer.map(lambda tensor: originals.append(tensor) or tensor.clone())
     for tensor in originals:

@@ -3,6 +3,7 @@
 // E4M3's codes are close to 8 log2(x) plus a constant. So exponents are counted in eighths, and a weight is its
 // exponent rounded to a byte: no exponential is computed. Each step's largest weight gets the top code, so that no
 // step is flushed by an earlier peak, and the output is kept in the latest step's scale.
+// fp32 resolves single codes for logits up to a million. Past that the top code can overflow into NaN.
 
 #pragma once
 #include "sm90.cuh"
