@@ -1,18 +1,27 @@
-"""How far apart two runs of uint8 frames are: overall, in the worst frame, and in the worst region of any frame."""
+"""How far apart two runs of frames, two sounds or two tensors are."""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 REGION = 64  # pixels a side; a remainder joins the last region, so none is a sliver
+WINDOW = 7  # pixels a side, of SSIM
 IDENTICAL_PSNR = 100.0  # stands for infinity, which JSON lacks; one level off in every 100,000 values gives 98
+SILENCE = -120.0  # dB of full scale; stands for minus infinity
+SPECTRUM = 1024  # samples in one window of a spectrogram
+SPECTRUM_FLOOR = -80.0  # dB under the loudest bin; quieter bins count as equal
 
-Picture = NDArray[np.uint8]  # [height, width, 3]
+Array = NDArray[Any]
+Picture = Array  # [height, width, channels], in levels from 0 to 255
 
 
 @dataclass(frozen=True)
@@ -24,11 +33,38 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Curves:
+    psnr: list[float]
+    ssim: list[float | None]
+
+
+@dataclass(frozen=True)
 class Difference:
+    identical: bool
     overall: Score
     worst_frame: Score
     worst_region: Score
     colour_offset: float  # the largest mean difference of one colour over one frame, in levels
+    by_frame: Curves
+
+
+@dataclass(frozen=True)
+class SoundDifference:
+    identical: bool
+    level: float  # RMS, in dB of full scale
+    reference_level: float
+    level_change: float
+    correlation: float
+    spectral_distance: float  # dB
+    psnr: float
+
+
+@dataclass(frozen=True)
+class TensorDifference:
+    relative_error: float
+    correlation: float
+    largest_error: float
+    psnr: float  # against the span of the expected values
 
 
 @dataclass(frozen=True)
@@ -40,43 +76,127 @@ class _FrameDifference:
     colour_offset: float
 
 
-def compare_frames(actual: Sequence[Picture], expected: Sequence[Picture], *, ssim: bool = True) -> Difference:
-    """Pairs must match in size, but one pair may differ from the next. "Worst" is by PSNR."""
-    if len(actual) != len(expected):
-        raise ValueError(f"cannot compare {len(actual)} frames with {len(expected)}")
-    with ThreadPoolExecutor() as pool:
-        frames = list(pool.map(lambda n: _compare_frame(n, actual[n], expected[n], ssim), range(len(actual))))
+def compare_frames(actual: Iterable[Picture], expected: Iterable[Picture], *, ssim: bool = True) -> Difference:
+    """Pairs must match in size, but one pair may differ from the next. "Worst" is by PSNR. Holds few frames at once."""
+    workers = min(os.cpu_count() or 1, 8)
+    frames: list[_FrameDifference] = []
+    waiting: deque[Future[_FrameDifference]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for number, pair in enumerate(zip(actual, expected, strict=True)):
+            waiting.append(pool.submit(_compare_frame, number, *pair, ssim))
+            if len(waiting) > 2 * workers:
+                frames.append(waiting.popleft().result())
+        frames += [future.result() for future in waiting]
     weights = [frame.pixels for frame in frames]
-    similarity = float(np.average([frame.whole.ssim or 0 for frame in frames], weights=weights)) if ssim else None
+    curves = Curves([frame.whole.psnr for frame in frames], [frame.whole.ssim for frame in frames])
+    similarity = None if None in curves.ssim else float(np.average(np.array(curves.ssim), weights=weights))
+    squared_error = np.average([frame.squared_error for frame in frames], weights=weights)
     return Difference(
-        Score(psnr(np.average([frame.squared_error for frame in frames], weights=weights)), similarity),
-        min((frame.whole for frame in frames), key=lambda score: score.psnr),
+        not squared_error,
+        Score(psnr(squared_error), similarity),
+        max(frames, key=lambda frame: frame.squared_error).whole,
         min((frame.worst_region for frame in frames), key=lambda score: score.psnr),
         max(frame.colour_offset for frame in frames),
+        curves,
     )
 
 
-def psnr(squared_error: Any) -> float:
-    return min(10 * math.log10(255**2 / squared_error), IDENTICAL_PSNR) if squared_error else IDENTICAL_PSNR
+def compare_sounds(actual: Array, expected: Array) -> SoundDifference:
+    """Both are [channels, samples], with full scale at 1."""
+    a, b = actual.astype(np.float64), expected.astype(np.float64)
+    level, reference = (10 * math.log10(max(np.square(x).mean(), 10 ** (SILENCE / 10))) for x in (a, b))
+    spectra = _spectrogram(a), _spectrogram(b)
+    floor = max(max(x.max() for x in spectra) * 10 ** (SPECTRUM_FLOOR / 20), 1e-30)
+    decibels = 20 * np.log10(np.maximum(spectra[0], floor) / np.maximum(spectra[1], floor))
+    return SoundDifference(
+        np.array_equal(a, b),
+        level,
+        reference,
+        level - reference,
+        _correlation(a, b),
+        float(np.sqrt(np.square(decibels).mean(-1)).mean()),
+        psnr(np.square(a - b).mean(), span=2),
+    )
+
+
+def compare_tensors(actual: Array, expected: Array) -> TensorDifference:
+    a, b = actual.astype(np.float64), expected.astype(np.float64)
+    error = np.linalg.norm(a - b) / (np.linalg.norm(b) or np.linalg.norm(a) or 1)
+    decibels = psnr(np.square(a - b).mean(), np.ptp(b) or 1)
+    return TensorDifference(float(error), _correlation(a, b), float(np.abs(a - b).max()), decibels)
+
+
+def psnr(squared_error: Any, span: float = 255) -> float:
+    return min(10 * math.log10(span**2 / squared_error), IDENTICAL_PSNR) if squared_error else IDENTICAL_PSNR
 
 
 def _compare_frame(number: int, actual: Picture, expected: Picture, ssim: bool) -> _FrameDifference:
-    error = actual.astype(np.float32) - expected
-    squared = np.square(error).mean(2, dtype=np.float64)
-    ys, xs = (np.append(np.arange(max(side // REGION, 1)) * REGION, side) for side in squared.shape)
-    regions = np.add.reduceat(np.add.reduceat(squared, ys[:-1]), xs[:-1], axis=1) / np.outer(np.diff(ys), np.diff(xs))
+    """A band of regions at a time, so that the work stays in the processor's cache."""
+    height, width, channels = actual.shape
+    ssim = ssim and min(height, width) >= WINDOW
+    ys, xs = (np.append(np.arange(max(side // REGION, 1)) * REGION, side) for side in (height, width))
+    errors, squares, similarities = np.zeros((3, len(ys) - 1, width, channels))  # sums down each band's columns
+    for band, (top, bottom) in enumerate(pairwise(ys)):
+        a, b = (x[top : bottom + WINDOW - 1].astype(np.float32) for x in (actual, expected))
+        error = a - b
+        errors[band], squares[band] = error[: bottom - top].sum(0), np.square(error[: bottom - top]).sum(0)
+        if ssim:
+            similarities[band, : 1 - WINDOW] = _local_ssim(a + b, error).sum(0)
+
+    def by_region(sums: Array) -> Array:
+        return np.add.reduceat(sums, xs[:-1], axis=1).mean(2)
+
+    regions = by_region(squares) / np.outer(np.diff(ys), np.diff(xs))
     i, j = np.unravel_index(regions.argmax(), regions.shape)
     whole_ssim = region_ssim = None
-    if ssim:
-        from skimage.metrics import structural_similarity
-
-        pictures = actual.astype(np.float32), expected.astype(np.float32)
-        mean, local = structural_similarity(*pictures, channel_axis=2, data_range=255, full=True)
-        whole_ssim, region_ssim = float(mean), float(local[ys[i] : ys[i + 1], xs[j] : xs[j + 1]].mean())
+    if ssim:  # a window belongs to the region of its top left pixel
+        windows = np.outer(*(np.diff(np.minimum(edges, edges[-1] + 1 - WINDOW)) for edges in (ys, xs)))
+        sums = by_region(similarities)
+        whole_ssim, region_ssim = float(sums.sum() / windows.sum()), float(sums[i, j] / windows[i, j])
+    squared_error = squares.sum() / actual.size
     return _FrameDifference(
-        squared.size,
-        squared.mean(),
-        Score(psnr(squared.mean()), whole_ssim, number),
+        height * width,
+        squared_error,
+        Score(psnr(squared_error), whole_ssim, number),
         Score(psnr(regions[i, j]), region_ssim, number, (int(xs[j]), int(ys[i]))),
-        float(np.abs(error.mean((0, 1), dtype=np.float64)).max()),
+        float(np.abs(errors.sum((0, 1))).max() / (height * width)),
     )
+
+
+def _local_ssim(total: Array, error: Array) -> Array:
+    """Wang's SSIM in every whole window, as scikit-image defines it, from the pictures' sum and difference.
+
+    That takes four window sums in place of five, and for 8-bit pictures each is exact in fp32.
+    """
+    n = WINDOW**2
+    total_mean, error_mean = np.square(_window_sums(total)), np.square(_window_sums(error))
+    total_spread = n * _window_sums(np.square(total)) - total_mean + 2 * n * (n - 1) * (0.03 * 255) ** 2
+    error_spread = n * _window_sums(np.square(error)) - error_mean
+    total_mean += 2 * n * n * (0.01 * 255) ** 2
+    light = (total_mean - error_mean) / (total_mean + error_mean)
+    return light * (total_spread - error_spread) / (total_spread + error_spread)
+
+
+def _window_sums(x: Array) -> Array:
+    """Seven neighbours are four, two and one."""
+    for _ in range(2):
+        twos = x[:-1] + x[1:]
+        sevens = twos[:-5] + twos[2:-3]
+        sevens += twos[4:-1]
+        sevens += x[6:]
+        x = sevens.swapaxes(0, 1)
+    return x
+
+
+def _spectrogram(sound: Array) -> Array:
+    padded = np.pad(sound, ((0, 0), (0, -sound.shape[1] % SPECTRUM)))
+    windows = sliding_window_view(padded, SPECTRUM, axis=1)[:, :: SPECTRUM // 2]
+    return np.abs(np.fft.rfft(windows * np.hanning(SPECTRUM)))
+
+
+def _correlation(a: Array, b: Array) -> float:
+    """Pearson's. A constant correlates with itself alone."""
+    if np.array_equal(a, b):
+        return 1.0
+    a, b = a - a.mean(), b - b.mean()
+    return float(np.clip(np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b) or 1), -1, 1))

@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -21,7 +22,13 @@ VALIDATION_FORMAT = 1
 
 
 def validate(
-    decoders: Decoders, latents: Latents, repeat: int, min_psnr: float, min_psnr_full: float, run: Run
+    decoders: Decoders,
+    latents: Latents,
+    repeat: int,
+    min_psnr: float,
+    min_psnr_full: float,
+    run: Run,
+    on_frames: Callable[[str, Frames], None] | None = None,
 ) -> dict[str, Any]:
     choices = {"fast": ("fast", decoders.precision), "fast-ref": decoders.reference("fast-ref")}
     pairs: list[tuple[str, str, float | None]] = [("fast", "fast-ref", min_psnr)]
@@ -47,6 +54,8 @@ def validate(
         run.progress("decode", done, len(choices))
         rows[label], clips[label] = _measure(decoders, choice, latents.video, repeat)
         rows[label]["weights"] = decoders.model.decoder(choice[0]).weights.name
+        if on_frames and (frames := clips[label]) is not None:
+            on_frames(label, frames)
     run.progress("decode", len(choices), len(choices))
 
     comparisons = []
@@ -56,7 +65,7 @@ def validate(
         if actual is None or expected is None:
             found = [f"{label if actual is None else against} gave non-finite values"]
         else:
-            difference = compare_frames(list(actual), list(expected))
+            difference = compare_frames(actual, expected)
             comparison |= asdict(difference)
             found = [] if limit is None else faults(difference, limit)
         comparisons.append(comparison | {"faults": found})

@@ -1,0 +1,176 @@
+"""The distance between two clips or two latents, and what differs between the runs that made them."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..engine.errors import InputError, brief
+from ..engine.files import read_json
+from ..engine.metrics import Picture, compare_frames, compare_sounds, compare_tensors
+from ..vae.audio import Sound
+from .latents import Latents
+from .readers import Recording, read_clip
+
+COMPARISON_FORMAT = 1
+MAX_LEVEL_CHANGE = 1.0  # dB, about the least that a listener notices
+SILENT_KINDS = (".gif", ".npy")
+
+
+def latent_distance(actual: Latents, expected: Latents) -> dict[str, Any]:
+    pairs = {"video": (actual.video, expected.video), "audio": (actual.audio, expected.audio)}
+    return {
+        name: None if a is None or b is None else asdict(compare_tensors(a.numpy(), b.numpy()))
+        for name, (a, b) in pairs.items()
+    }
+
+
+def picture_distance(actual: Iterable[Picture], expected: Iterable[Picture]) -> dict[str, Any]:
+    return asdict(compare_frames(actual, expected))
+
+
+def sound_distance(actual: Sound, expected: Sound) -> dict[str, Any]:
+    return asdict(compare_sounds(actual, expected))
+
+
+class Comparison:
+    """`b` measured against `a`: two clips, or two latent files."""
+
+    def __init__(self, a: Path, b: Path) -> None:
+        for path in (a, b):
+            if not path.is_file() and not path.is_dir():
+                raise InputError(f"there is no file or folder {path}; check the name")
+        if _holds_latents(a) != _holds_latents(b):
+            latents, clip = (a, b) if _holds_latents(a) else (b, a)
+            raise InputError(f"{latents} holds latents and {clip} does not; run `h3gen decode` on the latents first")
+        self.clips: list[Recording] = []
+        self._paths = a, b
+        self._warnings: list[str] = []
+        self._mismatches: list[str] = []  # differences that no distance shows
+        self._figures = self._of_latents(a, b) if _holds_latents(a) else self._of_clips(a, b)
+
+    def results(self, min_psnr: float | None) -> dict[str, Any]:
+        """What `h3gen compare --json` writes."""
+        picture, sound, latents = (self._figures.get(part) for part in ("picture", "sound", "latents"))
+        same = [part["identical"] for part in (picture, sound) if part]
+        same += [not part["largest_error"] for part in (latents or {}).values() if part]
+        faults = [] if min_psnr is None else [*self._faults(min_psnr), *self._mismatches]
+        return {
+            "format": COMPARISON_FORMAT,
+            "a": str(self._paths[0]),
+            "b": str(self._paths[1]),
+            "identical": all(same) and not self._mismatches,
+            "passed": not faults,
+            "min_psnr": min_psnr,
+            "faults": faults,
+            "sound": None,
+            "latents": None,
+            **self._figures,
+            "warnings": self._mismatches + self._warnings,
+        }
+
+    def _of_clips(self, a: Path, b: Path) -> dict[str, Any]:
+        first = read_clip(a)
+        second = read_clip(b, first.sample_rate)
+        self.clips = [first, second]
+        shapes = ["{}x{} with {} frames".format(*clip.size, len(clip.frames)) for clip in self.clips]
+        self._require_equal(*shapes)
+        if abs(first.fps / second.fps - 1) > 0.01:
+            self._warnings.append(f"{a} has {first.fps:.4g} frames a second and {b} has {second.fps:.4g}")
+        figures: dict[str, Any] = {"size": "{}x{}".format(*first.size), "frames": len(first.frames)}
+        figures["picture"] = picture_distance(second.frames, first.frames)
+        if first.sound is not None and second.sound is not None:
+            lengths = first.sound.shape[1], second.sound.shape[1]
+            if abs(lengths[0] - lengths[1]) > (rate := first.sample_rate or 1) / first.fps:
+                seconds = f"{lengths[0] / rate:.2f} s in {a} and {lengths[1] / rate:.2f} s in {b}"
+                self._mismatches.append(f"the sound lasts {seconds}; only the shared part is measured")
+            figures["sound"] = sound_distance(second.sound[:, : min(lengths)], first.sound[:, : min(lengths)])
+        elif first.sound is not None or second.sound is not None:
+            silent = a if first.sound is None else b
+            if silent.suffix.lower() in SILENT_KINDS:
+                self._warnings.append(f"{silent} cannot hold sound, so only the picture is compared")
+            else:
+                self._mismatches.append(f"{silent} has no sound, and the other clip has")
+        return figures | _runs(self._record(a), self._record(b))
+
+    def _of_latents(self, a: Path, b: Path) -> dict[str, Any]:
+        first, second = Latents.load(a), Latents.load(b)
+        for path, latents in ((a, first), (b, second)):
+            if latents.video.ndim != 4 or not all(x is None or x.numel() for x in (latents.video, latents.audio)):
+                raise InputError(f"{path} holds an empty or misshapen latent; give a file written by --save-latents")
+        self._require_equal(*(f"video {list(x.video.shape)}" for x in (first, second)))
+        if first.audio is not None and second.audio is not None:
+            self._require_equal(f"audio {list(first.audio.shape)}", f"audio {list(second.audio.shape)}")
+        elif first.audio is not None or second.audio is not None:
+            self._mismatches.append(f"{a if first.audio is None else b} has no audio latent, and the other file has")
+        # For PSNR and SSIM, the span of the first latent's values stands for the 255 levels of a picture.
+        videos = [x.video.permute(1, 2, 3, 0).double().numpy() for x in (first, second)]
+        low, span = videos[0].min(), np.ptp(videos[0]) or 1
+        levels = [((video - low) * (255 / span)).clip(-1e6, 1e6) for video in videos]
+        return {
+            "size": "{2}x{1}".format(*videos[0].shape),
+            "frames": len(videos[0]),
+            "picture": picture_distance(levels[1], levels[0]),
+            "latents": latent_distance(second, first),
+            **_runs(*({"family": x.family, "request": x.request} if x.request else None for x in (first, second))),
+        }
+
+    def _require_equal(self, first: str, second: str) -> None:
+        if first != second:
+            a, b = self._paths
+            raise InputError(f"{a} is {first}, but {b} is {second}; give two of one size and length")
+
+    def _record(self, clip: Path) -> dict[str, Any] | None:
+        path = record_of(clip)
+        if not path.is_file():
+            return None
+        try:
+            record = read_json(path)
+            json.dumps(record, allow_nan=False)
+        except (ValueError, RecursionError) as error:
+            self._warnings.append(f"{path} is left out, as it is no run record ({brief(error.__cause__ or error)})")
+            return None
+        return record
+
+    def _faults(self, least: float) -> Iterator[str]:
+        if (psnr := self._figures["picture"]["overall"]["psnr"]) < least:
+            yield f"the picture is at {psnr:.2f} dB, under {least:g}"
+        if sound := self._figures.get("sound"):
+            if sound["psnr"] < least:
+                yield f"the sound is at {sound['psnr']:.2f} dB, under {least:g}"
+            if abs(sound["level_change"]) > MAX_LEVEL_CHANGE:
+                yield f"the sound's level changes by {sound['level_change']:+.1f} dB, more than {MAX_LEVEL_CHANGE:g}"
+        if (audio := self._figures.get("latents", {}).get("audio")) and audio["psnr"] < least:
+            yield f"the audio latent is at {audio['psnr']:.2f} dB, under {least:g}"
+
+
+def record_of(clip: Path) -> Path:
+    return Path(f"{clip if clip.name not in ('', '..') else clip.resolve()}.json")
+
+
+def _holds_latents(path: Path) -> bool:
+    """--save-latents takes any name, so the header tells: a length in eight bytes, then JSON."""
+    if path.is_dir():
+        return False
+    try:
+        with path.open("rb") as file:
+            return file.read(10)[4:] == b'\0\0\0\0{"' or path.suffix.lower() == ".safetensors"
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({brief(error)}); check its permissions") from error
+
+
+def _runs(a: dict[str, Any] | None, b: dict[str, Any] | None) -> dict[str, Any]:
+    """Times and memory differ in every run, so `stages` is left out."""
+    if a is None or b is None:
+        return {"record_differences": None}
+    first, second = (dict(_leaves({key: x[key] for key in x if key != "stages"})) for x in (a, b))
+    keys = [key for key in first | second if first.get(key) != second.get(key)]
+    return {"record_differences": {key: [first.get(key), second.get(key)] for key in keys}}
+
+
+def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

@@ -1,0 +1,152 @@
+"""Each kind of output, read back a frame at a time."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+from PIL import Image, ImageSequence
+
+from ..engine.errors import InputError, brief
+from ..engine.metrics import Picture
+from ..vae.audio import Sound
+from .media.files import MAX_SECONDS, MAX_VIDEO_PIXELS, require_pixels
+from .media.footage import _opened, _video_stream, probe_footage, read_sound
+from .media.images import _reading, over_white, probe_image, read_image
+
+FPS = 24  # where a file states none
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A whole clip. Its frames can be counted, and gone through more than once."""
+
+    frames: "Picture | Replay"
+    fps: float = FPS
+    sound: Sound | None = None
+    sample_rate: int | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        height, width, _ = next(iter(self.frames)).shape
+        return width, height
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Frames that are read afresh on each pass."""
+
+    count: int
+    read: Callable[[], Iterable[Picture]]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Picture]:
+        return iter(self.read())
+
+
+def read_clip(path: Path, sample_rate: int | None = None) -> Recording:
+    """Its sound is resampled if `sample_rate` is given."""
+    if path.is_dir():
+        return _folder(path, sample_rate)
+    kind = path.suffix.lower()
+    return _npy(path) if kind == ".npy" else _gif(path) if kind == ".gif" else _container(path, sample_rate)
+
+
+def _container(path: Path, sample_rate: int | None) -> Recording:
+    media = probe_footage(path)
+    if media.kind != "video":
+        raise InputError(f"{path} holds sound alone; give a clip")
+    with _opened(path) as container:
+        stream = _video_stream(container)
+        assert stream is not None
+        number = container.streams.video.index(stream)
+        fps, size = float(stream.average_rate or FPS), (stream.width, stream.height)
+        count = sum(bool(packet.size) and not packet.is_discard for packet in container.demux(stream))
+
+    def read() -> Iterator[Picture]:
+        # FFmpeg's quick conversion would darken every frame by a level.
+        converter, exact = VideoReformatter(), Interpolation.BICUBIC | Interpolation.ACCURATE_RND
+        exact |= Interpolation.FULL_CHR_H_INT
+        with _opened(path) as container:
+            video, done = container.streams.video[number], 0
+            video.thread_type = "AUTO"
+            for frame in itertools.islice(container.decode(video), count):
+                yield converter.reformat(frame, *size, "rgb24", interpolation=exact).to_ndarray()
+                done += 1
+            if done < count:
+                raise ValueError(f"only {done} of its {count} frames decode")
+
+    sound = _sound(path, sample_rate, count / fps) if media.has_sound else ()
+    return Recording(Replay(count, read), fps, *sound)
+
+
+def _sound(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) -> tuple[Sound, int]:
+    """`seconds` cuts off what AAC adds to fill its last packet."""
+    with _opened(path) as container:
+        if not container.streams.audio:
+            raise ValueError("it holds no sound")
+        rate = sample_rate or container.streams.audio[0].sample_rate
+    return read_sound(path, rate, seconds + 1).numpy()[:, : round(seconds * rate)], rate
+
+
+def _gif(path: Path) -> Recording:
+    with _reading(path), Image.open(path, formats=["GIF"]) as image:
+        require_pixels(path, image.size, MAX_VIDEO_PIXELS)
+        ends = np.cumsum([frame.info.get("duration", 0) for frame in ImageSequence.Iterator(image)])
+    # Equal neighbours are stored as one long frame. Delays that lie on our grid say how many they were.
+    numbers = np.round(ends * FPS / 1000).astype(int)
+    repeats, fps = np.diff(numbers, prepend=0), float(FPS)
+    if not repeats.all() or np.abs(numbers * 1000 / FPS - ends).max() > 5.01:
+        repeats, fps = np.ones_like(repeats), 1000 * len(ends) / ends[-1] if ends[-1] else FPS
+
+    def read() -> Iterator[Picture]:
+        with Image.open(path, formats=["GIF"]) as image:
+            for number, times in enumerate(repeats):
+                with _reading(path):
+                    image.seek(number)
+                    pixels = np.asarray(over_white(image))
+                yield from itertools.repeat(pixels, times)
+
+    return Recording(Replay(int(repeats.sum()), read), fps)
+
+
+def _npy(path: Path) -> Recording:
+    advice = "give uint8 [frames, height, width, 3], as -o clip.npy writes"
+    try:
+        frames = np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} ({brief(error)}); {advice}") from error
+    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
+        raise InputError(f"{path} holds {frames.dtype} {list(frames.shape)}; {advice}")
+    # Pages of a mapping count as the process's own until it is closed, so each frame gets a new one.
+    return Recording(Replay(len(frames), lambda: (np.array(np.load(path, "r")[n]) for n in range(len(frames)))))
+
+
+def _folder(path: Path, sample_rate: int | None) -> Recording:
+    def in_order(suffix: str) -> list[Path]:
+        files = [x for x in path.iterdir() if x.suffix.lower() == suffix and not x.name.startswith(".")]
+        return sorted(files, key=lambda x: re.sub(r"\d+", lambda digits: digits[0].zfill(20), x.stem.lower()))
+
+    try:
+        pictures, sounds = in_order(".png"), in_order(".wav")
+    except OSError as error:
+        raise InputError(f"cannot read the folder {path} ({brief(error)}); check its permissions") from error
+    if not pictures:
+        raise InputError(f"{path} holds no PNG frames; give a clip, or a folder that -o wrote")
+    if len(sounds) > 1:
+        raise InputError(f"{path} holds {len(sounds)} WAV files; leave only the clip's own")
+    sizes = {}
+    for picture in pictures:
+        if (media := probe_image(picture, still=True)) is None:
+            raise InputError(f"{picture} is not an image; write the clip again")
+        sizes["{}x{}".format(*media.size)] = picture.name
+    if len(sizes) > 1:
+        found = ", ".join(f"{name} is {size}" for size, name in list(sizes.items())[:2])
+        raise InputError(f"the frames in {path} differ in size ({found}); leave only one clip's")
+    frames = Replay(len(pictures), lambda: (np.asarray(read_image(picture)) for picture in pictures))
+    return Recording(frames, FPS, *(_sound(sounds[0], sample_rate) if sounds else ()))
