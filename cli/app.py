@@ -14,6 +14,7 @@ from .decode import decode
 from .doctor import doctor
 from .download import download
 from .generate import generate
+from .plan import plan
 from .validate_vae import validate_vae
 
 app = typer.Typer(
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(decode)
 app.command()(validate_vae)
+app.command()(plan)
 app.command()(doctor)
 app.command()(download)
 app.command()(convert)

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +22,10 @@ HEADROOM = 1.5  # the allocator reserves more than is in use, and is slow if it 
 LEAST_HEADROOM = 1.3
 
 Kept = TypeVar("Kept")
+
+
+class DoesNotFit(InputError):
+    """A stage needs more memory than there is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,18 +101,18 @@ class Memory:
         needed, (_, what, advice) = max(sizes), demands[sizes.index(max(sizes))]
         on_host = max(footprint.host + (0 if self._device.is_gpu else footprint.weights) for footprint in fitted)
         if on_host > (installed := psutil.virtual_memory().total):
-            raise InputError(
+            raise DoesNotFit(
                 f"the weights need {on_host / GIB:.1f} GiB of host memory, and there are {installed / GIB:.1f}; "
                 "use an 8-bit --precision or a smaller quantised file"
             )
         if needed > self._free:
-            raise InputError(
+            raise DoesNotFit(
                 f"{what} needs {(needed - self._free) / GIB:.1f} GiB more than is free on {self._device.name}; "
                 f"close other programs that use it, or {advice}"
             )
         if needed > self._allowed:
             least = math.ceil(100 * (self._max_vram + (needed - self._allowed) / GIB)) / 100
-            raise InputError(
+            raise DoesNotFit(
                 f"{what} does not fit in --max-vram {self._max_vram:g}; raise it to {least:g}, or {advice}"
             )
         return fitted
@@ -148,9 +152,23 @@ class Memory:
 
     def make_room(self, footprint: Footprint) -> None:
         """Drop what was used longest ago until the stage fits beside the rest."""
-        for name in list(self._tenants):
-            if footprint.reserved() + sum(tenant.footprint.idle for tenant in self._tenants.values()) > self._room:
-                self.drop(name)
+        kept = [tenant.footprint for tenant in self._tenants.values()]
+        for name in list(self._tenants)[: self._surplus(kept, footprint)]:
+            self.drop(name)
+
+    def left_beside(self, stages: Sequence[Footprint]) -> list[int]:
+        """If each were kept in turn on an empty device: the weights of earlier ones that are still there beside it."""
+        kept: list[Footprint] = []
+        left = []
+        for footprint in stages:
+            kept = kept[self._surplus(kept, footprint) :]
+            left.append(sum(earlier.weights for earlier in kept))
+            kept.append(footprint)
+        return left
+
+    def _surplus(self, kept: list[Footprint], footprint: Footprint) -> int:
+        """How many of the first must go."""
+        return sum(footprint.reserved() + sum(k.idle for k in kept[n:]) > self._room for n in range(len(kept)))
 
 
 def swiglu_bytes(hidden: int, route: Route, device: Device) -> int:

@@ -18,12 +18,14 @@ from torch.profiler import ProfilerActivity, profile
 from ..attention import selftest
 from ..attention.call import Call
 from ..attention.methods import PROVIDERS
+from ..engine import rates
 from ..engine.device import Device, find_device
-from ..engine.errors import InputError
+from ..engine.errors import InputError, RunError, brief
 from ..engine.linear import Linear, WrongResult, tested
 from ..engine.numerics import relative_error
 from ..engine.record import environment
 from ..engine.routes import choose_route
+from .calibration import measure_rates
 from .request import PRECISIONS
 
 DOCTOR_FORMAT = 1
@@ -35,15 +37,24 @@ def examine(device_name: str = "auto") -> dict[str, Any]:
     shape = (1, 8192, 8, 128) if device.is_gpu else (1, 512, 2, 128)
     side = 4096 if device.is_gpu else 256
     with device.current():
-        return {
-            "format": DOCTOR_FORMAT,
-            "environment": environment(device),
-            "advice": _advice(device),
-            "attention_shape": list(shape),
-            "attention": [row for method in PROVIDERS for row in _providers(method, shape, device)],
-            "linear_side": side,
-            "precisions": [_precision(name, side, device) for name in PRECISIONS if name != "auto"],
-        }
+        attention = [row for method in PROVIDERS for row in _providers(method, shape, device)]
+        precisions = [_precision(name, side, device) for name in PRECISIONS if name != "auto"]
+        working = ([row["name"] for row in rows if row["status"] == "works"] for rows in (attention, precisions))
+        measured, advice = measure_rates(device, *working), _advice(device)
+    try:
+        rates.save(device, measured)
+    except (OSError, RunError) as error:
+        advice.append(f"the timings were not saved for `h3gen plan` ({brief(error)}); set H3GEN_CACHE")
+    return {
+        "format": DOCTOR_FORMAT,
+        "environment": environment(device),
+        "advice": advice,
+        "attention_shape": list(shape),
+        "attention": attention,
+        "linear_side": side,
+        "precisions": precisions,
+        "rates": measured,
+    }
 
 
 def _providers(method: str, shape: tuple[int, int, int, int], device: Device) -> Iterator[Row]:

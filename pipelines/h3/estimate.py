@@ -10,16 +10,21 @@ from .footprint import transformer_footprint
 
 def estimate(job: Job, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
     """Each stage as it will run in that memory, with nothing else on the device. One that cannot is refused."""
+    encode, denoise, *decodes = memory.fit(*demands(job, decoders, job.rows, preview=preview))
+    return {"encode": encode, "denoise": denoise, "decode": max(decodes, key=lambda footprint: footprint.peak)}
+
+
+def demands(job: Job, decoders: Decoders, rows: int, *, preview: bool) -> list[Demand]:
+    """Of encoding, denoising and each video decoder."""
     grid, parts = job.plan.grid, job.parts
     encode = Footprint(working=job.conditioning.peak_bytes(job.prompt_rows, parts.wide.dtype))
-    denoise = transformer_footprint(parts, job.rows)
+    denoise = transformer_footprint(parts, rows)
     if preview:  # it runs between steps
         between = decoders.footprint(decoders.reference("preview"), grid)
         denoise = replace(denoise, fixed=between.weights, working=max(denoise.working, between.working))
     smaller = "" if all(route.weights.is_8bit for route in parts.routes.values()) else ", or use --precision int8"
-    encode, denoise, *decodes = memory.fit(
+    return [
         Demand(encode, "encoding", "shorten the prompt or give fewer references"),
         Demand(denoise, "denoising", f"lower --size or --frames{smaller}"),
         *(decoders.demand(choice, grid) for choice in decoders.choices(job.plan.request.decoder.lower())),
-    )
-    return {"encode": encode, "denoise": denoise, "decode": max(decodes, key=lambda footprint: footprint.peak)}
+    ]

@@ -1,13 +1,16 @@
-"""The transformer's memory, and the pieces that keep a long sequence's temporaries small."""
+"""The memory of the transformer and the audio decoder, and the pieces that keep a long sequence's temporaries small."""
 
 import math
 from typing import NamedTuple
 
+from ...engine.checkpoint import Checkpoint
 from ...engine.memory import GIB, Footprint, swiglu_bytes
+from ...engine.rates import route_decodes
 from .parts import Parts, linear_keys
 
 PIECE_BYTES = 4 * GIB  # the most temporaries of a block that runs in one piece; the standard clip's attention has 3
 FINER = 3.2  # one that is split gets pieces this much smaller, because large ones fragment torch's cache
+SOUND_BYTES_A_LATENT = 2**20
 
 
 class Pieces(NamedTuple):
@@ -34,7 +37,12 @@ def transformer_footprint(parts: Parts, rows: int) -> Footprint:
     finishing = feed_forward / chunks + (mixed + stream) * (chunks - 1) / chunks
     steps = int(rows * (stream + max(attending, finishing))) + max(_call_bytes(parts, key) for key in parts.routes)
     layers = tuple(map(parts.block_bytes, range(config.layers)))
-    return Footprint(layers=layers, working=max(steps, _loading_bytes(parts)))
+    return Footprint(layers=layers, working=max(steps, loading_bytes(parts)))
+
+
+def sound_footprint(weights: Checkpoint, latents: int) -> Footprint:
+    fixed = 4 * sum(math.prod(shape) for key, shape in weights.shapes.items() if key.startswith("dec"))
+    return Footprint(fixed=fixed, working=SOUND_BYTES_A_LATENT * latents)
 
 
 def _row_bytes(parts: Parts) -> tuple[int, int]:
@@ -48,15 +56,22 @@ def _row_bytes(parts: Parts) -> tuple[int, int]:
 
 
 def _call_bytes(parts: Parts, key: str) -> int:
-    """A weight with no GEMM of its own is decoded at each call, by way of fp32."""
+    """A weight that is decoded at each call goes by way of fp32."""
     route = parts.routes[key]
-    decoded = route.gemm == "plain" and (route.as_stored or route.weights.is_8bit)
-    return decoded * math.prod(parts.weights.shapes[key]) * (4 + route.outputs.dtype.itemsize)
+    return route_decodes(route) * math.prod(parts.weights.shapes[key]) * (4 + route.outputs.dtype.itemsize)
 
 
-def _loading_bytes(parts: Parts) -> int:
+def loading_bytes(parts: Parts) -> int:
     """Rounding a weight takes three fp32 copies of it. A block's AdaLN and a refiner block pass through too."""
-    sizes = [math.prod(parts.weights.shapes[key]) for key in linear_keys("blocks.0")]
     rounds = any(route.weights.is_8bit and not route.as_stored for route in parts.routes.values())
     adaln = 6 * math.prod(parts.weights.shapes["blocks.0.adaln_proj.linear.weight"])  # as stored, and in fp32
-    return max(rounds * 15 * max(sizes), adaln, sum(sizes) * parts.wide.dtype.itemsize + 4 * max(sizes))
+    return max(rounds * 15 * max(_block_sizes(parts)), adaln, refining_bytes(parts))
+
+
+def refining_bytes(parts: Parts) -> int:
+    sizes = _block_sizes(parts)
+    return sum(sizes) * parts.wide.dtype.itemsize + 4 * max(sizes)
+
+
+def _block_sizes(parts: Parts) -> list[int]:
+    return [math.prod(parts.weights.shapes[key]) for key in linear_keys("blocks.0")]
