@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import typer
 
 from ..engine.errors import InputError, RunError, brief
+from .compare import compare
 from .console import say, showing_warnings
 from .convert import convert
 from .decode import decode
@@ -26,6 +27,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(decode)
 app.command()(validate_vae)
+app.command()(compare)
 app.command()(plan)
 app.command()(doctor)
 app.command()(download)

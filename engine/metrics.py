@@ -136,8 +136,10 @@ def _compare_frame(number: int, actual: Picture, expected: Picture, ssim: bool) 
     ssim = ssim and min(height, width) >= WINDOW
     ys, xs = (np.append(np.arange(max(side // REGION, 1)) * REGION, side) for side in (height, width))
     errors, squares, similarities = np.zeros((3, len(ys) - 1, width, channels))  # sums down each band's columns
+    # After one large block, glibc keeps the bands' memory. Without it, page faults take three times the arithmetic.
+    pair = np.array([actual, expected], np.float32)
     for band, (top, bottom) in enumerate(pairwise(ys)):
-        a, b = (x[top : bottom + WINDOW - 1].astype(np.float32) for x in (actual, expected))
+        a, b = pair[:, top : bottom + WINDOW - 1]
         error = a - b
         errors[band], squares[band] = error[: bottom - top].sum(0), np.square(error[: bottom - top]).sum(0)
         if ssim:

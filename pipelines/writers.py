@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import av
 import numpy as np
@@ -62,12 +63,20 @@ def open_writer(destination: Destination, clip: Clip) -> Iterator[Sink]:
 
 @contextmanager
 def _container(path: Path, clip: Clip, *, lossless: bool) -> Iterator[Sink]:
-    with path.open("wb") as file, av.open(file, "w", format="matroska" if lossless else "mp4") as container:
+    with path.open("wb") as file, encoding(file, clip, lossless=lossless) as sink:
+        yield sink
+
+
+@contextmanager
+def encoding(file: BinaryIO, clip: Clip, *, lossless: bool = False, most_bits: int | None = None) -> Iterator[Sink]:
+    """Matroska if `lossless`, else MP4, whose frames are scaled to the clip's size and may take `most_bits` a second."""
+    with av.open(file, "w", format="matroska" if lossless else "mp4") as container:
         if lossless:
             video = container.add_stream("ffv1", clip.fps, options={"level": "3"})
             video.pix_fmt = "bgr0"
         else:
-            video = container.add_stream("libx264", clip.fps, options={"crf": "17", "preset": "veryfast"})
+            limit = {"maxrate": str(most_bits), "bufsize": str(most_bits)} if most_bits else {}
+            video = container.add_stream("libx264", clip.fps, options={"crf": "17", "preset": "veryfast", **limit})
             video.pix_fmt = "yuv420p"
             tags = video.codec_context
             tags.colorspace, tags.color_range = Colorspace.ITU709, ColorRange.MPEG
@@ -76,7 +85,7 @@ def _container(path: Path, clip: Clip, *, lossless: bool) -> Iterator[Sink]:
         audio = None
         if clip.sound is not None:
             audio = container.add_stream("pcm_f32le" if lossless else "aac", clip.sample_rate, layout="stereo")
-            audio.bit_rate = 192_000
+            audio.bit_rate = min(most_bits // 4, 128_000) if most_bits else 192_000
         reformatter, numbers = av.video.reformatter.VideoReformatter(), itertools.count()
 
         def add(frames: Frames) -> None:
@@ -84,12 +93,17 @@ def _container(path: Path, clip: Clip, *, lossless: bool) -> Iterator[Sink]:
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
                 if not lossless:  # left to itself the encoder would convert as BT.601, whatever its tags say
                     frame = reformatter.reformat(
-                        frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+                        frame,
+                        clip.width,
+                        clip.height,
+                        "yuv420p",
+                        dst_colorspace=Colorspace.ITU709,
+                        dst_color_range=ColorRange.MPEG,
                     )
                 frame.pts = number = next(numbers)
                 container.mux(video.encode(frame))
-                if audio and clip.sound is not None:
-                    start, stop = (round(n * clip.sample_rate / clip.fps) for n in (number, number + 1))
+                start, stop = (round(n * clip.sample_rate / clip.fps) for n in (number, number + 1))
+                if audio and clip.sound is not None and start < clip.sound.shape[1]:
                     samples = av.AudioFrame.from_ndarray(clip.sound[:, start:stop].copy(), "fltp", "stereo")
                     samples.sample_rate, samples.pts = clip.sample_rate, start
                     container.mux(audio.encode(samples))
