@@ -69,7 +69,7 @@ def _container(path: Path, clip: Clip, *, lossless: bool) -> Iterator[Sink]:
 
 @contextmanager
 def encoding(file: BinaryIO, clip: Clip, *, lossless: bool = False, most_bits: int | None = None) -> Iterator[Sink]:
-    """Matroska if `lossless`, else MP4, whose frames are scaled to the clip's size and may take `most_bits` a second."""
+    """Matroska if `lossless`. Else MP4, scaled to the clip's size, its picture held to `most_bits` a second."""
     with av.open(file, "w", format="matroska" if lossless else "mp4") as container:
         if lossless:
             video = container.add_stream("ffv1", clip.fps, options={"level": "3"})
