@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..engine.device import Device, find_device
-from .call import Call
+from .call import Answer, Call
 from .heads import HeadTransform
 from .methods import SparsePolicy, parse_attention
 from .providers import choose_provider
@@ -55,6 +55,20 @@ class Attention:
 
         For `sparse`, the first `prefix` rows stay exact, and the policy may send this `step` and `layer` to `sage`.
         """
+        sparse = self.method == "sparse" and self.policy.is_sparse(step, layer)
+        return self.answer(self.call(q, k, v, q_transform, k_transform, prefix, sparse=sparse)).out
+
+    def call(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q_transform: HeadTransform,
+        k_transform: HeadTransform,
+        prefix: int,
+        *,
+        sparse: bool,
+    ) -> Call:
         if q.ndim != 4 or not q.shape == k.shape == v.shape or any(x.stride(3) != 1 for x in (q, k, v)):
             raise ValueError(
                 "q, k and v must share one [batch, rows, heads, size] shape with a last stride of 1, "
@@ -66,15 +80,16 @@ class Attention:
             raise ValueError(
                 f"needs a prefix of 0 or more and at most {MAX_ROWS:,} rows, not {prefix} and {q.shape[1]:,}"
             )
-        sparse = self.method == "sparse" and self.policy.is_sparse(step, layer)
-        call = Call(q, k, v, q_transform, k_transform, self.policy.tau if sparse else None, prefix)
+        return Call(q, k, v, q_transform, k_transform, self.policy.tau if sparse else None, prefix)
+
+    def answer(self, call: Call) -> Answer:
         with self._device.current():
             out, density = self._attend(call, self._device)
         if density is not None:
             self._density_sum = self._density_sum + density
         ran = "sparse" if density is not None else "dense" if self.method == "dense" else "sage"
         self.calls[f"{ran}:{self.provider}"] += 1
-        return out
+        return Answer(out, density)
 
     @property
     def density(self) -> float | None:

@@ -16,6 +16,7 @@ from .doctor import doctor
 from .download import download
 from .generate import generate
 from .plan import plan
+from .profile import profile
 from .validate_vae import validate_vae
 
 app = typer.Typer(
@@ -29,6 +30,7 @@ app.command()(decode)
 app.command()(validate_vae)
 app.command()(compare)
 app.command()(plan)
+app.command()(profile)
 app.command()(doctor)
 app.command()(download)
 app.command()(convert)

@@ -11,12 +11,24 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeE
 
 
 def say(message: str) -> None:
-    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class _Warnings(logging.Handler):
+    """Each is shown once, however many of a command's runs raise it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"note: {record.getMessage()}")
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            say(f"note: {message}")
 
 
 @contextmanager
@@ -43,7 +55,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         if stage not in tasks:
             bars.start()
             tasks[stage] = bars.add_task(stage, total=total)
-        bars.update(tasks[stage], completed=done)
+        bars.update(tasks[stage], completed=done, total=total)
 
     try:
         yield report
@@ -52,12 +64,12 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
             bars.stop()
 
 
+def counts(calls: dict[str, int]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in calls.items())
+
+
 def summarise(record: dict[str, Any], output: str) -> None:
     """What ran and where the time went, and on stdout the output's name."""
-
-    def counts(calls: dict[str, int]) -> str:
-        return ", ".join(f"{name} x{count}" for name, count in calls.items())
-
     attention, decoder = record["attention"], record["decoder"]
     if attention["calls"]:
         density = f" (density {attention['density']:.1%})" if "density" in attention else ""

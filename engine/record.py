@@ -21,11 +21,13 @@ log = logging.getLogger("h3gen")
 class Run:
     """One request's timer, warnings and progress. Stages fill in `facts` as they finish."""
 
-    def __init__(self, device: Device, progress: Progress | None = None) -> None:
+    def __init__(
+        self, device: Device, progress: Progress | None = None, foreign_bytes: Callable[[], int] = int
+    ) -> None:
         self.facts: dict[str, Any] = {"request": {}, "model": {}, "attention": {"calls": {}}, "decoder": {}}
         self.facts |= {"linears": {}, "loras": []}
         self.progress: Progress = progress or (lambda stage, done, total: None)
-        self._device, self._timer = device, StageTimer(device)
+        self._device, self._timer = device, StageTimer(device, foreign_bytes)
         self._warnings: list[str] = []
         self._held = True
         self.stage = self._timer.stage

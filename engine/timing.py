@@ -1,7 +1,7 @@
 """The stage timer behind every figure in a run record."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
@@ -31,8 +31,9 @@ class Stage:
 class StageTimer:
     """Wall time and peak memory by stage. An inner stage pauses the outer one, and compiling is booked apart."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, foreign_bytes: Callable[[], int] = int) -> None:
+        """`foreign_bytes` is what other configurations keep on the device just now. Peaks leave it out."""
+        self._device, self._foreign_bytes = device, foreign_bytes
         self._stages = {name: Stage() for name in ("plan", "load", "compile", "encode", "denoise", "decode", "write")}
         self._open: list[str] = []
         self._mark = (time.perf_counter(), compile_clock.seconds)
@@ -55,7 +56,7 @@ class StageTimer:
         """Charge everything since the last mark to the innermost open stage."""
         self._device.synchronize()
         (start, compiled), self._mark = self._mark, (time.perf_counter(), compile_clock.seconds)
-        peak = self._take_peak()
+        peak = self._take_peak() - self._foreign_bytes()
         if self._open:
             compiling = self._mark[1] - compiled
             stage = self._stages.setdefault(self._open[-1], Stage())

@@ -54,7 +54,8 @@ class Delivery:
 
     def _stream(self, latents: Latents, decoder: Decoder, clip: Clip, run: Run) -> Frames | None:
         """The encoder works beside the decoder, so `write` is the time that it still needs after the last frame."""
-        frames = np.empty((clip.frames, clip.height, clip.width, 3), np.uint8) if self.keep_frames else None
+        # Filled now, so that the decode stage is not charged for the first touch of each page.
+        frames = np.full((clip.frames, clip.height, clip.width, 3), 0, np.uint8) if self.keep_frames else None
         with run.stage("write"), ExitStack() as stack:
             write = stack.enter_context(open_writer(self.destination, clip)) if self.destination else None
             with run.stage("decode"):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,22 +11,26 @@ import torch
 from ..engine.device import find_device
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path
+from ..engine.ledger import Ledger
 from ..engine.memory import Footprint, Memory
 from ..engine.record import Progress, Run
 from ..vae.config import VideoConfig, frame_count
+from ..vae.decoder import Frames
 from ..vae.limits import MIN_PSNR, MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 from .delivery import Delivery, Result
-from .destination import Outputs, PathLike
+from .destination import Destination, Outputs, PathLike
 from .h3.config import FPS
 from .h3.decoding import Decoders
 from .h3.denoiser import Denoiser, Job
 from .h3.estimate import estimate
+from .h3.forecast import forecast
 from .h3.inputs import Inputs
 from .h3.model import Model
 from .h3.validation import validate
 from .latents import Latents
 from .live_preview import LivePreview
+from .probe import Probe
 from .request import PRECISIONS, Request, parse_size, require_count
 from .rescue import rescuing
 
@@ -67,8 +71,6 @@ def load(
         raise InputError(f"--max-vram must be a positive number of GiB, not {max_vram}")
     precision = choice("--precision", precision, PRECISIONS)
     decoder_precision = choice("--decoder-precision", decoder_precision, DECODER_PRECISIONS)
-    if precision == "fp32" and decoder_precision == "auto":
-        decoder_precision = "fp32"
     opened = Model(None if model is None else os.fspath(model), overrides, qkv_layout=qkv_layout)
     flags: dict[str, Any] = {"model": opened.name, **{name: str(path) for name, path in overrides.items()}}
     flags |= {"qkv_layout": qkv_layout, "precision": precision, "decoder_precision": decoder_precision}
@@ -79,12 +81,15 @@ def load(
 class Pipeline:
     """Made by `load`. It serves one request at a time."""
 
-    def __init__(self, model: Model, flags: dict[str, Any]) -> None:
+    def __init__(self, model: Model, flags: dict[str, Any], ledger: Ledger | None = None) -> None:
         """`flags` are the options of `load`, as the record repeats them."""
-        self._model, self._flags, self._device = model, flags, find_device(flags["device"])
-        self._memory = Memory(self._device, flags.get("max_vram"))
-        self._denoiser = Denoiser(model, flags["precision"], self._device, self._memory)
-        self._decoders = Decoders(model, flags["decoder_precision"], self._device, self._memory)
+        if (flags["precision"], flags["decoder_precision"]) == ("fp32", "auto"):
+            flags = flags | {"decoder_precision": "fp32"}
+        self._model, self._flags, self.device = model, flags, find_device(flags["device"])
+        self._memory = ledger or Memory(self.device, flags.get("max_vram"))
+        self._foreign_bytes = ledger.foreign_bytes if ledger else int
+        self._denoiser = Denoiser(model, flags["precision"], self.device, self._memory)
+        self._decoders = Decoders(model, flags["decoder_precision"], self.device, self._memory)
 
     def generate(
         self,
@@ -97,8 +102,7 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Make one clip. With `output`, frames go to the encoder as they are decoded, and the record goes beside it."""
-        files = [*self._model.weight_files(), *request.media, *(file for file, _ in request.lora_files)]
-        outputs = Outputs.checked(output, save_latents, preview, inputs=files)
+        outputs = Outputs.checked(output, save_latents, preview, inputs=self.input_files(request))
         if outputs.clip and request.width_and_height:  # now, because planning may start a download
             outputs.clip.require_fit(*request.width_and_height)
         with self._running(progress) as run:
@@ -111,10 +115,15 @@ class Pipeline:
                 with run.stage("load"):
                     previewer = self._decoders.kept(self._decoders.reference("preview"), job.plan.grid)
                 live = LivePreview(outputs.preview, previewer, FPS, run)
-            video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], live, run)
+            video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], live, run, Probe())
             latents = Latents(video=video, audio=audio, request=run.facts["request"])
             with rescuing(latents, outputs, run):
                 return self._finish(latents, request.decoder.lower(), request.min_psnr_full, deliver, run)
+
+    def plan(self, request: Request, *, preview: bool = False) -> dict[str, Any]:
+        """What `generate` would do in a new process, from headers alone. It is what `h3gen plan --json` writes."""
+        with self._running(None) as run, run.planning():
+            return forecast(self._job(request, preview, run), self._decoders, self._memory, run, preview=preview)
 
     def decode(
         self,
@@ -150,6 +159,7 @@ class Pipeline:
         repeat: int = 3,
         min_psnr: float = MIN_PSNR,
         min_psnr_full: float = MIN_PSNR_FULL,
+        on_frames: Callable[[str, Frames], None] | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
         """Time and compare the model's decoders. The result is what `h3gen validate-vae --json` writes."""
@@ -158,10 +168,41 @@ class Pipeline:
         require_limit("--min-psnr-full", min_psnr_full)
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)
         with self._running(progress) as run:
-            return validate(self._decoders, latents, repeat, min_psnr, min_psnr_full, run)
+            return validate(self._decoders, latents, repeat, min_psnr, min_psnr_full, run, on_frames)
+
+    def input_files(self, request: Request) -> list[PathLike]:
+        """What no output may replace."""
+        return [*self._model.weight_files(), *request.media, *(file for file, _ in request.lora_files)]
+
+    def sharing(self, ledger: Ledger, precision: str) -> "Pipeline":
+        """The same model at another precision. Pipelines on one ledger share their decoders, and take turns to fit."""
+        return Pipeline(self._model, self._flags | {"precision": precision}, ledger)
+
+    def check(self, request: Request, clip: Destination | None = None) -> dict[str, Any]:
+        """Refuse what `generate` would refuse. Gives the record so far."""
+        with self._running(None) as run, run.planning():
+            job, _ = self._plan(request, False, run)
+            if clip:
+                clip.require_fit(*job.plan.size)
+        return run.record()
+
+    def denoise(self, request: Request, probe: Probe, progress: Progress | None) -> tuple[Latents, dict[str, Any]]:
+        """`generate` as far as the latents, with its record."""
+        with self._running(progress) as run:
+            with run.planning():
+                job, footprints = self._plan(request, False, run)
+            prompt = self._denoiser.encode(job, footprints["encode"], run)
+            video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], None, run, probe)
+        return Latents(video=video, audio=audio, request=run.facts["request"]), run.record()
 
     def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Job, dict[str, Footprint]]:
-        """Check everything, and note in the record what will run."""
+        job = self._job(request, preview, run)
+        footprints = estimate(job, self._decoders, self._memory, preview=preview)
+        run.facts["memory"] = {"estimated_bytes": {stage: footprint.peak for stage, footprint in footprints.items()}}
+        return job, footprints
+
+    def _job(self, request: Request, preview: bool, run: Run) -> Job:
+        """Check everything but memory, and note in the record what will run."""
         model, decoders = self._model, self._decoders
         inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)
         model.select(references=bool(request.references))
@@ -171,25 +212,23 @@ class Pipeline:
         channels = transformer.video_channels, transformer.audio_channels
         decoders.require_channels(*channels, config, "the transformer makes")
         job = self._denoiser.plan(request, inputs, config.patch)
-        footprints = estimate(job, decoders, self._memory, preview=preview)
 
         run.warn(*model.notices, *job.notices)
         run.facts["request"] = job.as_flags() | self._flags
         run.facts["model"] |= model.facts | {"shifts": list(model.shifts)}
         run.facts["tags"] = job.conditioning.tags
-        run.facts["memory"] = {"estimated_bytes": {stage: footprint.peak for stage, footprint in footprints.items()}}
-        return job, footprints
+        return job
 
     @contextmanager
     def _running(self, progress: Progress | None) -> Iterator[Run]:
-        run = Run(self._device, progress)
+        run = Run(self.device, progress, self._foreign_bytes)
         run.facts["model"] = {"name": self._model.name, "family": "h3"}
         run.warn(*self._model.notices)
-        if self._device.kernel_fault:
-            run.warn(f"our Triton kernels cannot run ({self._device.kernel_fault}); slower torch code runs instead")
-        if "max_vram" in self._flags and not self._device.is_gpu:
+        if self.device.kernel_fault:
+            run.warn(f"our Triton kernels cannot run ({self.device.kernel_fault}); slower torch code runs instead")
+        if "max_vram" in self._flags and not self.device.is_gpu:
             run.warn("on a CPU, --max-vram plans as it would on a GPU, but saves no memory")
-        with self._device.current(), self._memory.enforced():
+        with self.device.current(), self._memory.enforced():
             yield run
 
     def _finish(self, latents: Latents, decoder: str, min_psnr_full: float, deliver: Delivery, run: Run) -> Result:

@@ -1,6 +1,5 @@
 """Latents to frames and sound: which decoder runs, and the decoders kept between requests."""
 
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -20,10 +19,10 @@ from ...vae.config import VideoConfig
 from ...vae.decoder import Decoder, Grid
 from ...vae.names import FUSED_PRECISIONS
 from ..latents import Latents
+from .footprint import sound_footprint
 from .model import Model
 
 Choice = tuple[str, str]  # a decoder's name and precision
-SOUND_BYTES_A_LATENT = 2**20
 
 
 class Decoders:
@@ -123,8 +122,7 @@ class Decoders:
     def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Sound, int]:
         """With its sample rate."""
         config, weights = self.model.audio_vae
-        fixed = 4 * sum(math.prod(shape) for key, shape in weights.shapes.items() if key.startswith("dec"))
-        footprint = Footprint(fixed=fixed, working=SOUND_BYTES_A_LATENT * latent.shape[2])
+        footprint = sound_footprint(weights, latent.shape[2])
         with run.stage("load"):
             decoder = self.memory.keep("audio", footprint, lambda: AudioDecoder(config, weights, self.device))
         with run.stage("decode"):

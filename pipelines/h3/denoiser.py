@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...attention.audit import Audit
 from ...attention.interface import Attention
 from ...engine.device import Device
 from ...engine.errors import InputError
@@ -15,6 +16,7 @@ from ...engine.memory import GIB, Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
 from ..live_preview import LivePreview
+from ..probe import Probe
 from ..request import Request
 from .adaln import Tables, tabulate
 from .conditioning import Conditioning, Prompt
@@ -28,6 +30,7 @@ from .parts import Parts
 from .plan import Plan, make_plan, require_rows
 from .sampler import Schedule, denoise, draw_noise
 from .transformer import Transformer
+from .work import forward_work
 
 BYTES_A_TOKEN = 3  # of UTF-8, to plan memory without a tokenizer: English has 4, Chinese about 3
 
@@ -62,6 +65,7 @@ class Denoiser:
     def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
         self._model, self._precision, self._device, self._memory = model, precision, device, memory
         choose_route(precision, device, [])  # what the device rules out is refused before anything downloads
+        self._kept_as = "transformer", precision
         self._parts: Parts | None = None
         self._tables: tuple[Hashable, Tables] | None = None
 
@@ -107,7 +111,7 @@ class Denoiser:
             return job.conditioning.encode(job.plan.request.prompt, self._device.where, job.parts.wide.dtype, run)
 
     def denoise(
-        self, job: Job, prompt: Prompt, footprint: Footprint, preview: LivePreview | None, run: Run
+        self, job: Job, prompt: Prompt, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
     ) -> tuple[Tensor, Tensor]:
         """The video and audio latents, on the CPU."""
         plan, attention, where = job.plan, job.attention, self._device.where
@@ -123,20 +127,26 @@ class Denoiser:
         generator = torch.Generator().manual_seed(plan.seed)
         with run.stage("encode"):
             context = transformer.prepare(prompt.states, layout, prompt.given_rows(generator))
+        schedule = replace(job.schedule, steps=1) if probe.one_step else job.schedule
+        probe.work = forward_work(job.parts, layout.rows)
+        if probe.audited:
+            exact = Attention(device=self._device, head_size=transformer.config.head_size, dtype=job.parts.wide.dtype)
+            probe.audit = Audit(attention, exact)
 
         def velocity(video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
-            return transformer(video, audio, context, tables.step(step, where), attention, step)
+            return transformer(video, audio, context, tables.step(step, where), probe.audit or attention, step)
 
         def on_step(done: int, predicted: Tensor) -> None:
             if preview:
-                preview(layout.video_latent(predicted), last=done == plan.steps)
-            run.progress("denoise", done, plan.steps)
+                preview(layout.video_latent(predicted), last=done == schedule.steps)
+            run.progress("denoise", done, schedule.steps)
 
         transformer.linear_calls.clear()
         with run.stage("denoise"):
-            run.progress("denoise", 0, plan.steps)
+            run.progress("denoise", 0, schedule.steps)
             video, audio = (rows.to(where) for rows in draw_noise(generator, layout, transformer.config))
-            video, audio = denoise(velocity, video, audio, job.schedule, on_step)
+            with probe.around():
+                video, audio = denoise(velocity, video, audio, schedule, on_step)
         density = {} if attention.density is None else {"density": attention.density}
         run.facts["attention"] = {"calls": dict(attention.calls), "rows": layout.rows, **density}
         run.facts["linears"] = dict(transformer.linear_calls)
@@ -151,14 +161,14 @@ class Denoiser:
         if kept is None or kept.weights is not weights or kept.loras.identity != loras.identity:
             kept = self._parts = Parts.planned(config, weights, self._precision, loras, self._device)
             self._tables = None
-            self._memory.drop("transformer")
+            self._memory.drop(self._kept_as)
         return kept
 
     def _load(self, job: Job, layout: Layout, footprint: Footprint, run: Run) -> tuple[Transformer, Tables]:
         parts, version = job.parts, (job.schedule, layout.kind_count)
         run.progress("load", 0, parts.config.layers)
         transformer = self._memory.keep(
-            "transformer", footprint, lambda: Transformer(parts, footprint.streamed, run.progress)
+            self._kept_as, footprint, lambda: Transformer(parts, footprint.streamed, run.progress)
         )
         if self._tables is None or self._tables[0] != version:
             self._tables = version, tabulate(parts.config, parts.weights, *version, self._device.where, parts.loras)

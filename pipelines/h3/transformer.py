@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...attention.heads import HeadTransform, Rope
-from ...attention.interface import Attention
 from ...attention.sdpa import attend_short
 from ...engine.formats import Format
 from ...engine.linear import Linear
@@ -18,6 +17,7 @@ from ...engine.record import Progress
 from ...engine.residency import Linears, Residency
 from ...engine.rows import Norm
 from ...engine.stream import Stream
+from ...engine.trace import ATTENTION, label
 from .adaln import Modulation, StepTable
 from .footprint import Pieces, pieces
 from .layout import GIVEN_VIDEO, Layout
@@ -52,7 +52,13 @@ class Transformer:
         self._blocks = Residency(load, self.config.layers, streamed, self.device)
 
     def __call__(
-        self, video: Tensor, audio: Tensor, context: Context, table: StepTable, attention: Attention, step: int
+        self,
+        video: Tensor,
+        audio: Tensor,
+        context: Context,
+        table: StepTable,
+        attention: Callable[..., Tensor],
+        step: int,
     ) -> tuple[Tensor, Tensor]:
         """The velocities of the fp32 video and audio rows."""
         layout, dtype, (groups, chunks) = context.layout, context.given.dtype, context.pieces
@@ -63,7 +69,8 @@ class Transformer:
         ]
         for layer, (linears, gains, pair) in enumerate(zip(self._blocks, self._gains, table.blocks, strict=True)):
             attend = partial(attention, prefix=layout.prefix, step=step, layer=layer)
-            self._run_block(streams, linears, *pair, self._with_transforms(attend, gains, context.rope), groups)
+            with label(f"block {layer}"):
+                self._run_block(streams, linears, *pair, self._with_transforms(attend, gains, context.rope), groups)
         heads = [self._heads(stream.norm(table.final, Format.FP32).values) for stream in streams]
         video, audio = (_joined(parts) for parts in zip(*heads, strict=True))
         return video[layout.prefix :], audio[layout.audio_start : layout.prefix]
@@ -82,7 +89,8 @@ class Transformer:
         mixed = list(self._attend(streams, first.norm, qkv, attend, groups).tensor_split(len(streams)))
         for stream in streams:
             stream.add(out(mixed.pop(0)), first.gate)
-            stream.add(down(up.swiglu(stream.norm(second.norm, up.takes), down.takes)), second.gate)
+            with label("feed-forward"):
+                stream.add(down(up.swiglu(stream.norm(second.norm, up.takes), down.takes)), second.gate)
 
     def _attend(
         self, streams: list[Stream], norm: Norm, qkv: Linear, attend: Callable[..., Tensor], groups: int
@@ -91,7 +99,8 @@ class Transformer:
         heads = 3, self.config.heads // groups, self.config.head_size
 
         def mix(projected: Tensor) -> Tensor:
-            return attend(*projected.view(1, -1, *heads).unbind(2))[0].flatten(1)
+            with label(ATTENTION):
+                return attend(*projected.view(1, -1, *heads).unbind(2))[0].flatten(1)
 
         if groups == 1:
             return mix(_joined([qkv(stream.norm(norm, qkv.takes)) for stream in streams]))

@@ -1,0 +1,42 @@
+"""An attention that also measures, at each step and layer, how far its method is from exact attention."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .interface import Attention
+
+
+class Audit:
+    """Answers as `attention` does. A sparse one is also tried where its policy keeps it dense."""
+
+    def __init__(self, attention: Attention, exact: Attention) -> None:
+        self._attention, self._exact = attention, exact
+        self._figures: dict[tuple[int, int], list[Tensor]] = defaultdict(list)  # of each group of heads
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, step: int, layer: int, **options: Any) -> Tensor:
+        attention = self._attention
+        call = attention.call(q, k, v, sparse=attention.method == "sparse", **options)
+        generated = slice(call.prefix, None)
+        exact = self._exact(q, k, v, **options)[:, generated]
+        size = torch.linalg.vector_norm(exact, dtype=torch.float32)
+        out, density = attention.answer(call)
+        error = torch.linalg.vector_norm(exact.sub_(out[:, generated]), dtype=torch.float32)
+        self._figures[step, layer].append(torch.stack([error, size, size.new_ones(()) if density is None else density]))
+        del exact
+        if attention.method == "sparse" and not attention.policy.is_sparse(step, layer):
+            return attention(q, k, v, step=step, layer=layer, **options)
+        return out
+
+    def cells(self) -> list[dict[str, Any]]:
+        """`error` is relative L2 over the rows after the prefix. `ran` is the method whose answer the model took."""
+        method, policy = self._attention.method, self._attention.policy
+        cells = []
+        for (step, layer), groups in self._figures.items():
+            errors, sizes, densities = torch.stack(groups).cpu().T
+            error = float(errors.norm() / sizes.norm().clamp_min(torch.finfo().tiny))
+            ran = method if method != "sparse" or policy.is_sparse(step, layer) else "sage"
+            cells.append({"step": step, "block": layer, "ran": ran, "density": float(densities.mean()), "error": error})
+        return cells

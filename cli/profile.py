@@ -1,0 +1,121 @@
+"""`h3gen profile`."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from ..attention.methods import PROVIDERS
+from ..engine.errors import InputError
+from ..engine.files import user_path, write_json
+from ..pipelines.destination import Destination, Outputs, PathLike, require_writable
+from ..pipelines.profiling.configurations import configurations
+from ..pipelines.request import PRECISIONS, Request
+from ..vae.names import DECODERS
+from . import flags
+from .console import progress_bars, say
+from .profile_tables import show
+from .report import Report, checked_outputs
+
+
+def _list(of: str) -> Any:
+    return Option(metavar="LIST", help=f"One or more, with commas between, of {of}.")
+
+
+@dataclass(frozen=True)
+class Clips(flags.Clip):
+    attention: Annotated[str, _list(f"{', '.join(PROVIDERS)}, each with or without a :PROVIDER")] = Request.attention
+    tau: Annotated[str, _list("sparse attention's thresholds")] = str(Request.tau)  # type: ignore[assignment]
+    decoder: Annotated[str, _list(", ".join(DECODERS))] = Request.decoder
+
+
+@dataclass(frozen=True)
+class Loadings(flags.Loading):
+    precision: Annotated[str, _list(", ".join(PRECISIONS))] = "auto"
+
+
+@flags.grouped
+def profile(
+    clip: Clips,
+    loading: Loadings,
+    repeat: Annotated[int, Option(help="Timed runs of each configuration, after its warm-up.")] = 3,
+    latent_only: Annotated[bool, Option("--latent-only", help="Stop before decoding.")] = False,
+    kernels: Annotated[bool, Option("--kernels", help="Split a forward into GEMM, attention and row work.")] = False,
+    layers: Annotated[bool, Option("--layers", help="Attention's density and error by block and step.")] = False,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a labelled trace for Perfetto.")] = None,
+    output: Annotated[
+        str | None, Option("-o", "--output", metavar="FILE", help="Keep each row's clip, with -ROW added to the name.")
+    ] = None,
+    save_latents: Annotated[str | None, Option(metavar="FILE", help="Keep each row's latents, named likewise.")] = None,
+    json: flags.Json = None,
+    report: Report = None,
+) -> None:
+    """Time several configurations of one request, and compare each one's result with the first's."""
+    rows = configurations(clip.attention, clip.tau, loading.precision, clip.decoder, latent_only=latent_only)
+    decoder = clip.decoder.strip(", ") if latent_only else Request.decoder
+    plain: dict[str, Any] = {"attention": Request.attention, "tau": Request.tau, "decoder": decoder}
+    request = replace(clip, **plain).request()
+    if layers and all(row.attention.startswith("dense") for row in rows):
+        raise InputError("--layers measures sage and sparse attention against dense; add one of them to --attention")
+    if latent_only and output is not None:
+        raise InputError("--latent-only makes no clip for --output; use --save-latents")
+    files = _Files(len(rows), output, save_latents, trace, json, report)
+    outputs, trace, json, report = files.checked([clip.prompt_file] if clip.prompt_file else [])
+
+    from ..pipelines.profiling.study import Study, Wishes
+
+    wishes = Wishes(
+        repeat=repeat, kernels=kernels, trace=bool(trace), layers=layers, keep_clips=bool(report), outputs=outputs
+    )
+    study = Study(asdict(loading), request, rows, wishes)
+    files.checked(study.input_files)
+    try:
+        with progress_bars() as progress:
+            for _ in study.run(say, progress):
+                if json:
+                    write_json(json, study.results())
+    finally:  # a study that is interrupted still shows what it has measured
+        results = study.results()
+        show(results)
+        if trace and study.events:
+            write_json(trace, {"traceEvents": study.events})
+        if report:
+            from .report.pages import profile_page
+
+            profile_page(report, results, study.clips)
+    if any(row["error"] for row in results["rows"]):
+        raise Exit(1)
+
+
+@dataclass(frozen=True)
+class _Files:
+    rows: int
+    clip: str | None
+    latents: str | None
+    trace: Path | None
+    json: Path | None
+    report: Path | None
+
+    def checked(self, inputs: list[PathLike]) -> tuple[list[Outputs], Path | None, Path | None, Path | None]:
+        """Each row's outputs, then the trace, the JSON and the report. None may replace an input or another."""
+        outputs, taken = [], list(inputs)
+        if self.clip is not None:
+            Destination.checked(self.clip)
+        for number in range(1, self.rows + 1):
+            row = Outputs.checked(_numbered(self.clip, number), _numbered(self.latents, number), inputs=taken)
+            outputs.append(row)
+            taken += [path for path in (row.latents, row.clip and row.clip.path, row.clip and row.clip.record) if path]
+        if trace := self.trace and user_path(self.trace):
+            require_writable(trace)
+            if trace.resolve() in {user_path(path).resolve() for path in taken}:
+                raise InputError(f"--trace would overwrite {trace}, which this command also uses; give it another name")
+            taken.append(trace)
+        return outputs, trace, *checked_outputs(self.json, self.report, inputs=taken)
+
+
+def _numbered(name: str | None, number: int) -> Path | None:
+    if name is None:
+        return None
+    path = user_path(name)
+    return path.parent / f"{path.stem}-{number}{path.suffix}"

@@ -1,0 +1,234 @@
+"""Runs the configurations in turns, on weights that are loaded once if they fit together."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...engine.errors import InputError, RunError, brief
+from ...engine.files import write_json
+from ...engine.ledger import Ledger
+from ...engine.record import Progress, environment
+from ...engine.trace import Event, traced
+from ..comparing import latent_distance, picture_distance, sound_distance
+from ..delivery import Result
+from ..destination import Destination, Outputs
+from ..latents import Latents
+from ..pipeline import MAX_REPEAT, Pipeline, load
+from ..probe import Probe
+from ..readers import Recording
+from ..request import Request, require_count
+from .configurations import Configuration
+from .rows import ONCE, Record, Row, Stages, joined, kernel_figures, with_peaks
+
+PROFILE_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    repeat: int
+    kernels: bool
+    trace: bool
+    layers: bool
+    keep_clips: bool
+    outputs: Sequence[Outputs]  # for each row
+
+
+class Study:
+    """Planning happens here, and `run` measures. `options` are those of `load`."""
+
+    def __init__(
+        self, options: dict[str, Any], request: Request, configurations: Sequence[Configuration], wishes: Wishes
+    ) -> None:
+        require_count("--repeat", wishes.repeat, MAX_REPEAT)
+        self.events: list[Event] = []  # with `trace`
+        self.clips: dict[int, Recording] = {}  # by row, with `keep_clips`
+        self._rows, self._wishes = [Row(configuration) for configuration in configurations], wishes
+        self._opened = load(**options | {"precision": "auto"})
+        self.input_files = self._opened.input_files(request)
+        self._ledger = Ledger(self._opened.device, options.get("max_vram"))
+        self._pipelines: dict[str, Pipeline] = {}
+        self._loads: dict[str, Stages] = {}  # the first use of each precision
+        self._first_decodes: dict[tuple[str | None, bool], Stages] = {}  # and of each decoder
+        self._baseline: tuple[Row, Latents, Result | None] | None = None
+        self._request, self._planned = request, dict[str, Any]()
+        self._progress: Progress | None = None
+        self._plan()
+
+    def run(self, announce: Callable[[str], None], progress: Progress | None = None) -> Iterator[None]:
+        """Pauses whenever there are new `results`."""
+        self._progress, wishes = progress, self._wishes
+        turns = [(f"run {n + 1} of {wishes.repeat}", self._time) for n in range(wishes.repeat)]
+        turns += [("kernels", self._trace)] * (wishes.kernels or wishes.trace)  # a profiler slows later launches
+        turns += [("layers", self._audit)] * wishes.layers
+        yield
+        for title, measure in turns:
+            working = [row for row in self._rows if row.error is None]
+            for _, same in itertools.groupby(working, lambda row: replace(row.configuration, name="", decoder=None)):
+                rows = list(same)
+                announce(f"{title}: {', '.join(row.configuration.name for row in rows)}")
+                with _failing(*rows):
+                    measure(rows)
+                yield
+
+    def _plan(self) -> None:
+        """A fault of the request itself, which no configuration escapes, is bad input."""
+        for row, outputs in zip(self._rows, self._wishes.outputs, strict=True):
+            with _failing(row):
+                planned = self._pipeline(row).check(row.configuration.applied(self._request), outputs.clip)
+                if not self._planned:
+                    self._planned, self._request = planned, replace(self._request, seed=planned["request"]["seed"])
+        if not self._planned:
+            try:
+                self._opened.check(self._request, self._wishes.outputs[0].clip)
+            except InputError as error:
+                if str(error) in {row.error for row in self._rows}:
+                    raise
+
+    def _time(self, rows: list[Row]) -> None:
+        """One denoising, and a decode of it for each row."""
+        precision = rows[0].configuration.precision
+        if not rows[0].records:
+            self._warm_up(rows)
+        if not (rows := [row for row in rows if row.error is None]):
+            return
+        latents, denoised, kept = self._denoise(rows[0], Probe())
+        loading = {name: self._loads[precision][name] for name in ("load", "encode")}
+        denoised["stages"] = with_peaks(denoised["stages"], loading)
+        for row in rows:
+            with _failing(row):
+                self._finish(row, latents, denoised, kept)
+
+    def _warm_up(self, rows: list[Row]) -> None:
+        """One forward, and one decode with each decoder that has not run yet."""
+        latents, record, _ = self._denoise(rows[0], Probe(one_step=True))
+        loaded = self._loads.setdefault(rows[0].configuration.precision, record["stages"])
+        for row in rows:
+            row.first = {"load": loaded["load"]["seconds"], "compile": record["stages"]["compile"]["seconds"]}
+            if row.configuration.decoder:
+                with _failing(row):
+                    if _decoder(row) not in self._first_decodes:
+                        self._first_decodes[_decoder(row)] = self._decode(row, latents).record["stages"]
+                    for name in ONCE:
+                        row.first[name] += self._first_decodes[_decoder(row)][name]["seconds"]
+
+    def _finish(self, row: Row, latents: Latents, record: Record, kept: list[Hashable]) -> None:
+        first, number, result = not row.records, self._rows.index(row), None
+        outputs = self._wishes.outputs[number]
+        if first and outputs.latents:
+            latents.save(outputs.latents)
+        if row.configuration.decoder:
+            result = self._decode(row, latents, outputs.clip, keep_frames=first)
+            decoded = result.record | {
+                "stages": with_peaks(result.record["stages"], self._first_decodes[_decoder(row)])
+            }
+            record = joined(record, decoded, sum(self._ledger.held.get(name, 0) for name in kept))
+            if outputs.clip:
+                write_json(outputs.clip.record, record)
+        row.records.append(record)
+        if not first:
+            return
+        if result and result.frames is not None and self._wishes.keep_clips:
+            self.clips[number] = Recording(result.frames, result.fps, result.sound, result.sample_rate)
+        if self._baseline is None:
+            self._baseline = row, latents, result
+        else:
+            row.extras["distance"] = _distance(latents, result, *self._baseline[1:])
+
+    def _trace(self, rows: list[Row]) -> None:
+        events: list[Event] = []
+        device = self._opened.device
+        probe = Probe(one_step=True, around=partial(traced, f"forward {rows[0].configuration.name}", device, events))
+        latents, record, _ = self._denoise(rows[0], probe)
+        if self._wishes.kernels:
+            assert probe.work
+            figures = kernel_figures(events, probe.work, record)
+            if not figures["groups"]:
+                raise RunError(f"torch's profiler sees no kernels on {device.name}; leave out --kernels")
+            for row in rows:
+                row.extras["kernels"] = figures
+        if self._wishes.trace:
+            self.events += events
+            for row in (row for row in rows if row.configuration.decoder):
+                with _failing(row), traced(f"decode {row.configuration.name}", device, self.events):
+                    self._decode(row, latents)
+
+    def _audit(self, rows: list[Row]) -> None:
+        if not rows[0].configuration.attention.startswith("dense"):
+            probe = Probe(audited=True)
+            self._denoise(rows[0], probe)
+            assert probe.audit
+            for row in rows:
+                row.extras["layers"] = probe.audit.cells()
+
+    def _denoise(self, row: Row, probe: Probe) -> tuple[Latents, Record, list[Hashable]]:
+        """With the names of what it keeps on the device."""
+        request, planned = row.configuration.applied(self._request), self._planned["request"]
+        if probe.one_step and planned["dense_steps"] < planned["steps"]:  # it stands for sparse and for dense steps
+            dense_layers = request.dense_layers or int(planned["dense_steps"] > 0 and not row.records)
+            request = replace(request, dense_steps=0, dense_layers=dense_layers)
+        with self._ledger.turn() as kept:
+            return *self._pipeline(row).denoise(request, probe, self._progress), kept
+
+    def _decode(self, row: Row, latents: Latents, clip: Destination | None = None, keep_frames: bool = False) -> Result:
+        request = row.configuration.applied(self._request)
+        even = all(int(side) % 2 == 0 for side in self._planned["request"]["size"].split("x"))
+        with tempfile.TemporaryDirectory() as folder, self._ledger.turn():
+            return self._pipeline(row).decode(
+                latents,
+                decoder=request.decoder,
+                min_psnr_full=request.min_psnr_full,
+                output=clip.path if clip else Path(folder, "clip.mp4" if even else "clip.mkv"),
+                keep_frames=keep_frames,
+                progress=self._progress,
+            )
+
+    def _pipeline(self, row: Row) -> Pipeline:
+        precision = row.configuration.precision
+        if precision not in self._pipelines:
+            self._pipelines[precision] = self._opened.sharing(self._ledger, precision)
+        return self._pipelines[precision]
+
+    def results(self) -> dict[str, Any]:
+        baseline = self._baseline[0] if self._baseline else None
+        warnings = (warning for row in self._rows for record in row.records for warning in record["warnings"])
+        listed = ("attention", "tau", "precision", "decoder")
+        return {
+            "format": PROFILE_FORMAT,
+            "repeat": self._wishes.repeat,
+            "latent_only": self._rows[0].configuration.decoder is None,
+            "request": {name: value for name, value in self._planned.get("request", {}).items() if name not in listed},
+            "model": self._planned.get("model", {}),
+            "environment": environment(self._opened.device),
+            "warnings": list(dict.fromkeys(warnings)),
+            "baseline": baseline and baseline.configuration.name,
+            "rows": [row.summary(baseline) for row in self._rows],
+        }
+
+
+@contextmanager
+def _failing(*rows: Row) -> Iterator[None]:
+    """Each provider's library raises its own kinds of error, and none of them may cost the other rows their turn."""
+    try:
+        yield
+    except Exception as error:
+        ours = isinstance(error, InputError | RunError)
+        for row in rows:
+            row.error = row.error or (str(error) if ours else f"{type(error).__name__}: {brief(error)}")
+
+
+def _decoder(row: Row) -> tuple[str | None, bool]:
+    return row.configuration.decoder, row.configuration.precision == "fp32"  # which applies to the decoder too
+
+
+def _distance(latents: Latents, result: Result | None, first_latents: Latents, first: Result | None) -> dict[str, Any]:
+    distance: dict[str, Any] = {"latents": latent_distance(latents, first_latents), "picture": None, "sound": None}
+    if result and first and result.frames is not None and first.frames is not None:
+        distance["picture"] = picture_distance(result.frames, first.frames)
+        if result.sound is not None and first.sound is not None:
+            distance["sound"] = sound_distance(result.sound, first.sound)
+    return distance
