@@ -16,7 +16,7 @@ from .writers import Clip, encoding
 SIDE = 672  # the longest, in pixels
 MAX_SECONDS = 16  # H3's longest clip
 SAMPLE_RATE = 32_000
-MAX_GAIN = 64
+MAX_GAIN = 32
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def small_clip(clip: Recording, most_bytes: int) -> bytes:
 def stills(expected: Recording, actual: Recording, number: int) -> Stills:
     a, b = (next(itertools.islice(clip.frames, number, None)) for clip in (expected, actual))
     error = np.maximum(a, b) - np.minimum(a, b)
-    gain = 2 ** int(np.log2(np.clip(255 / max(int(error.max()), 1), 1, MAX_GAIN)))
-    pictures = a, b, error * np.uint8(gain)
+    gain = 2 ** int(np.log2(np.clip(192 / max(np.percentile(error, 99), 1), 1, MAX_GAIN)))
+    pictures = a, b, (error * np.uint16(gain)).clip(0, 255).astype(np.uint8)
     sizes = (REGION, 2 * REGION)
     # The detail is centred, as far as the frame allows, on the region with the largest error.
     regions = np.asarray(Image.fromarray(np.square(error, dtype=np.float32).sum(2)).reduce(REGION))

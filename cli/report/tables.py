@@ -1,6 +1,7 @@
 """Results as rows of text, which the terminal and the page both show."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ def show(*tables: Table) -> None:
 
 def plain(text: str, encoding: str = "utf-8") -> str:
     """With control characters, and whatever the encoding lacks, spelt out."""
-    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
@@ -48,7 +49,7 @@ def comparison(results: Results) -> list[Table]:
     ]
     tables = [Table(["video latent" if latents else "picture", "PSNR dB", "SSIM", "where"], rows)]
     if sound:
-        forms = {"reference_level": ".1f", "level": ".1f", "level_change": "+.2f", "correlation": ".4f"}
+        forms = {"reference_level": ".1f", "level": ".1f", "level_change": "+z.2f", "correlation": ".4f"}
         forms |= {"spectral_distance": ".2f", "psnr": ".2f"}
         head = ["sound", "A dBFS", "B dBFS", "level change dB", "correlation", "spectral distance dB", "PSNR dB"]
         tables.append(Table(head, [["overall", *(format(sound[key], form) for key, form in forms.items())]]))
