@@ -221,7 +221,7 @@ def test_bad_input_gets_one_line(h3gen, words, message):
 
 
 def test_validate_vae_writes_a_page(h3gen):
-    save_file({"video": torch.randn(24, 2, 2, 3)}, "l.safetensors")
+    save_file({"video": torch.randn(24, 7, 5, 6)}, "l.safetensors")
     assert h3gen("validate-vae", "l.safetensors", "--repeat", 1, "--report", "v.html", "--json", "r.json").code == 0
     page = Page("v.html")
     assert len(page.files["video/mp4"]) == len(results()["decoders"]) == 4
