@@ -75,7 +75,7 @@ def encoding(file: BinaryIO, clip: Clip, *, lossless: bool = False, most_bits: i
             video = container.add_stream("ffv1", clip.fps, options={"level": "3"})
             video.pix_fmt = "bgr0"
         else:
-            limit = {"maxrate": str(most_bits), "bufsize": str(most_bits)} if most_bits else {}
+            limit = {"maxrate": str(most_bits), "bufsize": str(most_bits), "preset": "superfast"} if most_bits else {}
             video = container.add_stream("libx264", clip.fps, options={"crf": "17", "preset": "veryfast", **limit})
             video.pix_fmt = "yuv420p"
             tags = video.codec_context

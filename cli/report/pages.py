@@ -140,7 +140,7 @@ def _write(
         return {"expected": expected, "actual": actual, "score": score, "stills": stills}
 
     most_bytes = min(CLIP_BYTES, ALL_CLIPS_BYTES // max(len(clips), 1))
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor() as pool:
         videos = pool.map(lambda clip: exhibits.small_clip(clip, most_bytes), clips.values())
         frames = pool.map(lambda pair: worst(*pair), pairs)
         parts |= {"clips": dict(zip(clips, videos, strict=True)), "pairs": list(frames)}
