@@ -26,6 +26,11 @@ class Stored(NamedTuple):
 KeyMap = Callable[[str], Stored]
 
 
+def stack_heads(x: Tensor, heads: int) -> Tensor:
+    """Rows that hold q, k and v head by head, as all of q, then k, then v."""
+    return x.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+
+
 def swap_halves(x: Tensor) -> Tensor:
     return x.roll(len(x) // 2, 0)
 

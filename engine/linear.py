@@ -18,7 +18,7 @@ from .formats import Format, Operand, combine_rows, fold_exponents, quantize
 from .lora import Factors, side_branch, with_headroom
 from .numerics import relative_error
 from .packed import Held, Packed, derived
-from .routes import Route
+from .routes import Route, beside_lora
 from .stream import row_ops
 
 _TORCH_GEMMS = {"plain": gemm.plain, "scaled_mm": gemm.scaled_mm, "int_mm": gemm.int_mm}
@@ -53,7 +53,7 @@ class Linear:
         if lora and route.inputs in (Format.FP8, Format.INT8):
             assert isinstance(weight, Operand)
             weight = with_headroom(weight, lora)
-            route = replace(route, gemm="triton" if device.kernels else "plain")  # torch's 8-bit GEMMs cannot add
+            route = beside_lora(route, device)
         self.route, self._device, self._weight = route, device, weight
         self._calls: Counter[str] = Counter() if calls is None else calls
         self._bias = None if bias is None else bias.to(device.where, torch.float32)

@@ -93,6 +93,16 @@ def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Col
     return {key: route(key) for key in keys}
 
 
+def beside_lora(route: Route, device: Device) -> Route:
+    """Torch's row-scaled GEMMs cannot add a side product, so ours takes their place."""
+    if route.inputs not in (Format.FP8, Format.INT8) or route.gemm == "plain":
+        return route
+    if device.kernels:
+        return replace(route, gemm="triton")
+    slower = f"without our Triton kernels, {route.name} linears with a LoRA multiply in {route.outputs.value}"
+    return replace(route, name=f"{route.name}-emulated", gemm="plain", notice=slower)
+
+
 def read_weight(weights: Checkpoint, key: str, route: Route, where: torch.device) -> Held:
     """What a `Linear` on this route takes."""
     return weights.stored(key, where) if route.as_stored else weights.read(key, where)

@@ -1,5 +1,6 @@
 """Which files hold a component's weights, and what kind of file each is."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,8 @@ _NO_PICKLES = "pickles can run code, so h3gen never reads them; use the .safeten
 
 def weight_files(path: Path, needed: Callable[[str], bool]) -> list[Path]:
     """The file itself, a folder's one file, or those of its shards that hold a needed tensor."""
+    if re.search(r"(-\d+-of-(?!0*1\.)\d+\.safetensors|\.index\.json)$", path.name.lower()):
+        raise InputError(f"{path} is one file of a sharded checkpoint; give its folder")
     if not path.is_dir():
         return [path]
     # A variant such as model.fp16.safetensors has a longer name than the file it varies. macOS leaves ._ files.

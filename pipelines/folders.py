@@ -115,13 +115,13 @@ class Hub(Folder):
     def fetch(self, names: list[str], *, recheck: bool = False) -> None:
         """Large files are checked against the hub's hashes as they arrive, and with `recheck` if they were here."""
         missing = self.missing(names)
-        for name in missing if self._to else ():
-            if not self._files[name].lfs and (self.root / name).exists():  # unlike weights, this may be the user's work
-                raise InputError(
-                    f"{self.root / name} is not the repository's; move it away, or give --to another folder"
-                )
-        for name in names if recheck else missing:
+        # What is here already comes first, so that a refusal costs no download.
+        for name in sorted(names if recheck else missing, key=lambda name: not (self.root / name).exists()):
             path, large = self.root / name, self._files[name].lfs
+            if self._to and path.exists():  # it may be the user's own work
+                if name in missing or (large and _sha256(path) != large.sha256):
+                    raise InputError(f"{path} is not the repository's; move it away, or give --to another folder")
+                continue
             if name in missing:
                 self._download(name, self._to, again=path.exists())
             if large and _sha256(path) != large.sha256:

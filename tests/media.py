@@ -24,7 +24,9 @@ def tones(rate, seconds, channels):
     return (0.4 * low + 0.1 * high).astype(np.float32)
 
 
-def footage(path, frames=(), *, fps=24, times=None, turn=None, sound=None, rate=32000, codec="ffv1", pixels="bgr0"):
+def footage(
+    path, frames=(), *, fps=24, times=None, turn=None, sound=None, rate=32000, late=0, codec="ffv1", pixels="bgr0"
+):
     """Lossless unless `codec` is not. `times` are the frames' own, in milliseconds."""
     with av.open(str(path), "w") as container:
         if len(frames):
@@ -37,7 +39,7 @@ def footage(path, frames=(), *, fps=24, times=None, turn=None, sound=None, rate=
             layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(sound)]
             audio = container.add_stream("pcm_f32le", rate, layout=layout)
             samples = av.AudioFrame.from_ndarray(sound, "fltp", layout)
-            samples.sample_rate, samples.pts = rate, 0
+            samples.sample_rate, samples.pts = rate, round(late * rate)
             container.mux([*audio.encode(samples), *audio.encode()])
         for number, array in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(array, "rgba" if array.shape[2] == 4 else "rgb24")

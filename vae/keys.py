@@ -2,11 +2,9 @@
 
 from functools import partial
 
-from torch import Tensor
-
 from ..engine.checkpoint import Shapes
 from ..engine.headers import renamed
-from ..engine.keymap import KeyMap, Stored, swap_halves
+from ..engine.keymap import KeyMap, Stored, stack_heads, swap_halves
 from .config import FRAMES_A_LATENT, VideoConfig
 
 _TO_DIFFUSERS = {
@@ -43,11 +41,6 @@ def decoder_shapes(config: VideoConfig) -> Shapes:
     for name, shape in weights.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     return shapes
-
-
-def stack_heads(x: Tensor, heads: int) -> Tensor:
-    """Rows that hold q, k and v head by head, as all of q, then k, then v."""
-    return x.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
 
 def in_diffusers(name: str) -> Stored:

@@ -100,6 +100,8 @@ class _Layer:
     def _fp8(self) -> tuple[str, Format | None, Loader]:
         values = self._tensor("weight", tuple(FP8_TYPES))
         named = self._members & {"weight_scale", "scale_weight"}
+        if not named and self._members & {"comfy_quant", "input_scale"}:  # only bare FP8 has a scale of 1
+            raise ValueError("it has no weight_scale")
         scales = self._row_scales(min(named)) if named else lambda where: torch.ones(self.rows, device=where)
         if self._raw.dtypes[f"{self._name}.weight"] == "F8_E5M2":
             return "fp8-e5m2", None, lambda where: self._by_rows(values(where), scales(where), 1)

@@ -10,7 +10,11 @@ from . import places, text_file
 from .places import PARTITIONS, flag
 from .roles import header_of, role_of
 
-_WEIGHTS = "transformer", "text_encoder", "vae", "audio_vae", "fast_vae", "preview_vae"
+_COMPONENTS = "transformer", "text_encoder", "tokenizer", "vae", "audio_vae", "fast_vae", "preview_vae"
+
+
+def _is_part(file: Path | str) -> bool:
+    return str(file).endswith((*WEIGHT_SUFFIXES, "config.json", "index.json", "tokenizer.json", "vocab.json", ".txt"))
 
 
 class Components:
@@ -60,6 +64,12 @@ class Components:
             f"pass {flag(component)}, or a --model that has one"
         )
 
+    def require_before_download(self) -> None:
+        """Refuse a repository that lacks a part of every clip, or offers several, before any other part is fetched."""
+        for component in ("tokenizer", "text_encoder", "audio_vae") if isinstance(self._folder, Hub) else ():
+            if self.place(component) is None:
+                self.path(component)
+
     def find(self, name: str) -> Path | None:
         """A small file, at the model's top or in a partition's folder, the preferred one first."""
         for place in "", f"{PARTITIONS[self.partition]}/", *(f"{other}/" for other in PARTITIONS.values()):
@@ -72,12 +82,12 @@ class Components:
         return self.find(f"{names[0]}/config.json") if names else None
 
     def weight_files(self) -> list[Path]:
-        """Those on this machine, found without a download."""
-        paths = [path for given in self._overrides.values() for path in (given, *given.glob("*.safetensors"))]
+        """Those on this machine, found without a download, with their configs and the tokenizer's."""
+        paths = [path for given in self._overrides.values() for path in (given, *filter(_is_part, given.glob("*")))]
         if self._is_local and (folder := self._folder):
-            for component in _WEIGHTS:
+            for component in _COMPONENTS:
                 names = places.comfy_files(folder, component) + places.component_folders(folder, component)
-                names += [file for name in names for file in folder.files_in(name) if file.endswith(WEIGHT_SUFFIXES)]
+                names += [file for name in names for file in folder.files_in(name) if _is_part(file)]
                 paths += [folder.root / name for name in names]
         return paths
 

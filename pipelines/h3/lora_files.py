@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...engine.checkpoint import FLOAT_TYPES, Safetensors, Shapes
 from ...engine.errors import InputError
+from ...engine.keymap import stack_heads
 from ...engine.lora import Delta
 from ...engine.lora_alpha import Alpha, stated_alpha
-from ...vae.keys import stack_heads
+from ...engine.weight_files import weight_files
 from .config import TransformerConfig
 from .keys import in_diffusers
 from .recipes import find_recipe
@@ -62,21 +63,18 @@ class LoraFile:
     """Opening reads the header and any alphas, and refuses a file that has a tensor which would go unused."""
 
     def __init__(self, path: Path, strength: float, config: TransformerConfig, shapes: Shapes) -> None:
-        self.path, self.strength, self._config, self._shapes = path, strength, config, shapes
+        self.strength, self._config, self._shapes = strength, config, shapes
+        self.path = weight_files(path, bool)[0]  # a folder's name tells no recipe
         self.source = Safetensors(path)
         modules = self._modules()
-        self.recipe = find_recipe(path, self.source.metadata, any(END_EMBEDDER in name for name in modules))
-        self.alpha = stated_alpha(self._file, self.source.metadata) or self._known_alpha()
+        self.recipe = find_recipe(self.path, self.source.metadata, any(END_EMBEDDER in name for name in modules))
+        self.alpha = stated_alpha(self.path, self.source.metadata) or self._known_alpha()
         self.alpha_sources: Counter[str] = Counter()
         self.deltas: dict[str, list[Delta]] = defaultdict(list)
         for name, (target, keys) in modules.items():
             if self.style == "diffsynth" and target.module.endswith("qkv_proj") and target.original:
                 target = target._replace(reorder=partial(stack_heads, heads=config.heads))
             self._add_module(name, target, keys)
-
-    @property
-    def _file(self) -> Path:
-        return self.path / "adapter_model.safetensors" if self.path.is_dir() else self.path
 
     def _modules(self) -> dict[str, tuple[_Target, dict[str, str]]]:
         """Each module's target, and its keys by role. Also finds the file's style."""

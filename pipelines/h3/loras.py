@@ -57,6 +57,8 @@ class Loras:
                 notices.append(f"{name} is {recipe.name}, made for {_described(trained)}{alpha}; {outcome}")
             elif "turbo" in name.lower() and steps is None:
                 notices.append(f"no recipe is known for {name}; if it is a few-step LoRA, set --steps and --shift")
+            if file.style == "diffusers" and "rank" in file.alpha_sources and not recipe:
+                notices.append(f"{name} states no alpha, so the rank is used; if it was renamed, give its name back")
         return schedule, notices
 
     def mismatches(self, partition: str | None) -> list[str]:

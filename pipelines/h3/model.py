@@ -42,25 +42,25 @@ class Model:
         self._qkv_layout = choice("--qkv-layout", qkv_layout, QKV_LAYOUTS)
         self._random = RANDOM_MODELS.get(name.lower())
         self._components = Components(None if self._random else name, overrides, log.warning)
-        self._notices = [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
+        self.name_notices = [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
         self._transformer: TransformerFile | None = None
         self._place: Path | str | None = None  # of the transformer
         self._decoders: dict[str, Source] = {}
 
-    def select(self, *, references: bool) -> bool:
-        """Take the transformer that was trained for this kind of request. True if that replaces one already open."""
+    def select(self, *, references: bool) -> None:
+        """Take the transformer that was trained for this kind of request."""
         self._components.partition = "ref2va" if references else "fl2va"
+        self._components.require_before_download()
         before, self._place = self._place, self._components.place("transformer")
-        if changed := self._transformer is not None and before != self._place:
+        if before != self._place:
             self._transformer = None
-        return changed
 
     @property
     def notices(self) -> list[str]:
         """About the components opened so far."""
         if not self._transformer:
-            return self._notices
-        notices, wanted = self._notices + self.file_notices, self._components.partition
+            return self.name_notices
+        notices, wanted = self.name_notices + self.file_notices, self._components.partition
         if self.partition not in (None, wanted):
             notices.append(
                 f"the transformer seems to be {PARTITIONS[self.partition]}, and a request "
@@ -86,6 +86,10 @@ class Model:
     def draws_noise(self, decoder: str) -> bool:
         """Whether that decoder's weights are random."""
         return self._drawn_decoder(KINDS[decoder].component) is not None
+
+    @property
+    def has_random_transformer(self) -> bool:
+        return self._drawn("transformer") is not None
 
     @property
     def has_random_audio(self) -> bool:
@@ -121,7 +125,7 @@ class Model:
         self._components.text_width = self.transformer[0].text_width
         encoder, doubt = self._open("text_encoder", open_text_encoder, places.reads_text)
         if doubt and self._is_full_size:
-            self._notices.append(f"{encoder.weights.name} {doubt}, so it may be another Qwen; check --text-encoder")
+            self.name_notices.append(f"{encoder.weights.name} {doubt}, so it may be another Qwen; check --text-encoder")
         return encoder
 
     @cached_property
@@ -137,7 +141,7 @@ class Model:
             return ByteTokenizer()
         tokenizer = FolderTokenizer(self._components.path("tokenizer"))
         if self._is_full_size and not tokenizer.declares("<d>"):
-            self._notices.append(
+            self.name_notices.append(
                 "this tokenizer would split H3's dialogue tags; `h3gen download --only tokenizer` fetches its own"
             )
         return tokenizer
@@ -209,7 +213,9 @@ class Model:
                 shift = None
         else:
             if self._components.has_folders:
-                self._notices.append(f"{self.name} has no {name} config, so the shift is H3's usual {SHIFTS[name]:g}")
+                self.name_notices.append(
+                    f"{self.name} has no {name} config, so the shift is H3's usual {SHIFTS[name]:g}"
+                )
             return SHIFTS[name]
         if not isinstance(shift, int | float) or not 0 < shift < 1e6:
             raise InputError(f"h3gen samples without added noise, with a positive shift; correct {path}")

@@ -11,7 +11,7 @@ from ...engine.device import Device
 from ...engine.formats import Format
 from ...engine.linear import Linear, tested
 from ...engine.residency import Linears
-from ...engine.routes import Route, choose_routes, plain_route, read_weight, weight_bytes
+from ...engine.routes import Route, beside_lora, choose_routes, plain_route, read_weight, weight_bytes
 from .config import TransformerConfig
 from .loras import Loras
 
@@ -34,6 +34,7 @@ class Parts:
     ) -> Self:
         keys = [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
         routes = choose_routes(precision, device, weights, keys)
+        routes |= {key: beside_lora(routes[key], device) for key in keys if loras.branch_bytes(key, routes[key])}
         routes = {key: tested(route, device, with_lora=bool(loras.identity)) for key, route in routes.items()}
         return cls(config, weights, routes, loras, device)
 

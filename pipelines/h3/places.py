@@ -54,6 +54,8 @@ def partition_of(path: Path) -> str | None:
         about = read_json(index).get("_minimax_h3")
         if isinstance(about, dict) and about.get("partition") in [*PARTITIONS]:
             return about["partition"]
+    if path.name == "transformer" and path.with_name("transformer_ref").exists():
+        return "fl2va"
     for name in path.name.lower(), path.parent.name.lower():
         first, second = "fl2v" in name, "ref2v" in name or name == "transformer_ref"
         if first or second:
@@ -97,7 +99,14 @@ def comfy_files(folder: Folder, component: str) -> list[str]:
 def named(folder: Folder, component: str, name: str) -> str | None:
     """What the user called by its name within the model, or by its file's name alone."""
     known = component_folders(folder, component) + comfy_files(folder, component)
-    return next((place for place in known if f"/{place}".lower().endswith(f"/{name}".lower())), None)
+    found = [name] if name in known else [place for place in known if f"/{place}".lower().endswith(f"/{name}".lower())]
+    return _only(found, component)
+
+
+def _only(names: list[str], component: str) -> str | None:
+    if len(names) > 1:
+        raise InputError(f"the model has {len(names)} candidates; pass {flag(component)} one of {', '.join(names)}")
+    return names[0] if names else None
 
 
 def choose(folder: Folder, component: str, partition: str, fits: Fits = is_named_for) -> str | None:
@@ -113,7 +122,4 @@ def choose(folder: Folder, component: str, partition: str, fits: Fits = is_named
         return names[0]  # the layouts of one release hold the same weights
     names = [name for name in comfy_files(folder, component) if fits(name, component)]
     # A pickle is found only so that opening it can say why it is not read.
-    names = preferred([name for name in names if not name.lower().endswith(PICKLES)] or names)
-    if len(names) > 1:
-        raise InputError(f"the model has {len(names)} candidates; pass {flag(component)} one of {', '.join(names)}")
-    return names[0] if names else None
+    return _only(preferred([name for name in names if not name.lower().endswith(PICKLES)] or names), component)

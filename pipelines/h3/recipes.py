@@ -39,7 +39,7 @@ _BY_NAME = (
 
 
 def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe | None:
-    name = path.name.lower()
+    name = re.sub(r"[-. ]", "_", path.name.lower())
     if has_end_embedder or "hyperflow_sigmas" in metadata or "hyperflow_8step" in name:
         try:
             return _hyperflow(metadata, has_end_embedder)
@@ -47,7 +47,7 @@ def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool)
             raise InputError(
                 f"the HyperFlow settings in {path} are unusable ({brief(error)}); fetch it again"
             ) from error
-    return next((recipe for recipe in _BY_NAME if re.search(rf"{re.escape(recipe.name)}(?!\d)", name)), None)
+    return next((recipe for recipe in _BY_NAME if re.search(recipe.name.replace(".", "_") + r"(?!\d)", name)), None)
 
 
 def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe:

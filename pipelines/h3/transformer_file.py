@@ -13,9 +13,8 @@ import torch
 from ...engine.checkpoint import Checkpoint, understood
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, shared_config
-from ...engine.keymap import KeyMap, Stored
+from ...engine.keymap import KeyMap, Stored, stack_heads
 from ...engine.weights import open_weights
-from ...vae.keys import stack_heads
 from . import keys
 from .config import PATCH, TransformerConfig
 from .places import PARTITIONS, partition_of
@@ -43,8 +42,7 @@ _CONSTANTS: dict[str, tuple[str, ...]] = {
     "qk_eps": ("qk_norm_eps",),
     "final_eps": ("final_norm_eps",),
 }
-_CURVE_FIT = "adaln_basis", "adaln_mean"  # how a pruned model's curve was fitted, which lets a full LoRA onto it
-_SPARE = re.compile(r"rope\.inv_freq|comfy_attention|to_gate_compress")
+_SPARE = re.compile(r"rope\.inv_freq|comfy_attention|to_gate_compress|adaln_basis|adaln_mean")
 _SAMPLE = "token_refiner.blocks.0.attn.qkv_proj.weight"  # quantised files mostly leave it plain
 _MIN_HEADS = 8  # fewer could fall into either pattern by chance
 
@@ -69,7 +67,7 @@ def open_transformer(path: Path, model_config: ConfigFinder, qkv_layout: str) ->
         config = replace(config, rope_frequencies=header.sizes("rope.inv_freq", 1)[0])
     if not 0 < 6 * config.rope_frequencies <= config.head_size:
         raise InputError(f"the heads of {path} cannot take {config.rope_frequencies} RoPE frequencies; use {ROLE}")
-    shapes = {**keys.transformer_shapes(config), **{key: x for key, x in header.shapes.items() if key in _CURVE_FIT}}
+    shapes = keys.transformer_shapes(config)
     weights = header.present(shapes, key_map, spare=_SPARE.search)
 
     order, evidence = _row_order(path, file.metadata, weights, config) if fused else ("separate", "tensor names")
@@ -164,7 +162,7 @@ def _row_order(
         return order, "row norms"
     if {"repo_id", "partition", "source_revision"} <= metadata.keys():
         return "interleaved", "metadata of merged original shards"
-    if any(path.glob("model*.safetensors")):
+    if (path / "model.safetensors.index.json").exists() and not config.pruned:
         return "interleaved", "original folder"
     return "stacked", "single file"
 

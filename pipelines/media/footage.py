@@ -11,6 +11,7 @@ from typing import Any
 import av
 import numpy as np
 import torch
+import torch.nn.functional as F
 from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
@@ -73,29 +74,34 @@ def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tenso
 
 
 def read_sound(path: Path, sample_rate: int, most_seconds: float) -> Tensor:
-    """fp32 [2, samples]. Mono goes to both sides, and more channels are mixed down."""
+    """fp32 [2, samples]. Mono goes to both sides, and more channels are mixed down. It starts with the picture."""
     with _opened(path) as container:
         stream = container.streams.audio[0]
         rate, channels = stream.sample_rate, stream.channels
         # FFmpeg knows where up to eight channels stand. More are averaged.
         layout = "stereo" if 2 < channels <= 8 else None
         converter, most = av.AudioResampler("flt", layout, rate), int(most_seconds * rate)
-        runs, count = [], 0
+        runs, count, video = [], 0, _video_stream(container)
+        late = round(rate * (_start(stream) - _start(video))) if video else 0  # samples after the first picture
         for frame in itertools.chain(container.decode(stream), [None]):
             for run in converter.resample(frame):
                 samples = torch.from_numpy(run.to_ndarray()).view(run.samples, -1)
                 runs.append(samples.mean(1, keepdim=True) if channels > 8 else samples)
                 count += run.samples
-            if count >= most:
+            if count + late >= most:
                 break
-        if not min(count, most):
+        if min(count, count + late, most) <= 0:
             raise ValueError("its sound is empty")
-        wave = torch.cat(runs)[:most].T.expand(2, -1)
+        wave = F.pad(torch.cat(runs).T, (min(late, most), 0))[:, :most].expand(2, -1)
         if not wave.isfinite().all():
             raise ValueError("some samples are not numbers")
     if layout:
         wave = wave / wave.abs().max().clamp(min=1)
     return resample(wave, rate, sample_rate)
+
+
+def _start(stream: av.stream.Stream) -> float:
+    return float((stream.start_time or 0) * (stream.time_base or 0))
 
 
 def _timed_frames(container: InputContainer, fps: int) -> Iterator[tuple[av.VideoFrame, float]]:

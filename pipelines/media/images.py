@@ -40,7 +40,8 @@ def read_image(path: Path) -> Image.Image:
     # Given a path, Pillow maps an uncompressed TIFF into memory and gets its turned rows wrong.
     with _reading(path), path.open("rb") as file, Image.open(file, formats=FORMATS) as stored:
         image = ImageOps.exif_transpose(stored)
-        if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        profile = image.info.get("icc_profile") or b""
+        if image.mode == "CMYK" and profile[16:20] == b"CMYK":  # some editors leave the RGB original's in place
             image = (
                 ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
                 or image

@@ -95,12 +95,22 @@ def test_the_tokenizer_alone(h3gen, hub):
     assert hub.folders() == {"tokenizer"} and Path("models/tokenizer/tokenizer.json").is_file()
 
 
-def test_a_file_of_the_users_is_not_replaced(h3gen, hub):
-    Path("LICENSE").write_text("my own terms")
+VAE = "vae/diffusion_pytorch_model.safetensors"
+
+
+@pytest.mark.parametrize(("name", "extra"), [("LICENSE", 1), (VAE, 1), (VAE, 0)])
+def test_a_file_of_the_users_is_not_replaced(h3gen, hub, repositories, name, extra):
+    own = bytes(len(repositories[OFFICIAL][name]) + extra)
+    Path("vae").mkdir()
+    Path(name).write_bytes(own)
     run = h3gen("download", "--to", ".")
-    assert (
-        run.code == 2 and "LICENSE is not the repository's" in run.err and Path("LICENSE").read_text() == "my own terms"
-    )
+    assert run.code == 2 and f"{name} is not the repository's" in run.err and Path(name).read_bytes() == own
+    assert all("index" in sent for sent in hub.files())
+
+
+def test_a_missing_tokenizer_is_told_before_any_weights_move(h3gen, hub):
+    run = h3gen(*GENERATE, "--model", COMFY, "--transformer", "minimax_h3_fl2va.safetensors")
+    assert run.code == 2 and "no tokenizer" in run.err and not hub.files()
 
 
 def test_no_weights_move_before_the_size_is_shown_and_accepted(h3gen, hub, monkeypatch):
@@ -134,7 +144,7 @@ def test_a_dropped_connection_resumes_and_a_wrong_file_is_removed(h3gen, hub, to
 
     whole = path.read_bytes()
     path.write_bytes(whole[:100])
-    assert h3gen(*words).code == 0 and path.read_bytes() == whole
+    assert (h3gen(*words).code, path.read_bytes()) == ((2, whole[:100]) if to else (0, whole))
 
 
 def test_a_hub_id_as_the_model_fetches_as_little_and_then_works_offline(h3gen, hub, monkeypatch):

@@ -44,6 +44,21 @@ def test_other_models_files_are_passed_over_and_ours_are_listed(h3gen, refused, 
     assert json.loads(Path("clip.npy.json").read_text())["model"]["transformer"].endswith("my blend.safetensors")
 
 
+def test_a_name_that_fits_two_files_is_refused(refused):
+    Path("models/diffusion_models/tuned").mkdir()
+    shutil.copy(TRANSFORMER, "models/diffusion_models/tuned")
+    refused("2 candidates", "diffusion_models/tuned/", words=["--transformer", Path(TRANSFORMER).name])
+
+
+def test_one_shard_is_not_taken_for_the_whole(refused):
+    shutil.copy(TRANSFORMER, "model-00001-of-00013.safetensors")
+    refused("give its folder", words=["--transformer", "model-00001-of-00013.safetensors"])
+
+
+def test_no_output_replaces_the_tokenizer(refused):
+    refused("tokenizer.json", words=["--save-latents", "models/tokenizer/tokenizer.json"])
+
+
 def test_the_missing_tokenizer_is_one_command_away(refused):
     shutil.rmtree("models/tokenizer")
     refused("h3gen download --only tokenizer --to models")

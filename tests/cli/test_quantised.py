@@ -216,7 +216,8 @@ def test_a_random_model_passes_through_a_few_tensors_at_a_time(convert, generate
         patch.setattr(RandomWeights, "read", counting)
         assert convert(model="demo").code == 0
     assert len(counts) > 50 and max(counts) <= 4  # q, k and v, and the tensor just written
-    assert generate("--transformer", "out.safetensors", model="demo").linears == {"int8": 2 * 4 * 4}
+    run = generate("--transformer", "out.safetensors", model="demo")
+    assert run.linears == {"int8": 2 * 4 * 4} and "out.safetensors has random weights" in run.err
 
 
 def test_convert_says_only_what_is_true_of_its_source(h3gen, state):

@@ -46,3 +46,8 @@ def test_rotation_rescues_int8_from_outlier_channels():
     step = x.abs().amax(1, keepdim=True) / 127
     assert relative_error(rotate(rotate(x)), x) < 1e-6
     assert relative_error(dequantize(quantize(x, Format.INT8)), x) < relative_error((x / step).round() * step, x) / 5
+
+
+def test_int8_weights_survive_being_expanded_and_rounded_again():
+    stored = quantize(torch.randn(64, 512), Format.INT8)
+    assert torch.equal(quantize(dequantize(stored), Format.INT8).values, stored.values)

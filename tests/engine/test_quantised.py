@@ -184,6 +184,7 @@ FP8 = torch.ones(8, 64).to(torch.float8_e4m3fn)
         (INT8 | {"a.comfy_quant": as_bytes(COMFY["int8"])[:9]}, "not as ComfyUI"),
         ({"a.weight": FP8.view(8, 8, 8), "a.weight_scale": torch.ones(())}, "belongs to no quantised matrix"),
         (INT8, "nothing to say how"),
+        ({"a.weight": FP8, "a.comfy_quant": as_bytes(COMFY["fp8"])}, "no weight_scale"),
         (INT8 | {"a.SCB": torch.ones(8)}, "LLM.int8"),
         ({"a.weight": FP8, "a.comfy_quant": as_bytes(COMFY["mxfp8"])}, "no weight_scale"),
         ({"a.weight": FP8, "a.weight_scale": torch.ones(8, 2)}, r"weight_scale is F32 \[8, 2\]"),

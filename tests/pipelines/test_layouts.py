@@ -1,5 +1,7 @@
 """One tiny model in each layout makes the same clip."""
 
+import shutil
+
 import gguf
 import numpy as np
 import pytest
@@ -155,19 +157,32 @@ def test_row_norms_tell_the_order_where_q_k_and_v_differ_in_scale(tiny_model, tm
     assert torch.equal(read, stacked.flatten(0, 2)) == (telling or not interleaved)
 
 
+def test_a_single_file_is_stacked_also_when_given_by_its_folder(tiny_model, tmp_path):
+    write(tmp_path / "model.safetensors", fused_transformer(tiny_model))
+    model = Model(str(tiny_model), {"transformer": tmp_path})
+    assert model.transformer and model.facts["qkv_layout"] == "stacked"
+
+
+def partition_for(model, references):
+    model.select(references=references)
+    return model.partition
+
+
 def test_references_take_the_other_transformer(tiny_model, tmp_path):
     layouts.export_comfy(tiny_model, tmp_path)
     alone = Model(str(tmp_path), {})
-    assert alone.partition == "fl2va" and not alone.notices and not alone.select(references=True)
-    assert "meant for Ref2VA" in alone.notices[0]
+    assert partition_for(alone, references=False) == "fl2va" and not alone.notices
+    assert partition_for(alone, references=True) == "fl2va" and "meant for Ref2VA" in alone.notices[0]
 
     write(tmp_path / "diffusion_models/H3/MiniMax_H3_Ref2VA.safetensors", fused_transformer(tiny_model))
-    both = Model(str(tmp_path), {})
-    assert both.partition == "fl2va" and both.select(references=True)
-    assert both.partition == "ref2va" and not both.notices and not both.select(references=True)
-    assert both.select(references=False) and both.partition == "fl2va"
+    misnamed = shutil.copytree(tiny_model, tmp_path / "h3-ref2va")
+    shutil.copytree(misnamed / "transformer", misnamed / "transformer_ref")
+    for folder, name in [(tmp_path, "Ref2VA.safetensors"), (misnamed, "transformer_ref")]:
+        both = Model(str(folder), {})
+        assert partition_for(both, references=True) == "ref2va" and not both.notices
+        assert both.facts["transformer"].endswith(name) and partition_for(both, references=False) == "fl2va"
 
     for partition in ("FL2VA", "Ref2VA"):
         layouts.export_original(tiny_model, tmp_path / "repository" / partition, partition.lower())
     repository = Model(str(tmp_path / "repository"), {})
-    assert not repository.select(references=True) and "Ref2VA" in repository.facts["transformer"]
+    assert partition_for(repository, references=True) == "ref2va" and "Ref2VA" in repository.facts["transformer"]

@@ -114,11 +114,13 @@ def test_a_file_that_cannot_apply_whole_is_refused_by_name(tmp_path, tensors, me
     [
         ("minimax_h3_fl2v_turbo_8step_v1.0_bf16", Schedule(8, 12, 3), "alpha 8; using that"),
         ("minimax_h3_fl2v_turbo_8step_v1.0_768p_comfyui_bf16", Schedule(8, 6, 3), "audio shift 3; using that"),
+        ("minimax-h3-fl2v-turbo-4step-v0_1", Schedule(4, 12, 3), "alpha 8; using that"),
         ("my_turbo", Schedule(49, 9, 2), "no recipe is known"),
     ],
 )
 def test_a_name_gives_the_schedule(tmp_path, name, schedule, notice):
-    found, (said,) = planned(opened(saved(tmp_path / f"{name}.safetensors", pair())))
+    saved(tmp_path / f"{name}.safetensors", pair())
+    found, (said, *_) = planned(opened(tmp_path))
     assert found == schedule and notice in said
 
 

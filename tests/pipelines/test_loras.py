@@ -166,6 +166,14 @@ def test_a_lora_moves_the_latents_alike_on_every_precision(pipeline, tiny_model,
     assert 0.95 < found @ expected / (expected @ expected) < 1.05
 
 
+def test_a_guessed_alpha_and_a_slower_gemm_are_told(tiny_model, lora, tmp_path):
+    save_file(styled(lora, "peft")[0], tmp_path / "renamed.safetensors")
+    request = replace(SMALL, steps=1, loras=[tmp_path / "renamed.safetensors"])
+    record = load(tiny_model, precision="int8", device="cpu").generate(request).record
+    assert list(record["linears"]) == ["int8-emulated"]
+    assert all(words in " ".join(record["warnings"]) for words in ("states no alpha", "with a LoRA multiply in fp32"))
+
+
 def test_a_turbo_file_sets_the_schedule_and_flags_override_it(h3gen, tiny_model, lora, tmp_path):
     path = written(tmp_path / "minimax_h3_fl2v_turbo_4step_v1.0_768p_bf16.safetensors", lora)
     words = ["--model", tiny_model, "--prompt", "a fox", "--size", "32x32", "--frames", 22, "--lora", path]

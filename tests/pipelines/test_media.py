@@ -5,7 +5,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from h3gen.engine.errors import InputError
 from h3gen.pipelines.h3.config import DEFAULTS
@@ -194,3 +194,18 @@ def test_limits_are_held_from_the_header(tmp_path, monkeypatch):
     monkeypatch.setattr(footage, "MAX_VIDEO_PIXELS", 63)
     with pytest.raises(InputError, match="8x8, over the limit"):
         opened(media.footage(tmp_path / "a.mkv", numbered(2)))
+
+
+@pytest.mark.parametrize(("late", "first_picture"), [(0.5, 0), (0, 250)])
+def test_sound_keeps_its_place_against_the_picture(tmp_path, late, first_picture):
+    click = np.zeros((1, 32000), np.float32)
+    click[0, 9600] = 1
+    frames, times = [media.pattern(32, 32)] * 2, [first_picture, 900]
+    path = media.footage(tmp_path / "a.mkv", frames, times=times, sound=click, late=late)
+    assert read_sound(path, 32000, 1)[0].argmax() == 9600 + 32000 * late - 32 * first_picture
+
+
+def test_a_cmyk_image_with_an_rgb_profile(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.new("CMYK", (8, 8), (0, 255, 255, 0)).save(tmp_path / "a.tif", icc_profile=profile)
+    assert read_image(tmp_path / "a.tif").getpixel((0, 0)) == (255, 0, 0)
