@@ -14,9 +14,10 @@ from ..pipelines.profiling.configurations import configurations
 from ..pipelines.request import PRECISIONS, Request
 from ..vae.names import DECODERS
 from . import flags
-from .console import progress_bars, say
-from .profile_tables import show
+from .console import print_name, progress_bars, say
+from .profile_tables import profile_tables
 from .report import Report, checked_outputs
+from .report.tables import Results, Table, plain, show
 
 
 def _list(of: str) -> Any:
@@ -54,8 +55,8 @@ def profile(
     """Time several configurations of one request, and compare each one's result with the first's."""
     rows = configurations(clip.attention, clip.tau, loading.precision, clip.decoder, latent_only=latent_only)
     decoder = clip.decoder.strip(", ") if latent_only else Request.decoder
-    plain: dict[str, Any] = {"attention": Request.attention, "tau": Request.tau, "decoder": decoder}
-    request = replace(clip, **plain).request()
+    usual: dict[str, Any] = {"attention": Request.attention, "tau": Request.tau, "decoder": decoder}
+    request = replace(clip, **usual).request()
     if layers and all(row.attention.startswith("dense") for row in rows):
         raise InputError("--layers measures sage and sparse attention against dense; add one of them to --attention")
     if latent_only and output is not None:
@@ -77,15 +78,26 @@ def profile(
                     write_json(json, study.results())
     finally:  # a study that is interrupted still shows what it has measured
         results = study.results()
-        show(results)
+        tables = profile_tables(results)
+        _print(results, tables)
         if trace and study.events:
             write_json(trace, {"traceEvents": study.events})
         if report:
             from .report.pages import profile_page
 
-            profile_page(report, results, study.clips)
+            profile_page(report, results, study.clips, tables)
     if any(row["error"] for row in results["rows"]):
         raise Exit(1)
+
+
+def _print(results: Results, tables: list[Table]) -> None:
+    if tables:
+        clip = "{size}, {frames} frames, {steps} steps, seed {seed}".format(**results["request"])
+        print(f"{clip}, on {results['environment']['device']}")
+    show(*tables)
+    for row in results["rows"]:
+        if row["error"]:
+            print_name(plain(f"FAILED {row['name']}: {row['error']}"))
 
 
 @dataclass(frozen=True)

@@ -1,105 +1,97 @@
 """A profile's results as tables."""
 
 import statistics
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
-from .console import counts, printable
+from .console import counts
+from .report.tables import Results, Table, figure
 
 Row = dict[str, Any]
 
-WIDTH = 160  # a narrow terminal or a pipe would otherwise cut figures short
 NAMED_KERNELS = 3
+_RATES = {"tflops": "TFLOP/s", "gbps": "GB/s"}
 
 
-def show(results: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=WIDTH)
-    ran, request = [row for row in results["rows"] if "stages" in row], results["request"]
-    if ran:
-        clip = "{size}, {frames} frames, {steps} steps, seed {seed}".format(**request)
-        print(f"{clip}, on {results['environment']['device']}. Seconds are medians, with the spread in brackets.")
-        console.print(_times(ran))
-        if len(ran) > 1:
-            console.print(_distances(ran))
-    for row in ran:
-        record, decoder = row["record"], row["record"]["decoder"]
-        decoded = f"; decoder {decoder['name']}, {decoder['precision']}" if decoder else ""
-        print(
-            f"{row['name']}: attention {counts(record['attention']['calls'])}; linears {counts(record['linears'])}"
-            + decoded
-        )
-    for row in _denoisings(ran):
+def profile_tables(results: Results) -> list[Table]:
+    rows = [row for row in results["rows"] if "stages" in row]
+    if not rows:
+        return []
+    tables = [_seconds(rows), _speeds(rows), _distances(rows), _calls(rows)]
+    denoisings: dict[object, Row] = {}  # the first of the rows that differ only in their decoder
+    for row in rows:
+        denoisings.setdefault((row["attention"], row["tau"], row["precision"]), row)
+    for row in denoisings.values():
         if "kernels" in row:
-            print(f"\n{row['name']}: one forward, by kind of kernel")
-            console.print(_kernels(row["kernels"]))
-        for axis, other in (("block", "step"), ("step", "block")) if "layers" in row else ():
-            print(f"\n{row['name']}: attention against exact, by {axis}")
-            console.print(_layers(row["layers"], axis, other))
-    for row in results["rows"]:
-        if row["error"]:
-            print(printable(f"FAILED {row['name']}: {row['error']}"))
+            tables.append(_kernels(row))
+        if "layers" in row:
+            tables += [_layers(row, "block", "step"), _layers(row, "step", "block")]
+    return [table for table in tables if table.rows]
 
 
-def _times(rows: list[Row]) -> Table:
-    def seconds(stage: dict[str, Any]) -> str:
+def _seconds(rows: list[Row]) -> Table:
+    def cell(stage: dict[str, Any]) -> str:
         return f"{stage['seconds']:.2f}" + (f" ({stage['spread']:.2f})" if len(stage["runs"]) > 1 else "")
 
-    table = _table("configuration", *rows[0]["stages"], "s/forward", "speed-up", "peak GiB", "density")
-    for row in rows:
-        figures = f"{row['forward_seconds']:.3f}", f"{row['speedup']:.2f}x", f"{row['peak_bytes'] / 2**30:.1f}"
-        density = "" if row["density"] is None else f"{row['density']:.1%}"
-        table.add_row(row["name"], *map(seconds, row["stages"].values()), *figures, density)
-    return table
+    head = ["seconds (spread)", *rows[0]["stages"]]
+    return Table(head, [[row["name"], *map(cell, row["stages"].values())] for row in rows])
+
+
+def _speeds(rows: list[Row]) -> Table:
+    stages = {"total": "speed-up", "denoise": "of denoise", "decode": "of decode"}
+    stages = {name: title for name, title in stages.items() if name in rows[0]["stages"]}
+
+    def cells(row: Row) -> list[str]:
+        speedups = [f"{row['stages'][name]['speedup']:.2f}x" for name in stages]
+        figures = f"{row['forward_seconds']:.3f}", f"{row['peak_bytes'] / 2**30:.1f}", figure(row["density"], ".1%")
+        return [row["name"], *speedups, *figures]
+
+    return Table(["speed", *stages.values(), "s a forward", "peak GiB", "density"], [cells(row) for row in rows])
 
 
 def _distances(rows: list[Row]) -> Table:
     def cells(distance: dict[str, Any]) -> dict[str, str]:
         latents, picture, sound = distance["latents"], distance["picture"], distance["sound"]
-        figures = {f"{name} latent error": part["relative_error"] for name, part in latents.items() if part}
+        found = {f"{name} latent error": figure(x["relative_error"], ".4f") for name, x in latents.items() if x}
         if picture:
-            figures |= {"PSNR dB": picture["overall"]["psnr"], "SSIM": picture["overall"]["ssim"]}
-            figures["worst frame dB"] = picture["worst_frame"]["psnr"]
+            overall, worst = picture["overall"], picture["worst_frame"]
+            found |= {"PSNR dB": f"{overall['psnr']:.2f}", "worst frame dB": f"{worst['psnr']:.2f}"}
+            found["SSIM"] = figure(overall["ssim"], ".4f")
         if sound:
-            figures |= {"sound correlation": sound["correlation"], "spectral dB": sound["spectral_distance"]}
-        return {name: "" if figure is None else f"{figure:.4g}" for name, figure in figures.items()}
+            found["sound correlation"] = figure(sound["correlation"], ".4f")
+            found["spectral dB"] = figure(sound["spectral_distance"], ".2f")
+        return found
 
     measured = {row["name"]: cells(row["distance"]) for row in rows if row["distance"]}
-    table = _table(f"against {rows[0]['name']}", *next(iter(measured.values()), ()))
-    for name, figures in measured.items():
-        table.add_row(name, *figures.values())
-    return table
+    head = [f"against {rows[0]['name']}", *next(iter(measured.values()), ())]
+    return Table(head, [[name, *found.values()] for name, found in measured.items()])
 
 
-def _kernels(kernels: dict[str, Any]) -> Table:
-    table = _table("kind", "ms", "share", "rate")
-    for kind, group in kernels["groups"].items():
-        rate = "".join(
-            f"{group[key]:,.4g} {unit}" for key, unit in (("tflops", "TFLOP/s"), ("gbps", "GB/s")) if key in group
-        )
-        named = [(f"  {name[:60]}", seconds, "") for name, seconds in group["kernels"].items()][:NAMED_KERNELS]
-        for name, seconds, said in [(kind, group["seconds"], rate), *named]:
-            table.add_row(name, f"{1000 * seconds:.1f}", f"{seconds / kernels['seconds']:.1%}", said)
-    return table
+def _calls(rows: list[Row]) -> Table:
+    def cells(record: dict[str, Any]) -> list[str]:
+        decoder = "{name}, {precision}".format(**record["decoder"]) if record["decoder"] else "-"
+        return [counts(record["attention"]["calls"]), counts(record["linears"]), decoder]
+
+    lines = [[row["name"], *cells(row["record"])] for row in rows]
+    return Table(["what ran", "attention", "linears", "decoder"], lines, numeric=False)
 
 
-def _layers(cells: list[dict[str, Any]], axis: str, other: str) -> Table:
-    table = _table(axis, "ran", "density", "mean error", "worst error", f"at {other}")
-    for number in sorted({cell[axis] for cell in cells}):
-        own = [cell for cell in cells if cell[axis] == number]
+def _kernels(row: Row) -> Table:
+    def line(name: str, seconds: float, rate: str = "") -> list[str]:
+        return [name, f"{1000 * seconds:.1f}", f"{seconds / row['kernels']['seconds']:.1%}", rate]
+
+    lines = []
+    for kind, group in row["kernels"]["groups"].items():
+        rate = "".join(f"{group[key]:.4g} {unit}" for key, unit in _RATES.items() if key in group)
+        lines.append(line(kind, group["seconds"], rate))
+        lines += [line(f"- {name[:60]}", seconds) for name, seconds in group["kernels"].items()][:NAMED_KERNELS]
+    return Table([f"one forward of {row['name']}", "ms", "share", "rate"], lines)
+
+
+def _layers(row: Row, axis: str, other: str) -> Table:
+    lines = []
+    for number in sorted({cell[axis] for cell in row["layers"]}):
+        own = [cell for cell in row["layers"] if cell[axis] == number]
         density, error = (statistics.mean(cell[key] for cell in own) for key in ("density", "error"))
         worst, ran = max(own, key=lambda cell: cell["error"]), ", ".join(sorted({cell["ran"] for cell in own}))
-        table.add_row(str(number), ran, f"{density:.1%}", f"{error:.4f}", f"{worst['error']:.4f}", str(worst[other]))
-    return table
-
-
-def _denoisings(rows: Iterable[Row]) -> Iterator[Row]:
-    """One of each set of rows that differ only in their decoder."""
-    return iter({(row["attention"], row["tau"], row["precision"]): row for row in rows}.values())
-
-
-def _table(first: str, *figures: str) -> Table:
-    return Table(first, *(Column(name, justify="right") for name in figures), box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+        lines.append([str(number), ran, f"{density:.1%}", f"{error:.4f}", f"{worst['error']:.4f}", str(worst[other])])
+    return Table([f"{axis} of {row['name']}", "ran", "density", "mean error", "worst error", f"at {other}"], lines)

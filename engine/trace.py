@@ -67,7 +67,7 @@ def seconds_by_kind(events: list[Event], *, on_gpu: bool) -> dict[str, Counter[s
 
 def _kernels(spans: list[Event]) -> Iterator[tuple[Event, float]]:
     """With the time of its launch. The profiler does not record every way of launching one."""
-    launches = {x["args"]["correlation"]: x["ts"] for x in spans if x.get("cat") in _LAUNCHES}
+    launches = {x["args"].get("correlation"): x["ts"] for x in spans if x.get("cat") in _LAUNCHES}
     return ((x, launches.get(x["args"].get("correlation"), math.nan)) for x in spans if x.get("cat") in _ON_GPU)
 
 

@@ -19,9 +19,13 @@ EACH_CLIP = ("encode", "denoise", "decode", "write")
 class Row:
     configuration: Configuration
     error: str | None = None
-    first: dict[str, float] = field(default_factory=dict)  # the seconds of ONCE, in the warm-up
+    warm_up: dict[str, float] = field(default_factory=dict)  # seconds by stage
     records: list[Record] = field(default_factory=list)  # of the timed runs
     extras: dict[str, Any] = field(default_factory=lambda: {"distance": None})
+
+    def add_warm_up(self, stages: Stages) -> None:
+        for name, stage in stages.items():
+            self.warm_up[name] = self.warm_up.get(name, 0.0) + stage["seconds"]
 
     def summary(self, baseline: "Row | None") -> dict[str, Any]:
         head = asdict(self.configuration) | {"error": self.error}
@@ -37,6 +41,7 @@ class Row:
             "peak_bytes": max(stage["peak_bytes"] for stage in record["stages"].values()),
             "density": record["attention"].get("density"),
             **self.extras,
+            "warm_up": self.warm_up,
             "record": record,
         }
 
@@ -46,7 +51,7 @@ class Row:
         runs["total"] = [sum(run) for run in zip(*runs.values(), strict=True)]
         return {
             name: {"seconds": statistics.median(seconds), "spread": max(seconds) - min(seconds), "runs": seconds}
-            for name, seconds in ({name: [self.first[name]] for name in ONCE} | runs).items()
+            for name, seconds in ({name: [self.warm_up[name]] for name in ONCE} | runs).items()
         }
 
 

@@ -23,7 +23,7 @@ from ..probe import Probe
 from ..readers import Recording
 from ..request import Request, require_count
 from .configurations import Configuration
-from .rows import ONCE, Record, Row, Stages, joined, kernel_figures, with_peaks
+from .rows import Record, Row, Stages, joined, kernel_figures, with_peaks
 
 PROFILE_FORMAT = 1
 
@@ -46,9 +46,10 @@ class Study:
     ) -> None:
         require_count("--repeat", wishes.repeat, MAX_REPEAT)
         self.events: list[Event] = []  # with `trace`
-        self.clips: dict[int, Recording] = {}  # by row, with `keep_clips`
+        self.clips: dict[str, Recording] = {}  # by row name, with `keep_clips`
         self._rows, self._wishes = [Row(configuration) for configuration in configurations], wishes
-        self._opened = load(**options | {"precision": "auto"})
+        options = options | {"precision": "auto"}
+        self._opened = load(**options)
         self.input_files = self._opened.input_files(request)
         self._ledger = Ledger(self._opened.device, options.get("max_vram"))
         self._pipelines: dict[str, Pipeline] = {}
@@ -80,6 +81,7 @@ class Study:
         for row, outputs in zip(self._rows, self._wishes.outputs, strict=True):
             with _failing(row):
                 planned = self._pipeline(row).check(row.configuration.applied(self._request), outputs.clip)
+                row.add_warm_up(planned["stages"])  # the self-tests compile here
                 if not self._planned:
                     self._planned, self._request = planned, replace(self._request, seed=planned["request"]["seed"])
         if not self._planned:
@@ -108,17 +110,15 @@ class Study:
         latents, record, _ = self._denoise(rows[0], Probe(one_step=True))
         loaded = self._loads.setdefault(rows[0].configuration.precision, record["stages"])
         for row in rows:
-            row.first = {"load": loaded["load"]["seconds"], "compile": record["stages"]["compile"]["seconds"]}
+            row.add_warm_up(record["stages"] | {"load": loaded["load"]})
             if row.configuration.decoder:
                 with _failing(row):
                     if _decoder(row) not in self._first_decodes:
                         self._first_decodes[_decoder(row)] = self._decode(row, latents).record["stages"]
-                    for name in ONCE:
-                        row.first[name] += self._first_decodes[_decoder(row)][name]["seconds"]
+                    row.add_warm_up(self._first_decodes[_decoder(row)])
 
     def _finish(self, row: Row, latents: Latents, record: Record, kept: list[Hashable]) -> None:
-        first, number, result = not row.records, self._rows.index(row), None
-        outputs = self._wishes.outputs[number]
+        first, outputs, result = not row.records, self._wishes.outputs[self._rows.index(row)], None
         if first and outputs.latents:
             latents.save(outputs.latents)
         if row.configuration.decoder:
@@ -133,7 +133,7 @@ class Study:
         if not first:
             return
         if result and result.frames is not None and self._wishes.keep_clips:
-            self.clips[number] = Recording(result.frames, result.fps, result.sound, result.sample_rate)
+            self.clips[row.configuration.name] = Recording(result.frames, result.fps, result.sound, result.sample_rate)
         if self._baseline is None:
             self._baseline = row, latents, result
         else:

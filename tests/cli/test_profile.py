@@ -1,0 +1,205 @@
+import gc
+import json
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from h3gen.engine.memory import Memory
+from h3gen.pipelines import Latents
+from h3gen.pipelines.h3.transformer import Transformer
+
+SMALL = "--prompt", "a fox", "--size", "64x64", "--frames", 5, "--steps", 2, "--seed", 3
+LONG = "--prompt", "a fox", "--size", "256x192", "--frames", 39, "--steps", 2, "--seed", 3  # enough blocks to skip some
+BLOCKS = 4
+
+
+@pytest.fixture
+def profile(h3gen):
+    def run(*words, code=0, request=SMALL):
+        ran = h3gen("profile", *request, "--json", "p.json", *words)
+        assert ran.code == code, ran.out + ran.err
+        ran.results = json.loads(Path("p.json").read_text(), parse_constant=pytest.fail)
+        ran.rows = {row["name"]: row for row in ran.results["rows"]}
+        return ran
+
+    return run
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """Each transformer that is built, and the one and the attention of each forward."""
+    built, forwards, build, forward = [], [], Transformer.__init__, Transformer.__call__
+
+    def building(self, *arguments):
+        built.append(next(iter(arguments[0].routes.values())).name)
+        build(self, *arguments)
+
+    def forwarding(self, *arguments):
+        forwards.append((next(iter(self.parts.routes.values())).name, arguments[4].method))
+        return forward(self, *arguments)
+
+    monkeypatch.setattr(Transformer, "__init__", building)
+    monkeypatch.setattr(Transformer, "__call__", forwarding)
+    return built, forwards
+
+
+def test_rows_make_generates_clips_and_share_their_denoising(profile, h3gen, watched):
+    lists = "--attention", "dense, SAGE", "--decoder", "fast-ref,fast", "--repeat", 2
+    ran = profile(*lists, "-o", "c.npy", "--save-latents", "l.st", "--report", "r.html", "--prompt", "<b>a fox</b>")
+    built, forwards = watched
+    assert list(ran.rows) == ["dense fast-ref", "dense fast", "sage fast-ref", "sage fast"]
+    assert len(built) == 1
+    assert [method for _, method in forwards] == ["dense"] * 3 + ["sage"] * 3 + ["dense"] * 2 + ["sage"] * 2
+
+    first, last = ran.rows["dense fast-ref"], ran.rows["sage fast"]
+    assert (ran.results["baseline"], first["distance"], first["speedup"]) == ("dense fast-ref", None, 1)
+    assert ran.rows["dense fast"]["distance"]["latents"]["video"]["relative_error"] == 0
+    stages = last["stages"]
+    runs = np.sum([stages[name]["runs"] for name in ("encode", "denoise", "decode", "write")], 0)
+    assert (stages["total"]["seconds"], stages["total"]["spread"]) == pytest.approx(
+        (statistics.median(runs), np.ptp(runs))
+    )
+    assert last["speedup"] == pytest.approx(first["stages"]["total"]["seconds"] / statistics.median(runs))
+    assert last["forward_seconds"] == stages["denoise"]["seconds"] / 2
+    assert stages["load"]["seconds"] > last["record"]["stages"]["load"]["seconds"]
+
+    flags = "--attention", "sage", "--decoder", "fast", "-o", "g.npy", "--save-latents", "g.st"
+    assert h3gen(*SMALL, "--prompt", "<b>a fox</b>", *flags).code == 0
+    assert torch.equal(Latents.load("l-4.st").video, Latents.load("g.st").video)
+    assert np.array_equal(np.load("c-4.npy"), np.load("g.npy"))
+    record = json.loads(Path("g.npy.json").read_text())
+    assert all(last["record"][key] == record[key] for key in ("request", "attention", "linears"))
+    assert json.loads(Path("c-4.npy.json").read_text()) == last["record"]
+    error = np.mean((np.load("c-4.npy").astype(float) - np.load("c-1.npy")) ** 2)
+    assert last["distance"]["picture"]["overall"]["psnr"] == pytest.approx(10 * np.log10(255**2 / error))
+
+    page = Path("r.html").read_text()
+    assert "&lt;b&gt;a fox" in page and "<b>a fox" not in page and page.count("<video") == 4
+    assert ran.err.count("random weights") == 1
+
+
+def test_tau_multiplies_only_sparse_rows_and_a_random_seed_is_shared(profile):
+    lists = "--attention", "sage,sparse", "--tau", "-100,0.5,2"
+    ran = profile(*lists, "--latent-only", "--repeat", 1, "--dense-layers", 0, "--seed", -1, request=LONG)
+    assert list(ran.rows) == ["sage", "sparse tau -100.0", "sparse tau 0.5", "sparse tau 2.0"]
+    densities = [row["density"] for row in ran.rows.values()]
+    assert densities[0] is None and densities[1] == pytest.approx(1) and 1 > densities[2] > densities[3]
+    assert ran.rows["sparse tau -100.0"]["distance"]["latents"]["video"]["relative_error"] < 0.02
+    assert all("decode" not in row["stages"] and not row["record"]["decoder"] for row in ran.rows.values())
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_precisions_load_once_if_they_fit_together_and_otherwise_take_turns(profile, watched, monkeypatch, crowded):
+    if crowded:
+        monkeypatch.setattr(Memory, "make_room", lambda self, _: [self.drop(name) for name in list(self._tenants)])
+    ran = profile("--precision", "fp32,int8", "--latent-only", "--repeat", 2)
+    built, forwards = watched
+    assert [route for route, _ in forwards] == ["fp32"] * 3 + ["int8"] * 3 + ["fp32"] * 2 + ["int8"] * 2
+    assert built[-2:] == ["fp32", "int8"] and (len(built) > 2) == crowded
+    assert ran.rows["dense int8"]["record"]["linears"] == {"int8": 2 * BLOCKS * 4}
+    assert 0 < ran.rows["dense int8"]["distance"]["latents"]["video"]["relative_error"] < 0.1
+
+
+@pytest.mark.gpu
+def test_a_rows_peak_is_what_generate_reaches_alone(profile, h3gen):
+    profile("--precision", "fp32,bf16", "--latent-only", "--repeat", 1)  # libraries take their workspaces for good
+    gc.collect()
+    ran = profile("--precision", "fp32,bf16", "--latent-only", "--repeat", 2)
+    gc.collect()
+    assert h3gen(*SMALL, "--precision", "bf16", "-o", "g.mkv").code == 0
+    alone = json.loads(Path("g.mkv.json").read_text())["stages"]["denoise"]["peak_bytes"]
+    shared = ran.rows["dense bf16"]["record"]["stages"]["denoise"]["peak_bytes"]
+    assert shared == pytest.approx(alone, abs=2**20)  # the fp32 blocks take 3.5 MiB
+
+
+def test_kernels_and_the_trace(profile):
+    ran = profile(
+        "--attention", "sparse", "--decoder", "fast", "--repeat", 1, "--kernels", "--trace", "t.json", request=LONG
+    )
+    kernels = ran.rows["sparse"]["kernels"]
+    groups, rows = kernels["groups"], kernels["attention"]["rows"]
+    assert sorted(kernels["attention"]["calls"].values()) == [2, 2]
+    assert kernels["seconds"] == pytest.approx(sum(sum(group["kernels"].values()) for group in groups.values()))
+    weights = BLOCKS * (128 * 3 * 256 + 256 * 128 + 128 * 2 * 256 + 256 * 128)
+    assert groups["gemm"]["tflops"] * groups["gemm"]["seconds"] == pytest.approx(2 * rows * weights / 1e12)
+    pairs = rows**2 * (2 + 2 * kernels["attention"]["density"])
+    assert groups["attention"]["tflops"] * groups["attention"]["seconds"] == pytest.approx(4 * pairs * 256 / 1e12)
+    assert groups["rows"]["gbps"] > 0 and "TFLOP/s" in ran.out and "GB/s" in ran.out
+    if ran.results["environment"]["row_kernels"] == "triton":
+        assert "_residual_norm" in groups["rows"]["kernels"] and "_route" in groups["attention"]["kernels"]
+    events = json.loads(Path("t.json").read_text())["traceEvents"]
+    labels = [event["name"] for event in events if event.get("cat") == "user_annotation"]
+    assert {"forward sparse", "block 3", "feed-forward", "decode sparse"} <= set(labels)
+    assert labels.count("attention") == BLOCKS
+
+
+def test_layers_try_sparse_in_every_block_and_step(profile):
+    ran = profile("--attention", "dense,sage,sparse", "--latent-only", "--repeat", 1, "--layers", request=LONG)
+    sage, sparse = (ran.rows[name]["layers"] for name in ("sage", "sparse"))
+    assert "layers" not in ran.rows["dense"]
+    assert [(cell["step"], cell["block"]) for cell in sparse] == [(s, b) for s in range(2) for b in range(BLOCKS)]
+    assert [cell["ran"] for cell in sparse] == ["sage"] * 6 + ["sparse"] * 2
+    assert all(
+        0 < a["error"] < b["error"] and a["density"] == 1 > b["density"] for a, b in zip(sage, sparse, strict=True)
+    )
+    assert statistics.mean(cell["density"] for cell in sparse[6:]) == pytest.approx(ran.rows["sparse"]["density"])
+
+
+def test_a_configuration_that_cannot_run_is_a_row_with_its_reason(profile, monkeypatch):
+    forward = Transformer.__call__
+
+    def faulty(self, *arguments):
+        if arguments[4].method == "sage":
+            raise torch.OutOfMemoryError("out of memory")
+        return forward(self, *arguments)
+
+    monkeypatch.setattr(Transformer, "__call__", faulty)
+    lists = "--attention", "dense:cudnn,sage,dense", "--precision", "fp32"
+    ran = profile(*lists, "--latent-only", "--repeat", 2, "--report", "r.html", code=1)
+    assert "cannot run" in ran.rows["dense:cudnn"]["error"] and "out of memory" in ran.rows["sage"]["error"]
+    assert ran.results["baseline"] == "dense" and len(ran.rows["dense"]["stages"]["denoise"]["runs"]) == 2
+    assert "FAILED dense:cudnn" in ran.out and "FAILED sage" in Path("r.html").read_text()
+    assert profile("--attention", "dense:cudnn", "--precision", "fp32", code=1).results["baseline"] is None
+
+
+def test_an_interrupted_study_keeps_its_figures(profile, watched, monkeypatch):
+    forward = Transformer.__call__
+
+    def interrupted(self, *arguments):
+        if len(watched[1]) == 3:
+            raise KeyboardInterrupt
+        return forward(self, *arguments)
+
+    monkeypatch.setattr(Transformer, "__call__", interrupted)
+    ran = profile("--latent-only", code=130)
+    assert len(ran.rows["dense"]["stages"]["denoise"]["runs"]) == 1 and "s a forward" in ran.out
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--attention", "dense,quick"], "unknown attention method 'quick'"),
+        (["--attention", " ,"], "--attention is empty"),
+        (["--attention", "sage,Sage"], "twice"),
+        (["--precision", "fp8,fp4"], "unknown --precision"),
+        (["--tau", "1,high"], "not a number"),
+        (["--tau", "nan"], "finite"),
+        (["--tau", "1,2"], "add sparse"),
+        (["--attention", "sparse", "--tau", ",".join(map(str, range(65)))], "more than 64"),
+        (["--decoder", "fast,full", "--latent-only"], "runs no decoder"),
+        (["--latent-only", "-o", "c.mp4"], "--save-latents"),
+        (["--layers"], "add one of them"),
+        (["--repeat", 0], "--repeat"),
+        (["--json", "a.json", "--trace", "a.json"], "would overwrite"),
+        (["-o", "c.mp4", "--json", "c-1.mp4.json"], "would overwrite"),
+        (["--trace", "absent/t.json"], "no folder"),
+        (["--attention", "dense,sage", "--first-frame", "absent.png"], "absent.png"),
+    ],
+)
+def test_bad_input(h3gen, watched, words, said):
+    ran = h3gen("profile", *SMALL, *words)
+    assert (ran.code, ran.out, len(ran.err.splitlines()), watched[0]) == (2, "", 1, [])
+    assert said in ran.err
