@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -105,16 +105,13 @@ def compare_sounds(actual: Array, expected: Array) -> SoundDifference:
     """Both are [channels, samples], with full scale at 1."""
     a, b = actual.astype(np.float64), expected.astype(np.float64)
     level, reference = (10 * math.log10(max(np.square(x).mean(), 10 ** (SILENCE / 10))) for x in (a, b))
-    spectra = _spectrogram(a), _spectrogram(b)
-    floor = max(max(x.max() for x in spectra) * 10 ** (SPECTRUM_FLOOR / 20), 1e-30)
-    decibels = 20 * np.log10(np.maximum(spectra[0], floor) / np.maximum(spectra[1], floor))
     return SoundDifference(
         np.array_equal(a, b),
         level,
         reference,
         level - reference,
         _correlation(a, b),
-        float(np.sqrt(np.square(decibels).mean(-1)).mean()),
+        _spectral_distance(a, b),
         psnr(np.square(a - b).mean(), span=2),
     )
 
@@ -190,10 +187,23 @@ def _window_sums(x: Array) -> Array:
     return x
 
 
-def _spectrogram(sound: Array) -> Array:
+def _spectral_distance(a: Array, b: Array) -> float:
+    """The RMS over frequency, then the mean over time."""
+    loudest = max(run.max() for sound in (a, b) for run in _spectrogram(sound))
+    floor = max(loudest * 10 ** (SPECTRUM_FLOOR / 20), 1e-30)
+    distances = [
+        np.sqrt(np.square(20 * np.log10(x.clip(floor) / y.clip(floor))).mean(-1))
+        for x, y in zip(_spectrogram(a), _spectrogram(b), strict=True)
+    ]
+    return float(np.concatenate(distances, axis=1).mean())
+
+
+def _spectrogram(sound: Array) -> Iterator[Array]:
+    """Magnitudes [channels, windows, bins], a run of windows at a time."""
     padded = np.pad(sound, ((0, 0), (0, -sound.shape[1] % SPECTRUM)))
     windows = sliding_window_view(padded, SPECTRUM, axis=1)[:, :: SPECTRUM // 2]
-    return np.abs(np.fft.rfft(windows * np.hanning(SPECTRUM)))
+    for start in range(0, windows.shape[1], 256):
+        yield np.abs(np.fft.rfft(windows[:, start : start + 256] * np.hanning(SPECTRUM)))
 
 
 def _correlation(a: Array, b: Array) -> float:

@@ -109,7 +109,7 @@ class Comparison:
         # For PSNR and SSIM, the span of the first latent's values stands for the 255 levels of a picture.
         videos = [x.video.permute(1, 2, 3, 0).double().numpy() for x in (first, second)]
         low, span = videos[0].min(), np.ptp(videos[0]) or 1
-        levels = [((video - low) * (255 / span)).clip(-1e6, 1e6) for video in videos]
+        levels = [((video - low) * (255 / span)).clip(-1e4, 1e4) for video in videos]
         return {
             "size": "{2}x{1}".format(*videos[0].shape),
             "frames": len(videos[0]),
@@ -163,12 +163,19 @@ def _holds_latents(path: Path) -> bool:
 
 
 def _runs(a: dict[str, Any] | None, b: dict[str, Any] | None) -> dict[str, Any]:
-    """Times and memory differ in every run, so `stages` is left out."""
     if a is None or b is None:
         return {"record_differences": None}
-    first, second = (dict(_leaves({key: x[key] for key in x if key != "stages"})) for x in (a, b))
+    first, second = (dict(_leaves(_settings(x))) for x in (a, b))
     keys = [key for key in first | second if first.get(key) != second.get(key)]
     return {"record_differences": {key: [first.get(key), second.get(key)] for key in keys}}
+
+
+def _settings(record: dict[str, Any]) -> dict[str, Any]:
+    """Without times and memory. A decoded clip's request is completed by the one that made its latents."""
+    kept = {key: value for key, value in record.items() if key not in ("stages", "memory", "latents_request")}
+    if isinstance(earlier := record.get("latents_request"), dict) and isinstance(record.get("request"), dict):
+        kept["request"] = earlier | record["request"]
+    return kept
 
 
 def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -78,7 +78,8 @@ def speed_against_quality(points: Mapping[str, tuple[float, float]], speed: str,
         markers = itertools.cycle("osD^v")
         dots = [axes.plot(*point, next(markers), markersize=9)[0] for point in points.values()]
         axes.set(xlabel=speed, ylabel=quality)
-        axes.margins(0.15)
+        axes.margins(y=0.15)
+        axes.set_xlim(0, 1.15 * max(x for x, _ in points.values()))
         _finish(axes, dots, list(points))
     return file.getvalue()
 

@@ -49,7 +49,7 @@ def comparison(results: Results) -> list[Table]:
     ]
     tables = [Table(["video latent" if latents else "picture", "PSNR dB", "SSIM", "where"], rows)]
     if sound:
-        forms = {"reference_level": ".1f", "level": ".1f", "level_change": "+z.2f", "correlation": ".4f"}
+        forms = {"reference_level": "z.1f", "level": "z.1f", "level_change": "+z.2f", "correlation": ".4f"}
         forms |= {"spectral_distance": ".2f", "psnr": ".2f"}
         head = ["sound", "A dBFS", "B dBFS", "level change dB", "correlation", "spectral distance dB", "PSNR dB"]
         tables.append(Table(head, [["overall", *(format(sound[key], form) for key, form in forms.items())]]))

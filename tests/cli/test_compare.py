@@ -179,6 +179,14 @@ def test_latents_under_any_name(h3gen):
     assert "PSNR by frame" in Page("r.html").text
 
 
+def test_a_decoded_clip_counts_the_request_of_its_latents(h3gen):
+    made, decoded = {"seed": 1, "decoder": "full"}, {"decoder": "fast"}
+    for name, record in (("a", {"request": made}), ("b", {"request": decoded, "latents_request": made})):
+        Path(f"{write(name)}.json").write_text(json.dumps(record))
+    h3gen("compare", "a/", "b/", "--json", "r.json")
+    assert results()["record_differences"] == {"request.decoder": ["full", "fast"]}
+
+
 def test_a_damaged_record_costs_only_its_table(h3gen):
     Path(f"{write('a.npy')}.json").write_text('{"seed": NaN}')
     run = h3gen("compare", "a.npy", "a.npy", "--json", "r.json")
