@@ -23,13 +23,12 @@ def compare(
     report: Report = None,
 ) -> None:
     """Measure how two clips or two latent files differ, in picture and sound."""
-    from ..pipelines.comparing import Comparison, record_of
+    from ..pipelines.comparing import Comparison, files_of
 
     if min_psnr is not None:
         require_limit("--min-psnr", min_psnr)
     paths = user_path(a), user_path(b)
-    inputs = [*paths, *(record for path in paths if (record := record_of(path)).exists())]
-    json, report = checked_outputs(json, report, inputs=inputs)
+    json, report = checked_outputs(json, report, inputs=[file for path in paths for file in files_of(path)])
     comparison = Comparison(*paths)
     results = comparison.results(min_psnr)
     for warning in results["warnings"]:

@@ -124,7 +124,7 @@ class Comparison:
             raise InputError(f"{a} is {first}, but {b} is {second}; give two of one size and length")
 
     def _record(self, clip: Path) -> dict[str, Any] | None:
-        path = record_of(clip)
+        path = _record_of(clip)
         if not path.is_file():
             return None
         try:
@@ -147,7 +147,13 @@ class Comparison:
             yield f"the audio latent is at {audio['psnr']:.2f} dB, under {least:g}"
 
 
-def record_of(clip: Path) -> Path:
+def files_of(clip: Path) -> list[Path]:
+    """All that a comparison reads."""
+    inside = [file for file in clip.glob("*") if file.suffix.lower() in (".png", ".wav")]
+    return [file for file in (clip, _record_of(clip), *inside) if file.exists()]
+
+
+def _record_of(clip: Path) -> Path:
     return Path(f"{clip if clip.name not in ('', '..') else clip.resolve()}.json")
 
 

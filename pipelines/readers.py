@@ -58,6 +58,8 @@ def read_clip(path: Path, sample_rate: int | None = None) -> Recording:
 
 
 def _container(path: Path, sample_rate: int | None) -> Recording:
+    if probe_image(path, still=False):
+        raise InputError(f"{path} is a single picture; give a clip, or a folder of PNG frames")
     media = probe_footage(path)
     if media.kind != "video":
         raise InputError(f"{path} holds sound alone; give a clip")

@@ -206,6 +206,8 @@ def test_a_damaged_record_costs_only_its_table(h3gen):
         ("a.mkv objects.npy", "cannot read objects.npy"),
         ("a.mkv floats.npy", "float64"),
         ("a.mkv empty", "no PNG frames"),
+        ("a.mkv f/h3gen-00000.png", "single picture"),
+        ("f f --json f/h3gen-00000.png", "overwrite"),
         ("a.mkv a.mkv --min-psnr nan", "--min-psnr"),
         ("a.mkv a.mkv --report r.pdf", ".html"),
         ("a.mkv a.mkv --report absent/r.html", "no folder"),
@@ -215,7 +217,7 @@ def test_a_damaged_record_costs_only_its_table(h3gen):
     ],
 )
 def test_bad_input_gets_one_line(h3gen, words, message):
-    write("a.mkv"), write("short.npy", moving(17)), write("wide.gif", moving(width=96))
+    write("a.mkv"), write("f", moving(1)), write("short.npy", moving(17)), write("wide.gif", moving(width=96))
     Path("a.mkv.json").write_text("{}")
     shutil.copy("a.mkv.json", "text.mp4")
     Path("cut.npy").write_bytes(Path("short.npy").read_bytes()[:999])
