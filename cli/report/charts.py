@@ -55,9 +55,9 @@ def stage_bars(groups: Sequence[Bars], kind: str = "svg", title: str = "") -> by
                 ends = list(itertools.accumulate(stages.values()))
                 for (stage, seconds), end in zip(stages.items(), ends, strict=True):
                     keys[stage] = axes.barh(place, seconds, 0.7, end - seconds, color=STAGES[stage])
-                    if 0.06 * longest < seconds < ends[-1]:
-                        axes.text(end - seconds / 2, place, f"{seconds:.3g}", color="white", ha="center", va="center")
-                label = f"{ends[-1]:.3g} s, {first / ends[-1]:.2f}x"
+                    if 0.06 * longest < seconds < 0.99 * ends[-1]:
+                        axes.text(end - seconds / 2, place, _seconds(seconds), color="white", ha="center", va="center")
+                label = f"{_seconds(ends[-1])} s, {first / ends[-1]:.2f}x"
                 axes.annotate(label, (ends[-1], place), (6, 0), textcoords="offset points", va="center")
                 ticks[place] = _label(name)
                 place += 1
@@ -106,6 +106,10 @@ def by_block(curves: Mapping[str, Mapping[int, float]], measure: str) -> bytes:
 def _finish(axes: Axes, marks: Sequence[Any], names: Sequence[str]) -> None:
     axes.grid()
     axes.legend(marks, map(_label, names), loc="upper left", bbox_to_anchor=(1.01, 1), ncols=1 + len(names) // 13)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.{2 if seconds < 10 else 1}f}"
 
 
 def _label(name: str) -> str:

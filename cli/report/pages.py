@@ -83,6 +83,8 @@ def profile_page(path: Path, results: Results, clips: Mapping[str, Recording], f
             )
         points = {row["name"]: (row["speedup"], value) for row, value in zip(others, values, strict=True)}
         drawn["Speed against quality"] = charts.speed_against_quality(points, f"speed-up over {baseline}", quality)
+    names = {row["name"] for row in results["rows"]}
+    summary = [table for table in figures if all(cells[0] in names for cells in table.rows)]
     facts = {"Prompt": request.get("prompt")}
     facts |= {name.title(): request.get(name) for name in ("model", "size", "frames", "steps", "seed")}
     _write(
@@ -91,7 +93,8 @@ def profile_page(path: Path, results: Results, clips: Mapping[str, Recording], f
         facts | _machine(results),
         verdict=[f"FAILED {row['name']}: {row['error']}" for row in results["rows"] if row["error"]],
         warnings=results["warnings"],
-        tables=figures,
+        tables=summary,
+        details=[table for table in figures if table not in summary],
         charts=drawn | _by_frame(pictures) | _by_block(rows),
         clips=clips,
         pairs=[(baseline, name, picture) for name, picture in pictures.items()],

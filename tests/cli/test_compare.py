@@ -236,3 +236,14 @@ def test_validate_vae_writes_a_page(h3gen):
     page = Page("v.html")
     assert len(page.files["video/mp4"]) == len(results()["decoders"]) == 4
     assert all(title in page.text for title in ("Warm decode", "Speed against quality", "preview against full"))
+
+
+def test_a_profiles_page_has_each_row_and_the_reason_for_a_failed_one(h3gen):
+    clip = ("--prompt", MARKUP, "--size", "64x64", "--frames", 22, "--steps", 2, "--repeat", 1)
+    run = h3gen(
+        "profile", *clip, "--device", "cpu", "--attention", "dense,sage,dense:fa4", "--layers", "--report", "p.html"
+    )
+    page = Page("p.html")
+    assert run.code == 1 and MARKUP in page.text and "script" not in page.tags and "details" in page.tags
+    assert all(text in page.text for text in ("FAILED dense:fa4", "sage against dense", "Attention error by block"))
+    assert len(page.files["video/mp4"]) == 2 and len(page.files["image/jpeg"]) == 3
