@@ -9,7 +9,7 @@ from typer import Exit, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError
 from ..engine.files import user_path, write_json
-from ..pipelines.destination import Destination, Outputs, PathLike, require_writable
+from ..pipelines.destination import Outputs, PathLike, require_writable
 from ..pipelines.profiling.configurations import configurations
 from ..pipelines.request import PRECISIONS, Request
 from ..vae.names import DECODERS
@@ -112,8 +112,7 @@ class _Files:
     def checked(self, inputs: list[PathLike]) -> tuple[list[Outputs], Path | None, Path | None, Path | None]:
         """Each row's outputs, then the trace, the JSON and the report. None may replace an input or another."""
         outputs, taken = [], list(inputs)
-        if self.clip is not None:
-            Destination.checked(self.clip)
+        Outputs.checked(self.clip, self.latents)  # a name that is none would pass with a number added
         for number in range(1, self.rows + 1):
             row = Outputs.checked(_numbered(self.clip, number), _numbered(self.latents, number), inputs=taken)
             outputs.append(row)

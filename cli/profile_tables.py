@@ -51,13 +51,13 @@ def _speeds(rows: list[Row]) -> Table:
 def _distances(rows: list[Row]) -> Table:
     def cells(distance: dict[str, Any]) -> dict[str, str]:
         latents, picture, sound = distance["latents"], distance["picture"], distance["sound"]
-        found = {f"{name} latent error": figure(x["relative_error"], ".4f") for name, x in latents.items() if x}
+        found = {f"{name} latent": figure(x["relative_error"], ".4f") for name, x in latents.items() if x}
         if picture:
             overall, worst = picture["overall"], picture["worst_frame"]
-            found |= {"PSNR dB": f"{overall['psnr']:.2f}", "worst frame dB": f"{worst['psnr']:.2f}"}
+            found |= {"PSNR dB": f"{overall['psnr']:.2f}", "worst frame": f"{worst['psnr']:.2f}"}
             found["SSIM"] = figure(overall["ssim"], ".4f")
         if sound:
-            found["sound correlation"] = figure(sound["correlation"], ".4f")
+            found["sound corr."] = figure(sound["correlation"], ".4f")
             found["spectral dB"] = figure(sound["spectral_distance"], ".2f")
         return found
 

@@ -223,7 +223,7 @@ class Pipeline:
     def _running(self, progress: Progress | None) -> Iterator[Run]:
         run = Run(self.device, progress, self._foreign_bytes)
         run.facts["model"] = {"name": self._model.name, "family": "h3"}
-        run.warn(*self._model.notices)
+        run.warn(*self._model.name_notices)
         if self.device.kernel_fault:
             run.warn(f"our Triton kernels cannot run ({self.device.kernel_fault}); slower torch code runs instead")
         if "max_vram" in self._flags and not self.device.is_gpu:
