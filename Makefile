@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/h3gen --model demo --prompt "a fox in the snow" --seed 1 --attention sparse -o out/demo.mp4
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # mypy needs the folders under their installed names.
 lint: $(READY)
