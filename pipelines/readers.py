@@ -14,8 +14,8 @@ from ..engine.errors import InputError, brief
 from ..engine.metrics import Picture
 from ..vae.audio import Sound
 from .media.files import MAX_SECONDS, MAX_VIDEO_PIXELS, require_pixels
-from .media.footage import _opened, _video_stream, probe_footage, read_sound
-from .media.images import _reading, over_white, probe_image, read_image
+from .media.footage import opened, probe_footage, read_sound, video_stream
+from .media.images import over_white, probe_image, read_image, reading
 
 FPS = 24  # where a file states none
 
@@ -63,8 +63,8 @@ def _container(path: Path, sample_rate: int | None) -> Recording:
     media = probe_footage(path)
     if media.kind != "video":
         raise InputError(f"{path} holds sound alone; give a clip")
-    with _opened(path) as container:
-        stream = _video_stream(container)
+    with opened(path) as container:
+        stream = video_stream(container)
         assert stream is not None
         number = container.streams.video.index(stream)
         fps, size = float(stream.average_rate or FPS), (stream.width, stream.height)
@@ -74,7 +74,7 @@ def _container(path: Path, sample_rate: int | None) -> Recording:
         # FFmpeg's quick conversion would darken every frame by a level.
         converter, exact = VideoReformatter(), Interpolation.BICUBIC | Interpolation.ACCURATE_RND
         exact |= Interpolation.FULL_CHR_H_INT
-        with _opened(path) as container:
+        with opened(path) as container:
             video, done = container.streams.video[number], 0
             video.thread_type = "AUTO"
             for frame in itertools.islice(container.decode(video), count):
@@ -89,7 +89,7 @@ def _container(path: Path, sample_rate: int | None) -> Recording:
 
 def _sound(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) -> tuple[Sound, int]:
     """`seconds` cuts off what AAC adds to fill its last packet."""
-    with _opened(path) as container:
+    with opened(path) as container:
         if not container.streams.audio:
             raise ValueError("it holds no sound")
         rate = sample_rate or container.streams.audio[0].sample_rate
@@ -97,7 +97,7 @@ def _sound(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) ->
 
 
 def _gif(path: Path) -> Recording:
-    with _reading(path), Image.open(path, formats=["GIF"]) as image:
+    with reading(path), Image.open(path, formats=["GIF"]) as image:
         require_pixels(path, image.size, MAX_VIDEO_PIXELS)
         ends = np.cumsum([frame.info.get("duration", 0) for frame in ImageSequence.Iterator(image)])
     # Equal neighbours are stored as one long frame. Delays that lie on our grid say how many they were.
@@ -109,7 +109,7 @@ def _gif(path: Path) -> Recording:
     def read() -> Iterator[Picture]:
         with Image.open(path, formats=["GIF"]) as image:
             for number, times in enumerate(repeats):
-                with _reading(path):
+                with reading(path):
                     image.seek(number)
                     pixels = np.asarray(over_white(image))
                 yield from itertools.repeat(pixels, times)

@@ -31,13 +31,13 @@ HEIF_BRANDS = (b"heic", b"heix", b"mif1", b"msf1", b"avif")  # FFmpeg would give
 
 
 def probe_footage(path: Path) -> Media:
-    with _opened(path) as container:
+    with opened(path) as container:
         seconds = container.duration / av.time_base if container.duration else None
         if seconds and seconds > MAX_SECONDS:
             raise InputError(
                 f"{path} lasts {seconds:,.0f} s, over the limit of {MAX_SECONDS:,}; cut out the part that you need"
             )
-        sounds, video = container.streams.audio, _video_stream(container)
+        sounds, video = container.streams.audio, video_stream(container)
         if sounds and not 0 < sounds[0].sample_rate <= MAX_SAMPLE_RATE:
             raise InputError(f"the sound of {path} is not at 1 to {MAX_SAMPLE_RATE:,} Hz; convert it to 48,000")
         if video is None:
@@ -62,7 +62,7 @@ def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tenso
     """uint8 [F, H, W, 3], upright. Frames are repeated or dropped by their own times, so their rate may vary."""
     frames = np.empty((most, size[1], size[0], 3), np.uint8)
     count = 0
-    with _opened(path) as container:
+    with opened(path) as container:
         for frame, end in _timed_frames(container, fps):
             if (stop := min(math.floor(end + 0.5), most)) > count:
                 image = over_white(Image.fromarray(_upright(frame))).resize(size, Image.Resampling.LANCZOS)
@@ -75,13 +75,13 @@ def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tenso
 
 def read_sound(path: Path, sample_rate: int, most_seconds: float) -> Tensor:
     """fp32 [2, samples]. Mono goes to both sides, and more channels are mixed down. It starts with the picture."""
-    with _opened(path) as container:
+    with opened(path) as container:
         stream = container.streams.audio[0]
         rate, channels = stream.sample_rate, stream.channels
         # FFmpeg knows where up to eight channels stand. More are averaged.
         layout = "stereo" if 2 < channels <= 8 else None
         converter, most = av.AudioResampler("flt", layout, rate), int(most_seconds * rate)
-        runs, count, video = [], 0, _video_stream(container)
+        runs, count, video = [], 0, video_stream(container)
         late = round(rate * (_start(stream) - _start(video))) if video else 0  # samples after the first picture
         for frame in itertools.chain(container.decode(stream), [None]):
             for run in converter.resample(frame):
@@ -106,7 +106,7 @@ def _start(stream: av.stream.Stream) -> float:
 
 def _timed_frames(container: InputContainer, fps: int) -> Iterator[tuple[av.VideoFrame, float]]:
     """Each frame, and when it ends, counted in frames at `fps`."""
-    stream = _video_stream(container)
+    stream = video_stream(container)
     assert stream is not None
     stream.thread_type = "AUTO"
     rate, tick = float(stream.average_rate or stream.guessed_rate or fps), float(stream.time_base or 0)
@@ -124,7 +124,7 @@ def _timed_frames(container: InputContainer, fps: int) -> Iterator[tuple[av.Vide
         yield frame, number * (fps / rate) if abs(end - number / rate) < 0.002 else end * fps
 
 
-def _video_stream(container: InputContainer) -> av.VideoStream | None:
+def video_stream(container: InputContainer) -> av.VideoStream | None:
     """A song's cover is not one."""
     return next((x for x in container.streams.video if not x.disposition & Disposition.attached_pic), None)
 
@@ -146,7 +146,7 @@ def _display_matrix(frame: av.VideoFrame) -> tuple[int, ...]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[InputContainer]:
+def opened(path: Path) -> Iterator[InputContainer]:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
     try:
         with path.open("rb") as file:

@@ -18,7 +18,7 @@ MOVING_FORMATS = ("GIF", "PNG")  # those whose animations also open as videos
 
 def probe_image(path: Path, *, still: bool) -> Media | None:
     """None if it is no image, or is an animation that need not be taken as a `still`."""
-    with _reading(path):
+    with reading(path):
         try:
             image = Image.open(path, formats=FORMATS)
         except UnidentifiedImageError:
@@ -38,7 +38,7 @@ def probe_image(path: Path, *, still: bool) -> Media | None:
 
 def read_image(path: Path) -> Image.Image:
     # Given a path, Pillow maps an uncompressed TIFF into memory and gets its turned rows wrong.
-    with _reading(path), path.open("rb") as file, Image.open(file, formats=FORMATS) as stored:
+    with reading(path), path.open("rb") as file, Image.open(file, formats=FORMATS) as stored:
         image = ImageOps.exif_transpose(stored)
         profile = image.info.get("icc_profile") or b""
         if image.mode == "CMYK" and profile[16:20] == b"CMYK":  # some editors leave the RGB original's in place
@@ -62,7 +62,7 @@ def over_white(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Under our limit on pixels, since Pillow's own refuses a large photo, and without its remarks on metadata."""
     usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
