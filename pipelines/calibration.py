@@ -38,7 +38,7 @@ def measure_rates(device: Device, attention: Iterable[str], precisions: Iterable
 
 
 def _gemm(route: Route, device: Device) -> float:
-    rows, width = _sides(device)
+    rows, width = _sides(device) if device.is_gpu else (256, 1024)
     linear = Linear(torch.randn(width, width, device=device.where), route, device)
     x = quantize(torch.randn(rows, width, device=device.where), route.inputs)
     return 2 * rows * width**2 / _seconds(lambda: linear(x), device)

@@ -1,0 +1,97 @@
+"""A CPU poses as the H100, so that its forecasts can be held against the runs in benchmarks/results/."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from h3gen.attention import cost, sol
+from h3gen.engine import rates
+from h3gen.engine.device import Device
+from h3gen.engine.memory import GIB, Memory
+from h3gen.pipelines import Request, load
+
+RESULTS = Path(__file__).parents[2] / "benchmarks/results"
+H100 = Device(torch.device("cpu"), rates.H100_NAME, "sm_90", 79 * GIB, kernels=True)
+ONE_STEP = Request(prompt="a" * 512, steps=1, dense_steps=0, dense_layers=0, tau=0.9)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda name: H100)
+    monkeypatch.setattr("h3gen.pipelines.h3.parts.tested", lambda route, *_, **__: route)
+    monkeypatch.setattr("h3gen.vae.decoder.tested", lambda route, device: route)
+    monkeypatch.setattr("h3gen.attention.grouped.self_test", lambda *_: None)
+    monkeypatch.setattr("h3gen.attention.providers.fault", lambda *_, **__: None)
+    monkeypatch.setattr("h3gen.attention.interface.provider_function", lambda *_: None)
+    monkeypatch.setattr(Memory, "fit", lambda *_: None)  # this machine's host memory is not the H100's
+    return lambda request, **options: load("synthetic", **options).plan(request)
+
+
+def measured(file, name):
+    return next(row for row in json.loads((RESULTS / file).read_text())["rows"] if row["name"] == name)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        *(("forward_attention.json", name) for name in ("bf16/dense:fa4", "fp8/sage:h3gen", "fp8/sparse:h3gen")),
+        *(("forward_precisions.json", f"{name}/dense:cudnn") for name in ("int8", "mxfp8", "mxfp8-emulated")),
+    ],
+)
+def test_a_forward(planned, file, name):
+    (precision, attention), real = name.split("/"), measured(file, name)
+    stage = planned(replace(ONE_STEP, attention=attention), precision=precision)["stages"]["denoise"]
+    assert stage["seconds"] == pytest.approx(real["seconds"], rel=0.05)
+    assert stage["peak_bytes"] / GIB == pytest.approx(real["peak_gib"], rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["full/auto", "fast/auto", "fast/fp8", "fast/int8", "fast-ref/auto"])
+def test_a_decode(planned, name):
+    decoder, precision = name.split("/")
+    plan = planned(replace(ONE_STEP, decoder=decoder), decoder_precision=precision)
+    assert plan["stages"]["decode"]["seconds"] == pytest.approx(measured("decoders.json", name)["seconds"], rel=0.15)
+
+
+def test_a_whole_run_with_the_transformer_kept_while_it_decodes(planned):
+    record = json.loads((RESULTS / "clip.mp4.json").read_text())
+    plan = planned(Request(prompt=record["request"]["prompt"], steps=10, attention="sparse"))
+    assert plan["rates"] == "benchmarks"
+    assert all(plan["attention"][key] == record["attention"][key] for key in ("calls", "rows"))
+    for name, stage in plan["stages"].items():
+        assert stage["peak_bytes"] == pytest.approx(record["stages"][name]["peak_bytes"], rel=0.1), name
+    assert plan["seconds"] == pytest.approx(sum(record["stages"][s]["seconds"] for s in ("denoise", "decode")), rel=0.1)
+
+
+def test_under_a_cap_blocks_stream_and_the_transformer_goes_before_decoding(planned):
+    real = measured("memory.json", "capped")
+    plan = planned(replace(ONE_STEP, attention="sparse", steps=2, dense_layers=2), max_vram=10.7)  # less the context
+    assert plan["memory"]["streamed_blocks"] == pytest.approx(real["streamed_blocks"], abs=1)
+    assert plan["stages"]["denoise"]["seconds"] == pytest.approx(real["seconds"]["denoise"], rel=0.1)
+    for name in ("denoise", "decode"):
+        assert plan["stages"][name]["peak_bytes"] / GIB == pytest.approx(real["gib"][name]["allocated"], rel=0.1)
+
+
+def test_a_small_streamed_clip_waits_for_its_weights(planned):
+    small = replace(ONE_STEP, size=(256, 256), frames=22)
+    resident, capped = planned(small), planned(small, max_vram=6)
+    copying = capped["memory"]["host_bytes"] / rates.H100["host_bytes"]
+    assert capped["stages"]["denoise"]["seconds"] == copying > 2 * resident["stages"]["denoise"]["seconds"]
+
+
+def test_a_kernel_that_the_benchmarks_lack_needs_doctor(planned):
+    request = replace(ONE_STEP, attention="dense:fa3")
+    plan = planned(request)
+    assert plan["seconds"] is None and "no timings of dense:fa3" in plan["warnings"][-1]
+    rates.save(H100, {**rates.H100, "dense:fa3": rates.H100["dense:fa4"]})
+    assert (planned(request)["rates"], planned(ONE_STEP)["rates"]) == ("doctor", "benchmarks")
+
+
+@pytest.mark.parametrize(("prefix", "tau"), [(926, 1.0), (6000, 1.3), (64, 0.0)])
+def test_the_assumed_density_is_that_of_gaussian_blocks(prefix, tau):
+    q, k = torch.randn(2, 4, 300, 128)
+    forced = sol.block_count(prefix)
+    real = sol.route(q, k, tau, forced, range(forced)).float().mean().item()
+    assert cost.expected_density(300 * sol.BLOCK, prefix, tau, trained=False) == pytest.approx(real, rel=0.02)
