@@ -20,6 +20,7 @@ CONTEXT_BYTES = GIB  # what a process holds on a GPU outside torch's allocator: 
 SMALL_BYTES = GIB // 4  # inside it, and in no footprint: small layers, tables and libraries' workspaces
 HEADROOM = 1.5  # the allocator reserves more than is in use, and is slow if it must keep giving pieces back
 LEAST_HEADROOM = 1.3
+HOST_SHARE = 0.9  # of the available host memory, that weights may take
 
 Kept = TypeVar("Kept")
 
@@ -84,6 +85,7 @@ class Memory:
     def __init__(self, device: Device, max_vram: float | None = None) -> None:
         self._device, self._max_vram = device, math.inf if max_vram is None else max_vram
         self._tenants: dict[Hashable, _Tenant] = {}
+        self._host = HOST_SHARE * psutil.virtual_memory().available  # now, before any of it holds our weights
         self._allowed, self._free = self._max_vram * GIB, math.inf
         if device.where.type == "cuda":
             torch.cuda.empty_cache()
@@ -100,10 +102,10 @@ class Memory:
         sizes = [footprint.reserved(LEAST_HEADROOM) for footprint in fitted]
         needed, (_, what, advice) = max(sizes), demands[sizes.index(max(sizes))]
         on_host = max(footprint.host + (0 if self._device.is_gpu else footprint.weights) for footprint in fitted)
-        if on_host > (installed := psutil.virtual_memory().total):
+        if on_host > self._host:
             raise DoesNotFit(
-                f"the weights need {on_host / GIB:.1f} GiB of host memory, and there are {installed / GIB:.1f}; "
-                "use an 8-bit --precision or a smaller quantised file"
+                f"the weights need {on_host / GIB:.1f} GiB of host memory, and {self._host / GIB:.1f} can be spared; "
+                "close other programs, or use --precision int8 or a smaller quantised file"
             )
         if needed > self._free:
             raise DoesNotFit(

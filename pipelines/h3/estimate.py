@@ -6,19 +6,21 @@ from ...engine.memory import Demand, Footprint, Memory
 from .decoding import Decoders
 from .denoiser import Job
 from .footprint import transformer_footprint
+from .layout import Layout
 
 
 def estimate(job: Job, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
     """Each stage as it will run in that memory, with nothing else on the device. One that cannot is refused."""
-    encode, denoise, *decodes = memory.fit(*demands(job, decoders, job.rows, preview=preview))
+    layout = job.plan.layout(job.conditioning.vision_rows + job.prompt_rows, job.conditioning.spans)
+    encode, denoise, *decodes = memory.fit(*demands(job, decoders, layout, preview=preview))
     return {"encode": encode, "denoise": denoise, "decode": max(decodes, key=lambda footprint: footprint.peak)}
 
 
-def demands(job: Job, decoders: Decoders, rows: int, *, preview: bool) -> list[Demand]:
+def demands(job: Job, decoders: Decoders, layout: Layout, *, preview: bool) -> list[Demand]:
     """Of encoding, denoising and each video decoder."""
     grid, parts = job.plan.grid, job.parts
     encode = Footprint(working=job.conditioning.peak_bytes(job.prompt_rows, parts.wide.dtype))
-    denoise = transformer_footprint(parts, rows)
+    denoise = transformer_footprint(parts, layout.rows, layout.text_rows, layout.audio_start)
     if preview:  # it runs between steps
         between = decoders.footprint(decoders.reference("preview"), grid)
         denoise = replace(denoise, fixed=between.weights, working=max(denoise.working, between.working))

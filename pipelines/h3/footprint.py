@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...engine.checkpoint import Checkpoint
 from ...engine.memory import GIB, Footprint, swiglu_bytes
 from ...engine.rates import route_decodes
+from ...engine.routes import plain_route
 from .parts import Parts, linear_keys
 
 PIECE_BYTES = 4 * GIB  # the most temporaries of a block that runs in one piece; the standard clip's attention has 3
@@ -26,8 +27,13 @@ def pieces(parts: Parts, rows: int) -> Pieces:
     return Pieces(next((n for n in range(groups, heads) if heads % n == 0), heads), chunks)
 
 
-def transformer_footprint(parts: Parts, rows: int) -> Footprint:
-    """From headers alone, for loading and for every step, with no block streamed yet."""
+def transformer_footprint(parts: Parts, rows: int, text_rows: int = 0, given_rows: int = 0) -> Footprint:
+    """From headers alone, with no block streamed yet. Of the rows, the given ones are the text and the conditions."""
+    phases = loading_bytes(parts), refining_bytes(parts, text_rows, given_rows), step_bytes(parts, rows, given_rows)
+    return Footprint(layers=tuple(map(parts.block_bytes, range(parts.config.layers))), working=max(phases))
+
+
+def step_bytes(parts: Parts, rows: int, given_rows: int) -> int:
     config, wide = parts.config, parts.wide.dtype.itemsize
     (groups, chunks), (attention, feed_forward) = pieces(parts, rows), _row_bytes(parts)
     stream, mixed = config.width * wide, config.attention_width * wide
@@ -35,9 +41,8 @@ def transformer_footprint(parts: Parts, rows: int) -> Footprint:
 
     attending = attention / groups + (normed + mixed) * (groups > 1)
     finishing = feed_forward / chunks + (mixed + stream) * (chunks - 1) / chunks
-    steps = int(rows * (stream + max(attending, finishing))) + max(_call_bytes(parts, key) for key in parts.routes)
-    layers = tuple(map(parts.block_bytes, range(config.layers)))
-    return Footprint(layers=layers, working=max(steps, loading_bytes(parts)))
+    held = (rows + given_rows) * stream + max(_call_bytes(parts, key) for key in parts.routes)
+    return held + int(rows * max(attending, finishing))
 
 
 def sound_footprint(weights: Checkpoint, latents: int) -> Footprint:
@@ -62,15 +67,18 @@ def _call_bytes(parts: Parts, key: str) -> int:
 
 
 def loading_bytes(parts: Parts) -> int:
-    """Rounding a weight takes three fp32 copies of it. A block's AdaLN and a refiner block pass through too."""
+    """Rounding a weight takes three fp32 copies of it. A block's AdaLN passes through too."""
     rounds = any(route.weights.is_8bit and not route.as_stored for route in parts.routes.values())
     adaln = 6 * math.prod(parts.weights.shapes["blocks.0.adaln_proj.linear.weight"])  # as stored, and in fp32
-    return max(rounds * 15 * max(_block_sizes(parts)), adaln, refining_bytes(parts))
+    return max(rounds * 15 * max(_block_sizes(parts)), adaln)
 
 
-def refining_bytes(parts: Parts) -> int:
-    sizes = _block_sizes(parts)
-    return sum(sizes) * parts.wide.dtype.itemsize + 4 * max(sizes)
+def refining_bytes(parts: Parts, text_rows: int, given_rows: int) -> int:
+    """A refiner block, as it is read or as it runs on all the text in one piece, beside the embedded conditions."""
+    config, sizes, wide = parts.config, _block_sizes(parts), parts.wide.dtype.itemsize
+    feed_forward = config.width * wide + swiglu_bytes(config.hidden, plain_route(parts.wide), parts.device)
+    running = text_rows * max(_row_bytes(parts)[0], feed_forward)
+    return (sum(sizes) + given_rows * config.width) * wide + max(4 * max(sizes), running)
 
 
 def _block_sizes(parts: Parts) -> list[int]:

@@ -18,7 +18,7 @@ from . import workload
 from .decoding import Decoders
 from .denoiser import Job
 from .estimate import demands
-from .footprint import loading_bytes, pieces, refining_bytes, sound_footprint
+from .footprint import loading_bytes, pieces, refining_bytes, sound_footprint, step_bytes
 from .layout import Layout
 from .text import text_shapes
 
@@ -28,7 +28,7 @@ PLAN_FORMAT = 1
 def forecast(job: Job, decoders: Decoders, memory: Memory, run: Run, *, preview: bool = False) -> dict[str, Any]:
     """Under the run record's names. A request that does not fit is described as small as it gets."""
     plan, parts, layout = job.plan, job.parts, _layout(job, decoders)
-    wanted = demands(job, decoders, layout.rows, preview=preview)
+    wanted = demands(job, decoders, layout, preview=preview)
     try:
         memory.fit(*wanted)
         refusal = None
@@ -44,7 +44,7 @@ def forecast(job: Job, decoders: Decoders, memory: Memory, run: Run, *, preview:
     works["decode"] = workload.decoding(job, decoders)
     rates, seconds = _seconds(works, job, run)
 
-    peaks = _peaks(job, decoders, memory, layout, encode, denoise, decodes)
+    peaks = _peaks(job, decoders, memory, layout, [encode, denoise, *decodes], preview)
     stages = {name: {"seconds": seconds.get(name), "peak_bytes": peak} for name, peak in peaks.items()}
     text = decoders.model.text_encoder
     stages["encode"]["read_bytes"] = _file_bytes(text.weights, text_shapes(text.config))
@@ -107,22 +107,18 @@ def _seconds(works: dict[str, list[Work]], job: Job, run: Run) -> tuple[str | No
 
 
 def _peaks(
-    job: Job,
-    decoders: Decoders,
-    memory: Memory,
-    layout: Layout,
-    encode: Footprint,
-    denoise: Footprint,
-    decodes: list[Footprint],
+    job: Job, decoders: Decoders, memory: Memory, layout: Layout, stages: list[Footprint], preview: bool
 ) -> dict[str, int]:
     """As the record counts them, with the weights that earlier stages leave on the device."""
+    encode, denoise, *decodes = stages
+    previewing = decoders.footprint(decoders.reference("preview"), layout.grid).working if preview else 0
     later = [sound_footprint(decoders.model.audio_vae[1], layout.audio_latents), *decodes]
     left = memory.left_beside([denoise, *later])[1:]
     held = [replace(footprint, fixed=footprint.fixed + kept) for footprint, kept in zip(later, left, strict=True)]
     return {
-        "encode": max(encode.peak, denoise.weights + refining_bytes(job.parts)),
+        "encode": max(encode.peak, denoise.weights + refining_bytes(job.parts, layout.text_rows, layout.audio_start)),
         "load": max(denoise.weights + loading_bytes(job.parts), *(footprint.weights for footprint in held)),
-        "denoise": denoise.peak,
+        "denoise": denoise.weights + max(step_bytes(job.parts, layout.rows, layout.audio_start), previewing),
         "decode": max(footprint.peak for footprint in held),
     }
 

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from h3gen.engine.device import Device
-from h3gen.engine.memory import GIB, Footprint
+from h3gen.engine.errors import InputError
+from h3gen.engine.memory import GIB, Demand, Footprint, Memory
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.routes import choose_route
 from h3gen.pipelines import Request, load
@@ -97,6 +99,23 @@ def test_the_standard_clip_runs_whole_and_the_longest_fits_in_12_gib(released):
     for rows in (38_222, 104_500):
         stage = transformer_footprint(released, rows).within(10.75 * GIB)
         assert stage.reserved() <= 10.75 * GIB < replace(stage, streamed=stage.streamed - 1).reserved()
+
+
+def test_the_refiner_and_the_given_rows_are_counted(released):
+    text, rows = 65_500, 146_000  # nine 16:9 references on a short clip
+    assert transformer_footprint(released, rows, text, text).working / GIB == pytest.approx(7.3, rel=0.02)
+    plain, given = (transformer_footprint(released, 40_000, 500, count).working for count in (500, 10_500))
+    assert given - plain == 10_000 * released.config.width * 2
+
+
+def test_streamed_weights_must_fit_the_host_memory_that_was_available_at_the_start(monkeypatch):
+    host = SimpleNamespace(total=64 * GIB, available=32 * GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: host)
+    memory = Memory(H100, max_vram=3)
+    host.available = GIB  # as it is once they are pinned
+    assert memory.fit(Demand(Footprint(layers=(GIB,) * 28, working=0), "", ""))[0].host == 27 * GIB
+    with pytest.raises(InputError, match=r"30\.0 GiB of host memory.*--precision int8"):
+        memory.fit(Demand(Footprint(layers=(GIB,) * 31, working=0), "", ""))
 
 
 def measured(file, name):
