@@ -1,6 +1,6 @@
 """`plan` against real runs, by stage and overall, and what it says when it has only `doctor`'s timings.
 
-Each size is loaded afresh. Memory is that of its first run, of one step, and time that of a second. The real overall
+Each size is loaded afresh. Memory is that of its first run, and time that of a second. The real overall
 time is all the stages of that run. A ratio is the estimate over the real figure.
 """
 
@@ -69,7 +69,7 @@ def main():
         with patch.object(forecast, "sources", return_value=[Source("doctor", rates)]):
             guess = pipeline.plan(request)
 
-        first = pipeline.generate(replace(request, steps=1, dense_steps=0), keep_frames=False).record
+        first = pipeline.generate(request, keep_frames=False).record
         warm = pipeline.generate(request, keep_frames=False).record
         took, planned, guessed = (by_stage(each, "seconds", sum) for each in (warm, plan, guess))
         held, expected = (by_stage(each, "peak_bytes", max) for each in (first, plan))

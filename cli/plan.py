@@ -30,6 +30,8 @@ def plan(
     unprompted = clip.prompt is None and clip.prompt_file is None
     request = (replace(clip, prompt=USUAL_PROMPT) if unprompted else clip).request()
     outputs = Outputs.checked(output, save_latents, preview)
+    if outputs.clip and request.width_and_height:
+        outputs.clip.require_fit(*request.width_and_height)
     if json:
         json = user_path(json)
         require_writable(json)
@@ -37,8 +39,6 @@ def plan(
         if any(file and user_path(file).resolve() == json.resolve() for file in inputs):
             raise InputError(f"--json would overwrite {json}, an input of this request; give it another name")
     report = loading.open().plan(request, preview=bool(preview))
-    if outputs.clip:
-        outputs.clip.require_fit(*map(int, report["request"]["size"].split("x")))
     if unprompted:
         del report["request"]["prompt"]
     _show(report)
@@ -53,7 +53,7 @@ def _show(report: dict[str, Any]) -> None:
     stages = Table("estimate", "peak GiB", "seconds", box=box.SIMPLE_HEAD, pad_edge=False)
     for name, stage in [*report["stages"].items(), ("overall", report)]:
         reading = f"reads {stage['read_bytes'] / 1e9:.1f} GB" if stage.get("read_bytes") else ""
-        seconds = reading if stage["seconds"] is None else f"{stage['seconds']:.1f}"
+        seconds = reading if stage["seconds"] is None else f"{stage['seconds']:,.1f}"
         stages.add_row(name, f"{stage['peak_bytes'] / GIB:.2f}", seconds)
     Console(markup=False, highlight=False, width=120).print(facts, stages)
     if report["rates"]:

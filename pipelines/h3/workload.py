@@ -8,7 +8,7 @@ from ...engine.memory import Footprint
 from ...engine.rates import Work
 from ...vae import auto, full, windows
 from ...vae.catalog import KINDS
-from ...vae.config import BLOCK_LATENTS
+from ...vae.config import BLOCK_LATENTS, FRAMES_A_LATENT
 from ...vae.tiling import Axis
 from .decoding import Choice, Decoders
 from .denoiser import Job
@@ -21,6 +21,7 @@ SWIGLU_PASSES = 1.5  # over the hidden layer, where the GEMM's epilogue cannot f
 PREPARING_PASSES = {"dense": 4, "sage": 8, "sparse": 11}  # over the heads
 JOINING_PASSES = 8  # over the heads, when a block runs in pieces
 DECODER_PASSES = 18  # over the stream, for all of a layer
+LEVEL_BYTES = 12  # for each colour of a pixel, on its way to a byte
 UNFUSED = 7  # times as many in plain torch as in our kernels
 PREVIEW_PASSES = 15  # over its largest activation
 PREVIEW_USES = 4.4  # of the mean weight for each latent cell, since later layers run on more pixels
@@ -89,11 +90,12 @@ def _video(decoders: Decoders, choice: Choice, grid: Grid, tiles: int | None = N
         keys = full.WINDOW_LATENTS * down.size * across.size
         rows, sweeps = tiles * keys, math.ceil(tiles / full.MAX_BATCH)
     width, hidden = config.width, config.expansion * config.width
-    work.multiply(route, rows, config.layers * width * (4 * width + 3 * hidden))
+    levels = 3 * FRAMES_A_LATENT * config.patch**2
+    work.multiply(route, rows, width * (config.layers * (4 * width + 3 * hidden) + levels))
     slow = device.has_bf16 and itemsize == 4
     work.add("fp32" if slow else "dense:sdpa", config.layers * rows / keys * cost.flops(keys, width))
     passes = DECODER_PASSES * (UNFUSED if name == "fast-ref" and device.kernels else 1)
     row = passes * width + route.inputs.is_8bit * SWIGLU_PASSES * hidden
-    work.add("row_bytes", config.layers * rows * itemsize * row)
+    work.add("row_bytes", rows * (config.layers * itemsize * row + LEVEL_BYTES * levels))
     work.host_bytes = sweeps * footprint.host
     return work
