@@ -122,7 +122,7 @@ class Pipeline:
 
     def plan(self, request: Request, *, preview: bool = False) -> dict[str, Any]:
         """What `generate` would do in a new process, from headers alone. It is what `h3gen plan --json` writes."""
-        with self._running(None) as run, run.planning():
+        with self._running(None) as run, run.planning(), self._model.without_downloads():
             return forecast(self._job(request, preview, run), self._decoders, self._memory, run, preview=preview)
 
     def decode(

@@ -23,6 +23,7 @@ class Components:
         self._is_local = model is not None and check_model(model)
         self.partition = "fl2va"  # the transformer to prefer
         self.text_width: int | None = None  # tells H3's text encoder from other models' in the same folder
+        self.may_download = True  # weights; configs and vocabularies always are
         self._header = cache(header_of)
         for component in overrides:
             self.place(component)
@@ -51,6 +52,8 @@ class Components:
         if isinstance(place, Path):
             return place
         if place and self._folder:
+            if not self.may_download:
+                self._require_here(place, needed)
             return self._folder.component(place, needed)
         if component == "vae" and "fast_vae" in self._overrides:
             raise InputError("there is no full VAE; use --decoder fast, or pass --vae or a --model that has one")
@@ -90,6 +93,15 @@ class Components:
                 names += [file for name in names for file in folder.files_in(name) if _is_part(file)]
                 paths += [folder.root / name for name in names]
         return paths
+
+    def _require_here(self, place: str, needed: Needed) -> None:
+        hub = self._folder
+        missing = hub.missing(hub.select(place, needed)) if isinstance(hub, Hub) else []
+        if absent := [name for name in missing if name.endswith(WEIGHT_SUFFIXES)]:
+            raise InputError(
+                f"{absent[0]} of {self._model} is not on this machine, and planning downloads no weights; "
+                "plan with --model synthetic, which has the released sizes, or run `h3gen download` first"
+            )
 
     def _fits(self, name: str, component: str) -> bool:
         """People rename files, so the header decides. Where it cannot be read the name does, and opening says why."""

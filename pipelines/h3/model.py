@@ -1,7 +1,8 @@
 """An H3 model's components, each found, opened and checked from its headers when it is first needed."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,6 +55,15 @@ class Model:
         before, self._place = self._place, self._components.place("transformer")
         if before != self._place:
             self._transformer = None
+
+    @contextmanager
+    def without_downloads(self) -> Iterator[None]:
+        """Weights that only the hub has are refused."""
+        self._components.may_download = False
+        try:
+            yield
+        finally:
+            self._components.may_download = True
 
     @property
     def notices(self) -> list[str]:

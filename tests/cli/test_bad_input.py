@@ -105,7 +105,7 @@ def test_no_output_replaces_an_input_or_a_strangers_file(refused, tiny_model):
 
 
 def test_a_model_too_large_for_the_device(refused, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**34}))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**34, "available": 2**34}))
     refused("71.8 GiB of host memory", "--prompt", "a fox", "--model", "synthetic", "--device", "cpu")
 
 
