@@ -28,24 +28,9 @@ def block_inputs(width, side, where):
     return inputs | {"image_rotary_emb": FluxPosEmbed(10000, ROPE_AXES)(ids)}
 
 
-@torch.no_grad()
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--attention", default="dense,sage:h3gen,sparse:h3gen")
-    parser.add_argument("--precision", default="bf16,auto", help="bf16 leaves the linears as they are")
-    parser.add_argument("--pixels", type=int, default=1024, help="side of the square image")
-    parser.add_argument("--heads", type=int, default=24)
-    parser.add_argument("--tau", type=float, default=1.0)
-    parser.add_argument("--repeat", type=int, default=9)
-    parser.add_argument("--json")
-    options = parser.parse_args()
-
-    device = find_device("cuda")
-    torch.manual_seed(0)
-    width, side = options.heads * HEAD_SIZE, options.pixels // PIXELS_PER_ROW
-    stock = FluxTransformerBlock(width, options.heads, HEAD_SIZE).to(device.where, torch.bfloat16).eval()
-    inputs = block_inputs(width, side, device.where)
-    report = Report(options.json, device, width=width, rows=TEXT_ROWS + side**2, tau=options.tau, repeat=options.repeat)
+def run(stock, pixels, options, report, device):
+    width = options.heads * HEAD_SIZE
+    inputs = block_inputs(width, pixels // PIXELS_PER_ROW, device.where)
 
     def update(block):
         """What the block adds to the image rows. The residual would hide its error."""
@@ -60,7 +45,7 @@ def main():
         with torch.cuda.graph(graph):
             call()
         graph_ms = 1000 * measure(graph.replay, options.repeat)[1]
-        report.add(name, ms=1000 * seconds, graph_ms=graph_ms, error=error, calls=calls)
+        report.add(name, pixels=pixels, ms=1000 * seconds, graph_ms=graph_ms, error=error, calls=calls)
 
     exact = update(stock)
     add_row("stock", stock)
@@ -71,6 +56,27 @@ def main():
             if precision != "bf16":
                 counters.append(swap_linears(block, precision, min_width=width, skip=["norm*"]).calls)
             add_row(f"{spec} {precision}", block, *counters)
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--attention", default="dense,sage:h3gen,sparse:h3gen")
+    parser.add_argument("--precision", default="bf16,auto", help="bf16 leaves the linears as they are")
+    parser.add_argument("--pixels", type=int, nargs="+", default=[1024, 2048], help="side of the square image")
+    parser.add_argument("--heads", type=int, default=24)
+    parser.add_argument("--tau", type=float, default=1.0)
+    parser.add_argument("--repeat", type=int, default=9)
+    parser.add_argument("--json")
+    options = parser.parse_args()
+
+    device = find_device("cuda")
+    torch.manual_seed(0)
+    width = options.heads * HEAD_SIZE
+    stock = FluxTransformerBlock(width, options.heads, HEAD_SIZE).to(device.where, torch.bfloat16).eval()
+    report = Report(options.json, device, width=width, tau=options.tau, repeat=options.repeat)
+    for pixels in options.pixels:
+        run(stock, pixels, options, report, device)
 
 
 if __name__ == "__main__":
