@@ -43,15 +43,15 @@ def provider_function(method: str, provider: str) -> Provider:
 
 
 def trial(method: str, rows: int, heads: int, size: int, device: Device, dtype: torch.dtype) -> tuple[Call, Tensor]:
-    """A seeded call with a norm and RoPE, and its answer in fp32 on the CPU: for `sparse`, Sol's with no rounding."""
+    """A seeded call with a norm and RoPE, and its answer in plain fp32: for `sparse`, Sol's with no rounding."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 1, rows, heads, size, generator=generator).to(device.where, dtype)
     rope = Rope.from_angles(torch.randn(rows, size // 4, generator=generator).to(device.where), size, dtype)
     transform = HeadTransform(1e-5, torch.full((size,), 0.5, device=device.where), rope)
     call = Call(q, k, v, transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
-    queries, keys, values = (x[0].cpu().transpose(0, 1) for x in (transform(q), transform(k), v.float()))
+    queries, keys, values = (x[0].transpose(0, 1) for x in (transform(q), transform(k), v.float()))
     exact = None if call.tau is None else sol.route(sol.block_means(queries), sol.block_means(keys), 0.0, 1, range(1))
-    return call, block_attention(queries, keys, values, exact, None).transpose(0, 1)[None]
+    return call, block_attention(queries, keys, values, exact, None).transpose(0, 1)[None].cpu()
 
 
 def judge(method: str, provider: str, call: Call, expected: Tensor, device: Device) -> Fault | None:

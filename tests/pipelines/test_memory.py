@@ -72,7 +72,7 @@ def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lor
 def test_groups_of_heads_and_chunks_of_rows_give_the_whole(monkeypatch, lora, precision, most):
     request = replace(SMALL, size=(320, 320), steps=1, loras=[lora], decoder="preview")
     whole = load("demo", precision=precision).generate(request)
-    monkeypatch.setattr(footprint, "PIECE_BYTES", 640_000)
+    monkeypatch.setattr(footprint, "PIECE_BYTES", 250_000)
     split = load("demo", precision=precision).generate(request)
     assert split.record["memory"]["head_groups"] == 2 and split.record["memory"]["row_chunks"] > 2
     assert sum(split.record["attention"]["calls"].values()) == 2 * sum(whole.record["attention"]["calls"].values())
