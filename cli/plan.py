@@ -3,14 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from ..engine.errors import InputError
-from ..engine.files import user_path, write_json
-from ..pipelines.destination import Outputs, require_writable
+from ..engine.files import write_json
+from ..pipelines.destination import Outputs
 from . import flags
+from .report import checked_outputs
+from .report.tables import Table, show
 
 GIB = 2**30
 USUAL_PROMPT = "a" * 512  # stands in for one of a few sentences
@@ -32,13 +29,10 @@ def plan(
     outputs = Outputs.checked(output, save_latents, preview)
     if outputs.clip and request.width_and_height:
         outputs.clip.require_fit(*request.width_and_height)
-    if json:
-        json = user_path(json)
-        require_writable(json)
-        inputs = [clip.prompt_file, *request.media, *(file for file, _ in request.lora_files)]
-        if any(file and user_path(file).resolve() == json.resolve() for file in inputs):
-            raise InputError(f"--json would overwrite {json}, an input of this request; give it another name")
-    report = loading.open().plan(request, preview=bool(preview))
+    checked_outputs(json, None)
+    pipeline = loading.open()
+    json, _ = checked_outputs(json, None, inputs=[*pipeline.input_files(request), *filter(None, [clip.prompt_file])])
+    report = pipeline.plan(request, preview=bool(preview))
     if unprompted:
         del report["request"]["prompt"]
     _show(report)
@@ -47,15 +41,13 @@ def plan(
 
 
 def _show(report: dict[str, Any]) -> None:
-    facts = Table(box=None, show_header=False, pad_edge=False)
-    for row in _facts(report).items():
-        facts.add_row(*row)
-    stages = Table("estimate", "peak GiB", "seconds", box=box.SIMPLE_HEAD, pad_edge=False)
+    stages = []
     for name, stage in [*report["stages"].items(), ("overall", report)]:
         reading = f"reads {stage['read_bytes'] / 1e9:.1f} GB" if stage.get("read_bytes") else ""
         seconds = reading if stage["seconds"] is None else f"{stage['seconds']:,.1f}"
-        stages.add_row(name, f"{stage['peak_bytes'] / GIB:.2f}", seconds)
-    Console(markup=False, highlight=False, width=120).print(facts, stages)
+        stages.append([name, f"{stage['peak_bytes'] / GIB:.2f}", seconds])
+    head, *facts = map(list, _facts(report).items())
+    show(Table(head, facts, numeric=False), Table(["estimate", "peak GiB", "seconds"], stages))
     if report["rates"]:
         print(f"Times are estimates from {_RATES[report['rates']]}, without reading weights, compiling or writing.")
     print("It fits." if report["fits"] else f"It does not fit: {report['reason']}.")

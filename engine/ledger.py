@@ -1,5 +1,6 @@
 """Memory that several configurations share, with a count of whose bytes are whose."""
 
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
@@ -15,12 +16,14 @@ class Ledger(Memory):
     def __init__(self, device: Device, max_vram: float | None = None) -> None:
         super().__init__(device, max_vram)
         self.held: dict[Hashable, int] = {}  # measured bytes
+        self.built: dict[Hashable, float] = {}  # what the last turn had to load, and the seconds that took
         self._own: list[Hashable] = []
 
     @contextmanager
     def turn(self) -> Iterator[list[Hashable]]:
         """Gives the names asked for. Whatever else stays allocated, such as a graph's output, is the last one's."""
         own = self._own = []
+        self.built = {}
         before = self._unowned()
         yield own
         if own and own[-1] in self.held:
@@ -31,9 +34,9 @@ class Ledger(Memory):
 
     def keep(self, name: Hashable, footprint: Footprint, build: Callable[[], Kept]) -> Kept:
         def measured() -> Kept:
-            before = self._allocated()
+            before, start = self._allocated(), time.perf_counter()
             thing = build()
-            self.held[name] = self._allocated() - before
+            self.held[name], self.built[name] = self._allocated() - before, time.perf_counter() - start
             return thing
 
         self._own.append(name)

@@ -10,13 +10,14 @@ import numpy as np
 
 from ..engine.errors import InputError, brief
 from ..engine.files import read_json
-from ..engine.metrics import Picture, compare_frames, compare_sounds, compare_tensors
+from ..engine.metrics import IDENTICAL_PSNR, Picture, compare_frames, compare_sounds, compare_tensors
 from ..vae.audio import Sound
 from .latents import Latents
 from .readers import Recording, read_clip
 
 COMPARISON_FORMAT = 1
 MAX_LEVEL_CHANGE = 1.0  # dB, about the least that a listener notices
+MIN_CORRELATION = 0.9
 SILENT_KINDS = (".gif", ".npy")
 
 
@@ -88,6 +89,7 @@ class Comparison:
                 seconds = f"{lengths[0] / rate:.2f} s in {a} and {lengths[1] / rate:.2f} s in {b}"
                 self._mismatches.append(f"the sound lasts {seconds}; only the shared part is measured")
             figures["sound"] = sound_distance(second.sound[:, : min(lengths)], first.sound[:, : min(lengths)])
+            figures["sound"]["identical"] &= lengths[0] == lengths[1]
         elif first.sound is not None or second.sound is not None:
             silent = a if first.sound is None else b
             if silent.suffix.lower() in SILENT_KINDS:
@@ -143,6 +145,8 @@ class Comparison:
                 yield f"the sound is at {sound['psnr']:.2f} dB, under {least:g}"
             if abs(sound["level_change"]) > MAX_LEVEL_CHANGE:
                 yield f"the sound's level changes by {sound['level_change']:+.1f} dB, more than {MAX_LEVEL_CHANGE:g}"
+            if sound["correlation"] < MIN_CORRELATION and sound["psnr"] < IDENTICAL_PSNR:
+                yield f"the sound's correlation is {sound['correlation']:.2f}, under {MIN_CORRELATION:g}"
         if (audio := self._figures.get("latents", {}).get("audio")) and audio["psnr"] < least:
             yield f"the audio latent is at {audio['psnr']:.2f} dB, under {least:g}"
 
@@ -178,7 +182,7 @@ def _runs(a: dict[str, Any] | None, b: dict[str, Any] | None) -> dict[str, Any]:
 
 def _settings(record: dict[str, Any]) -> dict[str, Any]:
     """Without times and memory. A decoded clip's request is completed by the one that made its latents."""
-    kept = {key: value for key, value in record.items() if key not in ("stages", "memory", "latents_request")}
+    kept = {key: value for key, value in record.items() if key not in ("stages", "memory", "text", "latents_request")}
     if isinstance(earlier := record.get("latents_request"), dict) and isinstance(record.get("request"), dict):
         kept["request"] = earlier | record["request"]
     return kept

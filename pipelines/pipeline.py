@@ -137,7 +137,7 @@ class Pipeline:
     ) -> Result:
         """Latents, or their file, to the clip that `generate` would have made of them."""
         file = None if isinstance(latents, Latents) else os.fspath(latents)
-        outputs = Outputs.checked(output, inputs=[file] if file else [])
+        outputs = Outputs.checked(output, inputs=[*self.input_files(), *filter(None, [file])])
         decoder = choice("--decoder", decoder, DECODERS)
         require_limit("--min-psnr-full", min_psnr_full)
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)
@@ -170,9 +170,10 @@ class Pipeline:
         with self._running(progress) as run:
             return validate(self._decoders, latents, repeat, min_psnr, min_psnr_full, run, on_frames)
 
-    def input_files(self, request: Request) -> list[PathLike]:
+    def input_files(self, request: Request | None = None) -> list[PathLike]:
         """What no output may replace."""
-        return [*self._model.weight_files(), *request.media, *(file for file, _ in request.lora_files)]
+        given = [*request.media, *(file for file, _ in request.lora_files)] if request else []
+        return [*self._model.weight_files(), *given]
 
     def sharing(self, ledger: Ledger, precision: str) -> "Pipeline":
         """The same model at another precision. Pipelines on one ledger share their decoders, and take turns to fit."""

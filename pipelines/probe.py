@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..attention.audit import Audit
 
 
-class Work(NamedTuple):
+class Amounts(NamedTuple):
     """Of one forward, by arithmetic."""
 
     gemm_flops: int
@@ -23,5 +23,5 @@ class Probe:
     audited: bool = False
 
     # The stage fills these in.
-    work: Work | None = None
+    work: Amounts | None = None
     audit: Audit | None = None

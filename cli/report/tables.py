@@ -1,6 +1,7 @@
 """Results as rows of text, which the terminal and the page both show."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -61,11 +62,16 @@ def comparison(results: Results) -> list[Table]:
 
 
 def record_differences(results: Results, most_characters: int | None = None) -> list[Table]:
-    def cell(value: Any) -> str:
-        text = "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return text if len(text) <= (most_characters or len(text)) else f"{text[:most_characters]}..."
+    def cells(values: list[Any]) -> list[str]:
+        """Long ones are cut around their first difference."""
+        texts = ["-" if x is None else x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values]
+        if not most_characters or max(map(len, texts)) <= most_characters:
+            return texts
+        start = max(len(os.path.commonprefix(texts)) - most_characters // 2, 0)  # noqa: RUF071 (not paths)
+        end = start + most_characters
+        return ["..." * (start > 0) + text[start:end] + "..." * (end < len(text)) for text in texts]
 
-    rows = [[key, *map(cell, values)] for key, values in (results["record_differences"] or {}).items()]
+    rows = [[key, *cells(values)] for key, values in (results["record_differences"] or {}).items()]
     return [Table(["run record", "A", "B"], rows, numeric=False)] if rows else []
 
 

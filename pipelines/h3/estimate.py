@@ -5,19 +5,19 @@ from dataclasses import replace
 from ...engine.memory import Demand, Footprint, Memory
 from .decoding import Decoders
 from .denoiser import Job
-from .footprint import transformer_footprint
+from .footprint import sound_footprint, transformer_footprint
 from .layout import Layout
 
 
 def estimate(job: Job, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
     """Each stage as it will run in that memory, with nothing else on the device. One that cannot is refused."""
     layout = job.plan.layout(job.conditioning.vision_rows + job.prompt_rows, job.conditioning.spans)
-    encode, denoise, *decodes = memory.fit(*demands(job, decoders, layout, preview=preview))
+    encode, denoise, _, *decodes = memory.fit(*demands(job, decoders, layout, preview=preview))
     return {"encode": encode, "denoise": denoise, "decode": max(decodes, key=lambda footprint: footprint.peak)}
 
 
 def demands(job: Job, decoders: Decoders, layout: Layout, *, preview: bool) -> list[Demand]:
-    """Of encoding, denoising and each video decoder."""
+    """Of encoding, denoising, the sound's decoder and each video decoder."""
     grid, parts = job.plan.grid, job.parts
     encode = Footprint(working=job.conditioning.peak_bytes(job.prompt_rows, parts.wide.dtype))
     denoise = transformer_footprint(parts, layout.rows, layout.text_rows, layout.audio_start)
@@ -28,5 +28,6 @@ def demands(job: Job, decoders: Decoders, layout: Layout, *, preview: bool) -> l
     return [
         Demand(encode, "encoding", "shorten the prompt or give fewer references"),
         Demand(denoise, "denoising", f"lower --size or --frames{smaller}"),
+        Demand(sound_footprint(decoders.model.audio_vae[1], layout.audio_latents), "the sound", "lower --frames"),
         *(decoders.demand(choice, grid) for choice in decoders.choices(job.plan.request.decoder.lower())),
     ]

@@ -18,7 +18,7 @@ from . import workload
 from .decoding import Decoders
 from .denoiser import Job
 from .estimate import demands
-from .footprint import loading_bytes, pieces, refining_bytes, sound_footprint, step_bytes
+from .footprint import loading_bytes, pieces, refining_bytes, step_bytes
 from .layout import Layout
 from .text import text_shapes
 
@@ -34,7 +34,7 @@ def forecast(job: Job, decoders: Decoders, memory: Memory, run: Run, *, preview:
         refusal = None
     except DoesNotFit as error:
         refusal = str(error)
-    encode, denoise, *decodes = (demand.footprint.within(memory.budget) for demand in wanted)
+    encode, denoise, sound, *decodes = (demand.footprint.within(memory.budget) for demand in wanted)
 
     split, trained = pieces(parts, layout.rows), not isinstance(parts.weights, RandomWeights)
     density = expected_density(layout.rows, layout.prefix, plan.policy.tau, trained=trained)
@@ -44,7 +44,7 @@ def forecast(job: Job, decoders: Decoders, memory: Memory, run: Run, *, preview:
     works["decode"] = workload.decoding(job, decoders)
     rates, seconds = _seconds(works, job, run)
 
-    peaks = _peaks(job, decoders, memory, layout, [encode, denoise, *decodes], preview)
+    peaks = _peaks(job, decoders, memory, layout, [encode, denoise, sound, *decodes], preview)
     stages = {name: {"seconds": seconds.get(name), "peak_bytes": peak} for name, peak in peaks.items()}
     text = decoders.model.text_encoder
     stages["encode"]["read_bytes"] = _file_bytes(text.weights, text_shapes(text.config))
@@ -110,9 +110,8 @@ def _peaks(
     job: Job, decoders: Decoders, memory: Memory, layout: Layout, stages: list[Footprint], preview: bool
 ) -> dict[str, int]:
     """As the record counts them, with the weights that earlier stages leave on the device."""
-    encode, denoise, *decodes = stages
+    encode, denoise, *later = stages
     previewing = decoders.footprint(decoders.reference("preview"), layout.grid).working if preview else 0
-    later = [sound_footprint(decoders.model.audio_vae[1], layout.audio_latents), *decodes]
     left = memory.left_beside([denoise, *later])[1:]
     held = [replace(footprint, fixed=footprint.fixed + kept) for footprint, kept in zip(later, left, strict=True)]
     return {

@@ -1,14 +1,15 @@
 """The arithmetic and the memory traffic of one forward."""
 
-from ..probe import Work
+from ...attention import cost
+from ..probe import Amounts
 from .parts import Parts, linear_keys
 
 
-def forward_work(parts: Parts, rows: int) -> Work:
+def forward_work(parts: Parts, rows: int) -> Amounts:
     config = parts.config
-    attention = 4 * rows**2 * config.attention_width * config.layers
+    attention = int(cost.flops(rows, config.attention_width)) * config.layers
     row = sum(_row_bytes(parts, f"blocks.{n}") for n in range(config.layers))
-    return Work(2 * rows * config.block_parameters, attention, rows * row)
+    return Amounts(2 * rows * config.block_parameters, attention, rows * row)
 
 
 def _row_bytes(parts: Parts, block: str) -> int:

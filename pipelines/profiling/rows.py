@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ...engine.trace import ATTENTION, Event, seconds_by_kind
-from ..probe import Work
+from ..probe import Amounts
 from .configurations import Configuration
 
 Record = dict[str, Any]
@@ -49,10 +49,12 @@ class Row:
         names = EACH_CLIP if self.configuration.decoder else EACH_CLIP[:2]
         runs = {name: [record["stages"][name]["seconds"] for record in self.records] for name in names}
         runs["total"] = [sum(run) for run in zip(*runs.values(), strict=True)]
-        return {
+        stages = {
             name: {"seconds": statistics.median(seconds), "spread": max(seconds) - min(seconds), "runs": seconds}
             for name, seconds in ({name: [self.warm_up[name]] for name in ONCE} | runs).items()
         }
+        stages["total"]["seconds"] = sum(statistics.median(runs[name]) for name in names)  # so that the columns add up
+        return stages
 
 
 def with_peaks(stages: Stages, first: Stages) -> Stages:
@@ -78,7 +80,7 @@ def joined(denoised: Record, decoded: Record, beside: int) -> Record:
     }
 
 
-def kernel_figures(events: list[Event], work: Work, record: Record) -> dict[str, Any]:
+def kernel_figures(events: list[Event], work: Amounts, record: Record) -> dict[str, Any]:
     """Of the one forward that `events` and `record` describe. Attention's rate counts only the pairs it computed."""
     attention = record["attention"]
     sparse = sum(count for name, count in attention["calls"].items() if name.startswith("sparse"))

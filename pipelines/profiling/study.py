@@ -55,6 +55,7 @@ class Study:
         self._pipelines: dict[str, Pipeline] = {}
         self._loads: dict[str, Stages] = {}  # the first use of each precision
         self._first_decodes: dict[tuple[str | None, bool], Stages] = {}  # and of each decoder
+        self._sound_load = 0.0
         self._baseline: tuple[Row, Latents, Result | None] | None = None
         self._request, self._planned = request, dict[str, Any]()
         self._progress: Progress | None = None
@@ -114,8 +115,17 @@ class Study:
             if row.configuration.decoder:
                 with _failing(row):
                     if _decoder(row) not in self._first_decodes:
-                        self._first_decodes[_decoder(row)] = self._decode(row, latents).record["stages"]
+                        self._first_decodes[_decoder(row)] = self._first_decode(row, latents)
                     row.add_warm_up(self._first_decodes[_decoder(row)])
+
+    def _first_decode(self, row: Row, latents: Latents) -> Stages:
+        """All decoders share the sound's, so each is charged for loading it."""
+        stages = self._decode(row, latents).record["stages"]
+        if "audio" in self._ledger.built:
+            self._sound_load = self._ledger.built["audio"]
+        else:
+            stages["load"]["seconds"] += self._sound_load
+        return stages
 
     def _finish(self, row: Row, latents: Latents, record: Record, kept: list[Hashable]) -> None:
         first, outputs, result = not row.records, self._wishes.outputs[self._rows.index(row)], None
@@ -123,6 +133,8 @@ class Study:
             latents.save(outputs.latents)
         if row.configuration.decoder:
             result = self._decode(row, latents, outputs.clip, keep_frames=first)
+            if self._ledger.built:  # the decoder had made room for another row, so that was a first call again
+                result = self._decode(row, latents, outputs.clip, keep_frames=first)
             decoded = result.record | {
                 "stages": with_peaks(result.record["stages"], self._first_decodes[_decoder(row)])
             }

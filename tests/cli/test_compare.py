@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from h3gen.cli.report import charts
+from h3gen.cli.report import charts, tables
 from h3gen.engine.metrics import compare_frames, compare_sounds
 from h3gen.pipelines import Latents
 from h3gen.pipelines.destination import Destination
@@ -247,3 +247,14 @@ def test_a_profiles_page_has_each_row_and_the_reason_for_a_failed_one(h3gen):
     assert run.code == 1 and MARKUP in page.text and "script" not in page.tags and "details" in page.tags
     assert all(text in page.text for text in ("FAILED dense:fa4", "sage against dense", "Attention error by block"))
     assert len(page.files["video/mp4"]) == 2 and len(page.files["image/jpeg"]) == 3
+
+
+def test_unrelated_quiet_sounds_fail_the_check(h3gen):
+    pair = write("a.mkv", sound=hiss() / 20), write("b.mkv", sound=hiss(seed=1) / 20)
+    run = h3gen("compare", *pair, "--min-psnr", 35)
+    assert run.code == 1 and "correlation is" in run.out and "dB, under" not in run.out
+
+
+def test_long_records_are_cut_around_their_difference():
+    (table,) = tables.record_differences({"record_differences": {"prompt": ["a" * 400 + x for x in "xy"]}}, 20)
+    assert table.rows == [["prompt", "..." + "a" * 10 + "x", "..." + "a" * 10 + "y"]]

@@ -79,3 +79,10 @@ def test_bad_input(h3gen, flags, cause):
     run = h3gen("plan", *flags)
     assert run.code == 2 and cause in run.err and len(run.err.splitlines()) == 1
     assert Path("a.txt").read_text() == "a fox"
+
+
+@pytest.mark.parametrize("words", [["plan", "--json"], ["validate-vae", "x", "--json"], ["decode", "x", "-o"]])
+def test_no_result_replaces_a_weight_file(h3gen, words):
+    Path("weights.npy").write_text("mine")
+    run = h3gen(*words, "weights.npy", "--fast-vae", "weights.npy")
+    assert run.code == 2 and "overwrit" in run.err and Path("weights.npy").read_text() == "mine"
