@@ -29,7 +29,7 @@ def attend_fa3(call: Call, device: Device) -> Answer:
 
 
 def attend_fa4(call: Call, device: Device) -> Answer:
-    with warnings.catch_warnings(action="ignore"):  # compiling prints a page of its own deprecation warnings
+    with warnings.catch_warnings(record=True):  # it prints a page of deprecation warnings, whatever the filters say
         from flash_attn.cute import flash_attn_func
 
         return Answer(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))

@@ -11,6 +11,7 @@ from typer import Exit
 from ..engine.files import user_path, write_json
 from ..pipelines.destination import require_writable
 from . import flags
+from .console import say
 
 
 def doctor(device: flags.Device = "auto", json: flags.Json = None) -> None:
@@ -18,13 +19,16 @@ def doctor(device: flags.Device = "auto", json: flags.Json = None) -> None:
     if json:
         require_writable(user_path(json))
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start and stop
-    from ..pipelines.doctor import examine
+    from ..pipelines.doctor import calibrate, examine
 
+    say("testing every provider and precision; on a GPU the first run compiles them all, which can take minutes")
     report = examine(device)
     print(", ".join(f"{name} {value}" for name, value in report["environment"].items() if value))
     Console(markup=False, width=120).print(
         _table("attention", report["attention"]), _table("precision", report["precisions"])
     )
+    say("timing them for `h3gen plan`")
+    calibrate(report, device)
     for line in report["advice"]:
         print(line)
     if json:

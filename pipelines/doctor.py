@@ -39,22 +39,29 @@ def examine(device_name: str = "auto") -> dict[str, Any]:
     with device.current():
         attention = [row for method in PROVIDERS for row in _providers(method, shape, device)]
         precisions = [_precision(name, side, device) for name in PRECISIONS if name != "auto"]
-        working = ([row["name"] for row in rows if row["status"] == "works"] for rows in (attention, precisions))
-        measured, advice = measure_rates(device, *working), _advice(device)
-    try:
-        rates.save(device, measured)
-    except (OSError, RunError) as error:
-        advice.append(f"the timings were not saved for `h3gen plan` ({brief(error)}); set H3GEN_CACHE")
     return {
         "format": DOCTOR_FORMAT,
         "environment": environment(device),
-        "advice": advice,
+        "advice": _advice(device),
         "attention_shape": list(shape),
         "attention": attention,
         "linear_side": side,
         "precisions": precisions,
-        "rates": measured,
     }
+
+
+def calibrate(report: dict[str, Any], device_name: str = "auto") -> None:
+    """Add the rates of whatever works to the report, and save them for `h3gen plan`."""
+    device = find_device(device_name)
+    working = (
+        [row["name"] for row in report[kind] if row["status"] == "works"] for kind in ("attention", "precisions")
+    )
+    with device.current():
+        report["rates"] = measure_rates(device, *working)
+    try:
+        rates.save(device, report["rates"])
+    except (OSError, RunError) as error:
+        report["advice"].append(f"the timings were not saved for `h3gen plan` ({brief(error)}); set H3GEN_CACHE")
 
 
 def _providers(method: str, shape: tuple[int, int, int, int], device: Device) -> Iterator[Row]:

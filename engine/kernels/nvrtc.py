@@ -64,8 +64,8 @@ class Kernel:
     def __init__(
         self, source: Path, name: str, options: tuple[str, ...], shared_bytes: int, where: torch.device
     ) -> None:
-        start = time.perf_counter()
         torch.cuda.synchronize(where)  # gives this thread the device's context
+        start = time.perf_counter()
         module = _checked(driver.cuModuleLoadData(_cached_cubin(source, options)))
         self._function, self._shared_bytes = _checked(driver.cuModuleGetFunction(module, name.encode())), shared_bytes
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

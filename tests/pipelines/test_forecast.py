@@ -56,8 +56,8 @@ def test_a_decode(planned, name):
 
 
 def test_a_whole_run_with_the_transformer_kept_while_it_decodes(planned):
-    record = json.loads((RESULTS / "clip.mp4.json").read_text())
-    plan = planned(Request(prompt=record["request"]["prompt"], steps=10, attention="sparse"))
+    record = measured("study.json", "sparse")["record"]
+    plan = planned(Request(prompt=record["request"]["prompt"], steps=10, attention="sparse", decoder="fast"))
     assert plan["rates"] == "benchmarks"
     assert all(plan["attention"][key] == record["attention"][key] for key in ("calls", "rows"))
     for name, stage in plan["stages"].items():

@@ -124,7 +124,7 @@ def measured(file, name):
 
 
 def test_the_transformers_estimate_is_near_what_was_measured(released):
-    workload, peak = measured("forward_sparse.json", "fp8/sparse")
+    workload, peak = measured("forward_attention.json", "fp8/sparse")
     assert transformer_footprint(released, workload["rows"]).peak / GIB == pytest.approx(peak, rel=0.1)
 
 
