@@ -26,7 +26,7 @@ class Audit:
         error = torch.linalg.vector_norm(exact.sub_(out[:, generated]), dtype=torch.float32)
         self._figures[step, layer].append(torch.stack([error, size, size.new_ones(()) if density is None else density]))
         del exact
-        if attention.method == "sparse" and not attention.policy.is_sparse(step, layer):
+        if attention.policy.method_at(attention.method, step, layer) != attention.method:
             return attention(q, k, v, step=step, layer=layer, **options)
         return out
 
@@ -37,6 +37,6 @@ class Audit:
         for (step, layer), groups in self._figures.items():
             errors, sizes, densities = torch.stack(groups).cpu().T
             error = float(errors.norm() / sizes.norm().clamp_min(torch.finfo().tiny))
-            ran = method if method != "sparse" or policy.is_sparse(step, layer) else "sage"
+            ran = policy.method_at(method, step, layer)
             cells.append({"step": step, "block": layer, "ran": ran, "density": float(densities.mean()), "error": error})
         return cells

@@ -55,7 +55,7 @@ class Attention:
 
         For `sparse`, the first `prefix` rows stay exact, and the policy may send this `step` and `layer` to `sage`.
         """
-        sparse = self.method == "sparse" and self.policy.is_sparse(step, layer)
+        sparse = self.policy.method_at(self.method, step, layer) == "sparse"
         return self.answer(self.call(q, k, v, q_transform, k_transform, prefix, sparse=sparse)).out
 
     def call(

@@ -60,3 +60,7 @@ class SparsePolicy:
 
     def is_sparse(self, step: int, layer: int) -> bool:
         return step >= self.dense_steps and layer >= self.dense_layers
+
+    def method_at(self, method: str, step: int, layer: int) -> str:
+        """What runs there when `method` is asked for."""
+        return "sage" if method == "sparse" and not self.is_sparse(step, layer) else method

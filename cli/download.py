@@ -5,20 +5,18 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich import box
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 from typer import Option
 
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path, write_json
-from ..pipelines.destination import require_writable
 from ..pipelines.folders import Hub, reaching
 from ..pipelines.h3.download import COMPONENTS, TASKS, needed_files
 from ..pipelines.h3.places import OFFICIAL
 from . import flags
 from .console import say
+from .report import checked_output
+from .report.tables import Table, show
 
 _PARTS = [component.replace("_", "-") for component in COMPONENTS]
 Pick = Annotated[str | None, Option(metavar="NAME", help="Which file or folder, if the repository has several.")]
@@ -50,8 +48,7 @@ def download(
     folder = None if to is None else user_path(to)
     if folder and not _nearest(folder).is_dir():
         raise InputError(f"{_nearest(folder)} is a file; give --to a folder")
-    if json:
-        require_writable(user_path(json))
+    json = checked_output("--json", json)
     with reaching(model):
         hub = Hub(model, lambda message: say(f"note: {message}"), folder)
     files = needed_files(hub, task, parts, {component: name for component, name in picks.items() if name})
@@ -59,13 +56,14 @@ def download(
     missing = hub.missing(names)
     hub.warn()
 
-    table = Table("component", "files", "size", "to fetch", box=box.SIMPLE_HEAD)
-    for component, group in (files | {"total": names}).items():
-        table.add_row(component, str(len(group)), decimal(hub.size(group)), decimal(hub.size(hub.missing(group))))
-    Console(markup=False).print(table)
+    rows = [
+        [component, str(len(group)), decimal(hub.size(group)), decimal(hub.size(hub.missing(group)))]
+        for component, group in (files | {"total": names}).items()
+    ]
+    show(Table(["component", "files", "size", "to fetch"], rows, numeric=False))
     if json:
         report: dict[str, Any] = {"format": 1, "model": model, "task": task, "folder": str(hub.root), "files": files}
-        write_json(user_path(json), report | {"bytes": hub.size(names), "bytes_to_fetch": hub.size(missing)})
+        write_json(json, report | {"bytes": hub.size(names), "bytes_to_fetch": hub.size(missing)})
     if not parts and "tokenizer" not in files:
         say(f"note: {model} has no tokenizer; `h3gen download --only tokenizer --to FOLDER` fetches MiniMax's")
     if dry_run:

@@ -6,7 +6,8 @@ from typing import Any
 from ..engine.files import write_json
 from ..pipelines.destination import Outputs
 from . import flags
-from .report import checked_outputs
+from .console import counts
+from .report import checked_output
 from .report.tables import Table, show
 
 GIB = 2**30
@@ -29,9 +30,9 @@ def plan(
     outputs = Outputs.checked(output, save_latents, preview)
     if outputs.clip and request.width_and_height:
         outputs.clip.require_fit(*request.width_and_height)
-    checked_outputs(json, None)
+    checked_output("--json", json)
     pipeline = loading.open()
-    json, _ = checked_outputs(json, None, inputs=[*pipeline.input_files(request), *filter(None, [clip.prompt_file])])
+    json = checked_output("--json", json, [*pipeline.input_files(request), *filter(None, [clip.prompt_file])])
     report = pipeline.plan(request, preview=bool(preview))
     if unprompted:
         del report["request"]["prompt"]
@@ -70,7 +71,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "clip": f"{request['size']}{cropped}, {request['frames']} frames",
         "rows": f"{attention['rows']:,} ({shares})",
         "forwards": str(report["forwards"]),
-        "attention": ", ".join(f"{name} x{count}" for name, count in attention["calls"].items()) + density,
+        "attention": counts(attention["calls"]) + density,
         "linears": ", ".join(f"{count} {route}" for route, count in report["routes"].items()),
         "weights": placement,
         "decoder": f"{decoder['name']}, {decoder['precision']}{streamed}",

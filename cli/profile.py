@@ -9,14 +9,14 @@ from typer import Exit, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError
 from ..engine.files import user_path, write_json
-from ..pipelines.destination import Outputs, PathLike, require_writable
+from ..pipelines.destination import Outputs, PathLike
 from ..pipelines.profiling.configurations import configurations
 from ..pipelines.request import PRECISIONS, Request
 from ..vae.names import DECODERS
 from . import flags
 from .console import print_name, progress_bars, say
 from .profile_tables import profile_tables
-from .report import Report, checked_outputs
+from .report import Report, checked_output, checked_outputs
 from .report.tables import Results, Table, plain, show
 
 
@@ -117,10 +117,7 @@ class _Files:
             row = Outputs.checked(_numbered(self.clip, number), _numbered(self.latents, number), inputs=taken)
             outputs.append(row)
             taken += [path for path in (row.latents, row.clip and row.clip.path, row.clip and row.clip.record) if path]
-        if trace := self.trace and user_path(self.trace):
-            require_writable(trace)
-            if trace.resolve() in {user_path(path).resolve() for path in taken}:
-                raise InputError(f"--trace would overwrite {trace}, which this command also uses; give it another name")
+        if trace := checked_output("--trace", self.trace, taken):
             taken.append(trace)
         return outputs, trace, *checked_outputs(self.json, self.report, inputs=taken)
 

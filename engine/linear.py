@@ -67,7 +67,7 @@ class Linear:
 
     def swiglu(self, x: Operand, into: Format) -> Operand:
         """SwiGLU of the product, for a weight whose first half of rows is the gate."""
-        if self.route.gemm in ("triton", "quack") or self.route.swiglu_epilogue:
+        if self.route.fuses_swiglu:
             return self._quantize(self._apply(x, swiglu=True), into)
         return row_ops(self._device, into).swiglu(self._apply(x), into)
 

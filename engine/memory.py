@@ -175,6 +175,6 @@ class Memory:
 
 def swiglu_bytes(hidden: int, route: Route, device: Device) -> int:
     """The temporaries of one row of `Linear.swiglu`."""
-    wide, fused = route.outputs.dtype.itemsize, route.gemm in ("triton", "quack") or route.swiglu_epilogue
+    wide = route.outputs.dtype.itemsize
     in_torch = 20 if route.gemm == "int_mm" else 0 if device.kernels else 12  # torch's own steps are fp32 copies
-    return hidden * (route.inputs.is_8bit + (wide if fused else 3 * wide) + in_torch)
+    return hidden * (route.inputs.is_8bit + (wide if route.fuses_swiglu else 3 * wide) + in_torch)

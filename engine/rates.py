@@ -52,7 +52,7 @@ class Work:
     def multiply(self, route: Route, rows: int, weights: int) -> None:
         """A linear that has so many `weights`."""
         self.add(arithmetic(route), 2 * rows * weights)
-        self.add("row_bytes", route_decodes(route) * DECODING_BYTES * weights)
+        self.add("row_bytes", route.decodes * DECODING_BYTES * weights)
 
     def seconds(self, rates: Rates) -> float:
         beside = {"launches": self.launches, "host_bytes": self.host_bytes}
@@ -64,11 +64,6 @@ def arithmetic(route: Route) -> str:
     """The rate that a route multiplies at."""
     format = route.outputs if route.gemm == "plain" else route.inputs
     return (Format.BF16 if format is Format.FP16 else format).value
-
-
-def route_decodes(route: Route) -> bool:
-    """A weight with no GEMM of its own is decoded at each call."""
-    return route.gemm == "plain" and (route.as_stored or route.weights.is_8bit)
 
 
 class Source(NamedTuple):

@@ -27,6 +27,15 @@ class Route:
     swiglu_epilogue: bool = False  # SwiGLU layers use our Triton GEMM, even if the others do not
     as_stored: bool = False  # the weights stay as a quantised file holds them
 
+    @property
+    def fuses_swiglu(self) -> bool:
+        return self.gemm in ("triton", "quack") or self.swiglu_epilogue
+
+    @property
+    def decodes(self) -> bool:
+        """A weight with no GEMM of its own is decoded at each call."""
+        return self.gemm == "plain" and (self.as_stored or self.weights.is_8bit)
+
 
 def plain_route(format: Format) -> Route:
     return Route(format.value, format, format, format)
@@ -35,7 +44,7 @@ def plain_route(format: Format) -> Route:
 def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route:
     """The route for linears whose sides are `widths`."""
     ragged = [width for width in widths if width % MX_GROUP]
-    wide = _wide(device)
+    wide = wide_format(device)
     if precision == "auto":
         precision = wide.value if ragged or not device.has_fp8 else "mxfp8" if device.has_mxfp8 else "fp8"
     hopper = device.kernels and device.capability == 90  # the one GPU on which our GEMM is known to match torch's
@@ -72,7 +81,7 @@ def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Col
     """A route for each of these linears, from headers alone. A quantised file's formats may differ by layer."""
     widths = {width for key in keys for width in weights.shapes[key]}
     quantised = any(key in weights.encodings for key in keys)
-    asked = choose_route(_wide(device).value if quantised and precision == "auto" else precision, device, widths)
+    asked = choose_route(wide_format(device).value if quantised and precision == "auto" else precision, device, widths)
 
     def route(key: str) -> Route:
         encoding = weights.encodings.get(key)
@@ -118,7 +127,7 @@ def weight_bytes(weights: Checkpoint, key: str, route: Route) -> int:
 
 
 def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> Route:
-    format, wide = encoding.format, _wide(device)
+    format, wide = encoding.format, wide_format(device)
     if encoding.full_precision:
         notice = f"the file marks some {encoding.name} layers as full precision, so they multiply in {wide.value}"
         return replace(_storage_route(encoding, wide), notice=notice)
@@ -132,5 +141,5 @@ def _storage_route(encoding: Encoding, wide: Format) -> Route:
     return Route(f"{encoding.name}-storage", encoding.format or wide, wide, wide, notice=notice, as_stored=True)
 
 
-def _wide(device: Device) -> Format:
+def wide_format(device: Device) -> Format:
     return Format.BF16 if device.has_bf16 else Format.FP32

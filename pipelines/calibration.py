@@ -11,10 +11,10 @@ from ..attention import cost, selftest
 from ..attention.call import Call
 from ..attention.heads import HeadTransform, Rope
 from ..engine.device import Device
-from ..engine.formats import Format, quantize
+from ..engine.formats import quantize
 from ..engine.linear import Linear, tested
-from ..engine.rates import arithmetic, route_decodes
-from ..engine.routes import Route, choose_route
+from ..engine.rates import arithmetic
+from ..engine.routes import Route, choose_route, wide_format
 from ..engine.rows import Norm
 from ..engine.stream import Stream
 
@@ -24,14 +24,14 @@ HEAD_SIZE = 128
 def measure_rates(device: Device, attention: Iterable[str], precisions: Iterable[str]) -> dict[str, float]:
     """For those `METHOD:PROVIDER`s and precisions, which must work here."""
     routes = [tested(choose_route(name, device, []), device) for name in precisions]
-    distinct = {arithmetic(route): route for route in routes if not route_decodes(route)}
+    distinct = {arithmetic(route): route for route in routes if not route.decodes}
     rates = {name: _gemm(route, device) for name, route in distinct.items()}
     for name in attention:
         with suppress(torch.OutOfMemoryError):  # where SDPA is not fused, it holds every score; `plan` names the gap
             rates[name] = _attention(name, device)
     rows, width = _sides(device)
     return rates | {
-        "row_bytes": 4 * rows * width * _wide(device).dtype.itemsize / _norm_seconds(rows, width, device),
+        "row_bytes": 4 * rows * width * wide_format(device).dtype.itemsize / _norm_seconds(rows, width, device),
         "launches": 1 / _norm_seconds(1, width, device),
         "host_bytes": _copy(rows * width, device),
     }
@@ -47,7 +47,7 @@ def _gemm(route: Route, device: Device) -> float:
 def _attention(name: str, device: Device) -> float:
     method, provider = name.split(":")
     rows, heads = (32768, 16) if device.is_gpu and provider != "torch" else (8192, 8) if device.is_gpu else (2048, 1)
-    where, dtype, attend = device.where, _wide(device).dtype, selftest.provider_function(method, provider)
+    where, dtype, attend = device.where, wide_format(device).dtype, selftest.provider_function(method, provider)
     q, k, v = torch.randn(3, 1, rows, heads, HEAD_SIZE, device=where, dtype=dtype)
     rope = Rope.from_angles(torch.randn(rows, HEAD_SIZE // 4, device=where), HEAD_SIZE, dtype)
     transform = HeadTransform(1e-5, torch.ones(HEAD_SIZE, device=where), rope)
@@ -58,12 +58,12 @@ def _attention(name: str, device: Device) -> float:
 
 def _norm_seconds(rows: int, width: int, device: Device) -> float:
     """A residual and a norm, which read two rows and write two."""
-    x, update = torch.randn(2, rows, width, device=device.where, dtype=_wide(device).dtype)
+    x, update = torch.randn(2, rows, width, device=device.where, dtype=wide_format(device).dtype)
     stream, norm = Stream(x, device), Norm(torch.ones(1, width, device=device.where), 1e-5)
 
     def step() -> None:
         stream.add(update)
-        stream.norm(norm, _wide(device))
+        stream.norm(norm, wide_format(device))
 
     return _seconds(step, device)
 
@@ -76,10 +76,6 @@ def _copy(size: int, device: Device) -> float:
 
 def _sides(device: Device) -> tuple[int, int]:
     return (32768, 4096) if device.is_gpu else (2048, 1024)
-
-
-def _wide(device: Device) -> Format:
-    return Format.BF16 if device.has_bf16 else Format.FP32
 
 
 def _seconds(function: Callable[[], object], device: Device) -> float:

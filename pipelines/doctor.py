@@ -24,7 +24,7 @@ from ..engine.errors import InputError, RunError, brief
 from ..engine.linear import Linear, WrongResult, tested
 from ..engine.numerics import relative_error
 from ..engine.record import environment
-from ..engine.routes import choose_route
+from ..engine.routes import choose_route, wide_format
 from .calibration import measure_rates
 from .request import PRECISIONS
 
@@ -66,7 +66,7 @@ def calibrate(report: dict[str, Any], device_name: str = "auto") -> None:
 
 def _providers(method: str, shape: tuple[int, int, int, int], device: Device) -> Iterator[Row]:
     """Each is tested afresh, on a longer call than a self-test's."""
-    (_, rows, heads, size), dtype = shape, torch.bfloat16 if device.has_bf16 else torch.float32
+    (_, rows, heads, size), dtype = shape, wide_format(device).dtype
     call, expected = selftest.trial(method, rows, heads, size, device, dtype)
     for name in PROVIDERS[method]:
         fault = selftest.obstacle(name, device, size, dtype) or selftest.judge(method, name, call, expected, device)

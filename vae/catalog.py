@@ -25,9 +25,9 @@ class Kind(NamedTuple):
     open: Callable[[Path, ConfigFinder], Source]
     decoder: type[Decoder]
 
-    def build(self, source: Source, precision: str, device: Device) -> Decoder:
+    def build(self, source: Source, precision: str, device: Device, streamed: int = 0) -> Decoder:
         route = self.decoder.tested_route(precision, source.config, device)
-        return self.decoder(source.config, source.weights, route, device)
+        return self.decoder(source.config, source.weights, route, device, **{"streamed": streamed} if streamed else {})
 
 
 KINDS = {

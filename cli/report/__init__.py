@@ -19,12 +19,16 @@ def checked_outputs(
     """The files of --json and --report, once each is known to be writable and to replace no other."""
     if report and report.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report {report} must name an .html file")
-    json, report = (path and user_path(path) for path in (json, report))
-    taken = {user_path(path).resolve() for path in inputs}
-    for flag, path in (("--json", json), ("--report", report)):
-        if path:
-            require_writable(path)
-            if path.resolve() in taken:
-                raise InputError(f"{flag} would overwrite {path}, which this command also uses; give it another name")
-            taken.add(path.resolve())
-    return json, report
+    taken = list(inputs)
+    json = checked_output("--json", json, taken)
+    return json, checked_output("--report", report, [*taken, json] if json else taken)
+
+
+def checked_output(flag: str, path: Path | None, taken: Iterable[PathLike] = ()) -> Path | None:
+    if path is None:
+        return None
+    path = user_path(path)
+    require_writable(path)
+    if path.resolve() in {user_path(other).resolve() for other in taken}:
+        raise InputError(f"{flag} would overwrite {path}, which this command also uses; give it another name")
+    return path

@@ -103,10 +103,10 @@ class Decoders:
         self.memory.fit(*(self.demand(choice, latents.video.shape[1:]) for choice in choices))
 
     def build(self, choice: Choice, grid: Grid) -> Decoder:
-        (name, precision), source = choice, self.model.decoder(choice[0])
-        kind, streamed = KINDS[name].decoder, self.footprint(choice, grid).streamed
-        route = kind.tested_route(precision, source.config, self.device)
-        return kind(source.config, source.weights, route, self.device, **{"streamed": streamed} if streamed else {})
+        name, precision = choice
+        return KINDS[name].build(
+            self.model.decoder(name), precision, self.device, self.footprint(choice, grid).streamed
+        )
 
     def kept(self, choice: Choice, grid: Grid) -> Decoder:
         return self.memory.keep(choice, self.footprint(choice, grid), lambda: self.build(choice, grid))

@@ -11,9 +11,9 @@ from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
 from ...engine.numerics import require_finite
 from ...engine.record import Progress
 from ...vae.config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED
+from ...vae.network import PIXEL_MEAN, PIXEL_STD
 from ...vae.tiling import TILE_PIXELS
 
-PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SAMPLE_SEED = 42  # the same for every picture and request
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.memory import GIB, Footprint, swiglu_bytes
-from ...engine.rates import route_decodes
 from ...engine.routes import plain_route
 from .parts import Parts, linear_keys
 
@@ -63,7 +62,7 @@ def _row_bytes(parts: Parts) -> tuple[int, int]:
 def _call_bytes(parts: Parts, key: str) -> int:
     """A weight that is decoded at each call goes by way of fp32."""
     route = parts.routes[key]
-    return route_decodes(route) * math.prod(parts.weights.shapes[key]) * (4 + route.outputs.dtype.itemsize)
+    return route.decodes * math.prod(parts.weights.shapes[key]) * (4 + route.outputs.dtype.itemsize)
 
 
 def loading_bytes(parts: Parts) -> int:

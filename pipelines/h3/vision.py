@@ -41,19 +41,19 @@ PICTURE_PIXELS, VIDEO_PIXELS = PixelRange(2**16, 2**24), PixelRange(2**12, 3 * 2
 
 
 def vision_shapes(config: dict[str, Any]) -> Shapes:
-    return {key: tuple(x.shape) for key, x in _empty_model(config).state_dict().items()}
+    return _shapes(_empty_model(config))
 
 
 class VisionTower:
     """Checked from its headers when it is made. Its weights are on the device only during a call."""
 
     def __init__(self, config: dict[str, Any], weights: Checkpoint) -> None:
-        shapes = vision_shapes(config)
+        model = _empty_model(config)
+        shapes, full = _shapes(model), model.config
         require_shapes(weights, shapes, "H3's text encoder with its vision tower", others_allowed=True)
         self._parameters = sum(map(math.prod, shapes.values()))
         self._config, self._weights = config, weights
         self.identity = weights.identity, config
-        full = _empty_model(config).config
         self._patch, self._merge, self._width = full.patch_size, full.spatial_merge_size, full.hidden_size
         self.depth: int = full.temporal_patch_size  # frames a token
         self.side: int = self._patch * self._merge  # pixels a token, each way
@@ -102,6 +102,10 @@ class VisionTower:
             return Sight((down, across), torch.stack([out.pooler_output, *out.deepstack_features]).cpu())
 
         return [look(frames) for frames in views]
+
+
+def _shapes(model: Any) -> Shapes:
+    return {key: tuple(x.shape) for key, x in model.state_dict().items()}
 
 
 def _empty_model(config: dict[str, Any]) -> Any:

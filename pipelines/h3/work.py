@@ -18,5 +18,5 @@ def _row_bytes(parts: Parts, block: str) -> int:
     qkv, out, up, down = (route.inputs.dtype.itemsize for route in routes)
     norms = config.width * (6 * wide + qkv + up)  # each reads the stream and an update, and writes it and an operand
     mixed = config.attention_width * (wide + out) * (out != wide)
-    fused = routes[2].gemm == "triton" or routes[2].swiglu_epilogue
+    fused = routes[2].fuses_swiglu
     return norms + mixed + config.hidden * ((wide + down) * (down != wide) if fused else 2 * wide + down)

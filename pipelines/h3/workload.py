@@ -32,9 +32,7 @@ LAUNCHES = 14  # of a block
 def attention_calls(job: Job, step: int) -> Counter[str]:
     """Of one forward, by method, if each block is one call."""
     attention = job.attention
-    if attention.method != "sparse":
-        return Counter({attention.method: job.parts.config.layers})
-    return Counter("sparse" if attention.policy.is_sparse(step, n) else "sage" for n in range(job.parts.config.layers))
+    return Counter(attention.policy.method_at(attention.method, step, n) for n in range(job.parts.config.layers))
 
 
 def denoising(job: Job, rows: int, density: float, footprint: Footprint) -> list[Work]:
