@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -33,7 +34,7 @@ class Clip:
     frames: int
     width: int
     height: int
-    fps: int
+    fps: float
     sound: Sound | None = None
     sample_rate: int = 0
 
@@ -70,13 +71,14 @@ def _container(path: Path, clip: Clip, *, lossless: bool) -> Iterator[Sink]:
 @contextmanager
 def encoding(file: BinaryIO, clip: Clip, *, lossless: bool = False, most_bits: int | None = None) -> Iterator[Sink]:
     """Matroska if `lossless`. Else MP4, scaled to the clip's size, its picture held to `most_bits` a second."""
+    rate = Fraction(clip.fps).limit_denominator(1001)
     with av.open(file, "w", format="matroska" if lossless else "mp4") as container:
         if lossless:
-            video = container.add_stream("ffv1", clip.fps, options={"level": "3"})
+            video = container.add_stream("ffv1", rate, options={"level": "3"})
             video.pix_fmt = "bgr0"
         else:
             limit = {"maxrate": str(most_bits), "bufsize": str(most_bits), "preset": "superfast"} if most_bits else {}
-            video = container.add_stream("libx264", clip.fps, options={"crf": "17", "preset": "veryfast", **limit})
+            video = container.add_stream("libx264", rate, options={"crf": "17", "preset": "veryfast", **limit})
             video.pix_fmt = "yuv420p"
             tags = video.codec_context
             tags.colorspace, tags.color_range = Colorspace.ITU709, ColorRange.MPEG

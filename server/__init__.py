@@ -1,0 +1,1 @@
+"""The `/v1/videos` API behind `h3gen serve`."""
