@@ -51,12 +51,16 @@ class SparsePolicy:
     """How much `sparse` skips, and where: the first steps and layers shape the whole clip, so they read every key."""
 
     tau: float = 1.0
+    tau_rise: float = 0.0  # from each step to the next
     dense_steps: int = 0
     dense_layers: int = 0
 
     def __post_init__(self) -> None:
         if not math.fabs(self.tau) <= MAX_TAU:
             raise InputError(f"tau must be a finite number such as 1.0, not {self.tau}")
+
+    def tau_at(self, step: int) -> float:
+        return self.tau + self.tau_rise * step
 
     def is_sparse(self, step: int, layer: int) -> bool:
         return step >= self.dense_steps and layer >= self.dense_layers

@@ -12,17 +12,17 @@ from ...engine.errors import InputError
 from ...engine.record import Run
 from ..media.files import Media
 from ..media.footage import read_sound
+from ..media.inputs import Size, misfit
 from ..text_cache import cached_text
 from .config import FPS, PATCH
 from .encoders import AudioEncoder, VideoEncoder
-from .inputs import Input, Inputs, Size
+from .inputs import Input, Inputs
 from .layout import GIVEN_AUDIO, GIVEN_VIDEO, GIVEN_VIDEO_TIME, Span, patch_rows
 from .model import Model
 from .vision import PICTURE_PIXELS, VIDEO_PIXELS, Sight, VisionTower
 
 SEEN_FPS = 2  # of a video, by the text encoder
 MAX_USED_SECONDS = 30  # of a reference, whose frames are held in memory; twice the trained length
-NOTICED_STRETCH = 1.06  # more than rounding to the grid brings
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Conditioning:
         self._inputs, self._model = inputs, model
         self._canvas, self._frames, self._cell = canvas, min(frames, MAX_USED_SECONDS * FPS), pixels_a_cell
         self.tags: dict[str, str] = {}  # as a prompt names each file
-        self.notices: list[str] = []
+        self.notices: list[str | None] = []
         self._counts: Counter[str] = Counter()
         self._pieces: list[str | Tensor] = []  # what the text encoder reads before the prompt: labels and views
         self._given: list[tuple[int, Tensor]] = []  # what the VAEs read, by kind
@@ -150,18 +150,14 @@ class Conditioning:
         self._pieces.append(f"{tag}: ")
 
     def _notice(self, item: Input, seconds: float) -> None:
-        media, (width, height) = item.media, self._canvas
-        if media.notice:
-            self.notices.append(media.notice)
+        media = item.media
+        self.notices.append(media.notice)
         if media.seconds and media.seconds > seconds + 0.25:
             self.notices.append(f"only the first {seconds:.1f} s of the {media.seconds:.1f} in {media.path} are used")
         if item.keyframe:
-            shapes = media.size[0] * height, media.size[1] * width
-            if max(shapes) > NOTICED_STRETCH * min(shapes):
-                fate = "stretched" if item is self._inputs.items[0] else "cropped"
-                self.notices.append(
-                    f"{media.path} is {media.size[0]}x{media.size[1]}, and is {fate} to {width}x{height}"
-                )
+            self.notices.append(
+                misfit(media, self._canvas, "stretched" if item is self._inputs.items[0] else "cropped")
+            )
 
     @cached_property
     def _tower(self) -> VisionTower:

@@ -1,12 +1,12 @@
 """Pictures and sound to normalised latents: the two VAEs' encoders, called from diffusers, in fp32."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...engine.borrowed import empty_module, filled, module_shapes
 from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
 from ...engine.numerics import require_finite
 from ...engine.record import Progress
@@ -18,11 +18,11 @@ SAMPLE_SEED = 42  # the same for every picture and request
 
 
 def video_encoder_shapes(config: dict[str, Any]) -> Shapes:
-    return _encoder_shapes(_empty("AutoencoderKLMiniMaxH3", config))
+    return _encoder_shapes(empty_module("AutoencoderKLMiniMaxH3", config))
 
 
 def audio_encoder_shapes(config: dict[str, Any]) -> Shapes:
-    return _encoder_shapes(_empty("AutoencoderKLMiniMaxH3Audio", config))
+    return _encoder_shapes(empty_module("AutoencoderKLMiniMaxH3Audio", config))
 
 
 class _Encoder:
@@ -33,16 +33,14 @@ class _Encoder:
 
     def __init__(self, config: dict[str, Any], weights: Checkpoint) -> None:
         self._config, self._weights = config, weights
-        self._template = _empty(self._class, config)
+        self._template = empty_module(self._class, config)
         shapes = _encoder_shapes(self._template)
         require_shapes(weights, shapes, f"{self._role} with its encoder", others_allowed=True)
         self._parameters = sum(map(math.prod, shapes.values()))
 
     def _loaded(self, where: torch.device, **changes: Any) -> Any:
-        model = _empty(self._class, self._config | changes)
-        state = {key: self._weights.read(key, where).float() for key in _encoder_shapes(model)}
-        model.load_state_dict(state, strict=False, assign=True)
-        return model
+        model = empty_module(self._class, self._config | changes)
+        return filled(model, self._weights, _encoder_shapes(model), where, torch.float32)
 
     def _normalised(self, latent: Tensor) -> Tensor:
         """Channels last."""
@@ -116,13 +114,4 @@ class AudioEncoder(_Encoder):
 
 
 def _encoder_shapes(model: Any) -> Shapes:
-    return {key: tuple(x.shape) for key, x in model.state_dict().items() if not key.startswith(("dec", "post_quant"))}
-
-
-def _empty(name: str, config: dict[str, Any]) -> Any:
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # for torch's older kind of weight norm
-        import diffusers
-
-        model_class = getattr(diffusers, name)
-        with torch.device("meta"):
-            return model_class.from_config(config).eval()
+    return module_shapes(model, lambda key: not key.startswith(("dec", "post_quant")))

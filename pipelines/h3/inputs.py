@@ -1,6 +1,5 @@
 """A request's keyframes or references: which H3 takes, and the sizes that it takes them at."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -13,18 +12,16 @@ from PIL import Image
 from torch import Tensor
 
 from ...engine.errors import InputError
-from ...engine.files import user_path
 from ..defaults import Defaults
 from ..destination import PathLike
 from ..media.files import Media
-from ..media.footage import probe_footage, read_frames
-from ..media.images import probe_image, read_image
+from ..media.footage import read_frames
+from ..media.images import read_image
+from ..media.inputs import Size, canvas_like, on_grid, probe_input
 from .config import FPS
 
-Size = tuple[int, int]
 MAX_REFERENCES = 12
 MAX_OF_A_KIND = {"image": 9, "video": 3, "audio": 3}
-MAX_REFERENCE_ASPECT, MAX_KEYFRAME_ASPECT = 4, 32
 LANCZOS = Image.Resampling.LANCZOS
 
 
@@ -51,26 +48,27 @@ class Inputs:
                 f"H3 takes at most {MAX_REFERENCES} references, not {len(references)}; "
                 f"drop some, such as {os.fspath(references[-1])}"
             )
-        items = [Input(_probe(path, "--reference")) for path in references]
+        items = [Input(probe_input(path, "--reference")) for path in references]
         _require_counts([item.media for item in items])
         if first is not None:
-            items.append(Input(_probe(first, "--first-frame"), "first"))
+            items.append(Input(probe_input(first, "--first-frame"), "first"))
         if last is not None:
-            items.append(Input(_probe(last, "--last-frame"), "last"))
+            items.append(Input(probe_input(last, "--last-frame"), "last"))
         return cls(tuple(items))
 
     def size(self, defaults: Defaults, step: int) -> Size | None:
         """The canvas that the first keyframe asks for."""
-        return canvas_like(self.items[0].media.size, defaults, step) if self.items and self.items[0].keyframe else None
+        keyframes = [item.media.size for item in self.items if item.keyframe]
+        return canvas_like(keyframes[0], defaults.size, step) if keyframes else None
 
     def frames(self, item: Input, canvas: Size, most: int, defaults: Defaults, step: int) -> Tensor:
         """uint8 [F, H, W, 3]: the pixels that both the VAE and the text encoder are given."""
         path, size = item.media.path, item.media.size
         if item.media.kind == "video":
-            return read_frames(path, canvas_like(size, defaults, step), FPS, most)
+            return read_frames(path, canvas_like(size, defaults.size, step), FPS, most)
         image = read_image(path)
         if not item.keyframe:
-            image = image.resize(_on_grid(size, defaults.reference_edge / min(size), step), LANCZOS)
+            image = image.resize(on_grid(size, defaults.reference_edge / min(size), step), LANCZOS)
         elif item is self.items[0]:
             image = image.resize(canvas, LANCZOS)
         else:
@@ -79,31 +77,6 @@ class Inputs:
             left, top = (width - canvas[0]) // 2, (height - canvas[1]) // 2
             image = image.resize((width, height), LANCZOS).crop((left, top, left + canvas[0], top + canvas[1]))
         return torch.from_numpy(np.array(image))[None]
-
-
-def canvas_like(size: Size, defaults: Defaults, step: int) -> Size:
-    """That shape, with the short edge of the model's usual canvas, and no more than about its area."""
-    scale = min(min(defaults.size) / min(size), math.sqrt(math.prod(defaults.size) / math.prod(size)))
-    return _on_grid(size, scale, step)
-
-
-def _on_grid(size: Size, scale: float, step: int) -> Size:
-    width, height = (max(round(side * scale / step), 1) * step for side in size)
-    return width, height
-
-
-def _probe(given: PathLike, flag: str) -> Media:
-    path, keyframe = user_path(given), flag != "--reference"
-    if not path.is_file():
-        advice = "download it first" if "://" in os.fspath(given) else "check the path"
-        raise InputError(f"{flag} takes a local file, and there is none at {os.fspath(given)}; {advice}")
-    media = probe_image(path, still=keyframe) or probe_footage(path)
-    if keyframe and media.kind != "image":
-        raise InputError(f"{flag} takes an image, and {path} is {media.kind}; give it as a --reference")
-    most = MAX_KEYFRAME_ASPECT if keyframe else MAX_REFERENCE_ASPECT
-    if max(media.size) > most * min(media.size):
-        raise InputError(f"{path} is {media.size[0]}x{media.size[1]}, and {flag} takes 1:{most} to {most}:1; crop it")
-    return media
 
 
 def _require_counts(references: list[Media]) -> None:

@@ -9,10 +9,11 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from h3gen.engine.errors import InputError
 from h3gen.pipelines.h3.config import DEFAULTS
-from h3gen.pipelines.h3.inputs import Inputs, canvas_like
+from h3gen.pipelines.h3.inputs import Inputs
 from h3gen.pipelines.media import footage
 from h3gen.pipelines.media.footage import probe_footage, read_frames, read_sound
 from h3gen.pipelines.media.images import probe_image, read_image
+from h3gen.pipelines.media.inputs import canvas_like
 from h3gen.pipelines.media.resample import resample
 
 from .. import media
@@ -160,7 +161,7 @@ def test_dialogue_in_the_centre_channel_is_kept(tmp_path):
     [((1920, 1080), (1344, 768)), ((21, 9), (1536, 672)), ((3024, 4032), (768, 1024)), ((5, 5), (768, 768))],
 )
 def test_the_canvas_has_the_pictures_shape(size, canvas):
-    assert canvas_like(size, DEFAULTS, 32) == canvas
+    assert canvas_like(size, DEFAULTS.size, 32) == canvas
 
 
 @pytest.mark.parametrize(

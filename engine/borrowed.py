@@ -1,0 +1,29 @@
+"""Modules that diffusers defines, filled from our checkpoints. diffusers is imported only when one is asked for."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .checkpoint import Checkpoint, Shapes
+
+
+def empty_module(name: str, config: dict[str, Any]) -> Any:
+    """The class that diffusers exports under that name, on the meta device."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # for torch's older kind of weight norm
+        import diffusers
+
+        module_class = getattr(diffusers, name)
+        with torch.device("meta"):
+            return module_class.from_config(config).eval().requires_grad_(False)
+
+
+def module_shapes(module: Any, wanted: Callable[[str], bool] = lambda key: True) -> Shapes:
+    return {key: tuple(x.shape) for key, x in module.state_dict().items() if wanted(key)}
+
+
+def filled(module: Any, weights: Checkpoint, shapes: Shapes, where: torch.device, dtype: torch.dtype) -> Any:
+    """That module with those tensors read into it. Its others stay empty."""
+    module.load_state_dict({key: weights.read(key, where).to(dtype) for key in shapes}, strict=False, assign=True)
+    return module

@@ -1,0 +1,49 @@
+"""The file behind a conditioning flag, and the canvas that its shape asks for."""
+
+import math
+import os
+
+from ...engine.errors import InputError
+from ...engine.files import user_path
+from ..destination import PathLike
+from .files import Media
+from .footage import probe_footage
+from .images import probe_image
+
+Size = tuple[int, int]
+MAX_REFERENCE_ASPECT, MAX_KEYFRAME_ASPECT = 4, 32
+NOTICED_STRETCH = 1.06  # more than rounding to the grid brings
+
+
+def probe_input(given: PathLike, flag: str) -> Media:
+    """From its header. Every flag but `--reference` takes a keyframe."""
+    path, keyframe = user_path(given), flag != "--reference"
+    if not path.is_file():
+        advice = "download it first" if "://" in os.fspath(given) else "check the path"
+        raise InputError(f"{flag} takes a local file, and there is none at {os.fspath(given)}; {advice}")
+    media = probe_image(path, still=keyframe) or probe_footage(path)
+    if keyframe and media.kind != "image":
+        raise InputError(f"{flag} takes an image, and {path} is {media.kind}; give a still, or with H3 a --reference")
+    most = MAX_KEYFRAME_ASPECT if keyframe else MAX_REFERENCE_ASPECT
+    if max(media.size) > most * min(media.size):
+        raise InputError(f"{path} is {media.size[0]}x{media.size[1]}, and {flag} takes 1:{most} to {most}:1; crop it")
+    return media
+
+
+def canvas_like(size: Size, usual: Size, step: int) -> Size:
+    """That shape, with the short edge of the model's usual canvas, and no more than about its area."""
+    scale = min(min(usual) / min(size), math.sqrt(math.prod(usual) / math.prod(size)))
+    return on_grid(size, scale, step)
+
+
+def on_grid(size: Size, scale: float, step: int) -> Size:
+    width, height = (max(round(side * scale / step), 1) * step for side in size)
+    return width, height
+
+
+def misfit(media: Media, canvas: Size, fate: str) -> str | None:
+    """The notice for a keyframe that has another shape than the canvas."""
+    shapes = media.size[0] * canvas[1], media.size[1] * canvas[0]
+    if max(shapes) <= NOTICED_STRETCH * min(shapes):
+        return None
+    return "{} is {}x{}, and is {} to {}x{}".format(media.path, *media.size, fate, *canvas)
