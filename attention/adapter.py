@@ -14,8 +14,8 @@ MAX_OFFSET = 2**31 - 1  # torch's memory-efficient kernel and SageAttention mult
 def through(library: Callable[[Tensor, Tensor, Tensor], Tensor], call: Call, device: Device) -> Tensor:
     """`library` takes and gives [batch, rows, heads, size]."""
     parts = call.q_transform.applied(call.q, device), call.k_transform.applied(call.k, device), call.v
-    _, rows, _, size = call.q.shape
-    if all(rows * x.stride(1) <= MAX_OFFSET for x in parts):
+    rows, size = max(x.shape[1] for x in parts), call.q.shape[3]
+    if all(x.shape[1] * x.stride(1) <= MAX_OFFSET for x in parts):
         return library(*parts)
     # A view into H3's fused projection gets this far at 99,865 rows. Compact copies of enough heads stay in range.
     groups = zip(*(x.split(MAX_OFFSET // (rows * size), 2) for x in parts), strict=True)

@@ -18,7 +18,7 @@ class Audit:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, step: int, layer: int, **options: Any) -> Tensor:
         attention = self._attention
-        call = attention.call(q, k, v, sparse=attention.method == "sparse", **options)
+        call = attention.call(q, k, v, sparse=attention.method == "sparse", step=step, **options)
         generated = slice(call.prefix, None)
         exact = self._exact(q, k, v, **options)[:, generated]
         size = torch.linalg.vector_norm(exact, dtype=torch.float32)

@@ -56,18 +56,19 @@ class Attention:
         For `sparse`, the first `prefix` rows stay exact, and the policy may send this `step` and `layer` to `sage`.
         """
         sparse = self.policy.method_at(self.method, step, layer) == "sparse"
-        return self.answer(self.call(q, k, v, q_transform, k_transform, prefix, sparse=sparse)).out
+        return self.answer(self.call(q, k, v, q_transform, k_transform, prefix, sparse=sparse, step=step)).out
 
     def call(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        q_transform: HeadTransform,
-        k_transform: HeadTransform,
-        prefix: int,
+        q_transform: HeadTransform = _UNCHANGED,
+        k_transform: HeadTransform = _UNCHANGED,
+        prefix: int = 0,
         *,
         sparse: bool,
+        step: int = 0,
     ) -> Call:
         if q.ndim != 4 or not q.shape == k.shape == v.shape or any(x.stride(3) != 1 for x in (q, k, v)):
             raise ValueError(
@@ -80,7 +81,7 @@ class Attention:
             raise ValueError(
                 f"needs a prefix of 0 or more and at most {MAX_ROWS:,} rows, not {prefix} and {q.shape[1]:,}"
             )
-        return Call(q, k, v, q_transform, k_transform, self.policy.tau if sparse else None, prefix)
+        return Call(q, k, v, q_transform, k_transform, self.policy.tau_at(step) if sparse else None, prefix)
 
     def answer(self, call: Call) -> Answer:
         with self._device.current():

@@ -10,25 +10,26 @@ from .call import Answer, Call
 from .heads import HeadTransform
 
 _FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+ANY_BACKEND = [*_FUSED, SDPBackend.MATH]
 
 
 def attend(call: Call, device: Device) -> Answer:
     # Never the math backend: at video lengths its score matrix takes hundreds of gigabytes.
-    return Answer(_attend(call, device, _FUSED))
+    return Answer(attend_by(call, device, _FUSED))
 
 
 def attend_cudnn(call: Call, device: Device) -> Answer:
-    return Answer(_attend(call, device, [SDPBackend.CUDNN_ATTENTION]))
+    return Answer(attend_by(call, device, [SDPBackend.CUDNN_ATTENTION]))
 
 
 def attend_short(
     q: Tensor, k: Tensor, v: Tensor, *, q_transform: HeadTransform, k_transform: HeadTransform, device: Device
 ) -> Tensor:
     """For a prompt's few rows, which any backend can take, so that this runs wherever torch does."""
-    return _attend(Call(q, k, v, q_transform, k_transform), device, [*_FUSED, SDPBackend.MATH])
+    return attend_by(Call(q, k, v, q_transform, k_transform), device, ANY_BACKEND)
 
 
-def _attend(call: Call, device: Device, backends: list[SDPBackend]) -> Tensor:
+def attend_by(call: Call, device: Device, backends: list[SDPBackend]) -> Tensor:
     def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backends):
             return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(

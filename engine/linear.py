@@ -71,6 +71,9 @@ class Linear:
             return self._quantize(self._apply(x, swiglu=True), into)
         return row_ops(self._device, into).swiglu(self._apply(x), into)
 
+    def gelu(self, x: Operand, into: Format) -> Operand:
+        return row_ops(self._device, into).gelu(self._apply(x), into)
+
     def map(self, move: Callable[[Tensor], Tensor]) -> Self:
         """A copy with `move(tensor)` for each of its tensors, which always come in the same order."""
 

@@ -1,4 +1,4 @@
-"""Row-wise work between GEMMs, as torch twins. `kernels/rows.py` has the same four functions, each one fused pass."""
+"""Row-wise work between GEMMs, as torch twins. `kernels/rows.py` has the same functions, each one fused pass."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .formats import Format, Operand, quantize
 
-__all__ = ["Norm", "Update", "add", "norm", "quantize", "swiglu"]
+__all__ = ["Norm", "Update", "add", "gate_heads", "gelu", "norm", "quantize", "swiglu"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Norm:
     """RMSNorm (LayerNorm if `centred`) times `gain` plus `shift`, both fp32 [kinds, width]."""
 
     gain: Tensor
-    eps: float
+    eps: float | None  # None only modulates
     shift: Tensor | None = None
     centred: bool = False
 
@@ -42,7 +42,9 @@ def norm(x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, int
     y = x.float()
     if spec.centred:
         y = y - y.mean(1, keepdim=True)
-    y = y * torch.rsqrt(y.square().mean(1, keepdim=True) + spec.eps) * _entries(spec.gain, kinds)
+    if spec.eps is not None:
+        y = y * torch.rsqrt(y.square().mean(1, keepdim=True) + spec.eps)
+    y = y * _entries(spec.gain, kinds)
     return quantize(y if spec.shift is None else y + _entries(spec.shift, kinds), into)
 
 
@@ -50,6 +52,17 @@ def swiglu(x: Tensor, into: Format) -> Operand:
     """SiLU of each row's first half times its second half, quantised."""
     gate, value = x.chunk(2, dim=1)
     return quantize(F.silu(gate.float()) * value, into)
+
+
+def gelu(x: Tensor, into: Format) -> Operand:
+    """The tanh form, quantised."""
+    return quantize(F.gelu(x.float(), approximate="tanh"), into)
+
+
+def gate_heads(x: Tensor, logits: Tensor, into: Format) -> Operand:
+    """Each head of a row times twice the sigmoid of its entry in `logits` [rows, heads], quantised."""
+    gates = 2 * logits.float().sigmoid()
+    return quantize((x.unflatten(1, (gates.shape[1], -1)) * gates[..., None]).flatten(1), into)
 
 
 def _entries(table: Tensor, kinds: Tensor | None) -> Tensor:

@@ -34,6 +34,9 @@ class Stream:
         update, self._pending = self._pending, None
         return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into)
 
+    def copy(self) -> "Stream":
+        return Stream(self.settle().clone(), self._device, self._kinds)
+
     def settle(self) -> Tensor:
         """The rows with every update applied."""
         update, self._pending = self._pending, None

@@ -76,7 +76,7 @@ def _residual_norm(
     gate: tl.tensor,
     gain: tl.tensor,
     shift: tl.tensor,
-    eps: float,
+    eps: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     CENTRED: tl.constexpr,
@@ -98,7 +98,7 @@ def _residual_norm(
     if out is not None:
         if CENTRED:
             y = tl.where(column < WIDTH, y - tl.sum(y) / WIDTH, 0.0)
-        y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * _load(gain + entry, column, WIDTH)
+        y *= (1.0 if eps is None else tl.rsqrt(tl.sum(y * y) / WIDTH + eps)) * _load(gain + entry, column, WIDTH)
         if shift is not None:
             y += _load(shift + entry, column, WIDTH)
         _emit(y, row, column, out, scales, WIDTH, SPAN, ROTATION)
@@ -108,9 +108,11 @@ def _residual_norm(
 def _activate_quantize(
     x: tl.tensor,
     x_stride: int,
+    logits: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
-    SWIGLU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     ROTATION: tl.constexpr,
@@ -118,8 +120,12 @@ def _activate_quantize(
     row = tl.program_id(0).to(tl.int64)
     column = _columns(SPAN)
     y = _load(x + row * x_stride, column, WIDTH)
-    if SWIGLU:
+    if ACTIVATION == "swiglu":
         y *= tl.sigmoid(y) * _load(x + row * x_stride + WIDTH, column, WIDTH)
+    elif ACTIVATION == "gelu":
+        y *= tl.sigmoid(y * (1.5957691216 + 0.0713548163 * y * y))  # (1 + tanh z) / 2 is the sigmoid of 2z
+    if logits is not None:
+        y *= 2.0 * tl.sigmoid(_load(logits + row * HEADS, column // (WIDTH // HEADS), HEADS))
     _emit(y, row, column, out, scales, WIDTH, SPAN, ROTATION)
 
 
@@ -153,11 +159,19 @@ def norm(x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, int
 
 
 def swiglu(x: Tensor, into: Format) -> Operand:
-    return _activate(x, x.shape[1] // 2, into, swiglu=True)
+    return _activate(x, x.shape[1] // 2, into, "swiglu")
+
+
+def gelu(x: Tensor, into: Format) -> Operand:
+    return _activate(x, x.shape[1], into, "gelu")
+
+
+def gate_heads(x: Tensor, logits: Tensor, into: Format) -> Operand:
+    return _activate(x, x.shape[1], into, logits=logits.contiguous())
 
 
 def quantize(x: Tensor, into: Format) -> Operand:
-    return _activate(x, x.shape[1], into, swiglu=False)
+    return _activate(x, x.shape[1], into)
 
 
 def self_test(where: torch.device) -> None:
@@ -169,10 +183,10 @@ def self_test(where: torch.device) -> None:
         raise ArithmeticError(f"a test kernel was wrong by {error:.2g}")
 
 
-def _activate(x: Tensor, width: int, into: Format, swiglu: bool) -> Operand:
+def _activate(x: Tensor, width: int, into: Format, activation: str = "", logits: Tensor | None = None) -> Operand:
     out = _allocate(x, width, into)
-    arguments = (*_strided(x), out.values, out.scales)
-    launch(_activate_quantize, (len(x),), *arguments, SWIGLU=swiglu, **_row_shape(width, into))
+    arguments = (*_strided(x), logits, out.values, out.scales, activation, 0 if logits is None else logits.shape[1])
+    launch(_activate_quantize, (len(x),), *arguments, **_row_shape(width, into))
     return out
 
 

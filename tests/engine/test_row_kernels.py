@@ -65,6 +65,13 @@ def test_swiglu_quantize(fp8_device, into, width):
     assert_same_rounding(kernels.swiglu(x, into), twins.swiglu(x, into))
 
 
+@pytest.mark.parametrize("into", FORMATS)
+def test_gelu_and_head_gates(fp8_device, into):
+    x, logits = activations(11, 384, fp8_device), 3 * torch.randn(11, 3, device=fp8_device.where).bfloat16()
+    assert_same_rounding(kernels.gelu(x, into), twins.gelu(x, into))
+    assert_same_rounding(kernels.gate_heads(x, logits, into), twins.gate_heads(x, logits, into))
+
+
 def test_mxfp8_exponents_land_in_swizzled_order(fp8_device):
     x = activations(131, 160, fp8_device) * torch.logspace(-6, 6, 160, device=fp8_device.where).bfloat16()
     assert torch.equal(kernels.quantize(x, Format.MXFP8).scales, twins.quantize(x, Format.MXFP8).scales)
