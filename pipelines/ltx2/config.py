@@ -1,6 +1,7 @@
 """The sizes of LTX-2's transformer, and the canonical names of its weights."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from ...engine.errors import InputError
@@ -105,7 +106,7 @@ class TransformerConfig:
         """Of what the connectors give, for video and for audio."""
         return self.caption_width or self.width, self.caption_width or self.audio_width
 
-    @property
+    @cached_property
     def attentions(self) -> dict[str, Heads]:
         video, audio = (self.heads, self.head_size), (self.audio_heads, self.audio_head_size)
         return {
@@ -131,7 +132,7 @@ class TransformerConfig:
             "av_cross_attn_audio_v2a_gate": (1, audio),
         }
 
-    @property
+    @cached_property
     def block_linears(self) -> dict[str, tuple[int, int]]:
         """Each one's outputs and inputs. Those that read the same rows are stacked, but for the heads' gates."""
         linears = {}

@@ -1,0 +1,51 @@
+"""The memory of LTX-2's transformer."""
+
+import math
+
+from ...engine.memory import Footprint
+from .layout import Layout
+from .parts import Parts
+
+GRAPH_ROWS = 9000  # under this, an H100 runs a forward about as fast as Python can launch it
+
+
+def launches_dominate(parts: Parts, rows: int) -> bool:
+    return parts.device.where.type == "cuda" and rows < GRAPH_ROWS
+
+
+def transformer_footprint(parts: Parts, layout: Layout, passes: int = 1, text_rows: int = 1024) -> Footprint:
+    """From headers alone, with no block streamed yet. `passes` are those of one step."""
+    copies = 1 + launches_dominate(parts, layout.rows)  # a graph has a pool of its own
+    working = max(_loading_bytes(parts), copies * _step_bytes(parts, layout.rows + text_rows, passes))
+    layers = tuple(map(parts.block_bytes, range(parts.config.layers)))
+    return Footprint(fixed=_fixed_bytes(parts), layers=layers, working=working)
+
+
+def _step_bytes(parts: Parts, rows: int, passes: int) -> int:
+    """The feed-forward is the peak. Each other pass waits with its stream and an update."""
+    wide, routes = parts.wide.dtype.itemsize, set(parts.routes.values())
+    in_torch = 0 if parts.device.kernels and all(route.gemm != "int_mm" for route in routes) else 12  # fp32 copies
+    operand = max(route.inputs.dtype.itemsize for route in routes)
+    row = wide + operand + 4 * (wide + operand + in_torch) + 2 * wide * (passes - 1)
+    decoded = _largest(parts) * (4 + wide) * any(route.decodes for route in routes)
+    return rows * parts.config.width * row + decoded
+
+
+def _fixed_bytes(parts: Parts) -> int:
+    """All but the blocks' linears. The MLPs of the timestep and the caption are 16-bit on a GPU."""
+    wide, total = parts.wide.dtype.itemsize, 0
+    for key, shape in parts.weights.shapes.items():
+        if key not in parts.routes:
+            total += math.prod(shape) * (wide if ".linear" in key else 4)
+    return total
+
+
+def _loading_bytes(parts: Parts) -> int:
+    """Rounding a weight takes three fp32 copies of it, beside the rest of its block."""
+    rounds = any(route.weights.is_8bit and not route.as_stored for route in parts.routes.values())
+    embedder = 8 * math.prod(parts.weights.shapes["time_embed.linear.weight"])
+    return max(rounds * 15 * _largest(parts) + parts.block_bytes(0), embedder)
+
+
+def _largest(parts: Parts) -> int:
+    return max(map(math.prod, parts.config.block_linears.values()))
