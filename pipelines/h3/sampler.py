@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.numerics import require_finite
+from ..sampling import require_finite_step, resampled
 from .config import TransformerConfig
 from .layout import GIVEN_VIDEO, Layout, clocks
 
@@ -27,9 +26,7 @@ class Schedule:
 
     def sigmas(self) -> tuple[Tensor, Tensor]:
         """Noise levels of the video and of the audio, from 1 down to 0."""
-        base = torch.linspace(1, 0, self.steps + 1)
-        if self.grid:
-            base = F.interpolate(torch.tensor([[self.grid]]), len(base), mode="linear", align_corners=True)[0, 0]
+        base = resampled(self.grid, self.steps) if self.grid else torch.linspace(1, 0, self.steps + 1)
         video, audio = (shift * base / (1 + (shift - 1) * base) for shift in (self.video_shift, self.audio_shift))
         return video, audio
 
@@ -73,13 +70,8 @@ def denoise(
     multistep = schedule.sampler == "res_multistep"
     picture, sound = (_Track(*start, multistep) for start in zip((video, audio), schedule.sigmas(), strict=True))
     for step in range(schedule.steps):
-        velocities = velocity(picture.rows, sound.rows, step)
-        for name, track, change in zip(("picture", "sound"), (picture, sound), velocities, strict=True):
+        for track, change in zip((picture, sound), velocity(picture.rows, sound.rows, step), strict=True):
             track.advance(change, step)
-            require_finite(
-                track.rows,
-                f"the denoise stage at step {step + 1} of {schedule.steps} ({name})",
-                "check the transformer's and LoRAs' files, or try --precision bf16 --attention dense",
-            )
+        require_finite_step(picture.rows, sound.rows, step + 1, schedule.steps)
         on_step(step + 1, picture.predicted)
     return picture.rows, sound.rows
