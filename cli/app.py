@@ -20,7 +20,7 @@ from .profile import profile
 from .validate_vae import validate_vae
 
 app = typer.Typer(
-    help="Video with sound from MiniMax H3. `h3gen --prompt ...` is short for `h3gen generate --prompt ...`.",
+    help="Video with sound from MiniMax H3 and LTX-2. `h3gen --prompt ...` is short for `h3gen generate --prompt ...`.",
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},

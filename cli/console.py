@@ -72,9 +72,16 @@ def summarise(record: dict[str, Any], output: str) -> None:
         say(f"attention: {counts(attention['calls'])}{density}; linears: {counts(record['linears'])}")
         say(f"seed: {record['request']['seed']}")
     say(f"decoder: {decoder['name']}, {decoder['precision']}, on {record['environment']['device']}")
-    stages = [f"{name} {stage['seconds']:.1f}" for name, stage in record["stages"].items() if stage["seconds"]]
-    say(f"seconds: {', '.join(stages)}")
+    say(f"seconds: {_seconds(record['stages'])}")
     print_name(output)
+
+
+def _seconds(stages: dict[str, Any]) -> str:
+    def said(name: str, stage: dict[str, Any]) -> str:
+        parts = f" ({_seconds(stage['parts'])})" if "parts" in stage else ""
+        return f"{name.replace('_', ' ')} {stage['seconds']:.1f}{parts}"
+
+    return ", ".join(said(name, stage) for name, stage in stages.items() if stage["seconds"])
 
 
 def print_name(output: str) -> None:

@@ -12,7 +12,8 @@ from typer import Argument, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError, brief
 from ..engine.files import user_path
-from ..pipelines.request import MAX_PROMPT_CHARACTERS, PRECISIONS, SAMPLERS, Request
+from ..pipelines.destination import PathLike
+from ..pipelines.request import MAX_PROMPT_CHARACTERS, PRECISIONS, RECIPES, SAMPLERS, Request
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 
 if TYPE_CHECKING:
@@ -21,18 +22,20 @@ if TYPE_CHECKING:
 _ATTENTION = ", ".join(f"{method}[:{'|'.join(providers)}]" for method, providers in PROVIDERS.items())
 
 
-def _component(what: str) -> Any:
-    return Option(metavar="PATH", help=f"Take the {what} from this file or folder.")
+def _component(what: str, family: str = "") -> Any:
+    take = f"{family}: take" if family else "Take"
+    return Option(metavar="PATH", help=f"{take} the {what} from this file or folder.")
 
 
 Model = Annotated[
     str | None,
     Option(
-        help="A diffusers, original or ComfyUI folder, a hub id, demo or synthetic. Default: H3GEN_MODEL, else demo."
+        help="A diffusers, original or ComfyUI folder, a hub id, demo or synthetic[:h3|ltx2]. "
+        "Default: H3GEN_MODEL, else demo."
     ),
 ]
 Transformer = Annotated[str | None, _component("transformer")]
-QkvLayout = Annotated[str, Option(help="The transformer's fused rows: auto, stacked or interleaved.")]
+QkvLayout = Annotated[str, Option(help="H3: the transformer's fused rows: auto, stacked or interleaved.")]
 TextEncoder = Annotated[str | None, _component("text encoder")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Decoder = Annotated[str, Option(help=f"{', '.join(DECODERS)}.")]
@@ -54,10 +57,6 @@ class Clip:
     prompt: Annotated[str | None, Option(help="What to show, and what is heard.")] = None
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a UTF-8 file.")] = None
     first_frame: Annotated[str | None, Option(metavar="IMAGE", help="Start on this picture.")] = None
-    last_frame: Annotated[str | None, Option(metavar="IMAGE", help="End on this picture.")] = None
-    references: Annotated[
-        list[str] | None, Option("--reference", metavar="FILE", help="An image, video or sound to draw on. Repeatable.")
-    ] = None
     loras: Annotated[list[str] | None, Option("--lora", metavar="FILE[:STRENGTH]", help="Repeatable.")] = None
     seed: Annotated[int | None, Option(help="Equal seeds give equal clips. Default, or -1: random, recorded.")] = None
     size: Annotated[str | None, Option(metavar="WxH", help="Default: the first picture's shape, or the model's.")] = (
@@ -65,16 +64,37 @@ class Clip:
     )
     frames: Annotated[int | None, Option(help="Rounded up to the model's grid. Default: the model's own.")] = None
     seconds: Annotated[float | None, Option(help="The length, in place of --frames.")] = None
-    steps: Annotated[int | None, Option(help="One forward each. Default: a known LoRA's, or the model's.")] = None
-    sampler: Annotated[str, Option(help=f"{', '.join(SAMPLERS)}.")] = Request.sampler
-    shift: Annotated[float | None, Option(help="Of the picture's schedule. Default: as for --steps.")] = None
-    audio_shift: Annotated[float | None, Option(help="Of the sound's schedule. Default: as for --steps.")] = None
+    steps: Annotated[int | None, Option(help="Of the first stage. Default: a known LoRA's, or the model's.")] = None
     attention: Annotated[str, Option(metavar="METHOD[:PROVIDER]", help=f"{_ATTENTION}.")] = Request.attention
-    tau: Annotated[float, Option(help="Sparse attention's threshold: higher skips more.")] = Request.tau
-    dense_steps: Annotated[int | None, Option(help="First steps that sparse attention leaves dense: 20%.")] = None
-    dense_layers: Annotated[int, Option(help="First blocks that sparse attention leaves dense.")] = Request.dense_layers
+    tau: Annotated[float | None, Option(help="Sparse attention's threshold: higher skips more.")] = None
+    dense_steps: Annotated[int | None, Option(help="First steps that sparse attention leaves dense.")] = None
+    dense_layers: Annotated[int | None, Option(help="First blocks that sparse attention leaves dense.")] = None
     decoder: Decoder = Request.decoder
     min_psnr_full: MinPsnrFull = Request.min_psnr_full
+
+    last_frame: Annotated[str | None, Option(metavar="IMAGE", help="H3: end on this picture.")] = None
+    references: Annotated[
+        list[str] | None,
+        Option("--reference", metavar="FILE", help="H3: an image, video or sound to draw on. Repeatable."),
+    ] = None
+    sampler: Annotated[str | None, Option(help=f"H3: {', '.join(SAMPLERS)}. Default: the first.")] = None
+    shift: Annotated[float | None, Option(help="H3: of the picture's schedule. Default: as for --steps.")] = None
+    audio_shift: Annotated[float | None, Option(help="H3: of the sound's schedule. Default: as for --steps.")] = None
+
+    recipe: Annotated[str | None, Option(help=f"LTX-2: {', '.join(RECIPES)}. Default: the file's.")] = None
+    stages: Annotated[int | None, Option(help="LTX-2: 1, or 2 to sample at half the size and then refine.")] = None
+    fps: Annotated[float | None, Option(help="LTX-2: frames a second. Default: 24.")] = None
+    negative_prompt: Annotated[str | None, Option(help="LTX-2 dev: what to steer away from.")] = None
+    guidance: Annotated[float | None, Option(help="LTX-2 dev: the picture's CFG scale. Default: 3.")] = None
+    audio_guidance: Annotated[float | None, Option(help="LTX-2 dev: the sound's CFG scale. Default: 7.")] = None
+    stg: Annotated[float | None, Option(help="LTX-2 dev: spatio-temporal guidance, or 0. Default: 1.")] = None
+    modality_guidance: Annotated[
+        float | None, Option(help="LTX-2 dev: how strongly picture and sound follow each other. Default: 3.")
+    ] = None
+    distilled_lora: Annotated[
+        str | None, Option(metavar="FILE[:STRENGTH]", help="LTX-2 dev: the LoRA of the second stage.")
+    ] = None
+    compat: Annotated[str | None, Option(help="LTX-2: diffusers, to follow it and not the official code.")] = None
 
     def request(self) -> Request:
         given = {name: value for name, value in asdict(self).items() if value is not None and name != "prompt_file"}
@@ -94,8 +114,9 @@ class Decoding:
     precision: Annotated[str, Option(help=f"Of the large linears: {', '.join(PRECISIONS)}.")] = "auto"
     decoder_precision: Annotated[str, Option(help=f"{', '.join(DECODER_PRECISIONS)}.")] = "auto"
     vae: Annotated[str | None, _component("video VAE")] = None
-    fast_vae: Annotated[str | None, _component("Fast VAE")] = None
-    preview_vae: Annotated[str | None, _component("tiny preview decoder, taeh3,")] = None
+    fast_vae: Annotated[str | None, _component("Fast VAE", "H3")] = None
+    diffusion_vae: Annotated[str | None, _component("diffusion decoder", "LTX-2.5")] = None
+    preview_vae: Annotated[str | None, _component("tiny preview decoder")] = None
     audio_vae: Annotated[str | None, _component("audio VAE")] = None
 
     def open(self) -> "Pipeline":
@@ -113,6 +134,15 @@ class Loading(Decoding):
     qkv_layout: QkvLayout = "auto"
     text_encoder: TextEncoder = None
     tokenizer: Annotated[str | None, _component("tokenizer")] = None
+    connectors: Annotated[str | None, _component("text connectors", "LTX-2")] = None
+    upsampler: Annotated[str | None, _component("latent upsampler", "LTX-2")] = None
+
+
+def input_files(pipeline: "Pipeline", request: Request | None = None) -> list[PathLike]:
+    """What no output may replace."""
+    from ..pipelines.pipeline import runner_of
+
+    return runner_of(pipeline).input_files(request)
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

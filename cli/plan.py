@@ -32,7 +32,7 @@ def plan(
         outputs.clip.require_fit(*request.width_and_height)
     checked_output("--json", json)
     pipeline = loading.open()
-    json = checked_output("--json", json, [*pipeline.input_files(request), *filter(None, [clip.prompt_file])])
+    json = checked_output("--json", json, [*flags.input_files(pipeline, request), *filter(None, [clip.prompt_file])])
     report = pipeline.plan(request, preview=bool(preview))
     if unprompted:
         del report["request"]["prompt"]

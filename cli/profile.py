@@ -27,7 +27,7 @@ def _list(of: str) -> Any:
 @dataclass(frozen=True)
 class Clips(flags.Clip):
     attention: Annotated[str, _list(f"{', '.join(PROVIDERS)}, each with or without a :PROVIDER")] = Request.attention
-    tau: Annotated[str, _list("sparse attention's thresholds")] = str(Request.tau)  # type: ignore[assignment]
+    tau: Annotated[str | None, _list("sparse attention's thresholds")] = None  # type: ignore[assignment]
     decoder: Annotated[str, _list(", ".join(DECODERS))] = Request.decoder
 
 

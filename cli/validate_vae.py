@@ -24,7 +24,7 @@ def validate_vae(
     """Time every decoder on one latent, and check the fast one against the others."""
     json, report = checked_outputs(json, report, inputs=[latents])
     pipeline = loading.open()
-    checked_outputs(json, report, inputs=pipeline.input_files())
+    checked_outputs(json, report, inputs=flags.input_files(pipeline))
     clips: dict[str, Any] = {}
     with progress_bars() as progress:
         results = pipeline.validate_vae(

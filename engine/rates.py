@@ -35,6 +35,7 @@ H100: Rates = {
     "host_bytes": 48e9,
     "launches": 1.2e4,
 }
+GEMM_RATES = tuple(format.value for format in Format)
 DECODING_BYTES = 25  # of row work for each value of a weight that is decoded at every call
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .device import Device
+from .device import Device, find_device
 from .timing import StageTimer
 
 RECORD_FORMAT = 1
@@ -22,12 +22,18 @@ class Run:
     """One request's timer, warnings and progress. Stages fill in `facts` as they finish."""
 
     def __init__(
-        self, device: Device, progress: Progress | None = None, foreign_bytes: Callable[[], int] = int
+        self,
+        device: Device,
+        progress: Progress | None = None,
+        foreign_bytes: Callable[[], int] = int,
+        *,
+        aside: bool = False,
     ) -> None:
+        """One that runs `aside` from another is timed on the host, so it neither waits for the device nor resets it."""
         self.facts: dict[str, Any] = {"request": {}, "model": {}, "attention": {"calls": {}}, "decoder": {}}
         self.facts |= {"linears": {}, "loras": []}
         self.progress: Progress = progress or (lambda stage, done, total: None)
-        self._device, self._timer = device, StageTimer(device, foreign_bytes)
+        self._device, self._timer = device, StageTimer(find_device("cpu") if aside else device, foreign_bytes)
         self._warnings: list[str] = []
         self._held = True
         self.stage = self._timer.stage

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import psutil
 import torch
@@ -26,6 +27,15 @@ compile_clock = CompileClock()
 class Stage:
     seconds: float = 0.0
     peak_bytes: int = 0
+    parts: dict[str, "Stage"] = field(default_factory=dict)  # its own figures include theirs
+
+    def add(self, seconds: float, peak_bytes: int) -> None:
+        self.seconds += seconds
+        self.peak_bytes = max(self.peak_bytes, peak_bytes)
+
+    def report(self) -> dict[str, Any]:
+        parts = {name: part.report() for name, part in self.parts.items()}
+        return {"seconds": self.seconds, "peak_bytes": self.peak_bytes} | ({"parts": parts} if parts else {})
 
 
 class StageTimer:
@@ -35,22 +45,22 @@ class StageTimer:
         """`foreign_bytes` is what other configurations keep on the device just now. Peaks leave it out."""
         self._device, self._foreign_bytes = device, foreign_bytes
         self._stages = {name: Stage() for name in ("plan", "load", "compile", "encode", "denoise", "decode", "write")}
-        self._open: list[str] = []
+        self._open: list[tuple[str, str | None]] = []
         self._mark = (time.perf_counter(), compile_clock.seconds)
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def stage(self, name: str, part: str | None = None) -> Iterator[None]:
         self._book()
-        self._open.append(name)
+        self._open.append((name, part))
         try:
-            with torch.profiler.record_function(name):
+            with torch.profiler.record_function(part or name):
                 yield
             self._book()
         finally:
             self._open.pop()
 
-    def report(self) -> dict[str, dict[str, float]]:
-        return {name: asdict(stage) for name, stage in self._stages.items()}
+    def report(self) -> dict[str, dict[str, Any]]:
+        return {name: stage.report() for name, stage in self._stages.items()}
 
     def _book(self) -> None:
         """Charge everything since the last mark to the innermost open stage."""
@@ -58,10 +68,11 @@ class StageTimer:
         (start, compiled), self._mark = self._mark, (time.perf_counter(), compile_clock.seconds)
         peak = self._take_peak() - self._foreign_bytes()
         if self._open:
-            compiling = self._mark[1] - compiled
-            stage = self._stages.setdefault(self._open[-1], Stage())
-            stage.seconds += self._mark[0] - start - compiling
-            stage.peak_bytes = max(stage.peak_bytes, peak)
+            (name, part), compiling = self._open[-1], self._mark[1] - compiled
+            stage, seconds = self._stages.setdefault(name, Stage()), self._mark[0] - start - compiling
+            stage.add(seconds, peak)
+            if part:
+                stage.parts.setdefault(part, Stage()).add(seconds, peak)
             self._stages["compile"].seconds += compiling
 
     def _take_peak(self) -> int:

@@ -16,6 +16,7 @@ class Defaults:
     trained_frames: tuple[int, int]  # least and most
     trained_pixels: tuple[int, int]  # of one frame
     reference_edge: int = 2048  # the short side that a reference image is scaled to
+    text_length: int = 1024  # the tokens that LTX-2's connectors give
     notice: str = ""  # shown on every run
 
     def overridden_by(self, path: Path) -> "Defaults":
@@ -30,6 +31,8 @@ class Defaults:
             frames, pixels = ((int(low), int(high)) for low, high in (merged.trained_frames, merged.trained_pixels))
             if not 32 <= int(merged.reference_edge) <= 8192:
                 raise ValueError("reference_edge must be from 32 to 8192")
+            if not 1 <= int(merged.text_length) <= 8192:
+                raise ValueError("text_length must be from 1 to 8192")
         except (TypeError, ValueError) as error:
             raise InputError(f"correct {path}: {error}") from error
         return Defaults(
@@ -39,5 +42,6 @@ class Defaults:
             trained_frames=frames,
             trained_pixels=pixels,
             reference_edge=int(merged.reference_edge),
+            text_length=int(merged.text_length),
             notice=str(merged.notice or ""),
         )

@@ -1,5 +1,7 @@
 """The decode and write stages: latents to a result, and to the files that were asked for."""
 
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +11,6 @@ import numpy as np
 from ..engine.files import write_json
 from ..engine.record import Run
 from ..vae.audio import Sound
-from ..vae.config import frame_count
 from ..vae.decoder import Decoder, Frames
 from .destination import Destination
 from .latents import Latents
@@ -19,7 +20,7 @@ from .writers import Clip, open_writer
 @dataclass(frozen=True, kw_only=True)
 class Result:
     frames: Frames | None  # uint8 [frames, height, width, 3]; None with `keep_frames=False`
-    fps: int
+    fps: float
     sound: Sound | None  # fp32 [2, samples]; None for latents without audio
     sample_rate: int | None
     latents: Latents
@@ -29,7 +30,8 @@ class Result:
 @dataclass(frozen=True)
 class Delivery:
     size: tuple[int, int]  # frames are centre-cropped to it
-    fps: int
+    frames: int
+    fps: float
     destination: Destination | None
     keep_frames: bool
 
@@ -37,37 +39,50 @@ class Delivery:
         if self.destination:
             self.destination.require_fit(*self.size)
 
-    def __call__(self, latents: Latents, video: Decoder, sound: tuple[Sound, int] | None, run: Run) -> Result:
-        clip = Clip(frame_count(latents.video.shape[1]), *self.size, self.fps)
+    def __call__(
+        self, latents: Latents, video: Decoder, sound: tuple[Sound, int] | None, run: Run
+    ) -> Callable[[], Result]:
+        """The encoder works beside the decoder. What is returned waits for it, and needs no device."""
+        clip = Clip(self.frames, *self.size, self.fps)
         if sound:
             clip = replace(clip, sound=sound[0], sample_rate=sound[1])
             if self.destination and not self.destination.holds_sound:
                 run.warn(f"a {self.destination.kind} file holds no sound; write .mp4 or .mkv to keep it")
-        frames = self._stream(latents, video, clip, run)
-        run.warn(video.notice())
-        run.facts["decoder"] = video.report()
-        record = run.record()
-        if self.destination:
-            write_json(self.destination.record, record)
+        with ExitStack() as stack:
+            with run.stage("write"):
+                write = stack.enter_context(open_writer(self.destination, clip)) if self.destination else None
+            frames = self._stream(latents, video, clip, write, run)
+            run.warn(video.notice())
+            run.facts["decoder"] = video.report()
+            record, writing = run.record(), stack.pop_all()
         rate = clip.sample_rate or None
-        return Result(frames=frames, fps=clip.fps, sound=clip.sound, sample_rate=rate, latents=latents, record=record)
+        result = Result(frames=frames, fps=clip.fps, sound=clip.sound, sample_rate=rate, latents=latents, record=record)
 
-    def _stream(self, latents: Latents, decoder: Decoder, clip: Clip, run: Run) -> Frames | None:
-        """The encoder works beside the decoder, so `write` is the time that it still needs after the last frame."""
+        def finish() -> Result:
+            start = time.perf_counter()
+            writing.close()
+            record["stages"]["write"]["seconds"] += time.perf_counter() - start
+            if self.destination:
+                write_json(self.destination.record, record)
+            return result
+
+        return finish
+
+    def _stream(
+        self, latents: Latents, decoder: Decoder, clip: Clip, write: Callable[[Frames], None] | None, run: Run
+    ) -> Frames | None:
         # Filled now, so that the decode stage is not charged for the first touch of each page.
         frames = np.full((clip.frames, clip.height, clip.width, 3), 0, np.uint8) if self.keep_frames else None
-        with run.stage("write"), ExitStack() as stack:
-            write = stack.enter_context(open_writer(self.destination, clip)) if self.destination else None
-            with run.stage("decode"):
-                done = 0
+        with run.stage("decode"):
+            done = 0
+            run.progress("decode", done, clip.frames)
+            for chunk in decoder.stream(latents.video):
+                top, left = (chunk.shape[1] - clip.height) // 2, (chunk.shape[2] - clip.width) // 2
+                cropped = chunk[:, top : top + clip.height, left : left + clip.width]
+                if write:
+                    write(cropped)
+                if frames is not None:
+                    frames[done : done + len(chunk)] = cropped
+                done += len(chunk)
                 run.progress("decode", done, clip.frames)
-                for chunk in decoder.stream(latents.video):
-                    top, left = (chunk.shape[1] - clip.height) // 2, (chunk.shape[2] - clip.width) // 2
-                    cropped = chunk[:, top : top + clip.height, left : left + clip.width]
-                    if write:
-                        write(cropped)
-                    if frames is not None:
-                        frames[done : done + len(chunk)] = cropped
-                    done += len(chunk)
-                    run.progress("decode", done, clip.frames)
         return frames

@@ -12,6 +12,7 @@ from ..engine.checkpoint import open_safetensors
 from ..engine.errors import InputError
 from ..engine.files import atomic, user_path
 from .destination import PathLike
+from .request import parse_size
 
 LATENTS_FORMAT = 1
 
@@ -21,13 +22,21 @@ class Latents:
     """Normalised fp32 tensors on the CPU, as the sampler leaves them, and the request that made them."""
 
     video: Tensor  # [C, T, h, w]
-    audio: Tensor | None = None  # [2, C, A]
-    family: str = "h3"
+    audio: Tensor | None = None  # H3's [2, C, A], or LTX-2's [C, L, mel bins]
+    family: str | None = None  # "h3" or "ltx2"; None leaves it to the model
     request: dict[str, Any] = field(default_factory=dict)
+
+    def delivered_size(self, cell: int) -> tuple[int, int]:
+        """The size that was asked for, if the latents still have the canvas that it was rounded up to."""
+        canvas = self.video.shape[3] * cell, self.video.shape[2] * cell
+        asked = parse_size(str(self.request["size"])) if "size" in self.request else canvas
+        fits = all(0 <= whole - part < 2 * cell for whole, part in zip(canvas, asked, strict=True))
+        return asked if fits else canvas
 
     def save(self, path: PathLike) -> None:
         tensors = {name: x.contiguous() for name, x in (("video", self.video), ("audio", self.audio)) if x is not None}
-        metadata = {"format": str(LATENTS_FORMAT), "family": self.family, "request": json.dumps(self.request)}
+        metadata = {"format": str(LATENTS_FORMAT), "request": json.dumps(self.request)}
+        metadata |= {"family": self.family} if self.family else {}
         with atomic(user_path(path)) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
@@ -54,4 +63,4 @@ class Latents:
             return x.to(torch.float32, copy=True)
 
         audio = read("audio") if "audio" in names else None
-        return cls(video=read("video"), audio=audio, family=metadata.get("family", "h3"), request=request)
+        return cls(video=read("video"), audio=audio, family=metadata.get("family"), request=request)

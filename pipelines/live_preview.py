@@ -19,7 +19,7 @@ LONGEST_SIDE = 448
 class LivePreview:
     """Denoising never waits for the GIF encoder: a step that finds it busy is skipped, unless it is the last."""
 
-    def __init__(self, destination: Destination, decoder: Decoder, fps: int, run: Run) -> None:
+    def __init__(self, destination: Destination, decoder: Decoder, fps: float, run: Run) -> None:
         self._destination, self._decoder, self._fps, self._run = destination, decoder, fps, run
         self._writing: Future[None] | None = None
         run.facts["preview"] = {"refreshes": 0}

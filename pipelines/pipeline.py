@@ -1,38 +1,28 @@
-"""A request's one way through the engine: plan, encode, denoise, decode, write."""
+"""The public face: `load` opens a model, and a `Pipeline` takes a request through plan, encode, denoise and decode."""
 
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
 
-from ..engine.device import find_device
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path
-from ..engine.ledger import Ledger
-from ..engine.memory import Footprint, Memory
-from ..engine.record import Progress, Run
-from ..vae.config import VideoConfig, frame_count
+from ..engine.record import Progress
 from ..vae.decoder import Frames
 from ..vae.limits import MIN_PSNR, MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 from .delivery import Delivery, Result
-from .destination import Destination, Outputs, PathLike
-from .h3.config import FPS
-from .h3.decoding import Decoders
-from .h3.denoiser import Denoiser, Job
-from .h3.estimate import estimate
-from .h3.forecast import forecast
-from .h3.inputs import Inputs
-from .h3.model import Model
-from .h3.validation import validate
+from .destination import Outputs, PathLike
+from .family import Family
+from .forecast import forecast
 from .latents import Latents
-from .live_preview import LivePreview
-from .probe import Probe
-from .request import PRECISIONS, Request, parse_size, require_count
-from .rescue import rescuing
+from .own_flags import require_own
+from .request import PRECISIONS, Request, require_count
+from .runner import Runner
+from .validation import validate
 
 MAX_REPEAT = 1000
 
@@ -43,8 +33,11 @@ def load(
     transformer: PathLike | None = None,
     text_encoder: PathLike | None = None,
     tokenizer: PathLike | None = None,
+    connectors: PathLike | None = None,
+    upsampler: PathLike | None = None,
     vae: PathLike | None = None,
     fast_vae: PathLike | None = None,
+    diffusion_vae: PathLike | None = None,
     preview_vae: PathLike | None = None,
     audio_vae: PathLike | None = None,
     qkv_layout: str = "auto",
@@ -53,43 +46,48 @@ def load(
     decoder_precision: str = "auto",
     device: str | torch.device = "auto",
 ) -> "Pipeline":
-    """Open a folder, a hub id, `demo` or `synthetic`; by default H3GEN_MODEL, else `demo`.
+    """Open a folder, a hub id, `demo` or `synthetic[:h3|ltx2]`; by default H3GEN_MODEL, else `demo`.
 
-    Weights are read when a request first needs them, and then kept.
+    The family is read from the files. Weights are read when a request first needs them, and then kept.
     """
     given = {
         "transformer": transformer,
         "text_encoder": text_encoder,
         "tokenizer": tokenizer,
+        "connectors": connectors,
+        "upsampler": upsampler,
         "vae": vae,
         "fast_vae": fast_vae,
+        "diffusion_vae": diffusion_vae,
         "preview_vae": preview_vae,
         "audio_vae": audio_vae,
     }
     overrides = {name: user_path(path) for name, path in given.items() if path is not None}
     if max_vram is not None and not 0 < max_vram < math.inf:
         raise InputError(f"--max-vram must be a positive number of GiB, not {max_vram}")
-    precision = choice("--precision", precision, PRECISIONS)
-    decoder_precision = choice("--decoder-precision", decoder_precision, DECODER_PRECISIONS)
-    opened = Model(None if model is None else os.fspath(model), overrides, qkv_layout=qkv_layout)
-    flags: dict[str, Any] = {"model": opened.name, **{name: str(path) for name, path in overrides.items()}}
-    flags |= {"qkv_layout": qkv_layout, "precision": precision, "decoder_precision": decoder_precision}
-    limit = {} if max_vram is None else {"max_vram": float(max_vram)}
-    return Pipeline(opened, flags | {"device": str(device)} | limit)
+    flags: dict[str, Any] = {name: str(path) for name, path in overrides.items()}
+    flags["precision"] = choice("--precision", precision, PRECISIONS)
+    flags["decoder_precision"] = choice("--decoder-precision", decoder_precision, DECODER_PRECISIONS)
+    flags |= {"device": str(device)} | ({} if max_vram is None else {"max_vram": float(max_vram)})
+
+    name = None if model is None else os.fspath(model)
+    family: Family = import_module(".h3.family", __package__).FAMILY
+    if family.name == "h3" or qkv_layout.lower() != "auto":
+        flags["qkv_layout"] = qkv_layout
+    opened = family.open(name, overrides, flags)
+    require_own(family.name, opened.name, flags)
+    return Pipeline(Runner(family, opened, {"model": opened.name} | flags))
+
+
+def runner_of(pipeline: "Pipeline") -> Runner:
+    return pipeline._runner
 
 
 class Pipeline:
     """Made by `load`. It serves one request at a time."""
 
-    def __init__(self, model: Model, flags: dict[str, Any], ledger: Ledger | None = None) -> None:
-        """`flags` are the options of `load`, as the record repeats them."""
-        if (flags["precision"], flags["decoder_precision"]) == ("fp32", "auto"):
-            flags = flags | {"decoder_precision": "fp32"}
-        self._model, self._flags, self.device = model, flags, find_device(flags["device"])
-        self._memory = ledger or Memory(self.device, flags.get("max_vram"))
-        self._foreign_bytes = ledger.foreign_bytes if ledger else int
-        self._denoiser = Denoiser(model, flags["precision"], self.device, self._memory)
-        self._decoders = Decoders(model, flags["decoder_precision"], self.device, self._memory)
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
 
     def generate(
         self,
@@ -102,28 +100,15 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Make one clip. With `output`, frames go to the encoder as they are decoded, and the record goes beside it."""
-        outputs = Outputs.checked(output, save_latents, preview, inputs=self.input_files(request))
-        if outputs.clip and request.width_and_height:  # now, because planning may start a download
-            outputs.clip.require_fit(*request.width_and_height)
-        with self._running(progress) as run:
-            with run.planning():
-                job, footprints = self._plan(request, bool(preview), run)
-                deliver = Delivery(job.plan.size, FPS, outputs.clip, keep_frames)
-            prompt = self._denoiser.encode(job, footprints["encode"], run)
-            live = None
-            if outputs.preview:
-                with run.stage("load"):
-                    previewer = self._decoders.kept(self._decoders.reference("preview"), job.plan.grid)
-                live = LivePreview(outputs.preview, previewer, FPS, run)
-            video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], live, run, Probe())
-            latents = Latents(video=video, audio=audio, request=run.facts["request"])
-            with rescuing(latents, outputs, run):
-                return self._finish(latents, request.decoder.lower(), request.min_psnr_full, deliver, run)
+        files = {"output": output, "save_latents": save_latents, "preview": preview}
+        return self._runner.start(request, **files, keep_frames=keep_frames, progress=progress)()
 
     def plan(self, request: Request, *, preview: bool = False) -> dict[str, Any]:
         """What `generate` would do in a new process, from headers alone. It is what `h3gen plan --json` writes."""
-        with self._running(None) as run, run.planning(), self._model.without_downloads():
-            return forecast(self._job(request, preview, run), self._decoders, self._memory, run, preview=preview)
+        runner = self._runner
+        with runner.running(None) as run, run.planning(), runner.model.without_downloads():
+            job = runner.job(request, preview, run)
+            return forecast(job, runner.family.outlook(job, runner.model), runner.decoders, run, preview=preview)
 
     def decode(
         self,
@@ -136,21 +121,25 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Latents, or their file, to the clip that `generate` would have made of them."""
+        runner, decoders = self._runner, self._runner.decoders
         file = None if isinstance(latents, Latents) else os.fspath(latents)
-        outputs = Outputs.checked(output, inputs=[*self.input_files(), *filter(None, [file])])
+        outputs = Outputs.checked(output, inputs=[*runner.input_files(), *filter(None, [file])])
         decoder = choice("--decoder", decoder, DECODERS)
         require_limit("--min-psnr-full", min_psnr_full)
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)
-        with self._running(progress) as run:
+        with runner.running(progress) as run:
             with run.planning():
-                config = self._decoders.plan(self._decoders.choices(decoder), run)
-                latents = self._decoders.adopt(latents, decoder, run)
-                self._decoders.require_decodable(latents, config)
-                self._decoders.require_room(self._decoders.choices(decoder), latents)
-                deliver = Delivery(_delivered_size(latents, config), FPS, outputs.clip, keep_frames)
-            run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **self._flags}
-            run.facts["latents_request"] = latents.request
-            return self._finish(latents, decoder, min_psnr_full, deliver, run)
+                decoders.require_family(latents)
+                require_own(runner.family.name, runner.model.name, {"decoder": decoder})
+                config = decoders.plan(decoders.choices(decoder), run)
+                latents = decoders.adopt(latents, decoder, run)
+                decoders.require_decodable(latents, config)
+                decoders.require_room(decoders.choices(decoder), latents)
+                frames, fps = decoders.frame_count(latents.video.shape[1]), decoders.fps(latents, run)
+                deliver = Delivery(latents.delivered_size(config.patch), frames, fps, outputs.clip, keep_frames)
+            run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **runner.flags}
+            run.facts |= {"latents_request": latents.request, "fps": fps}
+            return runner.decode(latents, decoder, min_psnr_full, deliver, run)()
 
     def validate_vae(
         self,
@@ -167,80 +156,5 @@ class Pipeline:
         require_limit("--min-psnr", min_psnr)
         require_limit("--min-psnr-full", min_psnr_full)
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)
-        with self._running(progress) as run:
-            return validate(self._decoders, latents, repeat, min_psnr, min_psnr_full, run, on_frames)
-
-    def input_files(self, request: Request | None = None) -> list[PathLike]:
-        """What no output may replace."""
-        given = [*request.media, *(file for file, _ in request.lora_files)] if request else []
-        return [*self._model.weight_files(), *given]
-
-    def sharing(self, ledger: Ledger, precision: str) -> "Pipeline":
-        """The same model at another precision. Pipelines on one ledger share their decoders, and take turns to fit."""
-        return Pipeline(self._model, self._flags | {"precision": precision}, ledger)
-
-    def check(self, request: Request, clip: Destination | None = None) -> dict[str, Any]:
-        """Refuse what `generate` would refuse. Gives the record so far."""
-        with self._running(None) as run, run.planning():
-            job, _ = self._plan(request, False, run)
-            if clip:
-                clip.require_fit(*job.plan.size)
-        return run.record()
-
-    def denoise(self, request: Request, probe: Probe, progress: Progress | None) -> tuple[Latents, dict[str, Any]]:
-        """`generate` as far as the latents, with its record."""
-        with self._running(progress) as run:
-            with run.planning():
-                job, footprints = self._plan(request, False, run)
-            prompt = self._denoiser.encode(job, footprints["encode"], run)
-            video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], None, run, probe)
-        return Latents(video=video, audio=audio, request=run.facts["request"]), run.record()
-
-    def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Job, dict[str, Footprint]]:
-        job = self._job(request, preview, run)
-        footprints = estimate(job, self._decoders, self._memory, preview=preview)
-        run.facts["memory"] = {"estimated_bytes": {stage: footprint.peak for stage, footprint in footprints.items()}}
-        return job, footprints
-
-    def _job(self, request: Request, preview: bool, run: Run) -> Job:
-        """Check everything but memory, and note in the record what will run."""
-        model, decoders = self._model, self._decoders
-        inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)
-        model.select(references=bool(request.references))
-        transformer = model.transformer[0]
-        previewer = [decoders.reference("preview")] * preview
-        config = decoders.plan(decoders.choices(request.decoder.lower()) + previewer, run)
-        channels = transformer.video_channels, transformer.audio_channels
-        decoders.require_channels(*channels, config, "the transformer makes")
-        job = self._denoiser.plan(request, inputs, config.patch)
-
-        run.warn(*model.notices, *job.notices)
-        run.facts["request"] = job.as_flags() | self._flags
-        run.facts["model"] |= model.facts | {"shifts": list(model.shifts)}
-        run.facts["tags"] = job.conditioning.tags
-        return job
-
-    @contextmanager
-    def _running(self, progress: Progress | None) -> Iterator[Run]:
-        run = Run(self.device, progress, self._foreign_bytes)
-        run.facts["model"] = {"name": self._model.name, "family": "h3"}
-        run.warn(*self._model.name_notices)
-        if self.device.kernel_fault:
-            run.warn(f"our Triton kernels cannot run ({self.device.kernel_fault}); slower torch code runs instead")
-        if "max_vram" in self._flags and not self.device.is_gpu:
-            run.warn("on a CPU, --max-vram plans as it would on a GPU, but saves no memory")
-        with self.device.current(), self._memory.enforced():
-            yield run
-
-    def _finish(self, latents: Latents, decoder: str, min_psnr_full: float, deliver: Delivery, run: Run) -> Result:
-        grid = latents.video.shape[1:]
-        sound = None if latents.audio is None else self._decoders.sound(latents.audio, frame_count(grid[0]) / FPS, run)
-        return deliver(latents, self._decoders.video(decoder, grid, min_psnr_full, run), sound, run)
-
-
-def _delivered_size(latents: Latents, config: VideoConfig) -> tuple[int, int]:
-    """The size that was asked for, if the latents still have the canvas that it was rounded up to."""
-    canvas = latents.video.shape[3] * config.patch, latents.video.shape[2] * config.patch
-    asked = parse_size(str(latents.request["size"])) if "size" in latents.request else canvas
-    fits = all(0 <= whole - part < 2 * config.patch for whole, part in zip(canvas, asked, strict=True))
-    return asked if fits else canvas
+        with self._runner.running(progress) as run:
+            return validate(self._runner.decoders, latents, repeat, min_psnr, min_psnr_full, run, on_frames)

@@ -17,14 +17,27 @@ from .destination import PathLike
 
 PRECISIONS = ("auto", "mxfp8", "mxfp8-emulated", "fp8", "int8", "bf16", "fp32")
 SAMPLERS = ("euler", "res_multistep")
+RECIPES = ("distilled", "dev")
+COMPATS = ("diffusers",)
 
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_SIDE = 8192
 MAX_FRAMES = 10_000
 MAX_STEPS = 1000
 MAX_SEED = 2**64 - 1
-SHIFT_RANGE = (0.01, 1000)
 MAX_STRENGTH = 1000
+SHIFT_RANGE = (0.01, 1000)
+RANGES = {
+    **dict.fromkeys(("shift", "audio_shift"), SHIFT_RANGE),
+    **dict.fromkeys(("guidance", "audio_guidance", "modality_guidance"), (1, 100)),
+    "stg": (0, 100),
+    "fps": (1, 120),
+}
+
+
+def flag(name: str) -> str:
+    """The flag of a field of `Request`, or of an option of `load`."""
+    return "--" + {"references": "reference", "loras": "lora"}.get(name, name).replace("_", "-")
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -49,9 +62,9 @@ def parse_lora(spec: PathLike) -> tuple[Path, float]:
     return user_path(name), strength
 
 
-def require_count(flag: str, value: int | None, most: int, least: int = 1) -> None:
+def require_count(what: str, value: int | None, most: int, least: int = 1) -> None:
     if value is not None and not (isinstance(value, Integral) and least <= value <= most):
-        raise InputError(f"{flag} must be a whole number from {least} to {most}, not {value}")
+        raise InputError(f"{what} must be a whole number from {least} to {most}, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,26 +73,43 @@ class Request:
 
     prompt: str
     first_frame: PathLike | None = None
-    last_frame: PathLike | None = None
-    references: Sequence[PathLike] = ()
     loras: Sequence[PathLike] = ()  # each FILE[:STRENGTH]
     seed: int | None = None
     size: tuple[int, int] | str | None = None  # (width, height) or "WxH"
     frames: int | None = None
     seconds: float | None = None
     steps: int | None = None
-    sampler: str = "euler"
-    shift: float | None = None
-    audio_shift: float | None = None
     attention: str = "dense"
-    tau: float = 1.0
-    dense_steps: int | None = None  # a fifth of the steps, rounded up
-    dense_layers: int = 2
+    tau: float | None = None
+    dense_steps: int | None = None
+    dense_layers: int | None = None
     decoder: str = "full"
     min_psnr_full: float = MIN_PSNR_FULL  # under this, the `auto` decoder turns to `full`
 
+    # H3's alone
+    last_frame: PathLike | None = None
+    references: Sequence[PathLike] = ()
+    sampler: str | None = None
+    shift: float | None = None
+    audio_shift: float | None = None
+
+    # LTX-2's alone
+    recipe: str | None = None
+    stages: int | None = None
+    fps: float | None = None
+    negative_prompt: str | None = None
+    guidance: float | None = None
+    audio_guidance: float | None = None
+    stg: float | None = None
+    modality_guidance: float | None = None
+    distilled_lora: PathLike | None = None  # FILE[:STRENGTH], for the dev recipe's second stage
+    compat: str | None = None
+
     def __post_init__(self) -> None:
-        _check_prompt(self.prompt)
+        _check_text("prompt", self.prompt)
+        if not self.prompt.strip():
+            raise InputError("the prompt is empty; describe the clip with --prompt or --prompt-file")
+        _check_text("negative prompt", self.negative_prompt or "")
         require_count("--seed", self.seed, MAX_SEED, least=-1)
         if self.width_and_height is not None and len(self.width_and_height) != 2:
             raise InputError(f"the size must be (width, height), not {self.size}")
@@ -87,24 +117,26 @@ class Request:
             require_count("each side of --size", side, MAX_SIDE)
         require_count("--frames", self.frames, MAX_FRAMES)
         require_count("--steps", self.steps, MAX_STEPS)
+        require_count("--stages", self.stages, 2)
         require_count("--dense-steps", self.dense_steps, 2**31, least=0)
         require_count("--dense-layers", self.dense_layers, 2**31, least=0)
         if self.seconds is not None and self.frames is not None:
             raise InputError("--frames and --seconds both set the length; give only one")
         if self.seconds is not None and not 0 < self.seconds < math.inf:
             raise InputError(f"--seconds must be a positive number, not {self.seconds}")
-        for flag, shift in (("--shift", self.shift), ("--audio-shift", self.audio_shift)):
-            if shift is not None and not SHIFT_RANGE[0] <= shift <= SHIFT_RANGE[1]:
-                raise InputError("{} must be a number from {} to {}, not {}".format(flag, *SHIFT_RANGE, shift))
+        for name, (least, most) in RANGES.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                raise InputError(f"{flag(name)} must be a number from {least} to {most}, not {value}")
         for name, files in (("references", self.references), ("loras", self.loras)):
             if isinstance(files, str | os.PathLike):
                 raise InputError(f"{name} must be a list of files, even if there is only one")
-        _ = self.lora_files
-        choice("--sampler", self.sampler, SAMPLERS)
+        _ = self.lora_files, self.distilled_lora_file
+        for name, known in (("sampler", SAMPLERS), ("recipe", RECIPES), ("compat", COMPATS), ("decoder", DECODERS)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, choice(flag(name), value, known))  # in its usual spelling
         parse_attention(self.attention)
-        choice("--decoder", self.decoder, DECODERS)
         require_limit("--min-psnr-full", self.min_psnr_full)
-        self.policy(steps=1)
+        self.policy(tau=1, dense_steps=0, dense_layers=0)
 
     @property
     def width_and_height(self) -> tuple[int, int] | None:
@@ -115,18 +147,26 @@ class Request:
         return [parse_lora(spec) for spec in self.loras]
 
     @property
-    def media(self) -> list[PathLike]:
-        return [file for file in (self.first_frame, self.last_frame, *self.references) if file is not None]
+    def distilled_lora_file(self) -> tuple[Path, float] | None:
+        return None if self.distilled_lora is None else parse_lora(self.distilled_lora)
 
-    def policy(self, steps: int) -> SparsePolicy:
-        dense_steps = math.ceil(steps / 5) if self.dense_steps is None else self.dense_steps
-        return SparsePolicy(tau=float(self.tau), dense_steps=int(dense_steps), dense_layers=int(self.dense_layers))
+    @property
+    def files(self) -> list[PathLike]:
+        """All that it reads."""
+        loras = [file for file, _ in filter(None, [*self.lora_files, self.distilled_lora_file])]
+        return [file for file in (self.first_frame, self.last_frame, *self.references, *loras) if file is not None]
+
+    def policy(self, *, tau: float, dense_steps: int, dense_layers: int) -> SparsePolicy:
+        """What was asked for, and else these."""
+        return SparsePolicy(
+            tau=float(tau if self.tau is None else self.tau),
+            dense_steps=int(dense_steps if self.dense_steps is None else self.dense_steps),
+            dense_layers=int(dense_layers if self.dense_layers is None else self.dense_layers),
+        )
 
 
-def _check_prompt(prompt: str) -> None:
-    if len(prompt) > MAX_PROMPT_CHARACTERS:
-        raise InputError(f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters; shorten it")
-    if not prompt.strip():
-        raise InputError("the prompt is empty; describe the clip with --prompt or --prompt-file")
-    if re.search("[\0\ud800-\udfff]", prompt):
-        raise InputError("the prompt is not UTF-8 text; save or type it as UTF-8")
+def _check_text(name: str, text: str) -> None:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"the {name} is over the limit of {MAX_PROMPT_CHARACTERS:,} characters; shorten it")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise InputError(f"the {name} is not UTF-8 text; save or type it as UTF-8")

@@ -12,10 +12,10 @@ from ..engine.errors import RunError
 from ..engine.record import Run
 from .destination import FOLDER, Destination, Outputs, unused_name
 from .latents import Latents
-from .request import Request
+from .request import Request, flag
 
 _DECODE_FLAGS = {  # and their defaults
-    **dict.fromkeys(("model", "vae", "fast_vae", "preview_vae", "audio_vae", "max_vram")),
+    **dict.fromkeys(("model", "vae", "fast_vae", "diffusion_vae", "preview_vae", "audio_vae", "max_vram")),
     **{
         "decoder": Request.decoder,
         "min_psnr_full": Request.min_psnr_full,
@@ -25,22 +25,28 @@ _DECODE_FLAGS = {  # and their defaults
 }
 
 
-@contextmanager
-def rescuing(latents: Latents, outputs: Outputs, run: Run) -> Iterator[None]:
-    """Save the latents now if that was asked for. If the block fails, save them anyway and note how to go on."""
-    saved, destination = None, outputs.clip
-    try:
+class Rescue:
+    def __init__(self, latents: Latents, outputs: Outputs, run: Run) -> None:
+        """Saves the latents now if that was asked for."""
+        self._latents, self._destination = latents, outputs.clip
+        self._saved: Path | None = None
         if outputs.latents:
-            with run.stage("write"):
+            with self.guarding(), run.stage("write"):
                 latents.save(outputs.latents)
-            saved = outputs.latents
-        yield
-    except BaseException as error:
-        if saved := saved or _save_somewhere(latents, destination):
-            error.add_note(f"the latents are saved; finish with: {_decode_command(latents, saved, destination)}")
-        else:
-            error.add_note("the latents could not be saved either")
-        raise
+            self._saved = outputs.latents
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """If the block fails, save them anyway and note how to go on."""
+        try:
+            yield
+        except BaseException as error:
+            if saved := self._saved or _save_somewhere(self._latents, self._destination):
+                command = _decode_command(self._latents, saved, self._destination)
+                error.add_note(f"the latents are saved; finish with: {command}")
+            else:
+                error.add_note("the latents could not be saved either")
+            raise
 
 
 def _save_somewhere(latents: Latents, destination: Destination | None) -> Path | None:
@@ -60,7 +66,7 @@ def _decode_command(latents: Latents, saved: Path, destination: Destination | No
     words = ["h3gen", "decode", str(saved.absolute())]
     for name, default in _DECODE_FLAGS.items():
         if (value := latents.request.get(name, default)) != default:
-            words += [f"--{name.replace('_', '-')}", str(value)]
+            words += [flag(name), str(value)]
     if destination:
         words += ["-o", str(destination.path.absolute()) + "/" * (destination.kind == FOLDER)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

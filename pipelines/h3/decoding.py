@@ -1,129 +1,121 @@
-"""Latents to frames and sound: which decoder runs, and the decoders kept between requests."""
+"""H3's decoders: what is particular to them, and the work that they do."""
 
-import os
-from collections.abc import Iterable
-from dataclasses import replace
+import math
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ...engine.device import Device
-from ...engine.errors import InputError
-from ...engine.memory import Demand, Footprint, Memory
+from ...attention import cost
+from ...engine.memory import Footprint
+from ...engine.rates import Work
 from ...engine.record import Run
-from ...vae.audio import AudioDecoder, Sound
-from ...vae.auto import AutoDecoder
+from ...vae import auto, full, windows
+from ...vae.audio import AudioDecoder
 from ...vae.catalog import KINDS
-from ...vae.config import VideoConfig
+from ...vae.config import BLOCK_LATENTS, FRAMES_A_LATENT, frame_count
 from ...vae.decoder import Decoder, Grid
-from ...vae.names import FUSED_PRECISIONS
+from ...vae.tiling import Axis
+from ..decoding import Choice, Decoders, Trial
 from ..latents import Latents
+from ..plan import Plan
+from .config import FPS
 from .footprint import sound_footprint
 from .model import Model
+from .plan import audio_latents
 
-Choice = tuple[str, str]  # a decoder's name and precision
+# Row work is counted in passes: one reads or writes each value of a row once.
+SWIGLU_PASSES = 1.5  # over the hidden layer, where the GEMM's epilogue cannot finish it
+DECODER_PASSES = 18  # over the stream, for all of a layer
+LEVEL_BYTES = 12  # for each colour of a pixel, on its way to a byte
+UNFUSED = 7  # times as many in plain torch as in our kernels
+PREVIEW_PASSES = 15  # over its largest activation
+PREVIEW_USES = 4.4  # of the mean weight for each latent cell, since later layers run on more pixels
+SOUND_BYTES = 45_000  # for each latent, channel of the decoder and residual unit of a level
 
 
-class Decoders:
-    def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
-        self.model, self.precision, self.device, self.memory = model, precision, device, memory
+class H3Decoders(Decoders):
+    family, kinds, audio_shape = "h3", KINDS, "[2, channels, A]"
+    model: Model
 
-    def reference(self, name: str) -> Choice:
-        """A decoder that checks or previews another runs the ordinary way."""
-        return name, "auto" if self.precision in FUSED_PRECISIONS else self.precision
+    def frame_count(self, latent_frames: int) -> int:
+        return frame_count(latent_frames)
+
+    def fps(self, latents: Latents, run: Run) -> float:
+        return FPS
+
+    def audio_channels(self, latent: Tensor | None = None) -> int | None:
+        if latent is None:
+            return len(self.model.audio_vae[0]["latents_mean"])
+        return latent.shape[1] if len(latent) == 2 else None
+
+    def sound_footprint(self, seconds: float) -> Footprint:
+        return sound_footprint(self.model.audio_vae[1], audio_latents(seconds))
+
+    def sound_decoder(self) -> AudioDecoder:
+        return AudioDecoder(*self.model.audio_vae, self.device)
 
     def choices(self, name: str) -> list[Choice]:
-        return [("fast", self.precision), self.reference("full")] if name == "auto" else [(name, self.precision)]
+        return [("fast", self.precision), self.reference("full")] if name == "auto" else super().choices(name)
 
-    def plan(self, choices: list[Choice], run: Run) -> VideoConfig:
-        """Check, from headers alone, that these decoders can run, and on the same latents."""
-        used = {KINDS[name].component for name, _ in choices}
-        for name in ("fast", "preview", "full"):
-            if (component := KINDS[name].component) in self.model.overrides.keys() - used:
-                self.model.decoder(name)
-                run.warn(f"--{component.replace('_', '-')} is not used; --decoder {name} would use it")
-        sources = [self.model.decoder(name) for name, _ in choices]
-        for (name, precision), source in zip(choices, sources, strict=True):
-            if (source.config.channels, source.config.patch) != (sources[0].config.channels, sources[0].config.patch):
-                raise InputError(f"the {name} and {choices[0][0]} decoders take different latents; use one model's")
-            run.warn(source.notice, KINDS[name].decoder.tested_route(precision, source.config, self.device).notice)
-        return sources[0].config
-
-    def adopt(self, latents: Latents, name: str, run: Run) -> Latents:
-        """Saved latents, less what this model cannot honestly decode."""
-        model, maker = self.model, str(latents.request.get("model", ""))
-        noise = model.draws_noise(self.choices(name)[0][0])
-        own = os.path.normpath(maker) == os.path.normpath(model.name)
-        if maker and not own and (noise or model.named):
-            if not model.named:
-                raise InputError(f"these latents were made by {maker}; pass that as --model")
-            run.warn(f"these latents were made by {maker}, and are decoded by {model.name}")
-        if noise:
-            run.warn(model.defaults.notice)
-        if latents.audio is not None and model.has_random_audio and not noise and not own:
-            run.warn("there is no audio VAE, so the clip is silent; pass --audio-vae or --model for its sound")
-            return replace(latents, audio=None)
-        return latents
-
-    def require_channels(self, video: int, audio: int | None, config: VideoConfig, source: str) -> None:
-        wanted = {"video": (video, config.channels)}
-        if audio is not None:
-            wanted["audio"] = audio, len(self.model.audio_vae[0]["latents_mean"])
-        for name, (given, taken) in wanted.items():
-            if given != taken:
-                raise InputError(
-                    f"{source} {given} {name} channels and the {name} decoder takes {taken}; "
-                    "use the model that they belong to"
-                )
-
-    def require_decodable(self, latents: Latents, config: VideoConfig) -> None:
-        video, audio = latents.video, latents.audio
-        advice = "give latents written by --save-latents"
-        if latents.family != "h3":
-            raise InputError(f"these latents are of the {latents.family!r} family, not h3; use that family's model")
-        if video.ndim != 4 or not video.numel():
-            raise InputError(f"the video latent is {list(video.shape)}, not [channels, T, h, w]; {advice}")
-        if audio is not None and (audio.ndim != 3 or len(audio) != 2 or not audio.numel()):
-            raise InputError(f"the audio latent is {list(audio.shape)}, not [2, channels, A]; {advice}")
-        self.require_channels(len(video), None if audio is None else audio.shape[1], config, "the latents have")
-
-    def demand(self, choice: Choice, grid: Grid) -> Demand:
-        (name, precision), source = choice, self.model.decoder(choice[0])
-        kind = KINDS[name].decoder
-        route = kind.tested_route(precision, source.config, self.device)
-        footprint = kind.footprint(source.config, source.weights, route, self.device, grid)
-        advice = "lower --size or --frames" + (", or use --decoder full" if name.startswith("fast") else "")
-        return Demand(footprint, f"the {name} decoder", advice)
-
-    def footprint(self, choice: Choice, grid: Grid) -> Footprint:
-        return self.demand(choice, grid).footprint.within(self.memory.budget)
-
-    def require_room(self, choices: Iterable[Choice], latents: Latents) -> None:
-        self.memory.fit(*(self.demand(choice, latents.video.shape[1:]) for choice in choices))
-
-    def build(self, choice: Choice, grid: Grid) -> Decoder:
-        name, precision = choice
-        return KINDS[name].build(
-            self.model.decoder(name), precision, self.device, self.footprint(choice, grid).streamed
-        )
-
-    def kept(self, choice: Choice, grid: Grid) -> Decoder:
-        return self.memory.keep(choice, self.footprint(choice, grid), lambda: self.build(choice, grid))
-
-    def video(self, name: str, grid: Grid, min_psnr_full: float, run: Run) -> Decoder:
+    def video(self, name: str, latents: Latents, min_psnr_full: float, run: Run) -> Decoder:
         def loaded(choice: Choice) -> Any:
             with run.stage("load"):
-                return self.kept(choice, grid)
+                return self.kept(choice, latents.video.shape[1:])
 
         first, *checker = (partial(loaded, choice) for choice in self.choices(name))
-        return AutoDecoder(first, checker[0], min_psnr_full) if checker else first()
+        return auto.AutoDecoder(first, checker[0], min_psnr_full) if checker else first()
 
-    def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Sound, int]:
-        """With its sample rate."""
-        config, weights = self.model.audio_vae
-        footprint = sound_footprint(weights, latent.shape[2])
-        with run.stage("load"):
-            decoder = self.memory.keep("audio", footprint, lambda: AudioDecoder(config, weights, self.device))
-        with run.stage("decode"):
-            return decoder(latent, seconds), decoder.sample_rate
+    def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial:
+        choices = {"fast": ("fast", self.precision), "fast-ref": self.reference("fast-ref")}
+        pairs: list[tuple[str, str, float | None]] = [("fast", "fast-ref", min_psnr)]
+        self.model.decoder("fast")  # its absence is the first thing to report
+        if self.model.has_decoder("full"):
+            choices["full"] = self.reference("full")
+            pairs.append(("fast", "full", min_psnr_full))
+            if choices["full"][1] != self.precision:
+                choices[f"full-{self.precision}"] = "full", self.precision
+                pairs.append((f"full-{self.precision}", "full", min_psnr_full))
+        else:
+            run.warn("there is no full VAE, so fast is compared with fast-ref alone; give --model or --vae for both")
+        if self.model.has_decoder("preview"):
+            choices["preview"] = self.reference("preview")
+            pairs.append(("preview", "full" if "full" in choices else "fast-ref", None))
+        return Trial(choices, pairs)
+
+    def work(self, plan: Plan) -> list[Work]:
+        """The sound, the picture, and `auto`'s check of it."""
+        config, sound = self.model.audio_vae[0], Work()
+        units = sum(map(len, config["resblock_dilation_sizes"]))
+        sound.add("row_bytes", SOUND_BYTES * audio_latents(plan.frames / FPS) * config["decoder_dim"] * units)
+        first, *checkers = self.choices(plan.request.decoder)
+        checks = [self._work(choice, plan.grid, auto.SAMPLES) for choice in checkers]
+        return [sound, self._work(first, plan.grid), *checks]
+
+    def _work(self, choice: Choice, grid: Grid, tiles: int | None = None) -> Work:
+        """`tiles` are those of the full decoder, if not all."""
+        name, source, device = choice[0], self.model.decoder(choice[0]), self.device
+        config, route = source.config, self.route(choice)
+        footprint, rows, work = self.footprint(choice, grid), math.prod(grid), Work()
+        itemsize = route.outputs.dtype.itemsize
+        if name == "preview":
+            work.multiply(route, rows, int(PREVIEW_USES * footprint.fixed / itemsize))
+            work.add("row_bytes", PREVIEW_PASSES * footprint.working / 3 * math.ceil(grid[0] / BLOCK_LATENTS))
+            return work
+
+        keys, sweeps = math.prod(map(min, grid, windows.WINDOW)), 1
+        if name == "full":
+            down, across = (Axis.of(cells, config.patch) for cells in grid[1:])
+            tiles = tiles or len(full.window_starts(grid[0])) * len(down.starts) * len(across.starts)
+            keys = full.WINDOW_LATENTS * down.size * across.size
+            rows, sweeps = tiles * keys, math.ceil(tiles / full.MAX_BATCH)
+        width, hidden = config.width, config.expansion * config.width
+        levels = 3 * FRAMES_A_LATENT * config.patch**2
+        work.multiply(route, rows, width * (config.layers * (4 * width + 3 * hidden) + levels))
+        slow = device.has_bf16 and itemsize == 4
+        work.add("fp32" if slow else "dense:sdpa", config.layers * rows / keys * cost.flops(keys, width))
+        passes = DECODER_PASSES * (UNFUSED if name == "fast-ref" and device.kernels else 1)
+        row = passes * width + route.inputs.is_8bit * SWIGLU_PASSES * hidden
+        work.add("row_bytes", rows * (config.layers * itemsize * row + LEVEL_BYTES * levels))
+        work.host_bytes = sweeps * footprint.host
+        return work

@@ -3,21 +3,24 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...attention.audit import Audit
 from ...attention.interface import Attention
 from ...engine.device import Device
 from ...engine.errors import InputError
-from ...engine.memory import GIB, Footprint, Memory
+from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
+from ..family import attention_facts, warn_of_streaming
 from ..live_preview import LivePreview
+from ..plan import require_rows
 from ..probe import Probe
 from ..request import Request
+from ..tokenizers import ByteTokenizer
 from .adaln import Tables, tabulate
 from .conditioning import Conditioning, Prompt
 from .config import PATCH
@@ -27,7 +30,7 @@ from .layout import Layout
 from .loras import Loras
 from .model import Model
 from .parts import Parts
-from .plan import Plan, make_plan, require_rows
+from .plan import Plan, make_plan
 from .sampler import Schedule, denoise, draw_noise
 from .transformer import Transformer
 from .work import forward_work
@@ -45,15 +48,21 @@ class Job:
     parts: Parts
     attention: Attention
     notices: list[str | None]
+    prompt_rows: int  # about; they are known once the text is encoded
+    facts: dict[str, Any]
 
     @property
-    def prompt_rows(self) -> int:
-        return math.ceil(len(self.plan.request.prompt.encode()) / BYTES_A_TOKEN)
+    def layout(self) -> Layout:
+        return self.plan.layout(self.conditioning.vision_rows + self.prompt_rows, self.conditioning.spans)
 
     @property
-    def rows(self) -> int:
-        """About; the text's share is known once it is encoded."""
-        return self.plan.layout(self.conditioning.vision_rows + self.prompt_rows, self.conditioning.spans).rows
+    def forwards(self) -> int:
+        return self.plan.steps
+
+    def footprints(self) -> tuple[Footprint, Footprint]:
+        layout, encoding = self.layout, self.conditioning.peak_bytes(self.prompt_rows, self.parts.wide.dtype)
+        denoising = transformer_footprint(self.parts, layout.rows, layout.text_rows, layout.audio_start)
+        return Footprint(working=encoding), denoising
 
     def as_flags(self) -> dict[str, Any]:
         schedule = self.schedule
@@ -62,14 +71,16 @@ class Job:
 
 
 class Denoiser:
-    def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
+    def __init__(self, model: Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
+        precision = flags["precision"]
         self._model, self._precision, self._device, self._memory = model, precision, device, memory
         choose_route(precision, device, [])  # what the device rules out is refused before anything downloads
         self._kept_as = "transformer", precision
         self._parts: Parts | None = None
         self._tables: tuple[Hashable, Tables] | None = None
 
-    def plan(self, request: Request, inputs: Inputs, pixels_a_cell: int) -> Job:
+    def plan(self, request: Request, pixels_a_cell: int) -> Job:
+        inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)
         model, parts = self._model, self._parts_for(request)
         config, defaults = parts.config, model.defaults
         shift, audio_shift = (None if x is None else float(x) for x in (request.shift, request.audio_shift))
@@ -77,7 +88,7 @@ class Denoiser:
             steps=None if request.steps is None else int(request.steps),
             shift=shift,
             audio_shift=audio_shift,
-            sampler=request.sampler.lower(),
+            sampler=request.sampler or "euler",
             default=Schedule(defaults.steps, *model.shifts),
         )
         notices += parts.loras.mismatches(model.partition)
@@ -88,7 +99,9 @@ class Denoiser:
                 f"the text encoder is {width} wide and the transformer takes {config.text_width}; "
                 "give --text-encoder the one that belongs to it"
             )
-        _ = model.tokenizer  # opening it checks it
+        prompt_rows = len(request.prompt.encode())
+        if not isinstance(model.tokenizer, ByteTokenizer):  # any other takes seconds to import
+            prompt_rows = math.ceil(prompt_rows / BYTES_A_TOKEN)
         canvas = plan.grid[2] * pixels_a_cell, plan.grid[1] * pixels_a_cell
         conditioning = Conditioning(inputs, model, canvas, plan.frames, pixels_a_cell)
         attention = Attention(
@@ -101,8 +114,9 @@ class Denoiser:
         tags = [f"{tag} is {file}" for tag, file in conditioning.tags.items()]
         routes = [route.notice for route in parts.routes.values()]
         said = [*plan.notices, *notices, *tags, *conditioning.notices, *routes, *attention.notices]
-        job = Job(plan, schedule, conditioning, parts, attention, said)
-        require_rows(job.rows)
+        facts = {"model": {"shifts": list(model.shifts)}, "tags": conditioning.tags}
+        job = Job(plan, schedule, conditioning, parts, attention, said, prompt_rows, facts)
+        require_rows(job.layout.rows)
         return job
 
     def encode(self, job: Job, footprint: Footprint, run: Run) -> Prompt:
@@ -116,25 +130,25 @@ class Denoiser:
         """The video and audio latents, on the CPU."""
         plan, attention, where = job.plan, job.attention, self._device.where
         layout = plan.layout(len(prompt.states), job.conditioning.spans, prompt.pictured)
-        if layout.rows > job.rows:  # the prompt has more tokens than its length suggested
+        if layout.rows > job.layout.rows:  # the prompt has more tokens than its length suggested
             working = max(footprint.working, transformer_footprint(job.parts, layout.rows).working)
             footprint = replace(footprint, working=working).within(self._memory.budget)
-        if footprint.streamed:
-            share = f"{footprint.streamed} of {len(footprint.layers)} blocks"
-            run.warn(f"to fit, {share} stream from {footprint.host / GIB:.1f} GiB of host memory")
+        warn_of_streaming(footprint, run)
         with run.stage("load"):
             transformer, tables = self._load(job, layout, footprint, run)
         generator = torch.Generator().manual_seed(plan.seed)
         with run.stage("encode"):
             context = transformer.prepare(prompt.states, layout, prompt.given_rows(generator))
         schedule = replace(job.schedule, steps=1) if probe.one_step else job.schedule
-        probe.work = forward_work(job.parts, layout.rows)
-        if probe.audited:
-            exact = Attention(device=self._device, head_size=transformer.config.head_size, dtype=job.parts.wide.dtype)
-            probe.audit = Audit(attention, exact)
+        probe.work = forward_work(job.parts, layout.rows).amounts()
+        exact = partial(
+            Attention, device=self._device, head_size=job.parts.config.head_size, dtype=job.parts.wide.dtype
+        )
+        attend, run.facts["forwards"] = probe.watching(attention, exact), 0
 
         def velocity(video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
-            return transformer(video, audio, context, tables.step(step, where), probe.audit or attention, step)
+            run.facts["forwards"] += 1
+            return transformer(video, audio, context, tables.step(step, where), attend, step)
 
         def on_step(done: int, predicted: Tensor) -> None:
             if preview:
@@ -147,8 +161,7 @@ class Denoiser:
             video, audio = (rows.to(where) for rows in draw_noise(generator, layout, transformer.config))
             with probe.around():
                 video, audio = denoise(velocity, video, audio, schedule, on_step)
-        density = {} if attention.density is None else {"density": attention.density}
-        run.facts["attention"] = {"calls": dict(attention.calls), "rows": layout.rows, **density}
+        run.facts["attention"] = probe.attention = attention_facts([attention], layout.rows)
         run.facts["linears"] = dict(transformer.linear_calls)
         run.facts["loras"] = job.parts.loras.record()
         run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed, **context.pieces._asdict())

@@ -1,15 +1,26 @@
-"""The arithmetic and the memory traffic of one forward."""
+"""The FLOPs, bytes and launches of H3's forward, from sizes alone."""
 
-from ...attention import cost
-from ..probe import Amounts
+import math
+
+from ...engine.rates import Work
+from ..work import Forward
+from .footprint import pieces
 from .parts import Parts, linear_keys
 
+LAUNCHES = 14  # of a block
+JOINING_PASSES = 8  # over the heads, when a block runs in pieces. A pass reads or writes each value of a row once.
 
-def forward_work(parts: Parts, rows: int) -> Amounts:
-    config = parts.config
-    attention = int(cost.flops(rows, config.attention_width)) * config.layers
-    row = sum(_row_bytes(parts, f"blocks.{n}") for n in range(config.layers))
-    return Amounts(2 * rows * config.block_parameters, attention, rows * row)
+
+def forward_work(parts: Parts, rows: int) -> Forward:
+    config, split = parts.config, pieces(parts, rows)
+    work = Work(launches=LAUNCHES * config.layers * max(split))
+    for key, route in parts.routes.items():
+        branch = parts.loras.branch_bytes(key, route) // route.inputs.dtype.itemsize
+        work.multiply(route, rows, math.prod(parts.weights.shapes[key]) + branch)
+    joining = (max(split) > 1) * JOINING_PASSES * config.attention_width * parts.wide.dtype.itemsize
+    work.add("row_bytes", rows * config.layers * joining)
+    row_bytes = rows * sum(_row_bytes(parts, f"blocks.{n}") for n in range(config.layers))
+    return Forward(work, row_bytes, rows, config.attention_width, range(config.layers))
 
 
 def _row_bytes(parts: Parts, block: str) -> int:

@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 class Configuration:
     name: str
     attention: str
-    tau: float | None  # of sparse attention alone
+    tau: float | None  # of sparse attention alone, where None is the family's own
     precision: str
     decoder: str | None  # None stops at the latents
 
@@ -28,9 +28,12 @@ class Configuration:
         return replace(request, attention=self.attention, tau=tau, decoder=self.decoder or request.decoder)
 
 
-def configurations(attention: str, tau: str, precision: str, decoder: str, *, latent_only: bool) -> list[Configuration]:
+def configurations(
+    attention: str, tau: str | None, precision: str, decoder: str, *, latent_only: bool
+) -> list[Configuration]:
     """Every combination, with those that share weights, and then those that share latents, side by side."""
-    methods, taus = _listed("--attention", attention, _attention), _listed("--tau", tau, _tau)
+    methods = _listed("--attention", attention, _attention)
+    taus: list[float | None] = [None] if tau is None else _listed("--tau", tau, _tau)
     precisions = _listed("--precision", precision, lambda word: choice("--precision", word, PRECISIONS))
     decoders = _listed("--decoder", decoder, lambda word: choice("--decoder", word, DECODERS))
     if latent_only and len(decoders) > 1:
@@ -40,7 +43,7 @@ def configurations(attention: str, tau: str, precision: str, decoder: str, *, la
 
     def combined() -> Iterator[Configuration]:
         for rounding, method in itertools.product(precisions, methods):
-            thresholds: list[float | None] = [*taus] if _is_sparse(method) else [None]
+            thresholds = taus if _is_sparse(method) else [None]
             for threshold, name in itertools.product(thresholds, decoders):
                 words = [method] + [f"tau {threshold}"] * (len(thresholds) > 1)
                 words += [rounding] * (len(precisions) > 1) + [name] * (len(decoders) > 1)

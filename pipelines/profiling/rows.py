@@ -9,7 +9,7 @@ from ..probe import Amounts
 from .configurations import Configuration
 
 Record = dict[str, Any]
-Stages = dict[str, dict[str, float]]  # as in a run record
+Stages = dict[str, dict[str, Any]]  # as in a run record
 
 ONCE = ("load", "compile")  # a process pays for these at their first use
 EACH_CLIP = ("encode", "denoise", "decode", "write")
@@ -35,9 +35,10 @@ class Row:
         for name, stage in stages.items():
             stage["speedup"] = None if name in ONCE else against[name]["seconds"] / stage["seconds"]
         return head | {
+            "tau": record["request"].get("tau") if self.configuration.attention.startswith("sparse") else None,
             "stages": stages,
             "speedup": stages["total"]["speedup"],
-            "forward_seconds": stages["denoise"]["seconds"] / record["request"]["steps"],
+            "forward_seconds": stages["denoise"]["seconds"] / record["forwards"],
             "peak_bytes": max(stage["peak_bytes"] for stage in record["stages"].values()),
             "density": record["attention"].get("density"),
             **self.extras,
@@ -49,11 +50,15 @@ class Row:
         names = EACH_CLIP if self.configuration.decoder else EACH_CLIP[:2]
         runs = {name: [record["stages"][name]["seconds"] for record in self.records] for name in names}
         runs["total"] = [sum(run) for run in zip(*runs.values(), strict=True)]
-        stages = {
+        stages: dict[str, dict[str, Any]] = {
             name: {"seconds": statistics.median(seconds), "spread": max(seconds) - min(seconds), "runs": seconds}
             for name, seconds in ({name: [self.warm_up[name]] for name in ONCE} | runs).items()
         }
         stages["total"]["seconds"] = sum(statistics.median(runs[name]) for name in names)  # so that the columns add up
+        if parts := self.records[0]["stages"]["denoise"].get("parts"):
+            timed = [record["stages"]["denoise"]["parts"] for record in self.records]
+            medians = {part: {"seconds": statistics.median(run[part]["seconds"] for run in timed)} for part in parts}
+            stages["denoise"]["parts"] = medians
         return stages
 
 
@@ -71,7 +76,7 @@ def joined(denoised: Record, decoded: Record, beside: int) -> Record:
     for name, early in denoised["stages"].items():
         late = decoded["stages"][name]
         peak = max(early["peak_bytes"], late["peak_bytes"] and late["peak_bytes"] + beside)
-        stages[name] = {"seconds": early["seconds"] + late["seconds"], "peak_bytes": peak}
+        stages[name] = early | {"seconds": early["seconds"] + late["seconds"], "peak_bytes": peak}
     return denoised | {
         "request": denoised["request"] | {"decoder": decoded["request"]["decoder"]},
         "decoder": decoded["decoder"],

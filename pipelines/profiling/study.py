@@ -18,10 +18,11 @@ from ..comparing import latent_distance, picture_distance, sound_distance
 from ..delivery import Result
 from ..destination import Destination, Outputs
 from ..latents import Latents
-from ..pipeline import MAX_REPEAT, Pipeline, load
+from ..pipeline import MAX_REPEAT, Pipeline, load, runner_of
 from ..probe import Probe
 from ..readers import Recording
 from ..request import Request, require_count
+from ..runner import Runner
 from .configurations import Configuration
 from .rows import Record, Row, Stages, joined, kernel_figures, with_peaks
 
@@ -49,10 +50,10 @@ class Study:
         self.clips: dict[str, Recording] = {}  # by row name, with `keep_clips`
         self._rows, self._wishes = [Row(configuration) for configuration in configurations], wishes
         options = options | {"precision": "auto"}
-        self._opened = load(**options)
+        self._opened = runner_of(load(**options))
         self.input_files = self._opened.input_files(request)
         self._ledger = Ledger(self._opened.device, options.get("max_vram"))
-        self._pipelines: dict[str, Pipeline] = {}
+        self._runners: dict[str, Runner] = {}
         self._loads: dict[str, Stages] = {}  # the first use of each precision
         self._first_decodes: dict[tuple[str | None, bool], Stages] = {}  # and of each decoder
         self._sound_load = 0.0
@@ -81,7 +82,7 @@ class Study:
         """A fault of the request itself, which no configuration escapes, is bad input."""
         for row, outputs in zip(self._rows, self._wishes.outputs, strict=True):
             with _failing(row):
-                planned = self._pipeline(row).check(row.configuration.applied(self._request), outputs.clip)
+                planned = self._runner(row).check(row.configuration.applied(self._request), outputs.clip)
                 row.add_warm_up(planned["stages"])  # the self-tests compile here
                 if not self._planned:
                     self._planned, self._request = planned, replace(self._request, seed=planned["request"]["seed"])
@@ -157,8 +158,8 @@ class Study:
         probe = Probe(one_step=True, around=partial(traced, f"forward {rows[0].configuration.name}", device, events))
         latents, record, _ = self._denoise(rows[0], probe)
         if self._wishes.kernels:
-            assert probe.work
-            figures = kernel_figures(events, probe.work, record)
+            assert probe.work and probe.attention
+            figures = kernel_figures(events, probe.work, record | {"attention": probe.attention})
             if not figures["groups"]:
                 raise RunError(f"torch's profiler sees no kernels on {device.name}; leave out --kernels")
             for row in rows:
@@ -181,16 +182,16 @@ class Study:
         """With the names of what it keeps on the device."""
         request, planned = row.configuration.applied(self._request), self._planned["request"]
         if probe.one_step and planned["dense_steps"] < planned["steps"]:  # it stands for sparse and for dense steps
-            dense_layers = request.dense_layers or int(planned["dense_steps"] > 0 and not row.records)
+            dense_layers = planned["dense_layers"] or int(planned["dense_steps"] > 0 and not row.records)
             request = replace(request, dense_steps=0, dense_layers=dense_layers)
         with self._ledger.turn() as kept:
-            return *self._pipeline(row).denoise(request, probe, self._progress), kept
+            return *self._runner(row).denoise(request, probe, self._progress), kept
 
     def _decode(self, row: Row, latents: Latents, clip: Destination | None = None, keep_frames: bool = False) -> Result:
         request = row.configuration.applied(self._request)
         even = all(int(side) % 2 == 0 for side in self._planned["request"]["size"].split("x"))
         with tempfile.TemporaryDirectory() as folder, self._ledger.turn():
-            return self._pipeline(row).decode(
+            return Pipeline(self._runner(row)).decode(
                 latents,
                 decoder=request.decoder,
                 min_psnr_full=request.min_psnr_full,
@@ -199,11 +200,11 @@ class Study:
                 progress=self._progress,
             )
 
-    def _pipeline(self, row: Row) -> Pipeline:
+    def _runner(self, row: Row) -> Runner:
         precision = row.configuration.precision
-        if precision not in self._pipelines:
-            self._pipelines[precision] = self._opened.sharing(self._ledger, precision)
-        return self._pipelines[precision]
+        if precision not in self._runners:
+            self._runners[precision] = self._opened.sharing(self._ledger, precision)
+        return self._runners[precision]
 
     def results(self) -> dict[str, Any]:
         baseline = self._baseline[0] if self._baseline else None

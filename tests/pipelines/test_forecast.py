@@ -20,7 +20,7 @@ ONE_STEP = Request(prompt="a" * 512, steps=1, dense_steps=0, dense_layers=0, tau
 
 @pytest.fixture
 def planned(monkeypatch):
-    monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda name: H100)
+    monkeypatch.setattr("h3gen.pipelines.runner.find_device", lambda name: H100)
     monkeypatch.setattr("h3gen.pipelines.h3.parts.tested", lambda route, *_, **__: route)
     monkeypatch.setattr("h3gen.vae.decoder.tested", lambda route, device: route)
     monkeypatch.setattr("h3gen.attention.grouped.self_test", lambda *_: None)

@@ -64,7 +64,7 @@ def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lor
         assert (streamed.record["memory"]["streamed_blocks"], resident.record["memory"]["streamed_blocks"]) == (4, 0)
         assert streamed.record["decoder"]["streamed_layers"] == 2
         assert all(streamed.record[key] == resident.record[key] for key in ("linears", "attention", "loras"))
-        assert len(pipeline._memory._tenants) == 1 < len(roomy._memory._tenants)
+        assert len(pipeline._runner.memory._tenants) == 1 < len(roomy._runner.memory._tenants)
     assert not torch.equal(expected[0].latents.video, expected[2].latents.video)
 
 

@@ -10,8 +10,9 @@ import torch
 from h3gen.engine import InputError
 from h3gen.engine.checkpoint import Safetensors
 from h3gen.engine.numerics import relative_error
-from h3gen.pipelines import Pipeline, Request, load
+from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.runner import Runner
 from h3gen.pipelines.tokenizers import FolderTokenizer
 
 SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=22, steps=2)
@@ -43,8 +44,8 @@ def test_each_precision_runs_and_stays_near_fp32(tiny_model, precision, most):
 
 def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, fp8_device, monkeypatch):
     def denoise(device, precision, attention):
-        monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda _: device)
-        monkeypatch.setattr(Pipeline, "_finish", lambda self, latents, *rest: (latents.video, rest[-1].facts))
+        monkeypatch.setattr("h3gen.pipelines.runner.find_device", lambda _: device)
+        monkeypatch.setattr(Runner, "decode", lambda self, latents, *rest: lambda: (latents.video, rest[-1].facts))
         request = replace(SMALL, size=(224, 192), attention=attention, steps=1, dense_steps=0, dense_layers=1)
         return load(tiny_model, precision=precision).generate(request)
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine.errors import RunError
-from ...engine.metrics import compare_frames
-from ...engine.record import Run, environment
-from ...engine.timing import StageTimer
-from ...vae.decoder import Frames
-from ...vae.limits import faults
-from ..latents import Latents
+from ..engine.errors import RunError
+from ..engine.metrics import compare_frames
+from ..engine.record import Run, environment
+from ..engine.timing import StageTimer
+from ..vae.decoder import Frames
+from ..vae.limits import faults
 from .decoding import Choice, Decoders
+from .latents import Latents
 
 VALIDATION_FORMAT = 1
 
@@ -30,22 +30,10 @@ def validate(
     run: Run,
     on_frames: Callable[[str, Frames], None] | None = None,
 ) -> dict[str, Any]:
-    choices = {"fast": ("fast", decoders.precision), "fast-ref": decoders.reference("fast-ref")}
-    pairs: list[tuple[str, str, float | None]] = [("fast", "fast-ref", min_psnr)]
-    decoders.model.decoder("fast")  # its absence is the first thing to report
-    if decoders.model.has_decoder("full"):
-        choices["full"] = decoders.reference("full")
-        pairs.append(("fast", "full", min_psnr_full))
-        if choices["full"][1] != decoders.precision:
-            choices[f"full-{decoders.precision}"] = "full", decoders.precision
-            pairs.append((f"full-{decoders.precision}", "full", min_psnr_full))
-    else:
-        run.warn("there is no full VAE, so fast is compared with fast-ref alone; give --model or --vae for both")
-    if decoders.model.has_decoder("preview"):
-        choices["preview"] = decoders.reference("preview")
-        pairs.append(("preview", "full" if "full" in choices else "fast-ref", None))
+    decoders.require_family(latents)
+    choices, pairs = decoders.trial(min_psnr, min_psnr_full, run)
     with run.planning():
-        latents = decoders.adopt(replace(latents, audio=None), "fast", run)
+        latents = decoders.adopt(replace(latents, audio=None), next(iter(choices.values()))[0], run)
         decoders.require_decodable(latents, decoders.plan(list(choices.values()), run))
         decoders.require_room(choices.values(), latents)
 

@@ -1,0 +1,171 @@
+"""Latents to frames and sound: which decoder runs, and the decoders kept between requests."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from ..engine.device import Device
+from ..engine.errors import InputError
+from ..engine.memory import Demand, Footprint, Memory
+from ..engine.rates import Work
+from ..engine.record import Run
+from ..engine.routes import Route
+from ..vae.audio import Sound
+from ..vae.catalog import Kind
+from ..vae.decoder import Decoder, Grid
+from ..vae.names import FUSED_PRECISIONS
+from .family import Model
+from .latents import Latents
+from .own_flags import TITLES
+from .plan import Plan
+from .request import flag
+
+Choice = tuple[str, str]  # a decoder's name and precision
+_ADVICE = "give latents written by --save-latents"
+
+
+class Trial(NamedTuple):
+    """What `validate-vae` runs."""
+
+    choices: dict[str, Choice]  # by label; the first is the one under test
+    pairs: list[tuple[str, str, float | None]]  # a label, the one that it is held against, and the least dB
+
+
+class Decoders(ABC):
+    family: ClassVar[str]
+    kinds: ClassVar[Mapping[str, Kind]]
+    audio_shape: ClassVar[str]  # for messages
+
+    def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
+        self.model, self.precision, self.device, self.memory = model, precision, device, memory
+
+    @abstractmethod
+    def frame_count(self, latent_frames: int) -> int: ...
+
+    @abstractmethod
+    def fps(self, latents: Latents, run: Run) -> float: ...
+
+    @abstractmethod
+    def audio_channels(self, latent: Tensor | None = None) -> int | None:
+        """Those that the sound's decoder takes; or those of a latent, with None if it is misshapen."""
+
+    @abstractmethod
+    def sound_footprint(self, seconds: float) -> Footprint: ...
+
+    @abstractmethod
+    def sound_decoder(self) -> Any:
+        """A new one: called with a latent and its seconds, and with a `sample_rate`."""
+
+    @abstractmethod
+    def work(self, plan: Plan) -> list[Work]:
+        """Of the whole decode stage."""
+
+    @abstractmethod
+    def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial: ...
+
+    def reference(self, name: str) -> Choice:
+        """A decoder that checks or previews another runs the ordinary way."""
+        return name, "auto" if self.precision in FUSED_PRECISIONS else self.precision
+
+    def choices(self, name: str) -> list[Choice]:
+        return [(name, self.precision)]
+
+    def route(self, choice: Choice) -> Route:
+        name, precision = choice
+        return self.kinds[name].decoder.tested_route(precision, self.model.decoder(name).config, self.device)
+
+    def plan(self, choices: list[Choice], run: Run) -> Any:
+        """Check, from headers alone, that these decoders can run, and on the same latents."""
+        unused = self.model.overrides.keys() - {self.kinds[name].component for name, _ in choices}
+        for name, kind in self.kinds.items():
+            if kind.component in unused:
+                unused.remove(kind.component)
+                self.model.decoder(name)
+                run.warn(f"{flag(kind.component)} is not used; --decoder {name} would use it")
+        sources = [self.model.decoder(name) for name, _ in choices]
+        for (name, precision), source in zip(choices, sources, strict=True):
+            if (source.config.channels, source.config.patch) != (sources[0].config.channels, sources[0].config.patch):
+                raise InputError(f"the {name} and {choices[0][0]} decoders take different latents; use one model's")
+            run.warn(source.notice, self.route((name, precision)).notice)
+        return sources[0].config
+
+    def require_family(self, latents: Latents) -> None:
+        if latents.family not in (None, self.family):
+            title, maker = TITLES.get(str(latents.family), repr(latents.family)), latents.request.get("model")
+            raise InputError(
+                f"these latents are of the {title} family, and {self.model.name} is an {TITLES[self.family]} model; "
+                + (f"pass {maker} as --model" if maker else "give --model one of that family")
+            )
+
+    def adopt(self, latents: Latents, name: str, run: Run) -> Latents:
+        """Saved latents, less what this model cannot honestly decode."""
+        model, maker = self.model, str(latents.request.get("model", ""))
+        noise = model.draws_noise(self.choices(name)[0][0])
+        own = os.path.normpath(maker) == os.path.normpath(model.name)
+        if maker and not own and (noise or model.named):
+            if not model.named:
+                raise InputError(f"these latents were made by {maker}; pass that as --model")
+            run.warn(f"these latents were made by {maker}, and are decoded by {model.name}")
+        if noise:
+            run.warn(model.defaults.notice)
+        if latents.audio is not None and model.has_random_audio and not noise and not own:
+            run.warn("there is no audio VAE, so the clip is silent; pass --audio-vae or --model for its sound")
+            return replace(latents, audio=None)
+        return latents
+
+    def require_channels(self, video: int, audio: int | None, config: Any, source: str) -> None:
+        wanted = {"video": (video, config.channels)}
+        if audio is not None:
+            wanted["audio"] = audio, self.audio_channels()
+        for name, (given, taken) in wanted.items():
+            if given != taken:
+                raise InputError(
+                    f"{source} {given} {name} channels and the {name} decoder takes {taken}; "
+                    "use the model that they belong to"
+                )
+
+    def require_decodable(self, latents: Latents, config: Any) -> None:
+        video, audio = latents.video, latents.audio
+        if video.ndim != 4 or not video.numel():
+            raise InputError(f"the video latent is {list(video.shape)}, not [channels, T, h, w]; {_ADVICE}")
+        channels = self.audio_channels(audio) if audio is not None and audio.ndim == 3 and audio.numel() else None
+        if audio is not None and channels is None:
+            raise InputError(f"the audio latent is {list(audio.shape)}, not {self.audio_shape}; {_ADVICE}")
+        self.require_channels(len(video), channels, config, "the latents have")
+
+    def demand(self, choice: Choice, grid: Grid) -> Demand:
+        name, source = choice[0], self.model.decoder(choice[0])
+        kind = self.kinds[name].decoder
+        footprint = kind.footprint(source.config, source.weights, self.route(choice), self.device, grid)
+        advice = "lower --size or --frames" + ", or use --decoder full" * (name not in ("full", "preview"))
+        return Demand(footprint, f"the {name} decoder", advice)
+
+    def footprint(self, choice: Choice, grid: Grid) -> Footprint:
+        return self.demand(choice, grid).footprint.within(self.memory.budget)
+
+    def require_room(self, choices: Iterable[Choice], latents: Latents) -> None:
+        self.memory.fit(*(self.demand(choice, latents.video.shape[1:]) for choice in choices))
+
+    def build(self, choice: Choice, grid: Grid) -> Decoder:
+        name, precision = choice
+        return self.kinds[name].build(
+            self.model.decoder(name), precision, self.device, self.footprint(choice, grid).streamed
+        )
+
+    def kept(self, choice: Choice, grid: Grid) -> Decoder:
+        return self.memory.keep(choice, self.footprint(choice, grid), lambda: self.build(choice, grid))
+
+    def video(self, name: str, latents: Latents, min_psnr_full: float, run: Run) -> Decoder:
+        with run.stage("load"):
+            return self.kept((name, self.precision), latents.video.shape[1:])
+
+    def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Sound, int]:
+        """With its sample rate."""
+        with run.stage("load"):
+            decoder = self.memory.keep("audio", self.sound_footprint(seconds), self.sound_decoder)
+        with run.stage("decode"):
+            return decoder(latent, seconds), decoder.sample_rate

@@ -1,0 +1,109 @@
+"""What a model family supplies. The stages, the commands and the record are the same for all of them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor
+
+from ..attention.interface import Attention
+from ..engine.checkpoint import Checkpoint
+from ..engine.device import Device
+from ..engine.memory import GIB, Footprint, Memory
+from ..engine.record import Run
+from .defaults import Defaults
+from .live_preview import LivePreview
+from .plan import Plan
+from .probe import Probe
+from .request import Request
+
+if TYPE_CHECKING:
+    from .decoding import Decoders
+    from .forecast import Outlook
+
+
+class Model(Protocol):
+    """A model's components, each opened from its headers when it is first needed."""
+
+    name: str
+    named: bool  # by the user
+    overrides: dict[str, Path]
+    name_notices: list[str]
+
+    @property
+    def notices(self) -> list[str]: ...
+    @property
+    def facts(self) -> dict[str, Any]: ...
+    @property
+    def defaults(self) -> Defaults: ...
+    @property
+    def transformer(self) -> tuple[Any, Checkpoint]: ...
+    @property
+    def has_random_audio(self) -> bool: ...
+    def has_decoder(self, name: str) -> bool: ...
+    def decoder(self, name: str) -> Any: ...
+    def draws_noise(self, decoder: str) -> bool: ...
+    def weight_files(self) -> list[Path]: ...
+    def without_downloads(self) -> AbstractContextManager[None]: ...
+
+
+class Job(Protocol):
+    """A request that has passed every check. No weights have been read."""
+
+    @property
+    def plan(self) -> Plan: ...
+    @property
+    def notices(self) -> list[str | None]: ...
+    @property
+    def forwards(self) -> int: ...
+    @property
+    def facts(self) -> dict[str, Any]:
+        """For the run record."""
+
+    @property
+    def parts(self) -> Any:
+        """The transformer's `config`, `weights` and `routes`."""
+
+    def as_flags(self) -> dict[str, Any]: ...
+    def footprints(self) -> tuple[Footprint, Footprint]:
+        """Of encoding and of denoising, with nothing streamed yet."""
+
+
+class Denoiser(Protocol):
+    """Prompt to latents. It keeps its transformer between requests."""
+
+    def plan(self, request: Request, cell: int, /) -> Job:
+        """`cell` is the pixels of a latent cell, each way."""
+
+    def encode(self, job: Any, footprint: Footprint, run: Run) -> Any: ...
+    def denoise(
+        self, job: Any, prompt: Any, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
+    ) -> tuple[Tensor, Tensor]:
+        """The video and audio latents, on the CPU."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str  # in records and latent files
+    open: Callable[[str | None, dict[str, Path], dict[str, Any]], Model]  # its name, overrides and flags
+    denoiser: Callable[[Any, dict[str, Any], Device, Memory], Denoiser]
+    decoders: "type[Decoders]"
+    outlook: "Callable[[Any, Any], Outlook]"  # of a job on its model
+    check: Callable[[Any, Request], None] = lambda model, request: None  # comes before any download
+
+
+def warn_of_streaming(footprint: Footprint, run: Run) -> None:
+    if footprint.streamed:
+        share = f"{footprint.streamed} of {len(footprint.layers)} blocks"
+        run.warn(f"to fit, {share} stream from {footprint.host / GIB:.1f} GiB of host memory")
+
+
+def attention_facts(attentions: Sequence[Attention], rows: int) -> dict[str, Any]:
+    """For the run record. The density is the mean of all their sparse calls."""
+    facts = {"calls": dict(sum((attention.calls for attention in attentions), Counter[str]())), "rows": rows}
+    sparse = [(a.density, a.calls[f"sparse:{a.provider}"]) for a in attentions if a.density is not None]
+    return facts | ({"density": fmean(*zip(*sparse, strict=True))} if sparse else {})

@@ -1,0 +1,140 @@
+"""A model on a device, with what it keeps between requests, and the stages of a request on it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..engine.device import find_device
+from ..engine.ledger import Ledger
+from ..engine.memory import Footprint, Memory
+from ..engine.record import Progress, Run
+from .delivery import Delivery, Result
+from .destination import Destination, Outputs, PathLike
+from .estimate import estimate
+from .family import Family, Job, Model
+from .latents import Latents
+from .live_preview import LivePreview
+from .own_flags import require_own
+from .probe import Probe
+from .request import Request
+from .rescue import Rescue
+
+Footprints = dict[str, Footprint]  # by stage
+
+
+class Runner:
+    """Behind a `Pipeline`. The commands that measure or queue requests use it directly."""
+
+    def __init__(self, family: Family, model: Model, flags: dict[str, Any], ledger: Ledger | None = None) -> None:
+        """`flags` are the options of `load`, as the record repeats them."""
+        if (flags["precision"], flags["decoder_precision"]) == ("fp32", "auto"):
+            flags = flags | {"decoder_precision": "fp32"}
+        self.family, self.model, self.flags, self.device = family, model, flags, find_device(flags["device"])
+        self.memory = ledger or Memory(self.device, flags.get("max_vram"))
+        self._foreign_bytes = ledger.foreign_bytes if ledger else int
+        self._denoiser = family.denoiser(model, flags, self.device, self.memory)
+        self.decoders = family.decoders(model, flags["decoder_precision"], self.device, self.memory)
+
+    def start(
+        self,
+        request: Request,
+        *,
+        output: PathLike | None = None,
+        save_latents: PathLike | None = None,
+        preview: PathLike | None = None,
+        keep_frames: bool = True,
+        progress: Progress | None = None,
+    ) -> Callable[[], Result]:
+        """As far as the last decoded frame. What it returns finishes the files, and may run beside the next request."""
+        outputs = Outputs.checked(output, save_latents, preview, inputs=self.input_files(request))
+        if outputs.clip and request.width_and_height:  # now, because planning may start a download
+            outputs.clip.require_fit(*request.width_and_height)
+        with self.running(progress) as run:
+            with run.planning():
+                job, footprints = self._plan(request, bool(outputs.preview), run)
+                deliver = Delivery(job.plan.size, job.plan.frames, job.plan.fps, outputs.clip, keep_frames)
+            latents = self._latents(job, footprints, outputs.preview, Probe(), run)
+            rescue = Rescue(latents, outputs, run)
+            with rescue.guarding():
+                finish = self.decode(latents, request.decoder, request.min_psnr_full, deliver, run)
+        return rescue.guarding()(finish)
+
+    def check(self, request: Request, clip: Destination | None = None) -> dict[str, Any]:
+        """Refuse what `start` would refuse, and give the record so far. It disturbs no run of another `Runner`."""
+        run = self._run(Run(self.device, aside=True))
+        with self.device.current(), run.stage("plan"):
+            job, _ = self._plan(request, False, run)
+            if clip:
+                clip.require_fit(*job.plan.size)
+        return run.record() | {"forwards": job.forwards}
+
+    def denoise(self, request: Request, probe: Probe, progress: Progress | None) -> tuple[Latents, dict[str, Any]]:
+        """As far as the latents, with the record."""
+        with self.running(progress) as run:
+            with run.planning():
+                job, footprints = self._plan(request, False, run)
+            return self._latents(job, footprints, None, probe, run), run.record()
+
+    def decode(
+        self, latents: Latents, decoder: str, min_psnr_full: float, deliver: Delivery, run: Run
+    ) -> Callable[[], Result]:
+        seconds = deliver.frames / deliver.fps
+        sound = None if latents.audio is None else self.decoders.sound(latents.audio, seconds, run)
+        return deliver(latents, self.decoders.video(decoder, latents, min_psnr_full, run), sound, run)
+
+    def job(self, request: Request, preview: bool, run: Run) -> Job:
+        """Check everything but memory, and note in the record what will run."""
+        model, decoders = self.model, self.decoders
+        require_own(self.family.name, model.name, vars(request))
+        self.family.check(model, request)
+        transformer = model.transformer[0]
+        config = decoders.plan(decoders.choices(request.decoder) + [decoders.reference("preview")] * preview, run)
+        decoders.require_channels(
+            transformer.video_channels, transformer.audio_channels, config, "the transformer makes"
+        )
+        job = self._denoiser.plan(request, config.patch)
+
+        run.warn(*model.notices, *job.notices)
+        run.facts["model"] |= model.facts | job.facts.get("model", {})
+        run.facts |= job.facts | {"model": run.facts["model"], "request": job.as_flags() | self.flags}
+        run.facts["fps"] = job.plan.fps
+        return job
+
+    def input_files(self, request: Request | None = None) -> list[PathLike]:
+        """What no output may replace."""
+        return [*self.model.weight_files(), *(request.files if request else [])]
+
+    def sharing(self, ledger: Ledger, precision: str) -> "Runner":
+        """The same model at another precision. Runners on one ledger share their decoders, and take turns to fit."""
+        return Runner(self.family, self.model, self.flags | {"precision": precision}, ledger)
+
+    @contextmanager
+    def running(self, progress: Progress | None) -> Iterator[Run]:
+        with self.device.current(), self.memory.enforced():
+            yield self._run(Run(self.device, progress, self._foreign_bytes))
+
+    def _run(self, run: Run) -> Run:
+        run.facts["model"] = {"name": self.model.name, "family": self.family.name}
+        run.warn(*self.model.name_notices)
+        if self.device.kernel_fault:
+            run.warn(f"our Triton kernels cannot run ({self.device.kernel_fault}); slower torch code runs instead")
+        if "max_vram" in self.flags and not self.device.is_gpu:
+            run.warn("on a CPU, --max-vram plans as it would on a GPU, but saves no memory")
+        return run
+
+    def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Job, Footprints]:
+        job = self.job(request, preview, run)
+        footprints = estimate(job, self.decoders, self.memory, preview=preview)
+        run.facts["memory"] = {"estimated_bytes": {stage: footprint.peak for stage, footprint in footprints.items()}}
+        return job, footprints
+
+    def _latents(
+        self, job: Job, footprints: Footprints, preview: Destination | None, probe: Probe, run: Run
+    ) -> Latents:
+        prompt, live = self._denoiser.encode(job, footprints["encode"], run), None
+        if preview:
+            with run.stage("load"):
+                previewer = self.decoders.kept(self.decoders.reference("preview"), job.plan.grid)
+            live = LivePreview(preview, previewer, job.plan.fps, run)
+        video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], live, run, probe)
+        return Latents(video=video, audio=audio, family=self.family.name, request=run.facts["request"])
