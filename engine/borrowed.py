@@ -1,5 +1,6 @@
 """Modules that diffusers defines, filled from our checkpoints. diffusers is imported only when one is asked for."""
 
+import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,17 @@ import torch
 from .checkpoint import Checkpoint, Shapes
 
 
-def empty_module(name: str, config: dict[str, Any]) -> Any:
-    """The class that diffusers exports under that name, on the meta device."""
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # for torch's older kind of weight norm
-        import diffusers
+def diffusers_class(name: str) -> Any:
+    """Before 0.43, diffusers exports some of LTX-2's modules only beside its pipelines."""
+    import diffusers
 
-        module_class = getattr(diffusers, name)
+    return getattr(diffusers, name, None) or getattr(importlib.import_module("diffusers.pipelines.ltx2"), name)
+
+
+def empty_module(name: str, config: dict[str, Any]) -> Any:
+    """That class of diffusers', on the meta device."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # for torch's older kind of weight norm
+        module_class = diffusers_class(name)
         with torch.device("meta"):
             return module_class.from_config(config).eval().requires_grad_(False)
 
