@@ -1,5 +1,6 @@
 """Timing and reporting for the benchmarks."""
 
+import gc
 import json
 import statistics
 import time
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import torch
 
+from h3gen.engine.numerics import relative_error
 from h3gen.engine.record import environment
+from h3gen.engine.timing import StageTimer
 
 
 def measure(function, repeat, warm=False):
@@ -21,6 +24,20 @@ def measure(function, repeat, warm=False):
         torch.get_device_module().synchronize()
         seconds.append(time.perf_counter() - start)
     return result, statistics.median(seconds) if seconds else None
+
+
+def timed(forward, repeat, device):
+    gc.collect()
+    timer = StageTimer(device)
+    with timer.stage("forward"):
+        out, seconds = measure(forward, repeat)
+    return out, {"seconds": seconds, "peak_gib": timer.report()["forward"]["peak_bytes"] / 2**30}
+
+
+def errors(out, reference):
+    return {
+        f"{name}_error": relative_error(x, y) for name, x, y in zip(("video", "audio"), out, reference, strict=True)
+    }
 
 
 def kernel_times(function, most=12):

@@ -13,14 +13,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import Report, kernel_times, measure
+from common import Report, errors, kernel_times, timed
 from lora import write_turbo
 
 from h3gen.attention import Attention, SparsePolicy
 from h3gen.engine.device import find_device
 from h3gen.engine.keymap import stored_shapes
-from h3gen.engine.numerics import relative_error
-from h3gen.engine.timing import StageTimer
 from h3gen.pipelines import Request
 from h3gen.pipelines.h3 import keys
 from h3gen.pipelines.h3.adaln import tabulate
@@ -92,14 +90,6 @@ class Workload:
         ), context.given.dtype
 
 
-def timed(forward, repeat, device):
-    gc.collect()
-    timer = StageTimer(device)
-    with timer.stage("forward"):
-        out, seconds = measure(forward, repeat)
-    return out, {"seconds": seconds, "peak_gib": timer.report()["forward"]["peak_bytes"] / 2**30}
-
-
 def run_stock(workload, report, options):
     model, forward = workload.stock()
     reference, figures = timed(forward, options.repeat, workload.device)
@@ -110,12 +100,6 @@ def run_stock(workload, report, options):
         report.add("diffusers bf16, compiled blocks", **figures, **errors(out, reference))
         torch.compiler.reset()
     return reference
-
-
-def errors(out, reference):
-    return {
-        f"{name}_error": relative_error(x, y) for name, x, y in zip(("video", "audio"), out, reference, strict=True)
-    }
 
 
 def run_ours(workload, report, options, reference, precision, variant, methods):

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from h3gen.attention import fused
+from h3gen.attention.across import Rotary, normalise
 from h3gen.attention.call import Call
 from h3gen.attention.heads import HeadTransform, Rope
 from h3gen.attention.kernels import hopper
@@ -23,7 +24,7 @@ from h3gen.engine.linear import Linear
 from h3gen.engine.lora import Factors
 from h3gen.engine.routes import choose_route
 from h3gen.engine.rows import Norm
-from h3gen.engine.stream import Stream
+from h3gen.engine.stream import Stream, row_ops
 from h3gen.pipelines.h3.random_models import SYNTHETIC
 from h3gen.vae.fast import FastDecoder
 from h3gen.vae.keys import decoder_shapes
@@ -93,6 +94,16 @@ def transformer_block(device, rows):
             make_operands(call, hopper.form(device))
 
 
+def ltx2_rows(device, rows):
+    x, table = empty(rows, 3, 32, 128, dtype=torch.bfloat16), empty(1, 4096)
+    normalise(x[:, :2], empty(2, 4096), 1e-6, Rotary(empty(rows, 3), empty(2048)), device)
+    normalise(x[:, :1], table, 1e-6, None, device)
+    into = Format.FP8 if device.has_fp8 else Format.INT8
+    Stream(x[:, 0].flatten(1), device).norm(Norm(table, None, table), into)
+    row_ops(device, into).gate_heads(x[:, 2].flatten(1), empty(rows, 32, dtype=x.dtype), into)
+    row_ops(device, into).gelu(empty(rows, 16384, dtype=x.dtype), into)
+
+
 def decoder_layer(device, shape):
     config = replace(SYNTHETIC.vae, layers=1)
     for precision in ("auto", "int8"):
@@ -105,10 +116,12 @@ def main(arch):
     triton.JITFunction.__getitem__ = compile_only
     device = Device(torch.device("meta"), arch, arch, 2**40, processors=100, kernels=True)
     transformer_block(device, 38222)
+    ltx2_rows(device, 32640)
     decoder_layer(device, (7, 48, 84))
     first = len(compiled)
     for rows in (1, 64, 37711, 37760, 110_000):
         transformer_block(device, rows)
+        ltx2_rows(device, rows)
     decoder_layer(device, (2, 3, 5))
     shared = [(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]
     print(json.dumps({"shared": shared, "for_other_lengths": len(compiled) - first}))

@@ -1,0 +1,113 @@
+"""One forward of LTX-2.5's transformer on random weights: time, memory, and error against stock diffusers.
+
+A configuration is SIZE/PRECISION/ATTENTION, with /eager to keep a short forward from becoming a CUDA Graph.
+`sparse` is sparse in all blocks but the first.
+"""
+
+import argparse
+import gc
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import torch
+from common import Report, errors, kernel_times, timed
+
+from h3gen.attention import Attention, SparsePolicy
+from h3gen.engine.device import find_device
+from h3gen.engine.random_weights import RandomWeights
+from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.ltx2.config import TransformerConfig
+from h3gen.pipelines.ltx2.layout import Layout
+from h3gen.pipelines.ltx2.parts import Parts
+from h3gen.pipelines.ltx2.transformer import Pass, Text, Transformer
+from h3gen.pipelines.request import parse_size
+
+SIGMA, FPS, LATENT_FRAMES, AUDIO_ROWS, TEXT_ROWS = 0.725, 24.0, 16, 126, 1024  # 121 frames
+STOCK = {name: True for stream in ("", "audio_") for name in (f"{stream}gated_attn", f"{stream}cross_attn_mod")}
+STOCK |= {"rope_type": "split", "use_prompt_embeddings": False, "ff_bias": False, "perturbed_attn": True}
+
+
+def inputs(size, config, where):
+    width, height = parse_size(size)
+    layout, generator = Layout((LATENT_FRAMES, height // 32, width // 32), AUDIO_ROWS, FPS), torch.Generator()
+    shapes = [(layout.rows, config.video_channels), (AUDIO_ROWS, config.audio_channels)]
+    shapes += [(TEXT_ROWS, width) for width in config.text_widths]
+    return layout, [torch.randn(shape, generator=generator).bfloat16().to(where) for shape in shapes]
+
+
+def run_stock(stated, config, weights, sizes, report, options, device):
+    from diffusers import LTX2VideoTransformer3DModel
+
+    with torch.device("meta"):
+        model = LTX2VideoTransformer3DModel(**stated).eval().requires_grad_(False)
+    state = {}
+    for key in weights.shapes:
+        stack = next((letters for letters in ("qkv", "kv") if f".to_{letters}." in key), None)
+        names = [key.replace(f"to_{stack}", f"to_{letter}") for letter in stack] if stack else [key]
+        state |= zip(names, weights.read(key, device.where).chunk(len(names)), strict=True)
+    model.load_state_dict(state, assign=True)
+    references = {}
+    for size in sizes:
+        layout, rows = inputs(size, config, device.where)
+        time = torch.tensor([1000 * SIGMA], device=device.where)
+        grid = dict(zip(("num_frames", "height", "width"), layout.grid, strict=True))
+        given = {"timestep": time, "sigma": time, "fps": FPS, "audio_num_frames": AUDIO_ROWS, "return_dict": False}
+        out, figures = timed(partial(model, *(x[None] for x in rows), **grid, **given), options.repeat, device)
+        references[size] = [x[0] for x in out]
+        report.add(f"{size}/diffusers bf16", rows=layout.rows, **figures)
+    return references
+
+
+def run_ours(transformer, name, reference, report, options):
+    (size, precision, method, *eager), device = name.split("/"), transformer.device
+    layout, (video, audio, *text) = inputs(size, transformer.config, device.where)
+    policy = SparsePolicy(tau=options.tau, dense_layers=1)
+    attention = Attention(method, device=device, dtype=transformer.parts.wide.dtype, policy=policy)
+    context, passes = transformer.prepare(layout, compat=True), [Pass(Text(*text))]
+
+    def forward():
+        return transformer(
+            video.float(), audio.float(), SIGMA, passes, replace(context) if eager else context, attention, 0
+        )[0]
+
+    forward()
+    transformer.replays = 0
+    out, figures = timed(forward, options.repeat, device)
+    report.add(
+        "/".join([size, precision, f"{attention.method}:{attention.provider}", *eager]),
+        **figures,
+        **(errors(out, reference) if reference else {}),
+        graph=transformer.replays > 0,
+        density=attention.density,
+        kernel_ms=kernel_times(forward, 16) if options.profile else None,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configurations", nargs="*", default=["960x704/fp8/dense", "1920x1088/fp8/sparse"])
+    parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--tau", type=float, default=0.85, help="0.85 keeps over a fifth of the blocks here")
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--no-stock", action="store_true", help="skip diffusers, and with it the errors")
+    parser.add_argument("--profile", action="store_true", help="split each forward by kernel")
+    parser.add_argument("--json")
+    options = parser.parse_args()
+
+    device, stated = find_device(), STOCK | {"num_layers": options.layers}
+    config = TransformerConfig.from_diffusers(stated)
+    weights = RandomWeights("ltx2", config.shapes(), torch.bfloat16)
+    report = Report(options.json, device, tau=options.tau, repeat=options.repeat, layers=options.layers)
+    sizes = dict.fromkeys(name.split("/")[0] for name in options.configurations)
+    references = {} if options.no_stock else run_stock(stated, config, weights, sizes, report, options, device)
+    for precision, names in itertools.groupby(options.configurations, lambda name: name.split("/")[1]):
+        gc.collect()
+        transformer = Transformer(Parts.planned(config, weights, precision, Loras(), device), 0, lambda *_: None)
+        for name in names:
+            run_ours(transformer, name, references.get(name.split("/")[0]), report, options)
+        del transformer
+
+
+if __name__ == "__main__":
+    main()
