@@ -1,6 +1,5 @@
 """H3's audio decoder, called from diffusers. Always fp32: in bf16 it comes out about 20 dB too quiet."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..engine.borrowed import empty_module, filled
 from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.numerics import require_finite
@@ -18,9 +18,8 @@ Sound = NDArray[np.float32]  # [channels, samples], within [-1, 1]
 
 class AudioDecoder:
     def __init__(self, config: dict[str, Any], weights: Checkpoint, device: Device) -> None:
-        self._model = _empty_model(config)
-        state = {key: weights.read(key, device.where).float() for key in audio_shapes(config)}
-        self._model.load_state_dict(state, strict=False, assign=True)
+        self._model = empty_module("AutoencoderKLMiniMaxH3Audio", config)
+        filled(self._model, weights, audio_shapes(config), device.where, torch.float32)
         self._mean, self._std = (
             torch.tensor(config[name], device=device.where)[:, None] for name in ("latents_mean", "latents_std")
         )
@@ -30,14 +29,9 @@ class AudioDecoder:
     def __call__(self, latent: Tensor, seconds: float) -> Sound:
         """A normalised latent [2, C, A] as stereo sound, cut or padded to the picture's length."""
         wave = self._model.decode(latent.to(self._mean.device) * self._std + self._mean).sample[:, 0]
-        require_finite(wave, "the decode stage (sound)", "check the audio VAE's file")
-        missing = round(seconds * self.sample_rate) - wave.shape[1]
-        return torch.nn.functional.pad(wave, (0, missing)).clamp(-1, 1).cpu().numpy()
+        return fitted(wave, round(seconds * self.sample_rate))
 
 
-def _empty_model(config: dict[str, Any]) -> Any:
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its weight norm is torch's older kind
-        from diffusers import AutoencoderKLMiniMaxH3Audio
-
-        with torch.device("meta"):
-            return AutoencoderKLMiniMaxH3Audio.from_config(config).eval()
+def fitted(wave: Tensor, samples: int) -> Sound:
+    require_finite(wave, "the decode stage (sound)", "check the audio VAE's file")
+    return torch.nn.functional.pad(wave, (0, samples - wave.shape[1])).clamp(-1, 1).cpu().numpy()

@@ -1,5 +1,6 @@
 """The decoders by name."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,30 +12,49 @@ from ..engine.device import Device, find_device
 from ..engine.errors import choice
 from ..engine.files import user_path
 from ..engine.headers import ConfigFinder
-from .decoder import Decoder
+from ..engine.memory import Footprint
+from .decoder import Decoder, Grid, Source, TiledDecoder
 from .fast import FastDecoder
 from .fast_ref import ReferenceDecoder
 from .full import FullDecoder
+from .ltx2.conv import ConvDecoder
+from .ltx2.diffusion import DiffusionDecoder
 from .names import DECODER_PRECISIONS
-from .preview import PreviewDecoder
-from .sources import Source, open_fast, open_full, open_preview
+from .preview import Ltx2PreviewDecoder, PreviewDecoder
+from .sources import open_conv, open_diffusion, open_fast, open_full, open_ltx2_preview, open_preview
 
 
 class Kind(NamedTuple):
     component: str  # the weights' name as a flag and in a model's folder
-    open: Callable[[Path, ConfigFinder], Source]
     decoder: type[Decoder]
+    open: Callable[[Path, ConfigFinder], Source]
 
-    def build(self, source: Source, precision: str, device: Device, streamed: int = 0) -> Decoder:
+    def footprint(self, source: Source, precision: str, device: Device, grid: Grid, budget: float) -> Footprint:
+        """With as many tiles, or streamed layers, as the budget calls for."""
+        made_of = source.config, source.weights, self.decoder.tested_route(precision, source.config, device), device
+        if issubclass(self.decoder, TiledDecoder):
+            return self.decoder.footprint(*made_of, grid, budget)
+        return self.decoder.footprint(*made_of, grid).within(budget)
+
+    def build(
+        self, source: Source, precision: str, device: Device, streamed: int = 0, budget: float = math.inf
+    ) -> Decoder:
         route = self.decoder.tested_route(precision, source.config, device)
+        if issubclass(self.decoder, TiledDecoder):
+            return self.decoder(source.config, source.weights, route, device, budget)
         return self.decoder(source.config, source.weights, route, device, **{"streamed": streamed} if streamed else {})
 
 
 KINDS = {
-    "full": Kind("vae", open_full, FullDecoder),
-    "fast": Kind("fast_vae", open_fast, FastDecoder),
-    "fast-ref": Kind("fast_vae", open_fast, ReferenceDecoder),
-    "preview": Kind("preview_vae", open_preview, PreviewDecoder),
+    "full": Kind("vae", FullDecoder, open_full),
+    "fast": Kind("fast_vae", FastDecoder, open_fast),
+    "fast-ref": Kind("fast_vae", ReferenceDecoder, open_fast),
+    "preview": Kind("preview_vae", PreviewDecoder, open_preview),
+}
+LTX2_KINDS = {
+    "full": Kind("vae", ConvDecoder, open_conv),
+    "diffusion": Kind("diffusion_vae", DiffusionDecoder, open_diffusion),
+    "preview": Kind("preview_vae", Ltx2PreviewDecoder, open_ltx2_preview),
 }
 
 

@@ -60,6 +60,9 @@ class VideoConfig:
     def channels(self) -> int:
         return len(self.mean)
 
+    def frames(self, latent_frames: int) -> int:
+        return frame_count(latent_frames)
+
     @property
     def width(self) -> int:
         return self.heads * self.head_size

@@ -1,8 +1,10 @@
 """What every video decoder offers: a latent in, runs of uint8 frames out."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,11 +18,35 @@ from ..engine.formats import Format
 from ..engine.linear import tested
 from ..engine.memory import Footprint
 from ..engine.routes import Route, plain_route
-from .config import VideoConfig
 from .names import FUSED_PRECISIONS
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 Grid = Sequence[int]  # a latent's T, h, w
+
+
+class Geometry(Protocol):
+    """What any decoder's config says of the latents that it takes."""
+
+    @property
+    def channels(self) -> int: ...
+
+    @property
+    def patch(self) -> int:
+        """Pixels a latent cell, each way."""
+
+    def frames(self, latent_frames: int) -> int: ...
+
+
+@dataclass(frozen=True)
+class Source:
+    config: Any  # a `Geometry`, of the type that its decoder takes
+    weights: Checkpoint  # under canonical names
+    notice: str | None = None
+
+    @classmethod
+    def of(cls, config: Geometry, weights: Checkpoint) -> "Source":
+        notice = f"{weights.name} is quantised; its weights are expanded, and then run as --decoder-precision says"
+        return cls(config, weights, notice if weights.encodings else None)
 
 
 class Chunk(NamedTuple):
@@ -41,20 +67,24 @@ class Chunk(NamedTuple):
 class Decoder(ABC):
     name: str
     wide: Format  # its 16-bit format
+    config: Geometry
 
-    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
+    def __init__(self, config: Any, weights: Checkpoint, route: Route, device: Device) -> None:
         self.config, self.device = config, device
 
     @classmethod
-    def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+    def footprint(cls, config: Any, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
         """The memory that decoding a latent of that size takes. `auto` has only those of its two decoders."""
         raise NotImplementedError
 
     @classmethod
-    def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+    def route(cls, precision: str, config: Any, device: Device) -> Route:
         """What `--decoder-precision` means for this decoder here."""
         if precision in FUSED_PRECISIONS:
-            raise InputError(f"the {cls.name} decoder has no {precision} form; use --decoder fast or full for that")
+            raise InputError(
+                f"the {cls.name} decoder has no {precision} form here: only H3's fast and full have one; "
+                "use --decoder-precision auto"
+            )
         if precision == "auto":
             return plain_route(
                 cls.wide if device.has_bf16 or (device.is_gpu and cls.wide is Format.FP16) else Format.FP32
@@ -62,9 +92,13 @@ class Decoder(ABC):
         return plain_route(Format(precision))
 
     @classmethod
-    def tested_route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+    def tested_route(cls, precision: str, config: Any, device: Device) -> Route:
         """That route, once every kernel that it needs has passed a test here."""
         return tested(cls.route(precision, config, device), device)
+
+    def seeded(self, seed: int) -> "Decoder":
+        """The same decoder, drawing its noise from that seed if it draws any."""
+        return self
 
     def __call__(self, latent: Tensor) -> Frames:
         """A normalised latent [C, T, h, w] as the whole clip."""
@@ -94,6 +128,20 @@ class Decoder(ABC):
     def notice(self) -> str | None:
         """What the user must be told about the last decode."""
         return None
+
+
+class TiledDecoder(Decoder):
+    """It fits a `budget` of bytes by working in tiles, where others stream their layers."""
+
+    def __init__(self, config: Any, weights: Checkpoint, route: Route, device: Device, budget: float) -> None:
+        super().__init__(config, weights, route, device)
+        self.budget = budget
+
+    @classmethod
+    @abstractmethod
+    def footprint(
+        cls, config: Any, weights: Checkpoint, route: Route, device: Device, grid: Grid, budget: float = math.inf
+    ) -> Footprint: ...
 
 
 class _Transfer:

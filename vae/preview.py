@@ -1,6 +1,7 @@
-"""`taeh3`, a 10 M parameter convolutional decoder for a quick look. It is causal, so it runs a block at a time."""
+"""`taeh3` and `taeltx`, tiny convolutional decoders for a quick look. Being causal, they run a block at a time."""
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,68 +14,93 @@ from ..engine.device import Device
 from ..engine.formats import Format
 from ..engine.memory import Footprint
 from ..engine.routes import Route
-from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
-from .decoder import Chunk, Decoder, Grid
+from .config import BLOCK_LATENTS
+from .decoder import Chunk, Decoder, Geometry, Grid
 
 RELEASED_WIDTHS = (256, 128, 64, 64)
-# A stage's first layer number, and the frames it makes of each. It is three memory blocks, an upsampling, a 1x1
-# convolution that grows time, and a 3x3 one.
-STAGES = ((3, 1), (9, 2), (15, 2))
+# Each stage's first layer number. A stage is three memory blocks, an upsampling, a 1x1 convolution that grows time,
+# and a 3x3 one.
+STAGES = 3, 9, 15
+GROUP = 64  # channels, in the 3x3 convolutions of a wide block
 
 
 def preview_shapes(channels: int, widths: tuple[int, ...] = RELEASED_WIDTHS) -> Shapes:
-    biased = {"1": (widths[0], channels), "22": (12, widths[-1])}
+    return _shapes(channels, widths, growths=(1, 2, 2), pixels=2, wide=False)
+
+
+def ltx2_preview_shapes(channels: int, widths: tuple[int, ...] = RELEASED_WIDTHS, wide: bool = False) -> Shapes:
+    return _shapes(channels, widths, growths=(2, 2, 2), pixels=4, wide=wide)
+
+
+def _shapes(channels: int, widths: tuple[int, ...], growths: tuple[int, ...], pixels: int, wide: bool) -> Shapes:
+    biased = {"1": (widths[0], channels, 3), "22": (3 * pixels**2, widths[-1], 3)}
     shapes: dict[str, tuple[int, ...]] = {}
-    for (first, growth), width, after in zip(STAGES, widths, widths[1:], strict=False):
+    for first, growth, width, after in zip(STAGES, growths, widths, widths[1:], strict=False):
+        grouped = width // max(width // GROUP, 1), 3
+        block = [(2 * width, 1), grouped, (width, 1), grouped] if wide else [(2 * width, 3), (width, 3), (width, 3)]
         for n in range(first, first + 3):
-            biased |= {f"{n}.conv.0": (width, 2 * width), f"{n}.conv.2": (width, width), f"{n}.conv.4": (width, width)}
+            biased |= {f"{n}.conv.{2 * place}": (width, *layer) for place, layer in enumerate(block)}
         shapes[f"decoder.{first + 4}.conv.weight"] = (growth * width, width, 1, 1)
         shapes[f"decoder.{first + 5}.weight"] = (after, width, 3, 3)
-    for name, sides in biased.items():
-        shapes |= {f"decoder.{name}.weight": (*sides, 3, 3), f"decoder.{name}.bias": sides[:1]}
+    for name, (out, inputs, side) in biased.items():
+        shapes |= {f"decoder.{name}.weight": (out, inputs, side, side), f"decoder.{name}.bias": (out,)}
     return shapes
 
 
 class PreviewDecoder(Decoder):
     name = "preview"
     wide = Format.FP16
+    block = BLOCK_LATENTS  # latent frames that it takes at once
 
-    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
+    def __init__(self, config: Geometry, weights: Checkpoint, route: Route, device: Device) -> None:
         super().__init__(config, weights, route, device)
         self._format = route.outputs
         self._weights = {key: weights.read(key, device.where).to(self._format.dtype) for key in weights.shapes}
 
     @classmethod
-    def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
-        itemsize, frames = route.outputs.dtype.itemsize, FRAMES_A_LATENT * min(BLOCK_LATENTS, grid[0])
-        last = frames * math.prod(grid[1:]) * (config.patch // 2) ** 2 * weights.shapes["decoder.22.weight"][1]
-        return Footprint(fixed=itemsize * sum(map(math.prod, weights.shapes.values())), working=3 * itemsize * last)
+    def footprint(cls, config: Geometry, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+        itemsize, shapes = route.outputs.dtype.itemsize, weights.shapes
+        growth = math.prod(operator.floordiv(*shapes[f"decoder.{first + 4}.conv.weight"][:2]) for first in STAGES)
+        cells = growth * min(cls.block, grid[0]) * math.prod(grid[1:]) * 4 ** len(STAGES)
+        last = cells * max(shapes["decoder.20.weight"][:2])
+        working = max(3 * itemsize * last, cells * shapes["decoder.22.bias"][0] * (10 + itemsize))
+        return Footprint(fixed=itemsize * sum(map(math.prod, shapes.values())), working=working)
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         past: dict[int, Tensor] = {}
-        for block in latent.transpose(0, 1).split(BLOCK_LATENTS):
+        done = 0
+        for block in latent.transpose(0, 1).split(self.block):
             x = (3 * torch.tanh(block / 3)).to(self._format.dtype, memory_format=torch.channels_last)
             x = self._convolve("1", x).relu_()
-            for first, growth in STAGES:
+            for first in STAGES:
                 for n in range(first, first + 3):
                     x = self._remember(n, x, past)
                 # Growing time is pointwise, so it can come before the upsampling, on a quarter of the pixels.
-                x = self._convolve(f"{first + 4}.conv", x).unflatten(1, (growth, -1)).flatten(0, 1)
+                x = self._convolve(f"{first + 4}.conv", x).unflatten(1, (-1, x.shape[1])).flatten(0, 1)
                 x = F.interpolate(x.contiguous(memory_format=torch.channels_last), scale_factor=2)
                 x = self._convolve(f"{first + 5}", x)
-            rgb = F.pixel_shuffle(self._convolve("22", x[DROPPED:].relu_()), 2)
-            yield Chunk.from_levels(rgb.movedim(1, 3).contiguous().float() * 255)
+            wanted = self.config.frames(done + len(block)) - (self.config.frames(done) if done else 0)
+            x, done = self._convolve("22", x[-wanted:].relu_()), done + len(block)
+            x = F.pixel_shuffle(x, self.config.patch // 2 ** len(STAGES)).movedim(1, 3).contiguous()
+            yield Chunk.from_levels(x.float() * 255)
 
     def _remember(self, n: int, x: Tensor, past: dict[int, Tensor]) -> Tensor:
         """A residual block that also sees its own input one frame earlier."""
         earlier = torch.cat([past[n] if n in past else torch.zeros_like(x[:1]), x[:-1]])
         past[n] = x[-1:].clone()
-        y = self._convolve(f"{n}.conv.0", torch.cat([x, earlier], 1)).relu_()
-        return self._convolve(f"{n}.conv.4", self._convolve(f"{n}.conv.2", y).relu_()).add_(x).relu_()
+        y = self._convolve(f"{n}.conv.0", torch.cat([x, earlier], 1))
+        for name in (f"{n}.conv.{place}" for place in (2, 4, 6)):
+            if f"decoder.{name}.weight" in self._weights:
+                y = self._convolve(name, y.relu_())
+        return y.add_(x).relu_()
 
     def _convolve(self, name: str, x: Tensor) -> Tensor:
-        weight = self._weights[f"decoder.{name}.weight"]
-        return F.conv2d(x, weight, self._weights.get(f"decoder.{name}.bias"), padding=weight.shape[-1] // 2)
+        weight, bias = self._weights[f"decoder.{name}.weight"], self._weights.get(f"decoder.{name}.bias")
+        return F.conv2d(x, weight, bias, padding=weight.shape[-1] // 2, groups=x.shape[1] // weight.shape[1])
 
     def report(self) -> dict[str, Any]:
         return {"name": self.name, "precision": self._format.value}
+
+
+class Ltx2PreviewDecoder(PreviewDecoder):
+    block = 1

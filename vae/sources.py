@@ -1,6 +1,6 @@
 """The video VAEs' weights from any layout, opened and checked from their headers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from ..engine.keymap import KeyMap
 from ..engine.weights import open_weights
 from . import keys
 from .config import RELEASED_CONFIG, VideoConfig
-from .preview import STAGES, preview_shapes
+from .decoder import Source as Source
+from .ltx2.config import LatentConfig, conv_source, diffusion_source
+from .preview import STAGES, ltx2_preview_shapes, preview_shapes
 
 ROLE = "H3's video VAE"
 ANCHOR = "post_quant_conv.weight"
@@ -28,13 +30,6 @@ _ORIGINAL_FIELDS = {
     "rope_dim_ratio": "decoder_rope_dim_ratio",
     "rope_theta": "decoder_rope_theta",
 }
-
-
-@dataclass(frozen=True)
-class Source:
-    config: VideoConfig
-    weights: Checkpoint  # under canonical names
-    notice: str | None = None
 
 
 def open_full(path: Path, model_config: ConfigFinder) -> Source:
@@ -81,10 +76,34 @@ def open_fast(path: Path, model_config: ConfigFinder) -> Source:
 
 def open_preview(path: Path, model_config: ConfigFinder) -> Source:
     header = Header(open_weights(path), "the tiny preview decoder, taeh3", "decoder.1.weight")
-    width, channels, _, _ = header.sizes("decoder.1.weight", 4)
-    widths = width, *(header.sizes(f"decoder.{first + 5}.weight", 4)[0] for first, _ in STAGES)
+    channels, widths = _preview_sizes(header)
     weights = header.present(preview_shapes(channels, widths))
     return Source(VideoConfig(mean=(0.0,) * channels, std=(1.0,) * channels), weights)  # it takes latents normalised
+
+
+def open_conv(path: Path, model_config: ConfigFinder) -> Source:
+    """A folder of diffusers', like the next."""
+    return conv_source(own_config(path, "LTX-2's video VAE", "decoder_layers_per_block"), open_weights(path))
+
+
+def open_diffusion(path: Path, model_config: ConfigFinder) -> Source:
+    return diffusion_source(own_config(path, "the diffusion decoder", "decoder_stage_depths"), open_weights(path))
+
+
+def open_ltx2_preview(path: Path, model_config: ConfigFinder | None = None) -> Source:
+    return ltx2_preview_source(open_weights(path))
+
+
+def ltx2_preview_source(stored: Checkpoint) -> Source:
+    header = Header(stored, "the tiny preview decoder, taeltx", "decoder.1.weight")
+    channels, widths = _preview_sizes(header)
+    shapes = ltx2_preview_shapes(channels, widths, wide="decoder.3.conv.6.weight" in header.shapes)
+    return Source(LatentConfig(channels=channels), header.present(shapes))
+
+
+def _preview_sizes(header: Header) -> tuple[int, tuple[int, ...]]:
+    width, channels, _, _ = header.sizes("decoder.1.weight", 4)
+    return channels, (width, *(header.sizes(f"decoder.{first + 5}.weight", 4)[0] for first in STAGES))
 
 
 def latent_statistics(header: Header, model_config: ConfigFinder) -> dict[str, Any]:
@@ -129,5 +148,4 @@ def _decoder(config: VideoConfig, header: Header, key_map: KeyMap) -> Source:
         key_map,
         spare=lambda key: key.startswith(("encoder.", "quant_conv.", "latents_")) or key.endswith("mask_token"),
     )
-    notice = f"{weights.name} is quantised; its weights are expanded, and then run as --decoder-precision says"
-    return Source(config, weights, notice if weights.encodings else None)
+    return Source.of(config, weights)

@@ -1,0 +1,221 @@
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from h3gen.engine.checkpoint import Checkpoint
+from h3gen.engine.errors import InputError, RunError
+from h3gen.engine.memory import GIB
+from h3gen.engine.metrics import psnr
+from h3gen.engine.numerics import relative_error
+from h3gen.engine.random_weights import RandomWeights
+from h3gen.vae.catalog import LTX2_KINDS
+from h3gen.vae.ltx2 import between, neighbours, tiles
+from h3gen.vae.ltx2.audio import AudioChain
+from h3gen.vae.ltx2.config import ConvConfig, conv_source, diffusion_source
+
+from .. import ltx2_models
+from ..conftest import OWN_ARCH, kernel_device_for
+
+FULL, DIFFUSION = LTX2_KINDS["full"], LTX2_KINDS["diffusion"]
+FULL_HD = 16, 34, 60
+
+
+class State(Checkpoint):
+    name = identity = "state"
+
+    def __init__(self, module):
+        self._state = module.state_dict()
+        self.shapes = {key: tuple(x.shape) for key, x in self._state.items()}
+
+    def read(self, key, where):
+        return self._state[key].to(where)
+
+
+def part(module):
+    return dict(module.config), State(module)
+
+
+def levels_of(model, latent, **options):
+    start = latent.movedim(0, 3) * model.latents_std + model.latents_mean
+    pixels = model.decode(start.movedim(3, 0)[None], **options).sample[0]
+    return (127.5 * (pixels.clamp(-1, 1) + 1)).movedim(0, 3).numpy()
+
+
+@pytest.fixture(scope="module", params=["2.0", "2.3"])
+def vae(request):
+    torch.manual_seed(0)
+    return ltx2_models.tiny_vae(request.param)
+
+
+@pytest.fixture(scope="module")
+def device():
+    return kernel_device_for(OWN_ARCH)
+
+
+def manifest(test_data, version, kind):
+    return json.loads((test_data / f"manifests/ltx2/ltx-{version}.diffusers_{kind}.json").read_text())
+
+
+@pytest.mark.parametrize(("frames", "run"), [(1, 8), (2, 8), (5, 2), (19, 8)])
+def test_the_streamed_clip_is_diffusers_untiled_one(vae, cpu, monkeypatch, frames, run):
+    monkeypatch.setattr(tiles, "RUN", run)
+    latent = torch.randn(8, frames, 2, 3)
+    decoder = FULL.build(conv_source(*part(vae)), "fp32", cpu)
+    runs = list(decoder.stream(latent))
+    clip = np.concatenate(runs)
+    assert clip.shape == (8 * frames - 7, 64, 96, 3) and clip.std() > 20
+    assert np.abs(clip - levels_of(vae, latent)).max() < 0.52
+    assert max(map(len, runs)) <= run and decoder.notice() is None
+
+
+def test_the_first_frames_come_long_before_the_last_are_computed(vae, cpu):
+    decoder, latent = FULL.build(conv_source(*part(vae)), "fp32", cpu), torch.randn(8, 33, 2, 2)
+    calls = [decoder.report()["norms"]["torch"] for _ in decoder.stream(latent)]
+    assert calls[0] < calls[-1] / 4
+
+
+@pytest.mark.parametrize("grid", [(2, 2, 25), (2, 25, 2), (1, 9, 9)])
+def test_tiles_leave_no_seam(vae, cpu, monkeypatch, grid):
+    monkeypatch.setattr(tiles, "MOST_VALUES", 0)
+    latent, decoder = torch.randn(8, *grid), FULL.build(conv_source(*part(vae)), "fp32", cpu)
+    assert np.abs(decoder(latent) - levels_of(vae, latent)).max() < 0.52
+    assert decoder.report()["tiles"] == 4 and "4 tiles" in decoder.notice()
+
+
+def test_a_picture_of_one_cell_decodes(vae, cpu):
+    assert FULL.build(conv_source(*part(vae)), "fp32", cpu)(torch.randn(8, 2, 1, 1)).shape == (9, 32, 32, 3)
+
+
+def test_a_nan_is_an_error_and_not_a_black_clip(vae, cpu):
+    with pytest.raises(RunError, match="non-finite"):
+        FULL.build(conv_source(*part(vae)), "fp32", cpu)(torch.full((8, 1, 2, 2), math.nan))
+
+
+@pytest.mark.parametrize("field", ["decoder_causal", "timestep_conditioning", "decoder_inject_noise"])
+def test_a_vae_that_would_be_decoded_wrongly_is_refused(vae, field):
+    with pytest.raises(InputError, match=field):
+        conv_source(dict(vae.config) | {field: True}, State(vae))
+
+
+@pytest.mark.parametrize(("version", "tflop"), [("2.0", 320), ("2.3", 624), ("2.5", 624)])
+def test_the_released_sizes(test_data, version, tflop):
+    config = ConvConfig.from_diffusers(manifest(test_data, version, "configs")["vae"])
+    shapes = manifest(test_data, version, "shapes")["vae"]
+    assert config.shapes() == {key: tuple(x) for key, x in shapes.items() if not key.startswith("encoder.")}
+    assert (config.patch, config.frames(16), round(config.flops(FULL_HD) / 1e12)) == (32, 121, tflop)
+
+
+def test_tiles_are_used_only_when_memory_or_cudnn_needs_them(test_data, cpu):
+    config = ConvConfig.from_diffusers(manifest(test_data, "2.5", "configs")["vae"])
+    whole, footprint = tiles.choose(config, FULL_HD, 2, 14.5 * GIB)
+    assert len(whole) == 1 and tiles.choose(config, (61, 34, 60), 2, 14.5 * GIB)[1] == footprint
+    cut, smaller = tiles.choose(config, FULL_HD, 2, 5 * GIB)
+    assert len(cut) > 1 and smaller.reserved(1.3) <= 5 * GIB
+    assert len(tiles.choose(config, (16, 136, 240), 2, math.inf)[0]) > 1
+
+
+@pytest.mark.parametrize(
+    ("stride", "width", "adds", "normed"),
+    [
+        ((1, 1, 1), 128, True, True),
+        ((2, 2, 2), 16, False, True),
+        ((2, 1, 1), 24, None, True),
+        ((1, 2, 2), 512, True, False),
+    ],
+)
+def test_the_kernel_between_convolutions_is_its_twin(device, stride, width, adds, normed):
+    cells = math.prod(stride)
+    values = torch.randn(2, 2, 19, cells * width, device=device.where).bfloat16()
+    raw = between.Raw(values, torch.randn(cells * width, device=device.where), stride, stride[0] - 1)
+    frames, height, across, _ = raw.shape
+    ring, results = torch.randn(4, height, across, width, device=device.where).bfloat16(), []
+    for kernels in (True, False):
+        stream, out = ring.clone(), ring.new_ones((frames, height + 2, across + 2, width))
+        residual = None if adds is None else between.Residual(stream, 7, adds)
+        between.between(raw, residual, normed, out[:, 1:-1, 1:-1], replace(device, kernels=kernels))
+        results.append((out, stream))
+    assert all(relative_error(*pair) < 1e-3 for pair in zip(*results, strict=True))
+
+
+def test_the_clip_in_16_bits_on_the_kernel(vae, device):
+    latent, decoder = torch.randn(8, 1, 2, 2), FULL.build(conv_source(*part(vae)), "fp16", device)
+    assert psnr(float(np.square(decoder(latent) - levels_of(vae, latent)).mean())) > 55
+    assert decoder.report()["norms"].keys() == {"h3gen"}
+
+
+@pytest.mark.gpu
+def test_the_kernel_reaches_past_2_to_the_31_values(device):
+    values = torch.randn(1, 512, 1024, 128, device="cuda", dtype=torch.bfloat16).repeat(34, 1, 1, 1)
+    raw, ring = between.Raw(values, torch.randn(128, device="cuda")), values.clone()
+    out = between.between(raw, between.Residual(ring, 0, True), True, torch.empty_like(values), device)
+    assert torch.equal(out[-1], out[0]) and torch.equal(ring[-1], ring[0]) and not torch.equal(ring[0], values[0])
+
+
+@pytest.mark.parametrize(
+    ("grid", "window"), [((6, 5, 11), (3, 3, 5)), ((3, 13, 12), (3, 11, 11)), ((9, 2, 2), (7, 1, 1))]
+)
+def test_the_neighbourhood_kernel_is_its_twin(device, grid, window):
+    q, k, v = torch.randn(3, *grid, 2, 16, device=device.where).bfloat16()
+    expected = neighbours.twin(q.float(), k.float(), v.float(), window)
+    assert relative_error(neighbours.attend(q, k, v, window, device), expected) < 0.005
+
+
+@pytest.fixture(scope="module")
+def diffusion_model():
+    """With diffusers' own mask, made dense so that nothing is compiled."""
+    from diffusers.models.autoencoders import ltx2_diffusion_decoder as module
+
+    def dense(layer, x, _):
+        q, k, v = (part.flatten(1, 3).transpose(1, 2) for part in layer.project_qkv(x))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("torch.nn.attention.flex_attention.create_block_mask", lambda rule, **_: rule)
+            rule = module._neighborhood_block_mask(*x.shape[1:4], layer.kernel_size, x.device)
+        cells = torch.arange(q.shape[2], dtype=torch.int16)
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, rule(0, 0, cells[:, None], cells), scale=1.0)
+        return layer.to_out[0](mixed.transpose(1, 2).reshape(x.shape))
+
+    torch.manual_seed(0)
+    model = ltx2_models.tiny_diffusion_decoder(ltx2_models.tiny_vae("2.5"))
+    model.set_attn_processor(dense)
+    return model
+
+
+def test_the_diffusion_decoder_is_diffusers_with_the_same_seed(diffusion_model, cpu):
+    decoder, latent = DIFFUSION.build(diffusion_source(*part(diffusion_model)), "fp32", cpu), torch.randn(8, 2, 2, 2)
+    clip = decoder.seeded(5)(latent)
+    expected = levels_of(diffusion_model, latent, generator=torch.Generator().manual_seed(5))
+    assert clip.std() > 20 and np.abs(clip - expected).max() < 0.52
+    assert not np.array_equal(decoder(latent), clip) and decoder.notice() is None
+    assert decoder.report()["attention"] == {"neighbours:sdpa": 5}
+
+
+def test_the_diffusion_decoder_says_when_it_shrinks_its_tiles(diffusion_model, cpu):
+    decoder = DIFFUSION.build(diffusion_source(*part(diffusion_model)), "fp32", cpu, budget=0)
+    assert decoder(torch.randn(8, 2, 2, 9)).shape == (9, 64, 288, 3)
+    assert "tiles of 256" in decoder.notice() and decoder.report()["attention"] == {"neighbours:sdpa": 7}
+
+
+def test_the_released_diffusion_decoder_fits_16_gib_and_refuses_a_clip_under_its_windows(test_data, cpu):
+    shapes = {key: tuple(x) for key, x in manifest(test_data, "2.5", "shapes")["diffusion_decoder"].items()}
+    config = manifest(test_data, "2.5", "configs")["diffusion_decoder"]
+    source = diffusion_source(config, RandomWeights("random", shapes, torch.bfloat16))
+    assert DIFFUSION.footprint(source, "bf16", cpu, FULL_HD, 14.5 * GIB).reserved(1.3) <= 14.5 * GIB
+    for grid in [(2, 34, 60), (16, 6, 60)]:
+        with pytest.raises(InputError, match="--decoder full"):
+            DIFFUSION.footprint(source, "bf16", cpu, grid, math.inf)
+
+
+@pytest.mark.parametrize(("version", "rate"), [("2.0", 24000), ("2.3", 48000)])
+def test_the_sound_is_diffusers_fitted_to_the_picture(cpu, version, rate):
+    vae, vocoder, latent = ltx2_models.tiny_audio_vae(), ltx2_models.tiny_vocoder(version), torch.randn(8, 9, 16)
+    packed = latent.transpose(0, 1).flatten(1) * vae.latents_std + vae.latents_mean
+    expected = vocoder(vae.decode(packed.unflatten(1, (8, 16)).transpose(0, 1)[None]).sample)[0].numpy()
+    chain = AudioChain(part(vae), part(vocoder), cpu)
+    sound, made = chain(latent, 9 / 24), expected.shape[1]
+    assert chain.sample_rate == rate and sound.shape == (2, rate * 9 // 24) and expected.std() > 1e-3
+    assert np.allclose(sound[:, :made], expected, atol=1e-5) and not sound[:, made:].any()
+    assert np.array_equal(chain(latent, 0.25), sound[:, : rate // 4])

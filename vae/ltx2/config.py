@@ -1,0 +1,181 @@
+"""The sizes of LTX-2's video decoders, from diffusers' configs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...engine.checkpoint import Checkpoint, Shapes, require_shapes, understood
+from ...engine.errors import InputError
+from ..decoder import Grid, Source
+
+ROLE = "LTX-2's video VAE"
+STATISTICS = "latents_mean", "latents_std"
+TAPS = 3, 3, 3
+
+Stride = tuple[int, int, int]
+_STRIDES: dict[str, Stride] = {"spatial": (1, 2, 2), "temporal": (2, 1, 1), "spatiotemporal": (2, 2, 2)}
+
+
+def grown(grid: Grid, stride: Sequence[int]) -> tuple[int, int, int]:
+    """The first frame stays one frame."""
+    return (grid[0] - 1) * stride[0] + 1, grid[1] * stride[1], grid[2] * stride[2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentConfig:
+    channels: int
+    patch: int = 32  # pixels a latent cell, each way
+    span: int = 8  # frames a latent frame, but for the first
+    scaling: float = 1.0
+
+    def frames(self, latent_frames: int) -> int:
+        return (latent_frames - 1) * self.span + 1
+
+    def statistics(self, weights: Checkpoint, where: torch.device) -> tuple[Tensor, Tensor]:
+        """What to multiply a normalised latent's channels by, and what to add."""
+        mean, std = (weights.read(key, where).float() for key in STATISTICS)
+        return std / self.scaling, mean
+
+
+class Stage(NamedTuple):
+    """The convolutions at one resolution: two for each residual block, then one that leads out of it."""
+
+    names: tuple[str, ...]
+    width: int
+    out: int  # the last one's channels, before they are spread over `stride` cells
+    stride: Stride = (1, 1, 1)
+    shortcut: bool = False  # the last one's input is added to its output
+
+    def sides(self) -> Iterator[tuple[str, int]]:
+        return zip(self.names, [self.width] * (len(self.names) - 1) + [self.out], strict=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvConfig(LatentConfig):
+    stages: tuple[Stage, ...]
+    pixels: int  # that the last convolution makes of a cell, each way
+    reflect: bool  # pictures are padded with their mirror image, not with zeros
+
+    @classmethod
+    def from_diffusers(cls, config: dict[str, Any]) -> "ConvConfig":
+        """What a config leaves out is diffusers' default."""
+        widths, depths = config["decoder_block_out_channels"][::-1], config["decoder_layers_per_block"][::-1]
+
+        def each(name: str, default: object) -> list[Any]:
+            stated = config.get(name, default)
+            return list(stated) if isinstance(stated, list | tuple) else [stated] * len(widths)
+
+        padding = config.get("decoder_spatial_padding_mode", "reflect")
+        unreleased = {
+            "decoder_causal": config.get("decoder_causal", True),
+            "timestep_conditioning": config.get("timestep_conditioning"),
+            "decoder_inject_noise": any(each("decoder_inject_noise", False)),
+            "decoder_spatio_temporal_scaling": not all(each("decoder_spatio_temporal_scaling", True)),
+            "decoder_spatial_padding_mode": padding not in ("zeros", "reflect"),
+            "patch_size_t": config.get("patch_size_t", 1) != 1,
+        }
+        if field := next((name for name, differs in unreleased.items() if differs), None):
+            raise InputError(f"this video VAE's {field} is not that of any LTX-2 release; use LTX-2's own VAE")
+
+        def blocks(owner: str, depth: int) -> list[str]:
+            return [f"{owner}.resnets.{n}.conv{half}" for n in range(depth) for half in (1, 2)]
+
+        channels, pixels = config["latent_channels"], config.get("patch_size", 4)
+        stages, owner, width = [Stage(("conv_in",), channels, widths[0])], "mid_block", widths[0]
+        strides = [_STRIDES[kind] for kind in each("upsample_type", "spatiotemporal")[: len(widths)]]
+        factors, shortcuts = each("upsample_factor", 2)[::-1], each("upsample_residual", True)[::-1]
+        for n, stride in enumerate(strides):
+            names, after = (*blocks(owner, depths[n]), f"up_blocks.{n}.upsamplers.0.conv"), widths[n] // factors[n]
+            stages.append(Stage(names, width, after * math.prod(stride), stride, shortcuts[n]))
+            owner, width = f"up_blocks.{n}", after
+        stages.append(Stage((*blocks(owner, depths[len(widths)]), "conv_out"), width, 3 * pixels**2))
+        span, patch, _ = map(math.prod, zip(*strides, strict=True))
+        return cls(
+            channels=channels,
+            patch=patch * pixels,
+            span=span,
+            scaling=config.get("scaling_factor", 1.0),
+            stages=tuple(stages),
+            pixels=pixels,
+            reflect=padding == "reflect",
+        )
+
+    def shapes(self) -> Shapes:
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(STATISTICS, (self.channels,))
+        for stage in self.stages:
+            for name, out in stage.sides():
+                shapes[f"decoder.{name}.conv.weight"] = out, stage.width, *TAPS
+                shapes[f"decoder.{name}.conv.bias"] = (out,)
+        return shapes
+
+    def grids(self, grid: Grid) -> list[Grid]:
+        """Each stage's."""
+        grids = [grid]
+        for stage in self.stages[:-1]:
+            grids.append(grown(grids[-1], stage.stride))
+        return grids
+
+    def flops(self, grid: Grid) -> int:
+        return sum(
+            2 * math.prod((*cells, *TAPS)) * stage.width * out
+            for stage, cells in zip(self.stages, self.grids(grid), strict=True)
+            for _, out in stage.sides()
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffusionConfig(LatentConfig):
+    stated: dict[str, Any]  # diffusers' own
+    widths: Sequence[int]  # of the five stages, like the next two
+    depths: Sequence[int]
+    windows: Sequence[Sequence[int]]
+    strides: Sequence[Sequence[int]]  # between them
+    head_size: int
+
+    @classmethod
+    def from_diffusers(cls, config: dict[str, Any]) -> "DiffusionConfig":
+        strides = config["decoder_upsample_strides"]
+        span, patch, _ = map(math.prod, zip(*strides, strict=True))
+        return cls(
+            channels=config["latent_channels"],
+            patch=patch * config["patch_size"],
+            span=span,
+            scaling=config.get("scaling_factor", 1.0),
+            stated=config,
+            widths=config["decoder_stage_channels"],
+            depths=config["decoder_stage_depths"],
+            windows=[*config["decoder_stage_kernels"], config["decoder_stage5_kernel"]],
+            strides=strides,
+            head_size=config["decoder_head_dim"],
+        )
+
+    def grids(self, grid: Grid) -> list[Grid]:
+        """Each stage's. All but the last see the final latent frame repeated."""
+        padded, plain = [(grid[0] + self.windows[0][0] // 2 * 2, grid[1], grid[2])], grid
+        for stride in self.strides:
+            padded.append(grown(padded[-1], stride))
+            plain = grown(plain, stride)
+        return [*padded[:-1], plain]
+
+    def flops(self, grid: Grid) -> int:
+        """Without the overlap of tiles. A block has 16 square matrices' worth of weights."""
+        stages = zip(self.grids(grid), self.widths, self.depths, self.windows, strict=True)
+        return sum(math.prod(cells) * n * w * (32 * w + 4 * math.prod(window)) for cells, w, n, window in stages)
+
+
+def conv_source(config: dict[str, Any], weights: Checkpoint) -> Source:
+    with understood(Path(weights.name), ROLE):
+        sizes = ConvConfig.from_diffusers(config)
+    others = {key: shape for key, shape in weights.shapes.items() if not key.startswith("decoder.")}
+    require_shapes(weights, {**others, **sizes.shapes()}, ROLE)
+    return Source.of(sizes, weights)
+
+
+def diffusion_source(config: dict[str, Any], weights: Checkpoint) -> Source:
+    with understood(Path(weights.name), "LTX-2.5's diffusion decoder"):
+        return Source.of(DiffusionConfig.from_diffusers(config), weights)

@@ -1,0 +1,172 @@
+"""LTX-2's convolutional decoder, channels last and streamed in time.
+
+Each convolution keeps the two frames that it still needs, so runs of frames give exactly what the whole clip would.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...engine.checkpoint import Checkpoint
+from ...engine.device import Device
+from ...engine.formats import Format
+from ...engine.memory import Footprint
+from ...engine.routes import Route
+from ..decoder import Chunk, Grid, TiledDecoder
+from . import tiles
+from .between import Raw, Residual, between, provider, self_test
+from .config import ConvConfig, Stage, Stride
+from .tiles import Tile
+
+
+class _Convolution(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+class ConvDecoder(TiledDecoder):
+    name = "full"
+    wide = Format.BF16
+    config: ConvConfig
+
+    def __init__(
+        self, config: ConvConfig, weights: Checkpoint, route: Route, device: Device, budget: float = math.inf
+    ) -> None:
+        super().__init__(config, weights, route, device, budget)
+        self._format, self._tiles, self._calls = route.outputs, 0, Counter[str]()
+        self._std, self._mean = config.statistics(weights, device.where)
+        self._convolutions = {name: self._read(weights, stage, name) for stage in config.stages for name in stage.names}
+
+    @classmethod
+    def tested_route(cls, precision: str, config: ConvConfig, device: Device) -> Route:
+        route = super().tested_route(precision, config, device)
+        self_test(device, config.stages[-1].width, route.outputs.dtype)
+        return route
+
+    @classmethod
+    def footprint(
+        cls, config: ConvConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid, budget: float = math.inf
+    ) -> Footprint:
+        return tiles.choose(config, grid, route.outputs.dtype.itemsize, budget)[1]
+
+    def _read(self, weights: Checkpoint, stage: Stage, name: str) -> _Convolution:
+        """Where channels become cells, they are reordered so that each new cell's lie together."""
+        weight, bias = (weights.read(f"decoder.{name}.conv.{part}", self.device.where) for part in ("weight", "bias"))
+        order = torch.arange(len(weight), device=weight.device)
+        if name == "conv_out":
+            order = order.view(3, self.config.pixels, self.config.pixels).permute(2, 1, 0).flatten()
+        elif name == stage.names[-1]:
+            order = order.view(-1, math.prod(stage.stride)).T.flatten()
+        weight = weight[order].to(self._format.dtype, memory_format=torch.channels_last_3d)
+        if name == stage.names[-1] and stage.shortcut:  # output channel n gains input channel n % width
+            weight[torch.arange(len(order), device=order.device), order % stage.width, 1, 1, 1] += 1
+        return _Convolution(weight, bias[order].float())
+
+    def chunks(self, latent: Tensor) -> Iterator[Chunk]:
+        cut, _ = tiles.choose(self.config, latent.shape[1:], self._format.dtype.itemsize, self.budget)
+        self._tiles = len(cut)
+        self._calls.clear()
+        return self._tile(latent, cut[0]) if len(cut) == 1 else self._joined(latent, cut)
+
+    def _joined(self, latent: Tensor, cut: list[Tile]) -> Iterator[Chunk]:
+        """Tile after tile into host memory."""
+        config, checksum = self.config, torch.zeros(())
+        size = config.frames(latent.shape[1]), *(cells * config.patch for cells in latent.shape[2:]), 3
+        clip = torch.empty(size, dtype=torch.uint8)
+        for tile in cut:
+            y, x = (slice(side[-1].start * config.pixels, side[-1].stop * config.pixels) for side in tile)
+            done = 0
+            for chunk in self._tile(latent, tile):
+                frames, done = clip[done : done + len(chunk.frames)], done + len(chunk.frames)
+                frames[:, y, x] = chunk.frames.cpu()
+                checksum += chunk.checksum.cpu()
+                if tile is cut[-1]:
+                    yield Chunk(frames, checksum.clone())
+
+    def _tile(self, latent: Tensor, tile: Tile) -> Iterator[Chunk]:
+        config, side = self.config, self.config.pixels
+        start = (latent.movedim(0, 3) * self._std + self._mean).to(self._format.dtype)
+        outputs: Iterable[Raw] = [Raw(start, torch.zeros_like(self._mean))]
+        corner, stride = (0, 0), (1, 1, 1)
+        for n, (stage, grid) in enumerate(zip(config.stages, config.grids(latent.shape[1:]), strict=True)):
+            outputs = self._stage(stage, _runs(outputs, tile.rows[n], tile.columns[n], corner, stride), grid[0])
+            corner, stride = (tile.rows[n].start * stride[1], tile.columns[n].start * stride[2]), stage.stride
+        for raw in _runs(outputs, tile.rows[-1], tile.columns[-1], corner, stride):
+            frames, height, width, _ = raw.shape
+            levels = latent.new_empty((frames, height, side, width, side * 3))
+            cells = raw.values.unflatten(3, (side, -1)).transpose(2, 3)
+            torch.add(127.5 * (raw.bias.view(side, 1, -1) + 1), cells, alpha=127.5, out=levels)
+            chunk = Chunk.from_levels(levels.view(frames, height * side, width * side, 3))
+            del levels, cells, raw
+            yield chunk
+
+    def _stage(self, stage: Stage, runs: Iterator[Raw], frames: int) -> Iterator[Raw]:
+        """Each convolution lags one frame behind the one before it, until the clip's last frame brings all out."""
+        last, ring = len(stage.names) - 1, None
+        seen, past = Counter[int](), dict[int, Tensor]()
+        for raw in runs:
+            if ring is None:
+                ring = raw.values.new_empty((min(tiles.RUN + last, frames), *raw.shape[1:]))
+            for n, name in enumerate(stage.names):
+                residual = Residual(ring, seen[n], adds=n > 0) if last and n % 2 == 0 else None
+                seen[n] += raw.shape[0]
+                ends = seen[n] == frames
+                window = self._window(raw, residual, n < last or name == "conv_out", past.pop(n, None), ends)
+                del raw
+                if not ends:
+                    past[n] = window[-2:].clone()
+                if len(window) < 3:
+                    break
+                raw = self._convolve(name, window)
+                del window
+            else:
+                yield raw
+                del raw
+
+    def _window(self, raw: Raw, residual: Residual | None, normed: bool, past: Tensor | None, ends: bool) -> Tensor:
+        """A convolution's padded input: the frames that it kept, then these. The clip's two ends are repeated."""
+        (frames, height, width, channels), pad = raw.shape, int(self.config.reflect)
+        head = 1 if past is None else 2
+        window = raw.values.new_empty((head + frames + ends, height + 2 * pad, width + 2 * pad, channels))
+        new = window[head : head + frames]
+        between(raw, residual, normed, new[:, pad : pad + height, pad : pad + width], self.device)
+        self._calls[provider(self.device, window.dtype)] += 1
+        if pad:
+            for lines in (new.transpose(0, 1), new.movedim(2, 0)):
+                inward = min(2, len(lines) - 2)  # a picture one cell wide is its own mirror image
+                lines[0], lines[-1] = lines[inward], lines[-1 - inward]
+        window[:head] = new[:1] if past is None else past
+        if ends:
+            window[-1] = new[-1]
+        return window
+
+    def _convolve(self, name: str, window: Tensor) -> Raw:
+        (weight, bias), pad = self._convolutions[name], int(not self.config.reflect)
+        out = F.conv3d(window[None].movedim(4, 1), weight, padding=(0, pad, pad))
+        return Raw(out[0].movedim(0, 3).contiguous(), bias)
+
+    def notice(self) -> str | None:
+        if self._tiles < 2:
+            return None
+        return f"to fit, the clip was decoded in {self._tiles} tiles, which is slower but leaves no seams"
+
+    def report(self) -> dict[str, Any]:
+        return {"name": self.name, "precision": self._format.value, "tiles": self._tiles, "norms": dict(self._calls)}
+
+
+def _runs(
+    outputs: Iterable[Raw], rows: range, columns: range, corner: tuple[int, int], stride: Stride
+) -> Iterator[Raw]:
+    """Those cells of a stage's outputs, which begin at `corner`, in runs for the next stage."""
+    y, x = (slice(part.start - at, part.stop - at) for part, at in zip((rows, columns), corner, strict=True))
+    skipped = stride[0] - 1
+    for values, bias, _, _ in outputs:
+        for run in values.tensor_split(math.ceil(len(values) * stride[0] / tiles.RUN)):
+            yield Raw(run[:, y, x].contiguous(), bias, stride, skipped)
+            skipped = 0
+        del values, run  # or the stage would hold two outputs at once
