@@ -1,43 +1,78 @@
-"""Prompt to token ids, with nothing added: no chat template, no markers at the ends, no padding."""
+"""Prompt to token ids, with no chat template and no padding. Each library is imported only when a prompt needs it."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import torch
+
+from ..engine.checkpoint import Checkpoint
 from ..engine.errors import InputError, brief
 from ..engine.files import fingerprint
 
+JSON_TENSOR, PIECES_TENSOR = "tokenizer_json", "spiece_model"  # where a single file of Gemma keeps its tokenizer
 
-class Tokenizer(Protocol):
-    identity: str
 
-    def __call__(self, prompt: str) -> list[int]: ...
+class Tokenizer:
+    identity: str  # changes when the tokenizer does, for cache keys
+    _place: str
+
+    def __call__(self, prompt: str, *, marked: bool = False) -> list[int]:
+        """`marked` lets the tokenizer add what it would at the ends."""
+        with self._understood():
+            return self._encode(prompt, marked)
+
+    @property
+    def bos(self) -> int | None:
+        """The id that begins a text, if the tokenizer names one."""
+        with self._understood():
+            return self._bos()
 
     def token(self, name: str) -> int:
         """The id of one special token."""
+        if len(ids := self(name)) != 1:
+            raise InputError(f"the tokenizer in {self._place} has no token {name}; give H3's own with --tokenizer")
+        return ids[0]
+
+    def _encode(self, prompt: str, marked: bool) -> list[int]:
+        raise NotImplementedError
+
+    def _bos(self) -> int | None:
+        return None
+
+    @contextmanager
+    def _understood(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise InputError(f"the tokenizer in {self._place} failed ({brief(error)}); download it again") from error
 
 
-class FolderTokenizer:
-    """The class that the folder declares. transformers is imported only when a prompt is not in the cache."""
+class _OfTransformers(Tokenizer):
+    def _encode(self, prompt: str, marked: bool) -> list[int]:
+        return self._loaded(prompt, add_special_tokens=marked)["input_ids"]
+
+    def _bos(self) -> int | None:
+        return self._loaded.bos_token_id
+
+    @cached_property
+    def _loaded(self) -> Any:
+        raise NotImplementedError
+
+
+class FolderTokenizer(_OfTransformers):
+    """The class that the folder declares."""
 
     def __init__(self, path: Path) -> None:
         self._folder = path.parent if path.is_file() else path
         # Given a config alone, transformers builds a tokenizer that knows no words, and says nothing.
         if not any(any(self._folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
             raise InputError(f"{path} holds no vocabulary; give the model's whole tokenizer folder with --tokenizer")
+        self._place = str(self._folder)
         self.identity = fingerprint(sorted(file for file in self._folder.iterdir() if file.is_file()))
-
-    def __call__(self, prompt: str) -> list[int]:
-        try:
-            return self._loaded(prompt, add_special_tokens=False)["input_ids"]
-        except Exception as error:  # the tokenizers library raises plain Exceptions
-            raise InputError(f"the tokenizer in {self._folder} failed ({brief(error)}); download it again") from error
-
-    def token(self, name: str) -> int:
-        if len(ids := self(name)) != 1:
-            raise InputError(f"the tokenizer in {self._folder} has no token {name}; give H3's own with --tokenizer")
-        return ids[0]
 
     def declares(self, name: str) -> bool:
         """Whether the folder lists this special token. Nothing is loaded."""
@@ -51,13 +86,81 @@ class FolderTokenizer:
         return AutoTokenizer.from_pretrained(self._folder, local_files_only=True, trust_remote_code=False)
 
 
-class ByteTokenizer:
+class GgufTokenizer(_OfTransformers):
+    """Gemma's, from the vocabulary in a header of llama.cpp's."""
+
+    def __init__(self, file: Path) -> None:
+        self._place, self.identity = str(file), fingerprint([file])
+
+    @cached_property
+    def _loaded(self) -> Any:
+        from gguf import GGUFReader, TokenType
+        from transformers import AddedToken, GemmaTokenizer
+        from transformers.tokenization_utils_base import generate_merges
+
+        fields = GGUFReader(self._place).fields
+        tokens, kinds = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "token_type"))
+        vocabulary = {token: n for n, token in enumerate(tokens)}
+        if listed := fields.get("tokenizer.ggml.merges"):
+            merges = [tuple(merge.split(" ")) for merge in listed.contents()]
+        else:
+            merges = generate_merges(vocabulary)
+        tokenizer = GemmaTokenizer(vocabulary, merges, add_bos_token=True)
+        whole = (
+            token
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+        )
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in whole])
+        return tokenizer
+
+
+class _InTensor(Tokenizer):
+    def __init__(self, file: Checkpoint, key: str) -> None:
+        self._place, self.identity, self.file, self.key = file.name, file.identity, file, key
+
+    def _bytes(self) -> bytes:
+        return self.file.read(self.key, torch.device("cpu")).numpy().tobytes()
+
+
+class _Json(_InTensor):
+    def _encode(self, prompt: str, marked: bool) -> list[int]:
+        return self._loaded.encode(prompt, add_special_tokens=marked).ids
+
+    @cached_property
+    def _loaded(self) -> Any:
+        import tokenizers
+
+        tokenizer = tokenizers.Tokenizer.from_buffer(self._bytes())
+        tokenizer.no_padding()  # both are saved with a tokenizer that has been used
+        tokenizer.no_truncation()
+        return tokenizer
+
+
+class _Pieces(_InTensor):
+    def _encode(self, prompt: str, marked: bool) -> list[int]:
+        return self._loaded.encode(prompt, add_bos=marked)
+
+    @cached_property
+    def _loaded(self) -> Any:
+        from sentencepiece import SentencePieceProcessor
+
+        return SentencePieceProcessor(model_proto=self._bytes())
+
+
+def tensor_tokenizer(file: Checkpoint) -> Tokenizer | None:
+    """The one that a file of weights carries as a tensor of bytes."""
+    kinds = {JSON_TENSOR: _Json, PIECES_TENSOR: _Pieces}
+    return next((kind(file, key) for key, kind in kinds.items() if key in file.shapes), None)
+
+
+class ByteTokenizer(Tokenizer):
     """For random weights, which have no vocabulary: a token for each byte."""
 
-    identity = "bytes"
-
-    def __call__(self, prompt: str) -> list[int]:
-        return list(prompt.encode())
+    identity = _place = "bytes"
 
     def token(self, name: str) -> int:
         return zlib.crc32(name.encode()) % 256
+
+    def _encode(self, prompt: str, marked: bool) -> list[int]:
+        return list(prompt.encode())

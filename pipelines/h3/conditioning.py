@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from ...engine.record import Run
 from ..media.files import Media
 from ..media.footage import read_sound
 from ..media.inputs import Size, misfit
-from ..text_cache import cached_text
+from ..text_cache import Tensors, cached_texts
 from .config import FPS, PATCH
 from .encoders import AudioEncoder, VideoEncoder
 from .inputs import Input, Inputs
@@ -22,6 +23,7 @@ from .model import Model
 from .vision import PICTURE_PIXELS, VIDEO_PIXELS, Sight, VisionTower
 
 SEEN_FPS = 2  # of a video, by the text encoder
+PROMPTS_A_PASS = 256  # over the text encoder's weights
 MAX_USED_SECONDS = 30  # of a reference, whose frames are held in memory; twice the trained length
 
 
@@ -70,13 +72,9 @@ class Conditioning:
         return max(peaks)
 
     def encode(self, prompt: str, where: torch.device, dtype: torch.dtype, run: Run) -> Prompt:
-        model = self._model
-        read = [
-            x if isinstance(x, str) else (x.shape, hashlib.sha256(x.numpy().data).hexdigest()) for x in self._pieces
-        ]
-        encoders = model.text_encoder.weights.identity, model.text_encoder.config, read and self._tower.identity
-        key = read, prompt, model.tokenizer.identity, encoders, where.type, dtype
-        states, pictured = cached_text(key, lambda: self._encode_text(prompt, where, dtype, run), run)
+        (text,) = encode_texts([(self, prompt)], where, dtype, run)
+        states, pictured = text["states"], text["pictured"]
+        run.facts["text"]["tokens"] = len(states)
 
         videos, sounds = ([x for kind, x in self._given if kind == wanted] for wanted in (GIVEN_VIDEO, GIVEN_AUDIO))
         latents = {
@@ -86,8 +84,17 @@ class Conditioning:
         ranges = tuple(range(*ends) for ends in pictured.tolist())
         return Prompt(states, ranges, [(kind, next(latents[kind])) for kind, _ in self._given])
 
-    def _encode_text(self, prompt: str, where: torch.device, dtype: torch.dtype, run: Run) -> tuple[Tensor, Tensor]:
-        """The states, and the first and end row of each view with its two markers."""
+    def _text_key(self, prompt: str) -> str:
+        """Everything that the text states depend on, but the device."""
+        model = self._model
+        read = [
+            x if isinstance(x, str) else (x.shape, hashlib.sha256(x.numpy().data).hexdigest()) for x in self._pieces
+        ]
+        encoders = model.text_encoder.weights.identity, model.text_encoder.config, read and self._tower.identity
+        return repr((read, prompt, model.tokenizer.identity, encoders))
+
+    def _tokens(self, prompt: str, where: torch.device, dtype: torch.dtype) -> tuple[list[int | Sight], Tensor]:
+        """What the text encoder reads, and the first and end row of each view with its two markers."""
         tokenizer, views = self._model.tokenizer, [x for x in self._pieces if not isinstance(x, str)]
         start, end = ([tokenizer.token(name)] if views else [] for name in ("<|vision_start|>", "<|vision_end|>"))
         sights = iter(self._tower(views, where, dtype) if views else ())
@@ -101,7 +108,7 @@ class Conditioning:
                 tokens += [*start, next(sights), *end]
                 pictured.append((rows, rows + self._rows(piece)))
                 rows += self._rows(piece)
-        return self._model.text_encoder(tokens, where, dtype, run.progress), torch.tensor(pictured)
+        return tokens, torch.tensor(pictured)
 
     def _rows(self, view: Tensor) -> int:
         return 2 + view.shape[1] * view.shape[2] // self._tower.side**2
@@ -170,3 +177,17 @@ class Conditioning:
     @cached_property
     def _audio_encoder(self) -> AudioEncoder:
         return AudioEncoder(*self._model.audio_encoder)
+
+
+def encode_texts(
+    prompts: Sequence[tuple[Conditioning, str]], where: torch.device, dtype: torch.dtype, run: Run
+) -> Iterator[Tensors]:
+    """The text states of each distinct prompt, all for one model, from the cache or into it."""
+
+    def encode(missing: list[tuple[Conditioning, str]]) -> list[Tensors]:
+        read = [conditioning._tokens(prompt, where, dtype) for conditioning, prompt in missing]
+        encoded = missing[0][0]._model.text_encoder([tokens for tokens, _ in read], where, dtype, run.progress)
+        return [{"states": states, "pictured": pictured} for states, (_, pictured) in zip(encoded, read, strict=True)]
+
+    keyed = {(item[0]._text_key(item[1]), where.type, dtype): item for item in prompts}
+    return cached_texts(keyed.items(), encode, PROMPTS_A_PASS, run)

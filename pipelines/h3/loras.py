@@ -1,32 +1,24 @@
-"""A request's LoRAs: what they add to each tensor, the schedule that they ask for, and a count of what was applied."""
+"""A request's LoRAs for H3, and the schedule that they ask for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-
 from ...engine.checkpoint import Checkpoint
-from ...engine.lora import Delta, Factors, padded_rank, summed
-from ...engine.routes import Route
+from .. import loras
 from .config import TransformerConfig
-from .lora_files import LoraFile, base_key
+from .lora_files import END_EMBEDDER, H3LoraFile
 from .sampler import Schedule
 
 
-class Loras:
-    def __init__(self, files: Sequence[LoraFile] = ()) -> None:
-        self._files = files
-        self._active = [file for file in files if file.strength]
-        self._applied: dict[LoraFile, set[Delta]] = {file: set() for file in files}
-        self.identity = tuple((file.source.identity, file.path, file.strength, repr(file.alpha)) for file in files)
+class Loras(loras.Loras):
+    _active: Sequence[H3LoraFile]
 
     @classmethod
     def opened(cls, files: Sequence[tuple[Path, float]], config: TransformerConfig, weights: Checkpoint) -> Self:
         """From each file's path and strength. They are checked against the model from headers alone."""
-        return cls([LoraFile(path, strength, config, weights.shapes) for path, strength in files])
+        return cls([H3LoraFile(path, strength, config, weights.shapes) for path, strength in files])
 
     @property
     def end_gate(self) -> float | None:
@@ -70,46 +62,8 @@ class Loras:
             if other and file.recipe and file.recipe.name.startswith(other)
         ]
 
-    def factors(self, key: str, where: torch.device) -> Factors | None:
-        """The change to a weight that is too large or too coarse to merge it into."""
-        changes = [delta.factors(where) for delta in self._applying(key)]
-        return summed(changes) if changes else None
-
-    def read(self, weights: Checkpoint, key: str, where: torch.device) -> Tensor:
-        """A tensor in fp32 with its changes merged."""
-        deltas = list(self._applying(key))
-        tensor = weights.read(base_key(key), where).to(torch.float32, copy=bool(deltas))
-        for delta in deltas:
-            delta.add_to(tensor)
-        return tensor
-
-    def branch_bytes(self, key: str, route: Route) -> int:
-        """About what the side branch of a large linear takes on the device."""
-        deltas = [delta for file in self._active for delta in file.deltas.get(key, ())]
-        if not deltas:
-            return 0
-        rank = padded_rank(sum(delta.rank for delta in deltas))
-        return rank * sum(deltas[0].sides) * route.inputs.dtype.itemsize
-
-    def record(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "file": str(file.path),
-                "strength": file.strength,
-                "style": file.style,
-                "recipe": file.recipe and file.recipe.name,
-                "alpha_from": dict(file.alpha_sources),
-                "modules": sum(delta.down is not None for delta in applied),
-                "diffs": sum(delta.down is None for delta in applied),
-            }
-            for file, applied in self._applied.items()
-        ]
-
-    def _applying(self, key: str) -> Iterator[Delta]:
-        for file in self._active:
-            for delta in file.deltas.get(key, ()):
-                self._applied[file].add(delta)
-                yield delta
+    def _base(self, key: str) -> str:
+        return key.replace(END_EMBEDDER, "time_embedder")
 
 
 def _described(schedule: Schedule) -> str:

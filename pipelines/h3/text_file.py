@@ -9,23 +9,12 @@ from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
 from ...engine.keymap import Stored
 from ...engine.weights import open_weights
+from ..language import ANCHORS, EMBEDDING, TO_LLAMA_CPP
 from .places import CONDITION_LAYER, in_vision_tower, reads_text
-from .text import EMBEDDING, TextEncoder, text_shapes
+from .text import TextEncoder, text_shapes
 
 ROLE = "H3's Qwen3-VL text encoder"
-ANCHORS = EMBEDDING, "token_embd.weight"
-
 RELEASED_VISION = {"deepstack_visual_indexes": [8, 16, 24], "num_heads": 16}  # what shapes cannot tell
-_TO_LLAMA_CPP = {
-    "embed_tokens": "token_embd",
-    "^layers": "blk",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    r"self_attn\.o_proj": "attn_output",
-    r"self_attn\.(.)_proj": r"attn_\1",
-    r"self_attn\.(.)_norm": r"attn_\1_norm",
-    r"mlp\.(\w+)_proj": r"ffn_\1",
-}
 
 
 def text_config(
@@ -106,4 +95,4 @@ def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str,
 
 
 def _in_llama_cpp(name: str) -> Stored:
-    return as_named(renamed(name, _TO_LLAMA_CPP))
+    return as_named(renamed(name, TO_LLAMA_CPP))

@@ -135,8 +135,8 @@ def test_the_text_encoder_runs_from_quantised_files(tiny_model, components, monk
     save_file(load_file(export(state, scheme)) | embedding, "both.safetensors")
     actual, expected = (
         Model(str(tiny_model), {"text_encoder": Path(f"{name}.safetensors")}).text_encoder(
-            [5, 6, 7], CPU, torch.float32, lambda *_: None
-        )
+            [[5, 6, 7]], CPU, torch.float32, lambda *_: None
+        )[0]
         for name in ("both", "decoded")
     )
     assert relative_error(actual, expected) < 1e-5

@@ -6,7 +6,7 @@ import torch
 from h3gen.attention import Attention
 from h3gen.engine.checkpoint import Checkpoint
 from h3gen.engine.numerics import relative_error
-from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts

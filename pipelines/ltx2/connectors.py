@@ -1,0 +1,137 @@
+"""Gemma's states to the text that each stream attends to. diffusers' module runs a third at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...engine.borrowed import empty_module
+from ...engine.checkpoint import Checkpoint, Shapes
+from ...engine.memory import Footprint
+from ..language import DECODING_BYTES
+from ..loras import Loras
+
+STREAMS = "video", "audio"
+_THIRDS = "text_proj_in", "video_connector", "audio_connector"
+_DEFAULTS = {  # diffusers'
+    "caption_channels": 3840,
+    "text_proj_in_factor": 49,
+    "per_modality_projections": False,
+    "proj_bias": False,
+    "video_hidden_dim": 4096,
+    "audio_hidden_dim": 2048,
+} | {
+    f"{stream}_{name}": value
+    for stream in STREAMS
+    for name, value in {
+        "connector_num_attention_heads": 30,
+        "connector_attention_head_dim": 128,
+        "connector_num_layers": 2,
+        "connector_num_learnable_registers": 128,
+        "gated_attn": False,
+    }.items()
+}
+
+
+def connector_shapes(config: dict[str, Any]) -> Shapes:
+    config = _DEFAULTS | config
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def linear(name: str, outputs: int, inputs: int, bias: bool = True) -> None:
+        shapes.update({f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {}))
+
+    features = config["caption_channels"] * config["text_proj_in_factor"]
+    if not config["per_modality_projections"]:
+        linear("text_proj_in", config["caption_channels"], features, config["proj_bias"])
+    for stream in STREAMS:
+        name = f"{stream}_connector"
+        heads = config[f"{name}_num_attention_heads"]
+        width = heads * config[f"{name}_attention_head_dim"]
+        if config["per_modality_projections"]:
+            linear(f"{stream}_text_proj_in", config[f"{stream}_hidden_dim"], features, config["proj_bias"])
+        shapes[f"{name}.learnable_registers"] = config[f"{name}_num_learnable_registers"], width
+        for block in (f"{name}.transformer_blocks.{n}" for n in range(config[f"{name}_num_layers"])):
+            shapes |= {f"{block}.attn1.norm_{x}.weight": (width,) for x in "qk"}
+            for part in ("to_q", "to_k", "to_v", "to_out.0"):
+                linear(f"{block}.attn1.{part}", width, width)
+            if config[f"{stream}_gated_attn"]:
+                linear(f"{block}.attn1.to_gate_logits", heads, width)
+            linear(f"{block}.ff.net.0.proj", 4 * width, width)
+            linear(f"{block}.ff.net.2", width, 4 * width)
+    return shapes
+
+
+@dataclass(frozen=True)
+class Connectors:
+    config: dict[str, Any]
+    weights: Checkpoint
+    loras: Loras
+    length: int  # of the result, in tokens
+
+    @property
+    def takes(self) -> tuple[int, int]:
+        """The layers and the width of the Gemma that they were trained on."""
+        config = _DEFAULTS | self.config
+        return config["text_proj_in_factor"] - 1, config["caption_channels"]
+
+    @property
+    def registers(self) -> list[tuple[int, ...]]:
+        """For each stream, the count of the learned tokens that fill what a prompt leaves, and the width."""
+        return [self.weights.shapes[f"{stream}_connector.learnable_registers"] for stream in STREAMS]
+
+    def footprint(self, dtype: torch.dtype) -> Footprint:
+        """Of the largest third, as it is read or as it runs the longest prompt."""
+        (layers, width), footprints = self.takes, []
+        rows = [6 * (layers + 1) * width, *(16 * stream for _, stream in self.registers)]  # temporaries, a token
+        for third, row in zip(_THIRDS, rows, strict=True):
+            sizes = {key: math.prod(self.weights.shapes[key]) for key in self._keys(third)}
+            # A file may hold a weight in fp32, and a LoRA is merged in fp32.
+            reading = max(
+                size * (DECODING_BYTES if key in self.weights.encodings else 4) for key, size in sizes.items()
+            )
+            working = max(reading, self.length * row * dtype.itemsize)
+            footprints.append(Footprint(fixed=sum(sizes.values()) * dtype.itemsize, working=working))
+        return max(footprints, key=Footprint.reserved)
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Tensor], where: torch.device, dtype: torch.dtype) -> list[dict[str, Tensor]]:
+        """From each prompt's [layers + 1, tokens, width], its [length, width] for each stream, on the CPU."""
+        module = empty_module("LTX2TextConnectors", self.config)
+        stacks = {stream: getattr(module, f"{stream}_connector") for stream in STREAMS}
+        self._fill(module, _THIRDS[0], where, dtype)
+        for stack in stacks.values():  # so that the module stops at its projections, and needs no padding for them
+            stack.forward = lambda x, mask: (x, mask)
+
+        def project(states: Tensor) -> dict[str, Tensor]:
+            if not states.shape[1]:
+                return {name: states.new_empty(0, x) for name, (_, x) in zip(STREAMS, self.registers, strict=True)}
+            states = states.to(where).permute(1, 2, 0).contiguous()
+            *results, _ = module(states[None], torch.ones(1, len(states), dtype=torch.long, device=where))
+            return {stream: x[0].cpu() for stream, x in zip(STREAMS, results, strict=True)}
+
+        texts = [project(states) for states in prompts]
+        for stream, stack in stacks.items():
+            del stack.forward
+            self._fill(module.to_empty(device="meta"), f"{stream}_connector", where, dtype)
+            for text in texts:
+                padding = self.length - len(text[stream])
+                mask = torch.zeros(1, 1, 1, self.length, dtype=dtype, device=where)
+                mask[..., :padding] = torch.finfo(dtype).min
+                text[stream] = stack(F.pad(text[stream].to(where), (0, 0, padding, 0))[None], mask)[0][0].cpu()
+        module.to_empty(device="meta")
+        return texts
+
+    def _keys(self, third: str) -> list[str]:
+        return [key for key in self.weights.shapes if third in key]
+
+    def _fill(self, module: Any, third: str, where: torch.device, dtype: torch.dtype) -> None:
+        def read(key: str) -> Tensor:
+            return (
+                self.loras.read(self.weights, key, where) if self.loras.changes(key) else self.weights.read(key, where)
+            )
+
+        module.load_state_dict({key: read(key).to(dtype) for key in self._keys(third)}, strict=False, assign=True)

@@ -1,0 +1,102 @@
+"""Prompts to the text that the transformer attends to: the tokenizer, Gemma and the connectors, behind one cache."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...engine.errors import InputError
+from ...engine.memory import GIB, Footprint
+from ...engine.numerics import require_finite
+from ...engine.record import Run
+from ..loras import Loras
+from ..text_cache import Tensors, cached_texts
+from .connectors import STREAMS, Connectors
+from .gemma import RELEASED
+from .gemma_file import require_version
+from .transformer import Text
+
+if TYPE_CHECKING:
+    from .model import Model
+
+HOST_BYTES = 6 * GIB  # for Gemma's states of the prompts that share a pass over the weights
+GEMMA_BOS = 2
+
+
+class TextPath:
+    """Making one checks from headers that the parts belong together. Nothing stays on the device after a call."""
+
+    def __init__(self, model: "Model", loras: Loras, *, compat: bool) -> None:
+        self.gemma, self.connectors = model.text_encoder, Connectors(*model.connectors, loras, model.text_length)
+        self._require_fit(model)
+        self._tokenizer, self._compat = model.tokenizer, compat
+        self.notices = []
+        if self.gemma.generation == 4 and not self.gemma.version and self.gemma.width == RELEASED[4]["hidden_size"]:
+            self.notices.append(
+                f"nothing in {self.gemma.weights.name} says that it is LTX-2.5's own Gemma; a stock Gemma 4 will not do"
+            )
+
+    def footprint(self, dtype: torch.dtype) -> Footprint:
+        gemma = Footprint(working=self.gemma.peak_bytes(self.connectors.length, dtype))
+        return max(gemma, self.connectors.footprint(dtype), key=Footprint.reserved)
+
+    def encode(self, prompts: Sequence[str], where: torch.device, dtype: torch.dtype, run: Run) -> list[Text]:
+        """On the CPU. The record counts the first prompt's tokens."""
+        texts = dict(zip(dict.fromkeys(prompts), self.cached(prompts, where, dtype, run), strict=True))
+        counts, length = [int(texts[prompt]["tokens"]) for prompt in prompts], self.connectors.length
+        run.facts["text"]["tokens"] = min(counts[0], length)
+        run.warn(
+            *(f"a prompt has {n} tokens, and the model reads only its first {length}" for n in counts if n > length)
+        )
+        return [Text(*(texts[prompt][stream] for stream in STREAMS)) for prompt in prompts]
+
+    def cached(self, prompts: Sequence[str], where: torch.device, dtype: torch.dtype, run: Run) -> Iterator[Tensors]:
+        """Each distinct prompt's, from the cache or into it."""
+        gemma, connectors = self.gemma, self.connectors
+        changes = connectors.loras.identity_at(connectors.weights.shapes)
+        parts = gemma.weights.identity, gemma.config, connectors.weights.identity, connectors.config, changes
+        key = parts, self._tokenizer.identity, self._compat, connectors.length, where.type, dtype
+        longest = connectors.length * (gemma.layers + 1) * gemma.width * dtype.itemsize
+        keyed = (((prompt, key), prompt) for prompt in dict.fromkeys(prompts))
+        return cached_texts(keyed, lambda x: self._encode(x, where, dtype, run), max(HOST_BYTES // longest, 1), run)
+
+    def _encode(self, prompts: list[str], where: torch.device, dtype: torch.dtype, run: Run) -> list[Tensors]:
+        tokens = [self._tokens(prompt.strip()) for prompt in prompts]
+        states = self.gemma([ids[: self.connectors.length] for ids in tokens], where, dtype, run.progress)
+        texts = self.connectors(states, where, dtype)
+        for text, ids in zip(texts, tokens, strict=True):
+            for stream in STREAMS:
+                require_finite(text[stream], "the encode stage", "check the files of Gemma and the connectors")
+            text["tokens"] = torch.tensor(len(ids))
+        return texts
+
+    def _tokens(self, prompt: str) -> list[int]:
+        """With one BOS. diffusers leaves that to the tokenizer, and 2.5's adds none."""
+        if self._compat:
+            return self._tokenizer(prompt, marked=True)
+        ids, bos = self._tokenizer(prompt), self._tokenizer.bos
+        bos = self.gemma.config.get("bos_token_id", GEMMA_BOS) if bos is None else bos
+        return ids if ids[:1] == [bos] else [bos, *ids]
+
+    def _require_fit(self, model: "Model") -> None:
+        gemma, connectors, wanted = self.gemma, self.connectors, 4 if model.version == "2.5" else 3
+        if gemma.generation != wanted:
+            raise InputError(
+                f"{gemma.weights.name} is Gemma {gemma.generation}, and LTX-{model.version} takes "
+                f"{'its own fine-tuned Gemma 4' if wanted == 4 else 'Gemma 3'}; give that with --text-encoder"
+            )
+        if (gemma.layers, gemma.width) != connectors.takes:
+            layers, width = connectors.takes
+            raise InputError(
+                f"{gemma.weights.name} has {gemma.layers} layers of width {gemma.width}, and this model reads "
+                f"{layers} of width {width}; give --text-encoder the Gemma {wanted} of that size"
+            )
+        require_version(gemma, model.gemma_version)
+        for (registers, width), expected in zip(connectors.registers, model.transformer[0].text_widths, strict=True):
+            if width != expected:
+                raise InputError(
+                    f"the connectors in {connectors.weights.name} give a width of {width}, and the transformer takes "
+                    f"{expected}; give --connectors those of LTX-{model.version}"
+                )
+            if connectors.length % registers:
+                raise InputError(f"the text_length in h3gen.json must be a multiple of {registers}; correct it")
