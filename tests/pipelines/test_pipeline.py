@@ -81,7 +81,7 @@ def test_the_text_encoder_holds_one_layer_at_a_time(tiny_model, monkeypatch):
     build, read = type(encoder)._empty, Safetensors.read
 
     def reading(self, key, where):
-        resident.append(sum(not next(layer.parameters()).is_meta for layer in built[0].layers))
+        resident.append(sum(not next(layer.parameters()).is_meta for model in built for layer in model.layers))
         return read(self, key, where)
 
     monkeypatch.setattr(type(encoder), "_empty", lambda *a, **k: built.append(build(*a, **k)) or built[0])
