@@ -14,6 +14,7 @@ class Amounts(NamedTuple):
 
     gemm_flops: int
     attention_flops: int  # if every call were dense
+    cross_flops: int  # of the attentions that always are
     row_bytes: int  # that fused row kernels must read and write
 
 

@@ -1,41 +1,80 @@
 """A transformer's forward by arithmetic: what `plan` estimates times from, and `profile` divides times by."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from ..attention import cost
 from ..attention.interface import Attention
+from ..engine.random_weights import RandomWeights
 from ..engine.rates import GEMM_RATES, Work
 from .probe import Amounts
 
 PREPARING_PASSES = {"dense": 4, "sage": 8, "sparse": 11}  # over the heads; each reads or writes every value once
 
 
-@dataclass(frozen=True)
+class Steps(NamedTuple):
+    """What a sampler would run."""
+
+    works: list[Work]
+    calls: Counter[str]  # by METHOD:PROVIDER
+    densities: list[float]  # assumed, of each sparse call
+
+
+@dataclass(frozen=True, kw_only=True)
 class Forward:
     """With all the passes of one step."""
 
-    work: Work  # all but the two below
+    parts: Any  # of the transformer
+    work: Work  # all but what follows
     row_bytes: int  # that fused row kernels must read and write
-    rows: int  # of the attention that `--attention` sets
-    attention_width: int
+    cross_flops: int = 0  # of the attentions that are always dense
+
+    # The attention that `--attention` sets.
+    rows: int
+    prefix: int = 0
+    width: int
     layers: Sequence[int]  # of each of its calls
 
     def amounts(self) -> Amounts:
         gemm = sum(self.work.serial[name] for name in GEMM_RATES)
-        return Amounts(gemm, int(cost.flops(self.rows, self.attention_width)) * len(self.layers), self.row_bytes)
+        attention = int(cost.flops(self.rows, self.width)) * len(self.layers)
+        return Amounts(gemm, attention, self.cross_flops, self.row_bytes)
 
-    def methods(self, attention: Attention, step: int) -> Counter[str]:
-        return Counter(attention.policy.method_at(attention.method, step, layer) for layer in self.layers)
+    def steps(self, attention: Attention, count: int) -> Steps:
+        policy, steps, itemsize = attention.policy, Steps([], Counter(), []), self.parts.wide.dtype.itemsize
+        trained = not isinstance(self.parts.weights, RandomWeights)
+        slow = self.parts.device.has_bf16 and itemsize == 4  # attention's rates are for the 16-bit inputs of a GPU
+        for step in range(count):
+            work = replace(self.work, serial=self.work.serial.copy())
+            work.add("row_bytes", self.row_bytes)
+            work.add("fp32" if slow else "dense:sdpa", self.cross_flops)
+            for method, calls in Counter(policy.method_at(attention.method, step, n) for n in self.layers).items():
+                name, density = f"{method}:{attention.provider}", None
+                if method == "sparse":
+                    density = cost.expected_density(self.rows, self.prefix, policy.tau_at(step), trained=trained)
+                    steps.densities.extend([density] * calls)
+                steps.calls[name] += calls
+                each = cost.flops(self.rows, self.width, density)
+                work.add("fp32" if slow and method == "dense" else name, calls * each)
+                work.add("row_bytes", calls * self.rows * itemsize * PREPARING_PASSES[method] * self.width)
+            steps.works.append(work)
+        return steps
 
-    def at(self, attention: Attention, step: int, density: float, itemsize: int, *, fp32_is_slow: bool) -> Work:
-        """Attention's rates are for the 16-bit inputs of a GPU, so there fp32 goes at the rate of its GEMMs."""
-        work = replace(self.work, serial=self.work.serial.copy())
-        work.add("row_bytes", self.row_bytes)
-        for method, calls in self.methods(attention, step).items():
-            each = cost.flops(self.rows, self.attention_width, density if method == "sparse" else None)
-            slow = method == "dense" and fp32_is_slow and itemsize == 4
-            work.add("fp32" if slow else f"{method}:{attention.provider}", calls * each)
-            work.add("row_bytes", calls * self.rows * itemsize * PREPARING_PASSES[method] * self.attention_width)
-        return work
+
+def multiply(work: Work, parts: Any, key: str, rows: int) -> None:
+    """Add one of the large linears, with its LoRAs' side branch."""
+    route = parts.routes[key]
+    branch = parts.loras.branch_bytes(key, route) // route.inputs.dtype.itemsize
+    work.multiply(route, rows, math.prod(parts.weights.shapes[key]) + branch)
+
+
+def planned_attention(stages: Sequence[Steps], rows: int, head_groups: int = 1) -> dict[str, Any]:
+    """As the run record will have it."""
+    calls = sum((stage.calls for stage in stages), Counter[str]())
+    densities = [density for stage in stages for density in stage.densities]
+    density = {"density": fmean(densities)} if densities else {}
+    return {"calls": {name: count * head_groups for name, count in calls.items()}, "rows": rows, **density}

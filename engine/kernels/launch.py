@@ -3,20 +3,27 @@
 import time
 from typing import Any
 
+import torch
 import triton
 
 from ..timing import compile_clock
 
-
-def _compiled(**_: object) -> None:
-    compile_clock.kernels += 1
+_starts: list[float] = []  # of the compile that this launch needs, if any
 
 
-triton.knobs.runtime.jit_post_compile_hook = _compiled
+def _compiling(**_: object) -> None:
+    """Work still queued on the GPU would run meanwhile, and be booked as compiling."""
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize()
+    _starts[:] = [time.perf_counter()]
+
+
+triton.knobs.runtime.jit_cache_hook = _compiling
 
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    before, start = compile_clock.kernels, time.perf_counter()
+    _starts.clear()
     kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # newer Tritons no longer assume it
-    if compile_clock.kernels != before:
+    for start in _starts:  # the launch also builds the kernel's launcher and loads it
+        compile_clock.kernels += 1
         compile_clock.seconds += time.perf_counter() - start

@@ -140,7 +140,7 @@ class Denoiser:
         with run.stage("encode"):
             context = transformer.prepare(prompt.states, layout, prompt.given_rows(generator))
         schedule = replace(job.schedule, steps=1) if probe.one_step else job.schedule
-        probe.work = forward_work(job.parts, layout.rows).amounts()
+        probe.work = forward_work(job.parts, layout).amounts()
         exact = partial(
             Attention, device=self._device, head_size=job.parts.config.head_size, dtype=job.parts.wide.dtype
         )

@@ -1,26 +1,31 @@
 """The FLOPs, bytes and launches of H3's forward, from sizes alone."""
 
-import math
-
 from ...engine.rates import Work
-from ..work import Forward
+from ..work import Forward, multiply
 from .footprint import pieces
+from .layout import Layout
 from .parts import Parts, linear_keys
 
 LAUNCHES = 14  # of a block
 JOINING_PASSES = 8  # over the heads, when a block runs in pieces. A pass reads or writes each value of a row once.
 
 
-def forward_work(parts: Parts, rows: int) -> Forward:
-    config, split = parts.config, pieces(parts, rows)
+def forward_work(parts: Parts, layout: Layout) -> Forward:
+    config, rows, split = parts.config, layout.rows, pieces(parts, layout.rows)
     work = Work(launches=LAUNCHES * config.layers * max(split))
-    for key, route in parts.routes.items():
-        branch = parts.loras.branch_bytes(key, route) // route.inputs.dtype.itemsize
-        work.multiply(route, rows, math.prod(parts.weights.shapes[key]) + branch)
+    for key in parts.routes:
+        multiply(work, parts, key, rows)
     joining = (max(split) > 1) * JOINING_PASSES * config.attention_width * parts.wide.dtype.itemsize
     work.add("row_bytes", rows * config.layers * joining)
-    row_bytes = rows * sum(_row_bytes(parts, f"blocks.{n}") for n in range(config.layers))
-    return Forward(work, row_bytes, rows, config.attention_width, range(config.layers))
+    return Forward(
+        parts=parts,
+        work=work,
+        row_bytes=rows * sum(_row_bytes(parts, f"blocks.{n}") for n in range(config.layers)),
+        rows=rows,
+        prefix=layout.prefix,
+        width=config.attention_width,
+        layers=range(config.layers),
+    )
 
 
 def _row_bytes(parts: Parts, block: str) -> int:

@@ -92,7 +92,7 @@ def kernel_figures(events: list[Event], work: Amounts, record: Record) -> dict[s
     share = 1 - sparse / sum(attention["calls"].values()) * (1 - attention.get("density", 1))
     amounts = {
         "gemm": {"tflops": work.gemm_flops / 1e12},
-        ATTENTION: {"tflops": share * work.attention_flops / 1e12},
+        ATTENTION: {"tflops": (share * work.attention_flops + work.cross_flops) / 1e12},
         "rows": {"gbps": work.row_bytes / 1e9},
     }
     groups = {}

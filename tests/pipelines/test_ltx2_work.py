@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from h3gen.engine.device import Device
+from h3gen.engine.random_weights import RandomWeights
+from h3gen.engine.routes import choose_route
+from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.ltx2.config import TransformerConfig
+from h3gen.pipelines.ltx2.layout import Layout
+from h3gen.pipelines.ltx2.parts import Parts
+from h3gen.pipelines.ltx2.sampler import Guide
+from h3gen.pipelines.ltx2.work import forward_work
+
+H100 = Device(torch.device("meta"), "H100", "sm_90", 2**36, kernels=True)
+
+
+@pytest.fixture(scope="module")
+def released():
+    config = TransformerConfig()
+    names = [name for name in config.block_linears if "gate" not in name]
+    keys = [f"transformer_blocks.{n}.{name}.weight" for n in range(config.layers) for name in names]
+    weights = RandomWeights("ltx2", config.shapes(), torch.bfloat16)
+    return Parts(config, weights, dict.fromkeys(keys, choose_route("fp8", H100, [])), Loras(), H100)
+
+
+@pytest.mark.parametrize(("grid", "tflop"), [((16, 22, 30), [277.6, 87.7, 9.6]), ((16, 34, 60), [847.4, 837.8, 29.6])])
+def test_the_flops_are_those_that_torch_counts_in_diffusers_model(released, grid, tflop):
+    amounts = forward_work(released, Layout(grid, 126, 24), 1024).amounts()
+    assert [flops / 1e12 for flops in amounts[:3]] == pytest.approx(tflop, rel=0.005)
+
+
+def test_the_stg_pass_starts_at_its_block_and_skips_its_attention(released):
+    layout = Layout((16, 22, 30), 126, 24)
+    plain, guided = (forward_work(released, layout, 1024, guides) for guides in ([], [Guide(1, 1, perturbed=(28,))]))
+    assert guided.layers == [*range(48), *range(29, 48)]
+    assert guided.amounts().gemm_flops == plain.amounts().gemm_flops * (48 + 20) / 48
