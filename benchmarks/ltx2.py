@@ -16,7 +16,7 @@ from common import Report, errors, kernel_times, timed
 from h3gen.attention import Attention, SparsePolicy
 from h3gen.engine.device import find_device
 from h3gen.engine.random_weights import RandomWeights
-from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts

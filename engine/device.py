@@ -1,6 +1,7 @@
 """Facts about the device a run uses. Everything that depends on hardware is selected from these."""
 
 import functools
+import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -9,6 +10,9 @@ import psutil
 import torch
 
 from .errors import InputError, brief
+from .ranks import Ranks
+
+ALONE = Ranks()
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Device:
     processors: int = 1
     kernels: bool = False  # our Triton kernels run here; otherwise their torch twins do
     kernel_fault: str | None = None  # why a GPU has no kernels
+    ranks: Ranks = ALONE  # the processes, each with a device of its own, that share a clip with this one
 
     @property
     def is_gpu(self) -> bool:
@@ -52,7 +57,10 @@ class Device:
 
 
 def find_device(name: str | torch.device = "auto") -> Device:
-    """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. ROCm GPUs are `cuda` too, as they are in torch."""
+    """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. ROCm GPUs are `cuda` too, as they are in torch.
+
+    Under torchrun, a GPU with no number is this process's own.
+    """
     name = str(name).lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -61,7 +69,9 @@ def find_device(name: str | torch.device = "auto") -> Device:
     match = re.fullmatch(r"cuda(?::(\d{1,4}))?", name)
     if not match:
         raise InputError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
+    index, count = int(match[1] or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if not match[1] and index >= count > 0:
+        raise InputError(f"torchrun started more processes than there are GPUs; pass it --nproc-per-node {count}")
     if index >= count:
         raise InputError(
             f"device {name!r} is not available: torch {torch.__version__} sees {count} GPUs; "

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ...engine import step_cache
 from ...engine.checkpoint import Checkpoint
 from ...engine.memory import GIB, Footprint, swiglu_bytes
 from ...engine.routes import plain_route
@@ -21,14 +22,18 @@ class Pieces(NamedTuple):
 
 
 def pieces(parts: Parts, rows: int) -> Pieces:
-    heads, sizes = parts.config.heads, [rows * size for size in _row_bytes(parts)]
+    heads, sizes = parts.config.heads, [parts.device.ranks.counts(rows)[0] * size for size in _row_bytes(parts)]
     groups, chunks = (math.ceil(FINER * size / PIECE_BYTES) if max(sizes) > PIECE_BYTES else 1 for size in sizes)
     return Pieces(next((n for n in range(groups, heads) if heads % n == 0), heads), chunks)
 
 
-def transformer_footprint(parts: Parts, rows: int, text_rows: int = 0, given_rows: int = 0) -> Footprint:
+def transformer_footprint(
+    parts: Parts, rows: int, text_rows: int = 0, given_rows: int = 0, *, cached: bool = False
+) -> Footprint:
     """From headers alone, with no block streamed yet. Of the rows, the given ones are the text and the conditions."""
-    phases = loading_bytes(parts), refining_bytes(parts, text_rows, given_rows), step_bytes(parts, rows, given_rows)
+    cache = cached * step_cache.COPIES * parts.device.ranks.counts(rows)[0] * parts.config.width
+    step = step_bytes(parts, rows, given_rows) + cache * parts.wide.dtype.itemsize
+    phases = loading_bytes(parts), refining_bytes(parts, text_rows, given_rows), step
     return Footprint(layers=tuple(map(parts.block_bytes, range(parts.config.layers))), working=max(phases))
 
 
@@ -40,8 +45,10 @@ def step_bytes(parts: Parts, rows: int, given_rows: int) -> int:
 
     attending = attention / groups + (normed + mixed) * (groups > 1)
     finishing = feed_forward / chunks + (mixed + stream) * (chunks - 1) / chunks
-    held = (rows + given_rows) * stream + max(_call_bytes(parts, key) for key in parts.routes)
-    return held + int(rows * max(attending, finishing))
+    own = parts.device.ranks.counts(rows)[0]
+    trading = parts.device.ranks.joined * 5 * mixed / groups  # q, k and v as they arrive, and the answer's way back
+    held = (own + given_rows) * stream + max(_call_bytes(parts, key) for key in parts.routes)
+    return held + int(max(own * max(attending + trading, finishing), rows * config.width * (4 + wide)))
 
 
 def sound_footprint(weights: Checkpoint, latents: int) -> Footprint:

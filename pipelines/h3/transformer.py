@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ...attention.heads import HeadTransform, Rope
 from ...attention.sdpa import attend_short
+from ...attention.ulysses import across_ranks
 from ...engine.formats import Format
 from ...engine.linear import Linear
 from ...engine.record import Progress
 from ...engine.residency import Linears, Residency
 from ...engine.rows import Norm
+from ...engine.step_cache import StepCache
 from ...engine.stream import Stream
 from ...engine.trace import ATTENTION, label
 from .adaln import Modulation, StepTable
@@ -30,7 +32,7 @@ class Context:
 
     layout: Layout
     given: Tensor  # the refined text, and the conditions
-    kinds: Tensor
+    kinds: Tensor  # of this rank's rows
     rope: Rope
     pieces: Pieces
 
@@ -59,20 +61,40 @@ class Transformer:
         table: StepTable,
         attention: Callable[..., Tensor],
         step: int,
+        cache: StepCache | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The velocities of the fp32 video and audio rows."""
+        """The velocities of the fp32 video and audio rows. Ranks each compute a share, and all get the whole."""
         layout, dtype, (groups, chunks) = context.layout, context.given.dtype, context.pieces
+        ranks = self.device.ranks
         rows = torch.cat([context.given, self._audio_in(audio).to(dtype), self._video_in(video).to(dtype)])
+        rows, attention = ranks.share(rows), across_ranks(attention, ranks, layout.rows)
         streams = [
             Stream(x, self.device, kinds)
             for x, kinds in zip(rows.tensor_split(chunks), context.kinds.tensor_split(chunks), strict=True)
         ]
+
+        def generated() -> Sequence[Tensor]:
+            """This rank's sound and picture, up to date."""
+            for stream in streams:
+                stream.settle()
+            first = ranks.span(layout.rows).start
+            return rows.tensor_split([max(start - first, 0) for start in (layout.audio_start, layout.prefix)])[1:]
+
+        if cache:
+            cache.before(generated())
         for layer, (linears, gains, pair) in enumerate(zip(self._blocks, self._gains, table.blocks, strict=True)):
             attend = partial(attention, prefix=layout.prefix, step=step, layer=layer)
             with label(f"block {layer}"):
                 self._run_block(streams, linears, *pair, self._with_transforms(attend, gains, context.rope), groups)
+            if cache and layer == 0 and (rest := cache.skips(generated())):
+                for x, added in zip(generated(), rest, strict=True):
+                    x.add_(added)
+                break
+        else:
+            if cache:
+                cache.after(generated())
         heads = [self._heads(stream.norm(table.final, Format.FP32).values) for stream in streams]
-        video, audio = (_joined(parts) for parts in zip(*heads, strict=True))
+        video, audio = (ranks.gather(_joined(parts), layout.rows) for parts in zip(*heads, strict=True))
         return video[layout.prefix :], audio[layout.audio_start : layout.prefix]
 
     def _run_block(
@@ -125,7 +147,8 @@ class Transformer:
         ]
         given = torch.cat([self._refine(text_states), *embedded])
         rope = layout.rope(self.config, where, dtype)
-        return Context(layout, given, layout.kinds().to(where), rope, pieces(self.parts, layout.rows))
+        kinds = self.device.ranks.share(layout.kinds().to(where))
+        return Context(layout, given, kinds, rope, pieces(self.parts, layout.rows))
 
     def _refine(self, text_states: Tensor) -> Tensor:
         """The refiner runs once, so its weights only pass through."""

@@ -28,6 +28,7 @@ class Side(NamedTuple):
     rotary: Rotary
     in_time: Rotary  # for meeting the other side
     attend: Attend  # to itself
+    shared_rows: int = 0  # of the whole sequence, where `stream` is this rank's share of it
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Block:
         name, modulation = f"{side.prefix}attn2", side.modulation
         x = side.stream.norm(modulation.reading, self.linears[f"{name}.to_q"].takes)
         text = Stream(side.text, self.device).norm(modulation.text, self.linears[f"{name}.to_kv"].takes)
-        side.stream.add(self._attend_across(name, x, text, None, None), modulation.reading_gate)
+        side.stream.add(self._attend_across(name, x, text), modulation.reading_gate)
 
     def _exchange(self, video: Side, audio: Side) -> None:
         """Both directions read the streams as they were before either."""
@@ -78,7 +79,7 @@ class Block:
                 )
                 for side, linear in ((asking, "to_q"), (asked, "to_kv"))
             )
-            return self._attend_across(name, x, source, asking.in_time, asked.in_time)
+            return self._attend_across(name, x, source, asking.in_time, asked.in_time, asked.shared_rows)
 
         updates = update("audio_to_video_attn", video, audio), update("video_to_audio_attn", audio, video)
         for side, values in zip((video, audio), updates, strict=True):
@@ -91,7 +92,13 @@ class Block:
             side.stream.add(down(hidden), side.modulation.feed_forward_gate)
 
     def _attend_across(
-        self, name: str, x: Operand, source: Operand, q_rotary: Rotary | None, k_rotary: Rotary | None
+        self,
+        name: str,
+        x: Operand,
+        source: Operand,
+        q_rotary: Rotary | None = None,
+        k_rotary: Rotary | None = None,
+        shared_rows: int = 0,
     ) -> Tensor:
         q = self._heads(name, self.linears[f"{name}.to_q"](x))
         kv = self._heads(name, self.linears[f"{name}.to_kv"](source))
@@ -99,6 +106,7 @@ class Block:
             q_gain, k_gain = self.gains[name].split(1)
             normalise(q, q_gain, self.config.eps, q_rotary, self.device)
             normalise(kv[:, :1], k_gain, self.config.eps, k_rotary, self.device)
+            kv = self.device.ranks.gather(kv, shared_rows) if shared_rows else kv
             mixed = self.cross(q[None, :, 0], *kv[None].unbind(2))[0]
         return self._output(name, mixed, x)
 

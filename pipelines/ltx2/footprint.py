@@ -2,10 +2,12 @@
 
 import math
 
+from ...engine import step_cache
 from ...engine.memory import Footprint
 from .layout import Layout
 from .parts import Parts
 
+TEXT_ROWS = 1024
 GRAPH_ROWS = 9000  # under this, an H100 runs a forward about as fast as Python can launch it
 
 
@@ -13,10 +15,12 @@ def launches_dominate(parts: Parts, rows: int) -> bool:
     return parts.device.where.type == "cuda" and rows < GRAPH_ROWS
 
 
-def transformer_footprint(parts: Parts, layout: Layout, passes: int = 1, text_rows: int = 1024) -> Footprint:
+def transformer_footprint(parts: Parts, layout: Layout, passes: int = 1, *, cached: bool = False) -> Footprint:
     """From headers alone, with no block streamed yet. `passes` are those of one step."""
     copies = 1 + launches_dominate(parts, layout.rows)  # a graph has a pool of its own
-    working = max(_loading_bytes(parts), copies * _step_bytes(parts, layout.rows + text_rows, passes))
+    rows, row = parts.device.ranks.counts(layout.rows)[0], parts.config.width * parts.wide.dtype.itemsize
+    step = copies * _step_bytes(parts, rows + TEXT_ROWS, passes) + cached * step_cache.COPIES * passes * rows * row
+    working = max(_loading_bytes(parts), step + parts.device.ranks.joined * 2 * layout.rows * row)
     layers = tuple(map(parts.block_bytes, range(parts.config.layers)))
     return Footprint(fixed=_fixed_bytes(parts), layers=layers, working=working)
 

@@ -1,10 +1,9 @@
 """LTX-2's transformer: one definition for every version, precision, attention method, length and device."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +12,12 @@ from torch import Tensor
 from ...attention.across import Rotary
 from ...attention.cross import CrossAttention
 from ...attention.interface import Attention
+from ...attention.ulysses import across_ranks
 from ...engine.formats import Format
 from ...engine.graphs import GraphCache
 from ...engine.record import Progress
 from ...engine.residency import Linears, Residency
+from ...engine.step_cache import StepCache
 from ...engine.stream import Stream
 from ...engine.trace import label
 from .block import Block, Side
@@ -24,29 +25,12 @@ from .footprint import launches_dominate
 from .layout import Layout, rotary
 from .modulation import Modulator
 from .parts import Parts
+from .passes import Branches, Pass, Text
+
+__all__ = ["Context", "Pass", "Text", "Transformer"]
 
 STREAMS = ("", "audio_")
 Velocities = list[tuple[Tensor, Tensor]]
-
-
-class Text(NamedTuple):
-    """What the connectors make of a prompt."""
-
-    video: Tensor
-    audio: Tensor
-
-
-@dataclass(frozen=True)
-class Pass:
-    """One of the predictions that guidance combines."""
-
-    text: Text
-    perturbed: tuple[int, ...] = ()  # the blocks whose self-attention is left out
-    isolated: bool = False  # picture and sound do not meet
-
-    def until(self, layer: int) -> Hashable:
-        """Passes for which this is equal have had the same rows so far."""
-        return id(self.text.video), self.isolated, frozenset(block for block in self.perturbed if block <= layer)
 
 
 @dataclass
@@ -79,7 +63,7 @@ class Transformer:
         self._modulators = [Modulator(parts, stream) for stream in STREAMS]
         self._gains = [parts.gains(n) for n in range(config.layers)]
         self._cross = CrossAttention(self.device, config.head_size, dtype)
-        self._streams_weights = streamed > 0
+        self._capturable = not streamed and not self.device.ranks.joined
 
         def load(n: int) -> Linears:
             linears = parts.linears(n, self.linear_calls)
@@ -90,15 +74,10 @@ class Transformer:
 
     def prepare(self, layout: Layout, *, compat: bool) -> Context:
         """`compat` asks for diffusers' reading of the model where it differs from the official one."""
-        config, where, kinds = self.config, self.device.where, layout.kinds()
-        rotaries = [
-            (rotary(positions, width, where), rotary(positions[:, :1], config.audio_width, where))
-            for positions, width in (
-                (layout.video_positions(), config.width),
-                (layout.audio_positions(), config.audio_width),
-            )
-        ]
-        return Context(layout, compat, None if kinds is None else kinds.to(where), rotaries)
+        config, where, share, kinds = self.config, self.device.where, self.device.ranks.share, layout.kinds()
+        streams = (share(layout.video_positions()), config.width), (layout.audio_positions(), config.audio_width)
+        rotaries = [(rotary(x, width, where), rotary(x[:, :1], config.audio_width, where)) for x, width in streams]
+        return Context(layout, compat, None if kinds is None else share(kinds).to(where), rotaries)
 
     def __call__(
         self,
@@ -109,21 +88,21 @@ class Transformer:
         context: Context,
         attention: Callable[..., Tensor],
         step: int,
+        cache: StepCache | None = None,
     ) -> Velocities:
-        """Each pass's velocities of the fp32 video and audio rows."""
+        """Each pass's velocities of the fp32 video and audio rows. Ranks share out the video, and all get the whole."""
         if context.compat and not self.config.perturbable:
             passes = [Pass(one.text, isolated=one.isolated) for one in passes]
         packed = torch.cat([video.flatten(), audio.flatten(), video.new_full((1,), float(sigma))])
+        attend = partial(across_ranks(attention, self.device.ranks, len(video)), step=step)
 
         def forward(x: Tensor, rehearsal: bool = False) -> Velocities:
             if rehearsal:  # the step before was one
                 return []
             rows, sound, level = x.split([video.numel(), audio.numel(), 1])
-            return self._forward(
-                rows.view(video.shape), sound.view(audio.shape), level, passes, context, attention, step
-            )
+            return self._forward(rows.view_as(video), sound.view_as(audio), level, passes, context, attend, cache)
 
-        if not (graph := self._graph(passes, context, attention, step)):
+        if cache or not (graph := self._graph(passes, context, attention, step)):
             return forward(packed)
         self.replays += 1
         return [(rows.clone(), sound.clone()) for rows, sound in graph.run(packed, lambda: forward)]
@@ -136,43 +115,46 @@ class Transformer:
         passes: Sequence[Pass],
         context: Context,
         attention: Callable[..., Tensor],
-        step: int,
+        cache: StepCache | None,
     ) -> Velocities:
         """A block serves every pass before the next is fetched, and passes part only where they differ."""
         levels = sigma if context.kinds is None else F.pad(sigma, (0, 1)), sigma  # given rows are clean
-        tables = [
+        (video_tables, video_final), (audio_tables, audio_final) = (
             modulator(sigmas, exchange_by_kind=not context.compat)
             for modulator, sigmas in zip(self._modulators, levels, strict=True)
-        ]
-        states = {one.until(-1): self._embed(video, audio, context) for one in _distinct(passes, -1)}
+        )
+        branches = Branches(passes, lambda: self._embed(video, audio, context))
+        if cache:
+            cache.before(branches.rows())
         for layer, (linears, gains) in enumerate(zip(self._blocks, self._gains, strict=True)):
             named = dict(zip(self.config.block_linears, linears, strict=True))
-            block = Block(self.config, named, gains, self._cross, self.device)
-            attends = partial(attention, step=step, layer=layer), self._cross
-            states = {
-                one.until(layer): [x.copy() if layer in one.perturbed else x for x in states[one.until(layer - 1)]]
-                for one in _distinct(passes, layer)
-            }
-            for one in _distinct(passes, layer):
-                streams, texts = states[one.until(layer)], self._texts(one.text, context)
-                sides = (
-                    Side(prefix, streams[n], texts[n], tables[n][0][layer], *context.rotaries[n], attends[n])
-                    for n, prefix in enumerate(STREAMS)
-                )
+            block, attend = Block(self.config, named, gains, self._cross, self.device), partial(attention, layer=layer)
+            for one, (seen, heard) in branches.at(layer):
+                texts, rotaries = self._texts(one.text, context), context.rotaries
+                picture = Side("", seen, texts[0], video_tables[layer], *rotaries[0], attend, len(video))
+                sound = Side("audio_", heard, texts[1], audio_tables[layer], *rotaries[1], self._cross)
                 with label(f"block {layer}"):
-                    block(*sides, perturbed=layer in one.perturbed, isolated=one.isolated)
+                    block(picture, sound, perturbed=layer in one.perturbed, isolated=one.isolated)
+            if cache and layer == 0 and (rest := cache.skips(branches.rows())):
+                branches.add(rest)
+                break
+        else:
+            if cache:
+                cache.after(branches.rows())
 
-        def velocity(one: Pass, n: int) -> Tensor:
-            stream = states[one.until(self.config.layers - 1)][n]
-            return self._outputs[n](stream.norm(tables[n][1], Format.FP32).values)
+        def velocities(seen: Stream, heard: Stream) -> tuple[Tensor, Tensor]:
+            picture = self._outputs[0](seen.norm(video_final, Format.FP32).values)
+            sound = self._outputs[1](heard.norm(audio_final, Format.FP32).values)
+            return self.device.ranks.gather(picture, len(video)), sound
 
-        return [(velocity(one, 0), velocity(one, 1)) for one in passes]
+        return [velocities(*streams) for streams in branches.streams]
 
     def _embed(self, video: Tensor, audio: Tensor, context: Context) -> list[Stream]:
         video, audio, dtype = self._inputs[0](video), self._inputs[1](audio), self.parts.wide.dtype
         if self._keyframe is not None and not context.compat:
             video[: context.layout.frame_rows] += self._keyframe
-        return [Stream(video.to(dtype), self.device, context.kinds), Stream(audio.to(dtype), self.device)]
+        video = self.device.ranks.share(video.to(dtype))
+        return [Stream(video, self.device, context.kinds), Stream(audio.to(dtype), self.device)]
 
     def _texts(self, text: Text, context: Context) -> list[Tensor]:
         if id(text.video) not in context.texts:
@@ -186,9 +168,9 @@ class Transformer:
     def _graph(
         self, passes: Sequence[Pass], context: Context, attention: Callable[..., Tensor], step: int
     ) -> GraphCache[Velocities] | None:
-        """A short step that launches what the last one did is a graph. Routing and streaming are never captured."""
+        """A short step that launches what the last one did is a graph. Routing and copies are never captured."""
         layers = range(self.config.layers)
-        if self._streams_weights or not isinstance(attention, Attention) or torch.autograd._profiler_enabled():
+        if not self._capturable or not isinstance(attention, Attention) or torch.autograd._profiler_enabled():
             return None
         if not launches_dominate(self.parts, context.layout.rows):
             return None
@@ -200,7 +182,3 @@ class Transformer:
         elif context.graph is None:
             context.graph = GraphCache(self.device, [self.linear_calls, attention.calls])
         return context.graph
-
-
-def _distinct(passes: Sequence[Pass], layer: int) -> list[Pass]:
-    return list({one.until(layer): one for one in passes}.values())

@@ -6,6 +6,7 @@ import torch
 from h3gen.attention import Attention
 from h3gen.engine.checkpoint import Checkpoint
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.step_cache import StepCache
 from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
@@ -40,13 +41,13 @@ class Case:
         parts = Parts.planned(self.config, Stacked(self.model, self.config), precision, Loras(), device)
         return Transformer(parts, streamed, lambda *_: None)
 
-    def ours(self, transformer, passes, compat=True, sigmas=(SIGMA,), fresh=False):
+    def ours(self, transformer, passes, compat=True, sigmas=(SIGMA,), fresh=False, cache=None):
         device, dtype = transformer.device, transformer.parts.wide.dtype
         attention = Attention("dense:sdpa", device=device, head_size=self.config.head_size, dtype=dtype)
         rows, context, results = (self.video.to(device.where), self.audio.to(device.where)), None, []
         for step, sigma in enumerate(sigmas):
             context = transformer.prepare(self.layout, compat=compat) if fresh or not context else context
-            results += transformer(*rows, sigma, passes, context, attention, step)
+            results += transformer(*rows, sigma, passes, context, attention, step, cache)
         self.attention = attention
         return [(video.cpu(), audio.cpu()) for video, audio in results]
 
@@ -113,6 +114,13 @@ def test_streamed_blocks_change_nothing(cpu):
     case = Case("2.5")
     kept, streamed = (case.ours(case.transformer(cpu, "int8", count), case.guided()) for count in (0, 3))
     assert all(worst(a, b) == 0 for a, b in zip(kept, streamed, strict=True))
+
+
+def test_a_cached_step_at_the_same_input_gives_each_pass_its_own_result(cpu):
+    case, cache = Case("2.5"), StepCache(1e-3, cpu.ranks)
+    results = case.ours(case.transformer(cpu), case.guided(), sigmas=(0.9, 0.9, 0.2), cache=cache)
+    assert cache.hits == 1
+    assert all(worst(again, first) < 1e-5 for first, again in zip(results[:4], results[4:8], strict=True))
 
 
 NARROW = {"num_attention_heads": 32, "attention_head_dim": 8, "cross_attention_dim": 256, "num_layers": 1}

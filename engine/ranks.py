@@ -1,0 +1,78 @@
+"""The processes that share one clip under torchrun. torch.distributed is touched only once they have joined."""
+
+import atexit
+import math
+import os
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The default is one process by itself. Every rank must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    joined: bool = False
+
+    def counts(self, total: int) -> list[int]:
+        """Each rank's share. The first ones take what is left over."""
+        return [total // self.size + (rank < total % self.size) for rank in range(self.size)]
+
+    def span(self, total: int) -> slice:
+        counts = self.counts(total)
+        return slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
+
+    def share(self, rows: Tensor) -> Tensor:
+        return rows[self.span(len(rows))].clone() if self.joined else rows
+
+    def gather(self, rows: Tensor, total: int) -> Tensor:
+        """The inverse of `share`, on every rank."""
+        if not self.joined:
+            return rows
+        received = [count * math.prod(rows.shape[1:]) for count in self.counts(total)]
+        whole = self.exchange(rows.flatten().repeat(self.size), [rows.numel()] * self.size, received)
+        return whole.view(total, *rows.shape[1:])
+
+    def exchange(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Deal out runs of a flat tensor, one to each rank, and join those that arrive."""
+        arrived = values.new_empty(sum(received))
+        torch.distributed.all_to_all_single(arrived, values, received, sent)
+        return arrived
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum over ranks, in place."""
+        if self.joined:
+            torch.distributed.all_reduce(x)
+        return x
+
+    def agree(self, value: T) -> T:
+        """The first rank's. Only for plain values that h3gen made itself, since torch pickles them."""
+        box = [value]
+        if self.joined:
+            torch.distributed.broadcast_object_list(box)
+        return box[0]
+
+
+def join(where: torch.device) -> Ranks:
+    """The program's own process group if it has one, else the one that torchrun describes."""
+    distributed = torch.distributed
+    if not distributed.is_available():
+        raise InputError(f"torch {torch.__version__} was built without torch.distributed; run h3gen without torchrun")
+    if not distributed.is_initialized():
+        if "WORLD_SIZE" not in os.environ:
+            raise InputError("several processes share a clip only under torchrun; start the program with it")
+        if where.type == "cuda":
+            torch.cuda.set_device(where)
+            distributed.init_process_group("nccl", device_id=where)
+        else:
+            distributed.init_process_group("gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    return Ranks(distributed.get_rank(), distributed.get_world_size(), joined=True)

@@ -1,0 +1,50 @@
+"""Skipping a forward's later blocks when its first block does almost what it did in the last whole forward."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .ranks import Ranks
+
+COPIES = 4  # of the rows that it follows, at its peak
+
+
+class StepCache:
+    """For the steps of one stage. Each part (the picture, the sound) is judged by itself, and any one can refuse.
+
+    A forward calls `before` and `skips` around its first block and, unless it skips, `after` at its end.
+    """
+
+    def __init__(self, threshold: float, ranks: Ranks) -> None:
+        self.threshold, self._ranks = threshold, ranks
+        self.hits = 0
+        self._start: list[Tensor] = []  # copies, because blocks update their rows in place
+        self._first: list[Tensor] = []  # what the first block added in the last whole forward
+        self._rest: list[Tensor] = []  # and what the others did
+
+    def before(self, parts: Sequence[Tensor]) -> None:
+        self._start = [x.clone() for x in parts]
+
+    def skips(self, parts: Sequence[Tensor]) -> list[Tensor] | None:
+        """What the later blocks added last time, if that will do."""
+        first = [start.neg_().add_(x) for start, x in zip(self._start, parts, strict=True)]
+        self._start = []
+        if self._rest and self._barely_moved(first):
+            self.hits += 1
+            return self._rest
+        self._first, self._rest = first, []
+        self._start = [x.clone() for x in parts]
+        return None
+
+    def after(self, parts: Sequence[Tensor]) -> None:
+        self._rest, self._start = [start.neg_().add_(x) for start, x in zip(self._start, parts, strict=True)], []
+
+    def _barely_moved(self, first: list[Tensor]) -> bool:
+        sums = [torch.stack([_size(new - old), _size(old)]) for new, old in zip(first, self._first, strict=True)]
+        moved, size = self._ranks.total(torch.stack(sums)).T
+        return bool((moved < self.threshold * size).all())
+
+
+def _size(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, 1, dtype=torch.float32)
