@@ -24,15 +24,11 @@ class AudioChain:
         filled(self._vae, audio_vae[1], module_shapes(self._vae, _decodes), where, torch.float32)
         channels, bins = self.latent_shape(audio_vae)
         self._mean, self._std = (getattr(self._vae, key).view(channels, 1, bins) for key in STATISTICS)
-
-        from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder, LTX2VocoderWithBWE, UpSample1d
-
-        with torch.device("meta"):
-            self._vocoder = (LTX2VocoderWithBWE if extended else LTX2Vocoder).from_config(vocoder[0]).eval()
+        self._vocoder = empty_module("LTX2VocoderWithBWE" if extended else "LTX2Vocoder", vocoder[0])
         filled(self._vocoder, vocoder[1], module_shapes(self._vocoder), where, torch.float32)
         if extended:  # no file holds this filter
-            ratio = self._vocoder.resampler.ratio
-            self._vocoder.resampler = UpSample1d(ratio, window_type="hann", persistent=False).to(where)
+            empty = self._vocoder.resampler
+            self._vocoder.resampler = type(empty)(empty.ratio, window_type="hann", persistent=False).to(where)
         self.sample_rate: int = self._vocoder.config.output_sampling_rate
 
     @staticmethod

@@ -1,0 +1,111 @@
+"""LTX-2's decoders on `synthetic:ltx2` weights, from a latent to uint8 frames in host memory.
+
+A configuration is DECODER/PRECISION, with /GIB for a budget of memory; `stock` or `stock-tiled` for diffusers' conv
+decoder in bf16; or `sound`. Each PSNR is against the first configuration with the same weights.
+"""
+
+import argparse
+import gc
+import math
+import time
+
+import numpy as np
+import torch
+from common import Report, kernel_times, measure
+
+from h3gen.engine.borrowed import empty_module, filled
+from h3gen.engine.device import find_device
+from h3gen.engine.memory import GIB
+from h3gen.engine.metrics import psnr
+from h3gen.engine.timing import compile_clock
+from h3gen.pipelines.ltx2.model import Model
+from h3gen.vae.catalog import LTX2_KINDS
+from h3gen.vae.ltx2.audio import AudioChain
+
+DEFAULT = "full/fp32 full/auto stock stock-tiled"
+
+
+def stock(model, device, tiled):
+    config, weights = model.video_decoder
+    vae = filled(empty_module("AutoencoderKLLTX2Video", config), weights, weights.shapes, device.where, torch.bfloat16)
+    if tiled:
+        vae.enable_tiling()
+
+    def decode(latent):
+        start = (latent.movedim(0, 3) * vae.latents_std + vae.latents_mean).movedim(3, 0).bfloat16()
+        for run in vae.decode(start[None].contiguous()).sample[0].movedim(0, 3).split(8):
+            yield (127.5 * (run.float().clamp(-1, 1) + 1)).round().byte().contiguous().cpu().numpy()
+
+    return "full", decode, {}
+
+
+def ours(model, device, grid, name, precision, gib=math.inf):
+    kind, source, budget = LTX2_KINDS[name], model.decoder(name), float(gib) * GIB
+    estimate = kind.footprint(source, precision, device, grid, budget).peak / GIB
+    return name, kind.build(source, precision, device, budget=budget).stream, {"estimated_gib": estimate}
+
+
+def sound(model, device, grid):
+    chain, seconds = AudioChain(model.audio_vae, model.vocoder, device), (8 * grid[0] - 7) / 24
+    latent = torch.randn(8, round(25 * seconds), 16)
+    estimate = AudioChain.footprint(model.audio_vae, model.vocoder, latent.shape[1]).peak / GIB
+    return None, lambda _: [chain(latent, seconds)], {"estimated_gib": estimate}
+
+
+def difference(clip, reference, where):
+    pairs = ((torch.from_numpy(x).to(where).float() for x in pair) for pair in zip(clip, reference, strict=True))
+    errors = [(a - b).square().mean().item() for a, b in pairs]
+    return {"psnr": psnr(float(np.mean(errors))), "worst_frame_psnr": psnr(max(errors))}
+
+
+def run(configuration, model, device, latent, references, options):
+    if configuration == "sound":
+        weights, stream, figures = sound(model, device, latent.shape[1:])
+    elif configuration.startswith("stock"):
+        weights, stream, figures = stock(model, device, tiled=configuration == "stock-tiled")
+    else:
+        weights, stream, figures = ours(model, device, latent.shape[1:], *configuration.split("/"))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    start, compiled = time.perf_counter(), compile_clock.seconds
+    clip = [frame for chunk in stream(latent) for frame in chunk]
+    figures |= {
+        "first_seconds": time.perf_counter() - start,
+        "compile_seconds": compile_clock.seconds - compiled,
+        "peak_gib": torch.cuda.max_memory_allocated() / GIB,
+        "reserved_gib": torch.cuda.max_memory_reserved() / GIB,
+    }
+    if weights and references.setdefault(weights, clip) is not clip:
+        figures |= difference(clip, references[weights], device.where)
+    del clip
+
+    def drain():
+        began = time.perf_counter()
+        figures["first_frame_seconds"] = min([time.perf_counter() - began for _ in stream(latent)])
+
+    if "fp32" not in configuration:
+        figures["seconds"] = measure(drain, options.repeat, warm=True)[1]
+    if configuration in options.profile.split(","):
+        figures["kernel_ms"] = kernel_times(lambda: list(map(len, stream(latent))))
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configurations", nargs="*", default=DEFAULT.split())
+    parser.add_argument("--latent", type=int, nargs=3, default=[16, 34, 60], metavar=("T", "H", "W"))
+    parser.add_argument("--repeat", type=int, default=1)
+    parser.add_argument("--profile", default="full/auto", help="configurations to split by kernel, with commas between")
+    parser.add_argument("--json")
+    options = parser.parse_args()
+
+    model, device = Model("synthetic:ltx2", {}), find_device("cuda")
+    latent = torch.randn(128, *options.latent, generator=torch.Generator().manual_seed(0)).to(device.where)
+    report, references = Report(options.json, device, latent=list(latent.shape), repeat=options.repeat), {}
+    for configuration in options.configurations:
+        gc.collect()
+        report.add(configuration, **run(configuration, model, device, latent, references, options))
+
+
+if __name__ == "__main__":
+    main()
