@@ -26,8 +26,8 @@ from .sources import open_conv, open_diffusion, open_fast, open_full, open_ltx2_
 
 class Kind(NamedTuple):
     component: str  # the weights' name as a flag and in a model's folder
-    decoder: type[Decoder]
     open: Callable[[Path, ConfigFinder], Source]
+    decoder: type[Decoder]
 
     def footprint(self, source: Source, precision: str, device: Device, grid: Grid, budget: float) -> Footprint:
         """With as many tiles, or streamed layers, as the budget calls for."""
@@ -46,15 +46,15 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "full": Kind("vae", FullDecoder, open_full),
-    "fast": Kind("fast_vae", FastDecoder, open_fast),
-    "fast-ref": Kind("fast_vae", ReferenceDecoder, open_fast),
-    "preview": Kind("preview_vae", PreviewDecoder, open_preview),
+    "full": Kind("vae", open_full, FullDecoder),
+    "fast": Kind("fast_vae", open_fast, FastDecoder),
+    "fast-ref": Kind("fast_vae", open_fast, ReferenceDecoder),
+    "preview": Kind("preview_vae", open_preview, PreviewDecoder),
 }
 LTX2_KINDS = {
-    "full": Kind("vae", ConvDecoder, open_conv),
-    "diffusion": Kind("diffusion_vae", DiffusionDecoder, open_diffusion),
-    "preview": Kind("preview_vae", Ltx2PreviewDecoder, open_ltx2_preview),
+    "full": Kind("vae", open_conv, ConvDecoder),
+    "diffusion": Kind("diffusion_vae", open_diffusion, DiffusionDecoder),
+    "preview": Kind("preview_vae", open_ltx2_preview, Ltx2PreviewDecoder),
 }
 
 
