@@ -1,0 +1,213 @@
+"""The transformer: flow matching on the world's latents, with H3's packed sequence and its two clocks."""
+
+import math
+import random
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from diffusers import MiniMaxH3Transformer3DModel
+from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
+from torch import Tensor, nn
+
+from . import audio, text, video_code, world
+from .fitting import Run, fit, restore, save
+
+WIDTH, PATCH = 192, 96  # the values in a row of the stream, and in a row of video
+SIZES = {
+    **{"num_layers": 5, "num_refiner_layers": 1, "hidden_size": WIDTH, "ffn_dim": 384, "text_dim": text.WIDTH},
+    **{"num_attention_heads": 3, "attention_head_dim": 64, "rope_freq_dim": 8, "rope_theta": 200.0},
+    **{"freq_dim": 32, "time_embed_hidden_dim": 32, "time_embed_dim": 16},
+}
+AUDIO_SHIFT = 3.0
+VIDEO_SHIFTS = 4.0, 16.0  # the range that training covers
+# A batch's words and latent frames, taken in turn. The usual prompt at the usual length has half of the steps.
+USUAL = 5, 22
+BATCHES = [
+    shape for other in [(6, 22), (5, 17), (4, 22), (5, 12), (7, 22), (5, 7), (9, 17)] for shape in (USUAL, other)
+]
+DOWN, ACROSS = world.HEIGHT // 32, world.WIDTH // 32
+
+
+class Layout:
+    """Text, audio and video rows, as diffusers packs them."""
+
+    def __init__(self, words: int, latents: int, where: torch.device) -> None:
+        frames = int(video_code.frame_times(latents)[-1]) + 1
+        self.words, self.latents, self.sounds = words, latents, round(frames / world.FPS * 40)
+        packed = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
+            torch.ones(words), latents, 2 * DOWN, 2 * ACROSS, self.sounds, (1, 2, 2), 2, audio_tag=2, video_tag=0
+        )
+        names = "position_ids", "token_tags", "video_indices", "audio_indices", "text_indices"
+        self.arguments = {name: x.to(where) for name, x in zip(names, packed, strict=False)}
+        self.positions, tags = self.arguments["position_ids"].float(), self.arguments["token_tags"]
+        self.arguments["timestep_indices"] = clock = (tags == 2).long()
+        self.table_rows = F.one_hot(3 * clock + tags, 8).bfloat16()  # 6 are used; 8 suits tensor cores
+        self.prefix = words + 2 * self.sounds
+        places = torch.cartesian_prod(
+            video_code.frame_times(latents)[2::4] / 20 - 1.8,
+            torch.linspace(-1.5, 1.5, DOWN),
+            torch.linspace(-2.8, 2.8, ACROSS),
+        )
+        self.places = places.to(where)
+
+
+class Batched(nn.Module):
+    """Diffusers' modules, called so that each clip has its own times; its forward gives a batch the same ones."""
+
+    def __init__(self, model: MiniMaxH3Transformer3DModel) -> None:
+        super().__init__()
+        self.model = model
+        # Only RoPE tells a row where it is. Asking early for its place and its prompt saves a long plateau.
+        self.probe = nn.Linear(WIDTH - PATCH - 1, 3 + 11)
+
+    def forward(self, video: Tensor, sound: Tensor, words: Tensor, times: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+        model, n = self.model, len(video)
+        words = model.token_refiner(model.context_embedder(words).bfloat16())
+        x = torch.cat([words, model.audio_proj_in(sound).bfloat16(), model.proj_in(video).bfloat16()], 1)
+        time, rope = model.time_embedder(model.time_proj(times.flatten())), model.rope(layout.positions)
+        rope = tuple(part.bfloat16() for part in rope)
+        for index, block in enumerate(model.transformer_blocks):
+            table = torch.stack([part + (k % 3 == 1) for k, part in enumerate(block.adaln_proj(time))])
+            table = F.pad(table.view(6 * n, 6, WIDTH), (0, 0, 0, 2))
+            rows = torch.bmm(layout.table_rows.expand(6 * n, -1, -1), table).unflatten(0, (6, n))
+            shift, scale, gate, shift2, scale2, gate2 = rows.unbind()
+            x = torch.addcmul(x, gate, block.attn(torch.addcmul(shift, block.norm1(x), scale), rope))
+            x = torch.addcmul(x, gate2, block.ff(torch.addcmul(shift2, block.norm2(x), scale2)))
+            if index == 1:
+                probed = self.probe(x[:, layout.prefix :, PATCH:-1].float())
+        shift, scale = model.norm_out.linear(F.silu(time)).view(n, 2, 1, 2, WIDTH).unbind(3)
+        _, sound, video = model.norm_out.norm(x.float()).tensor_split((layout.words, layout.prefix), 1)
+        video, sound = (torch.addcmul(shift[:, k], rows, 1 + scale[:, k]) for k, rows in enumerate((video, sound)))
+        return model.proj_out(video), model.audio_proj_out(sound), probed
+
+    def in_bf16(self, *inputs: Tensor | Layout) -> tuple[Tensor, ...]:
+        """The blocks run in bf16, as H3's do."""
+        cast = {name: x.bfloat16() for name, x in self.named_parameters() if "blocks" in name or "refiner" in name}
+        return torch.func.functional_call(self, cast, inputs)
+
+
+class Examples:
+    """A pool of paths for each shape and direction, as one colour's normalised rows, and a pool of prompts."""
+
+    def __init__(self, run: Run, paths: int) -> None:
+        self._run, where = run, run.device
+        self._encoder, self._paths = text.Encoder(run.folder), paths
+        self._colours = torch.tensor([*world.COLOURS.values()], device=where).float()
+        self._tones = audio.codes().to(where) / audio.LATENT_STD
+        self._kinds = torch.arange(12, device=where).repeat_interleave(paths)
+        headings = torch.tensor([*world.DIRECTIONS.values()], device=where).float()[self._kinds % 4]
+        basis, times = video_code.basis().to(where), video_code.frame_times(USUAL[1]).to(where)
+        pool = []
+        for shape, start, velocity in zip(
+            *(x.split(4) for x in (self._kinds // 4, *world.paths(headings))), strict=True
+        ):
+            code = video_code.encode(world.cover(world.depth(shape, start, velocity, times)), basis)
+            pool.append(code.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).permute(0, 2, 3, 5, 1, 4, 6).flatten(2))
+        self._pool = torch.cat(pool) / video_code.LATENT_STD  # [paths, T, rows a frame * 32]
+
+    def loss(self, model: Batched, words: int, latents: int) -> partial[dict[str, Tensor]]:
+        where = self._run.device
+        scenes = random.choices([scene for scene in world.SCENES if not scene.held_out], k=16 * self._paths)
+        prompts = [text.wording(scene, words) for scene in scenes]
+        states = self._encoder([" ".join(prompt) for prompt in prompts]).to(where)
+        said = torch.tensor([[word in prompt for word in text.WORDS[:11]] for prompt in prompts], device=where).float()
+        numbers = torch.tensor([scene.numbers for scene in scenes], device=where)
+        pool = self._pool[:, :latents].flatten(1)
+        return partial(
+            self._loss, model, Layout(words, latents, where), states, said, numbers, pool, pool.square().sum(1)
+        )
+
+    def _loss(
+        self,
+        model: Batched,
+        layout: Layout,
+        states: Tensor,
+        said: Tensor,
+        numbers: Tensor,
+        pool: Tensor,
+        energy: Tensor,
+    ) -> dict[str, Tensor]:
+        n, where = self._run.batch, self._run.device
+        picked = torch.randint(len(states), (n,), device=where)
+        colour, shape, direction = numbers[picked].unbind(1)
+        kind, rgb = 4 * shape + direction, self._colours[colour].view(n, 1, 3, 1)
+
+        def painted(rows: Tensor) -> Tensor:
+            return (rows.view(n, -1, 1, PATCH // 3) * rgb).flatten(2)
+
+        # Each batch spans the schedule, and a tenth of the clips are pure noise, where the prompt alone decides.
+        base = (0.04 + 1.07 * (torch.arange(n, device=where) + torch.rand(n, device=where)) / n).clamp_max(1)
+        shift = torch.empty(n, device=where).uniform_(*map(math.log, VIDEO_SHIFTS)).exp()
+        sigma, tone_sigma = ((s * base / (1 + (s - 1) * base)).view(n, 1, 1) for s in (shift, AUDIO_SHIFT))
+        clean = painted(pool[kind * self._paths + torch.randint(self._paths, (n,), device=where)])
+        tone = self._tones[colour][:, None].expand(-1, 2 * layout.sounds, -1)
+        video, sound = clean.lerp(torch.randn_like(clean), sigma), tone.lerp(torch.randn_like(tone), tone_sigma)
+
+        # The target is the mean of all paths that could have given this input: the same optimum, with no variance.
+        match = (video.unflatten(2, (3, -1)) * rgb).sum(2).flatten(1) @ pool.T
+        t = 1 - sigma[:, 0]
+        odds = (t * match - t**2 * rgb.sum((1, 2)) * energy / 2) / sigma[:, 0] ** 2
+        expected = painted(odds.masked_fill(self._kinds != kind[:, None], -math.inf).softmax(1) @ pool)
+
+        times = 1 - torch.cat([sigma, tone_sigma], 1)
+        velocity, tone_velocity, probed = model.in_bf16(video, sound, states[picked], times, layout)
+        errors = {
+            "video": velocity - (expected - video) / sigma,
+            "audio": tone_velocity - (tone - sound) / tone_sigma,
+            "place": probed[..., :3] - layout.places,
+            "words": probed[..., 3:] - said[picked][:, None],
+        }
+        sizes = {name: (error.square().mean((1, 2)) + 1e-8).sqrt() for name, error in errors.items()}
+        figures = {name: size.mean() for name, size in sizes.items()}
+        loss = figures["video"] + 0.15 * figures["audio"] + 0.05 * (figures["place"] + figures["words"])
+        return {"loss": loss, **figures, "video late": sizes["video"][0], "video early": sizes["video"][-1]}
+
+
+@torch.no_grad()
+def _new() -> MiniMaxH3Transformer3DModel:
+    """Most of a velocity is minus the input, so the model starts out as that.
+
+    The stream's first channels carry the input. Its last is large and constant, so that the final norm, which would
+    otherwise divide each row by the size of its own noise, is nearly linear.
+    """
+    model, ballast = MiniMaxH3Transformer3DModel(**SIZES), 48.0
+    gain = torch.full((WIDTH,), math.sqrt((ballast**2 + PATCH) / WIDTH))
+    gain[-1] = 0
+    for into, out in (model.proj_in, model.proj_out), (model.audio_proj_in, model.audio_proj_out):
+        nn.init.eye_(into.weight)
+        nn.init.eye_(out.weight).neg_()
+        out.bias.zero_()
+        into.bias.zero_()[PATCH:].normal_(std=0.7)
+        into.bias[-1] = ballast
+    nn.init.normal_(model.context_embedder.weight, std=text.WIDTH**-0.5)
+    model.norm_out.norm.weight[:] = gain
+    model.norm_out.linear.weight.zero_()
+    model.norm_out.linear.bias.zero_()
+    for block in model.transformer_blocks:
+        block.norm1.weight[:] = block.norm2.weight[:] = gain
+        for norm in block.attn.norm_q, block.attn.norm_k:
+            norm.weight.fill_(1.4)  # a row must be able to pick 5 words out of 2,700 rows
+        for linear in block.attn.to_out[0], block.ff.net[2], block.adaln_proj.linear:
+            linear.weight.zero_()
+        block.adaln_proj.linear.bias.zero_().view(3, 6, WIDTH)[:, 2::3] = 1
+    # The path is chosen while t is under 0.05, so time enters through hinges on sin(t) that are spaced by ratio.
+    hinges = model.time_embedder.linear_1
+    hinges.weight.zero_()[:, SIZES["freq_dim"] // 2] = -(3 / torch.logspace(-2.2, 0.2, len(hinges.weight))).half()
+    hinges.bias.fill_(3)
+    return model
+
+
+def load(run: Run) -> MiniMaxH3Transformer3DModel:
+    return restore(MiniMaxH3Transformer3DModel, run.folder / "transformer", run.device)
+
+
+def train(run: Run) -> None:
+    if not run.resume:
+        text.write(run.folder)
+    model = Batched(load(run) if run.resume else _new()).to(run.device)
+    model.model.time_embedder.linear_1.requires_grad_(False)
+    examples = Examples(run, paths=min(run.steps, 256))
+    losses = {shape: examples.loss(model, *shape) for shape in dict.fromkeys(BATCHES)}
+    fit(run, model, [losses[shape] for shape in BATCHES])
+    save(model.model, run.folder / "transformer")

@@ -1,0 +1,82 @@
+"""The demo model's world: one shape that crosses a black ground, and a tone that its colour decides."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "yellow": (1, 1, 0)}
+SHAPES = ("circle", "square", "triangle")
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+# Multiples of the audio latents' 40 a second: every latent starts at the same phase, so a waveform can be regressed.
+PITCHES = {"red": 320, "green": 400, "blue": 480, "yellow": 640}
+
+WIDTH, HEIGHT, FRAMES, FPS, SAMPLE_RATE = 448, 256, 73, 24, 32000
+RADIUS = 42
+SPEED = 2  # pixels a frame
+ALONG, ACROSS = 6, 24  # pixels that chance moves a path, at most
+EDGE = 2.0  # pixels from the ground to the full colour
+LOUDNESS = 0.25
+
+
+class Scene(NamedTuple):
+    colour: str
+    shape: str
+    direction: str
+
+    @property
+    def prompt(self) -> str:
+        return f"a {self.colour} {self.shape} moving {self.direction}"
+
+    @property
+    def numbers(self) -> tuple[int, int, int]:
+        return [*COLOURS].index(self.colour), SHAPES.index(self.shape), [*DIRECTIONS].index(self.direction)
+
+    @property
+    def held_out(self) -> bool:
+        """Training never shows a quarter of the scenes, though it shows each pair of their words."""
+        colour, shape, direction = self.numbers
+        return (colour + direction) % len(COLOURS) == shape
+
+
+SCENES = [Scene(*words) for words in itertools.product(COLOURS, SHAPES, DIRECTIONS)]
+
+
+def paths(heading: Tensor) -> tuple[Tensor, Tensor]:
+    """For headings [n, 2] as (x, y): random starts near the path through the picture's centre, and velocities."""
+    reach = ACROSS + (ALONG - ACROSS) * heading.abs()
+    start = (2 * torch.rand_like(heading) - 1) * reach - heading * SPEED * (FRAMES - 1) / 2
+    return start + heading.new_tensor([WIDTH / 2, HEIGHT / 2]), heading * SPEED
+
+
+def depth(shape: Tensor, start: Tensor, velocity: Tensor, times: Tensor, width: int = WIDTH) -> Tensor:
+    """[n, frames, HEIGHT, width]: how far each pixel lies inside its clip's shape, and negative outside."""
+    centre = (start[:, None] + velocity[:, None] * times[:, None])[..., None, None]
+    x = (torch.arange(width, device=start.device) + 0.5 - centre[:, :, 0]).abs()
+    y = torch.arange(HEIGHT, device=start.device)[:, None] + 0.5 - centre[:, :, 1]
+    circle = RADIUS - torch.hypot(x, y)
+    square = torch.minimum(RADIUS - x, RADIUS - y.abs())
+    triangle = torch.minimum(RADIUS - y, (RADIUS + y) / 2 - math.sqrt(3) / 2 * x)
+    shape = shape.view(-1, 1, 1, 1)
+    return torch.where(shape == 0, circle, torch.where(shape == 1, square, triangle))
+
+
+def cover(inside: Tensor, edge: Tensor | float = EDGE) -> Tensor:
+    return (inside / edge).add_(0.5).clamp_(0, 1)
+
+
+def tones(samples: int) -> Tensor:
+    """[colours, samples]"""
+    turns = torch.tensor([*PITCHES.values()])[:, None] * torch.arange(samples) % SAMPLE_RATE / SAMPLE_RATE
+    return LOUDNESS * torch.sin(2 * math.pi * turns)
+
+
+def clip(scene: Scene, frames: int = FRAMES) -> tuple[Tensor, Tensor]:
+    """One clip from torch's generator: uint8 [frames, HEIGHT, WIDTH, 3], and sound [2, samples]."""
+    colour, shape, _ = scene.numbers
+    start, velocity = paths(torch.tensor([DIRECTIONS[scene.direction]]).float())
+    levels = (255 * cover(depth(torch.tensor([shape]), start, velocity, torch.arange(frames))[0])).round().byte()
+    picture = levels[..., None] * torch.tensor(COLOURS[scene.colour], dtype=torch.uint8)
+    return picture, tones(round(frames / FPS * SAMPLE_RATE))[colour].repeat(2, 1)
