@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 MIN_PSNR = 48.0
 # The Fast VAE against the full decoder is published at 30 to 45 dB, depending on the clip.
 MIN_PSNR_FULL = 28.0
+# LTX-2's conv decoder in bf16 against fp32, on random weights at the released depth, scores 49 dB.
+MIN_PSNR_CONV = 42.0
 FRAME_MARGIN = 5.0  # dB that the worst frame may lie under the limit
 REGION_MARGIN = 12.0
 
