@@ -39,7 +39,7 @@ QkvLayout = Annotated[str, Option(help="H3: the transformer's fused rows: auto, 
 TextEncoder = Annotated[str | None, _component("text encoder")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Decoder = Annotated[str, Option(help=f"{', '.join(DECODERS)}.")]
-MinPsnrFull = Annotated[float, Option(help="The least dB of the fast decoder against the full one.")]
+MinPsnrFull = Annotated[float, Option(help="H3: the least dB of the fast decoder against the full one.")]
 Preview = Annotated[str | None, Option(metavar="FILE.gif", help="Refresh this preview while denoising.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the results as JSON.")]
 LatentsFile = Annotated[str, Argument(metavar="LATENTS", help="A file written by --save-latents.")]

@@ -47,6 +47,8 @@ def _show(report: dict[str, Any]) -> None:
         reading = f"reads {stage['read_bytes'] / 1e9:.1f} GB" if stage.get("read_bytes") else ""
         seconds = reading if stage["seconds"] is None else f"{stage['seconds']:,.1f}"
         stages.append([name, f"{stage['peak_bytes'] / GIB:.2f}", seconds])
+        timed = {part: own["seconds"] for part, own in stage.get("parts", {}).items() if own["seconds"] is not None}
+        stages += [[f"- {part.replace('_', ' ')}", "", f"{own:,.1f}"] for part, own in timed.items()]
     head, *facts = map(list, _facts(report).items())
     show(Table(head, facts, numeric=False), Table(["estimate", "peak GiB", "seconds"], stages))
     if report["rates"]:
@@ -68,8 +70,9 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
     usable = f", {memory['budget_bytes'] / GIB:.1f} GiB usable" if memory["budget_bytes"] else ""
     return {
         "device": report["environment"]["device"] + usable,
-        "clip": f"{request['size']}{cropped}, {request['frames']} frames",
-        "rows": f"{attention['rows']:,} ({shares})",
+        "clip": f"{request['size']}{cropped}, {request['frames']} frames at {report['fps']:g} a second",
+        **{name: str(request[name]) for name in ("recipe", "stages") if name in request},
+        "rows": f"{sum(report['rows'].values()):,} ({shares})",
         "forwards": str(report["forwards"]),
         "attention": counts(attention["calls"]) + density,
         "linears": ", ".join(f"{count} {route}" for route, count in report["routes"].items()),

@@ -16,7 +16,7 @@ def profile_tables(results: Results) -> list[Table]:
     rows = [row for row in results["rows"] if "stages" in row]
     if not rows:
         return []
-    tables = [_seconds(rows), _speeds(rows), _distances(rows), _calls(rows)]
+    tables = [_seconds(rows), _parts(rows), _speeds(rows), _distances(rows), _calls(rows)]
     denoisings: dict[object, Row] = {}  # the first of the rows that differ only in their decoder
     for row in rows:
         denoisings.setdefault((row["attention"], row["tau"], row["precision"]), row)
@@ -34,6 +34,12 @@ def _seconds(rows: list[Row]) -> Table:
 
     head = ["seconds (spread)", *rows[0]["stages"]]
     return Table(head, [[row["name"], *map(cell, row["stages"].values())] for row in rows])
+
+
+def _parts(rows: list[Row]) -> Table:
+    parts = {row["name"]: row["stages"]["denoise"].get("parts", {}) for row in rows}
+    lines = [[name, *(f"{part['seconds']:.2f}" for part in own.values())] for name, own in parts.items() if own]
+    return Table(["seconds of denoise", *(part.replace("_", " ") for part in parts[rows[0]["name"]])], lines)
 
 
 def _speeds(rows: list[Row]) -> Table:

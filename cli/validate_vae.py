@@ -16,12 +16,14 @@ def validate_vae(
     latents: flags.LatentsFile,
     loading: flags.Decoding,
     repeat: Annotated[int, Option(help="Warm decodes to take the median of.")] = 3,
-    min_psnr: Annotated[float, Option(help="The least dB of fast against fast-ref.")] = MIN_PSNR,
+    min_psnr: Annotated[
+        float, Option(help="The least dB of fast against fast-ref; for LTX-2, of 16 bits against fp32.")
+    ] = MIN_PSNR,
     min_psnr_full: flags.MinPsnrFull = MIN_PSNR_FULL,
     json: flags.Json = None,
     report: Report = None,
 ) -> None:
-    """Time every decoder on one latent, and check the fast one against the others."""
+    """Time every decoder on one latent, and check the fastest against its references."""
     json, report = checked_outputs(json, report, inputs=[latents])
     pipeline = loading.open()
     checked_outputs(json, report, inputs=flags.input_files(pipeline))

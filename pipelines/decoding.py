@@ -1,5 +1,6 @@
 """Latents to frames and sound: which decoder runs, and the decoders kept between requests."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -16,7 +17,7 @@ from ..engine.record import Run
 from ..engine.routes import Route
 from ..vae.audio import Sound
 from ..vae.catalog import Kind
-from ..vae.decoder import Decoder, Grid
+from ..vae.decoder import Decoder, Geometry, Grid
 from ..vae.names import FUSED_PRECISIONS
 from .family import Model
 from .latents import Latents
@@ -25,6 +26,8 @@ from .plan import Plan
 from .request import flag
 
 Choice = tuple[str, str]  # a decoder's name and precision
+PREVIEW_PASSES = 15  # over its largest activation
+PREVIEW_USES = 4.4  # of the mean weight for each latent cell, since later layers run on more pixels
 _ADVICE = "give latents written by --save-latents"
 
 
@@ -38,20 +41,20 @@ class Trial(NamedTuple):
 class Decoders(ABC):
     family: ClassVar[str]
     kinds: ClassVar[Mapping[str, Kind]]
-    audio_shape: ClassVar[str]  # for messages
 
     def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
         self.model, self.precision, self.device, self.memory = model, precision, device, memory
 
     @abstractmethod
-    def frame_count(self, latent_frames: int) -> int: ...
-
-    @abstractmethod
     def fps(self, latents: Latents, run: Run) -> float: ...
 
     @abstractmethod
-    def audio_channels(self, latent: Tensor | None = None) -> int | None:
-        """Those that the sound's decoder takes; or those of a latent, with None if it is misshapen."""
+    def audio_shape(self) -> tuple[int | None, ...]:
+        """Of the latent that the sound's decoder takes, with None for its length."""
+
+    @abstractmethod
+    def audio_channels(self) -> int:
+        """Of one of its rows in the transformer."""
 
     @abstractmethod
     def sound_footprint(self, seconds: float) -> Footprint: ...
@@ -78,7 +81,7 @@ class Decoders(ABC):
         name, precision = choice
         return self.kinds[name].decoder.tested_route(precision, self.model.decoder(name).config, self.device)
 
-    def plan(self, choices: list[Choice], run: Run) -> Any:
+    def plan(self, choices: list[Choice], run: Run) -> Geometry:
         """Check, from headers alone, that these decoders can run, and on the same latents."""
         unused = self.model.overrides.keys() - {self.kinds[name].component for name, _ in choices}
         for name, kind in self.kinds.items():
@@ -91,7 +94,8 @@ class Decoders(ABC):
             if (source.config.channels, source.config.patch) != (sources[0].config.channels, sources[0].config.patch):
                 raise InputError(f"the {name} and {choices[0][0]} decoders take different latents; use one model's")
             run.warn(source.notice, self.route((name, precision)).notice)
-        return sources[0].config
+        geometry: Geometry = sources[0].config
+        return geometry
 
     def require_family(self, latents: Latents) -> None:
         if latents.family not in (None, self.family):
@@ -117,7 +121,7 @@ class Decoders(ABC):
             return replace(latents, audio=None)
         return latents
 
-    def require_channels(self, video: int, audio: int | None, config: Any, source: str) -> None:
+    def require_channels(self, video: int, audio: int | None, config: Geometry, source: str) -> None:
         wanted = {"video": (video, config.channels)}
         if audio is not None:
             wanted["audio"] = audio, self.audio_channels()
@@ -128,40 +132,46 @@ class Decoders(ABC):
                     "use the model that they belong to"
                 )
 
-    def require_decodable(self, latents: Latents, config: Any) -> None:
+    def require_decodable(self, latents: Latents, config: Geometry) -> None:
         video, audio = latents.video, latents.audio
         if video.ndim != 4 or not video.numel():
             raise InputError(f"the video latent is {list(video.shape)}, not [channels, T, h, w]; {_ADVICE}")
-        channels = self.audio_channels(audio) if audio is not None and audio.ndim == 3 and audio.numel() else None
-        if audio is not None and channels is None:
-            raise InputError(f"the audio latent is {list(audio.shape)}, not {self.audio_shape}; {_ADVICE}")
-        self.require_channels(len(video), channels, config, "the latents have")
+        self.require_channels(len(video), None, config, "the latents have")
+        if audio is not None:
+            shape = self.audio_shape()
+            fits = audio.ndim == len(shape) and all(x in (None, y) for x, y in zip(shape, audio.shape, strict=True))
+            if not fits or not audio.numel():
+                taken = ", ".join(str(side or "length") for side in shape)
+                raise InputError(f"the audio latent is {list(audio.shape)}, not this model's [{taken}]; {_ADVICE}")
 
     def demand(self, choice: Choice, grid: Grid) -> Demand:
-        name, source = choice[0], self.model.decoder(choice[0])
-        kind = self.kinds[name].decoder
-        footprint = kind.footprint(source.config, source.weights, self.route(choice), self.device, grid)
-        advice = "lower --size or --frames" + ", or use --decoder full" * (name not in ("full", "preview"))
-        return Demand(footprint, f"the {name} decoder", advice)
+        advice = "lower --size or --frames" + ", or use --decoder full" * (choice[0] not in ("full", "preview"))
+        return Demand(self.footprint(choice, grid), f"the {choice[0]} decoder", advice)
 
     def footprint(self, choice: Choice, grid: Grid) -> Footprint:
-        return self.demand(choice, grid).footprint.within(self.memory.budget)
+        name, precision = choice
+        return self.kinds[name].footprint(self.model.decoder(name), precision, self.device, grid, self.memory.budget)
+
+    def preview_work(self, choice: Choice, grid: Grid, block: int) -> Work:
+        """That decoder takes `block` latent frames at once."""
+        footprint, route, work = self.footprint(choice, grid), self.route(choice), Work()
+        work.multiply(route, math.prod(grid), int(PREVIEW_USES * footprint.fixed / route.outputs.dtype.itemsize))
+        work.add("row_bytes", PREVIEW_PASSES * footprint.working / 3 * math.ceil(grid[0] / block))
+        return work
 
     def require_room(self, choices: Iterable[Choice], latents: Latents) -> None:
         self.memory.fit(*(self.demand(choice, latents.video.shape[1:]) for choice in choices))
 
     def build(self, choice: Choice, grid: Grid) -> Decoder:
-        name, precision = choice
-        return self.kinds[name].build(
-            self.model.decoder(name), precision, self.device, self.footprint(choice, grid).streamed
-        )
+        (name, precision), streamed = choice, self.footprint(choice, grid).streamed
+        return self.kinds[name].build(self.model.decoder(name), precision, self.device, streamed, self.memory.budget)
 
     def kept(self, choice: Choice, grid: Grid) -> Decoder:
         return self.memory.keep(choice, self.footprint(choice, grid), lambda: self.build(choice, grid))
 
     def video(self, name: str, latents: Latents, min_psnr_full: float, run: Run) -> Decoder:
         with run.stage("load"):
-            return self.kept((name, self.precision), latents.video.shape[1:])
+            return self.kept((name, self.precision), latents.video.shape[1:]).seeded(latents.seed)
 
     def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Sound, int]:
         """With its sample rate."""

@@ -15,6 +15,7 @@ from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.memory import GIB, Footprint, Memory
 from ..engine.record import Run
+from ..vae.decoder import Source
 from .defaults import Defaults
 from .live_preview import LivePreview
 from .plan import Plan
@@ -45,7 +46,7 @@ class Model(Protocol):
     @property
     def has_random_audio(self) -> bool: ...
     def has_decoder(self, name: str) -> bool: ...
-    def decoder(self, name: str) -> Any: ...
+    def decoder(self, name: str) -> Source: ...
     def draws_noise(self, decoder: str) -> bool: ...
     def weight_files(self) -> list[Path]: ...
     def without_downloads(self) -> AbstractContextManager[None]: ...
@@ -80,6 +81,9 @@ class Denoiser(Protocol):
         """`cell` is the pixels of a latent cell, each way."""
 
     def encode(self, job: Any, footprint: Footprint, run: Run) -> Any: ...
+    def encode_ahead(self, jobs: Sequence[Any], run: Run) -> None:
+        """Only fills the text cache."""
+
     def denoise(
         self, job: Any, prompt: Any, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
     ) -> tuple[Tensor, Tensor]:
@@ -92,7 +96,7 @@ class Family:
     open: Callable[[str | None, dict[str, Path], dict[str, Any]], Model]  # its name, overrides and flags
     denoiser: Callable[[Any, dict[str, Any], Device, Memory], Denoiser]
     decoders: "type[Decoders]"
-    outlook: "Callable[[Any, Any], Outlook]"  # of a job on its model
+    outlook: "Callable[[Any, Any, Footprint], Outlook]"  # of a job on its model, with its denoising as it fits
     check: Callable[[Any, Request], None] = lambda model, request: None  # comes before any download
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..engine.checkpoint import Checkpoint
@@ -14,7 +14,7 @@ from ..engine.rates import Work, sources
 from ..engine.record import Run
 from .decoding import Decoders
 from .estimate import demands
-from .family import Job
+from .family import Family, Job
 
 PLAN_FORMAT = 1
 
@@ -25,13 +25,14 @@ class Outlook:
 
     rows: dict[str, int]  # by kind
     attention: dict[str, Any]  # as in the record
-    pieces: dict[str, int]
     steps: dict[str | None, list[Work]]  # by part of the denoise stage, if it has any
-    working: dict[str, int]  # bytes beside the transformer's weights, by stage
     text_bytes: int  # read from disk
+    # By stage, the bytes beside the transformer's weights, where they are known better than from its footprint.
+    working: dict[str, int] = field(default_factory=dict)
+    pieces: dict[str, int] = field(default_factory=dict)
 
 
-def forecast(job: Job, outlook: Outlook, decoders: Decoders, run: Run, *, preview: bool = False) -> dict[str, Any]:
+def forecast(job: Job, family: Family, decoders: Decoders, run: Run, *, preview: bool = False) -> dict[str, Any]:
     """Under the run record's names. A request that does not fit is described as small as it gets."""
     plan, parts, memory = job.plan, job.parts, decoders.memory
     wanted = demands(job, decoders, preview=preview)
@@ -42,11 +43,12 @@ def forecast(job: Job, outlook: Outlook, decoders: Decoders, run: Run, *, previe
         refusal = str(error)
     encode, denoise, sound, *decodes = (demand.footprint.within(memory.budget) for demand in wanted)
 
-    steps = {part: [replace(work, host_bytes=denoise.host) for work in own] for part, own in outlook.steps.items()}
+    outlook = family.outlook(job, decoders.model, denoise)
+    steps = outlook.steps
     works = {"denoise": [work for own in steps.values() for work in own], "decode": decoders.work(plan)}
     rates, seconds = _seconds(works | {part: own for part, own in steps.items() if part}, decoders.device, run)
 
-    peaks = _peaks(job, outlook, decoders, [encode, denoise, sound, *decodes], preview)
+    peaks = _peaks(job, outlook.working, decoders, [encode, denoise, sound, *decodes], preview)
     stages: dict[str, Any] = {name: {"seconds": seconds.get(name), "peak_bytes": peak} for name, peak in peaks.items()}
     stages["encode"]["read_bytes"] = outlook.text_bytes
     stages["load"]["read_bytes"] = file_bytes(parts.weights, parts.weights.shapes)
@@ -97,16 +99,18 @@ def _seconds(works: dict[str, list[Work]], device: Device, run: Run) -> tuple[st
     return None, {}
 
 
-def _peaks(job: Job, outlook: Outlook, decoders: Decoders, stages: list[Footprint], preview: bool) -> dict[str, int]:
+def _peaks(
+    job: Job, working: dict[str, int], decoders: Decoders, stages: list[Footprint], preview: bool
+) -> dict[str, int]:
     """As the record counts them, with the weights that earlier stages leave on the device."""
     encode, denoise, *later = stages
     previewing = decoders.footprint(decoders.reference("preview"), job.plan.grid).working if preview else 0
     left = decoders.memory.left_beside([denoise, *later])[1:]
     held = [replace(footprint, fixed=footprint.fixed + kept) for footprint, kept in zip(later, left, strict=True)]
     return {
-        "encode": max(encode.peak, denoise.weights + outlook.working["encode"]),
-        "load": max(denoise.weights + outlook.working["load"], *(footprint.weights for footprint in held)),
-        "denoise": denoise.weights + max(outlook.working["denoise"], previewing),
+        "encode": max(encode.peak, denoise.weights + working["encode"] if "encode" in working else 0),
+        "load": max(denoise.weights + working.get("load", denoise.working), *(footprint.weights for footprint in held)),
+        "denoise": denoise.weights + max(working.get("denoise", denoise.working), previewing),
         "decode": max(footprint.peak for footprint in held),
     }
 

@@ -12,7 +12,7 @@ from ..engine.checkpoint import open_safetensors
 from ..engine.errors import InputError
 from ..engine.files import atomic, user_path
 from .destination import PathLike
-from .request import parse_size
+from .request import MAX_SEED, parse_size
 
 LATENTS_FORMAT = 1
 
@@ -25,6 +25,12 @@ class Latents:
     audio: Tensor | None = None  # H3's [2, C, A], or LTX-2's [C, L, mel bins]
     family: str | None = None  # "h3" or "ltx2"; None leaves it to the model
     request: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def seed(self) -> int:
+        """For a decoder that draws noise."""
+        seed = self.request.get("seed")
+        return seed if isinstance(seed, int) and 0 <= seed <= MAX_SEED else 0
 
     def delivered_size(self, cell: int) -> tuple[int, int]:
         """The size that was asked for, if the latents still have the canvas that it was rounded up to."""

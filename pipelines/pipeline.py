@@ -66,14 +66,13 @@ def load(
     if max_vram is not None and not 0 < max_vram < math.inf:
         raise InputError(f"--max-vram must be a positive number of GiB, not {max_vram}")
     flags: dict[str, Any] = {name: str(path) for name, path in overrides.items()}
+    flags["qkv_layout"] = qkv_layout
     flags["precision"] = choice("--precision", precision, PRECISIONS)
     flags["decoder_precision"] = choice("--decoder-precision", decoder_precision, DECODER_PRECISIONS)
     flags |= {"device": str(device)} | ({} if max_vram is None else {"max_vram": float(max_vram)})
 
     name = None if model is None else os.fspath(model)
     family: Family = import_module(".h3.family", __package__).FAMILY
-    if family.name == "h3" or qkv_layout.lower() != "auto":
-        flags["qkv_layout"] = qkv_layout
     opened = family.open(name, overrides, flags)
     require_own(family.name, opened.name, flags)
     return Pipeline(Runner(family, opened, {"model": opened.name} | flags))
@@ -107,8 +106,7 @@ class Pipeline:
         """What `generate` would do in a new process, from headers alone. It is what `h3gen plan --json` writes."""
         runner = self._runner
         with runner.running(None) as run, run.planning(), runner.model.without_downloads():
-            job = runner.job(request, preview, run)
-            return forecast(job, runner.family.outlook(job, runner.model), runner.decoders, run, preview=preview)
+            return forecast(runner.job(request, preview, run), runner.family, runner.decoders, run, preview=preview)
 
     def decode(
         self,
@@ -130,12 +128,12 @@ class Pipeline:
         with runner.running(progress) as run:
             with run.planning():
                 decoders.require_family(latents)
-                require_own(runner.family.name, runner.model.name, {"decoder": decoder})
+                runner.require_own({"decoder": decoder, "min_psnr_full": min_psnr_full})
                 config = decoders.plan(decoders.choices(decoder), run)
                 latents = decoders.adopt(latents, decoder, run)
                 decoders.require_decodable(latents, config)
                 decoders.require_room(decoders.choices(decoder), latents)
-                frames, fps = decoders.frame_count(latents.video.shape[1]), decoders.fps(latents, run)
+                frames, fps = config.frames(latents.video.shape[1]), decoders.fps(latents, run)
                 deliver = Delivery(latents.delivered_size(config.patch), frames, fps, outputs.clip, keep_frames)
             run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **runner.flags}
             run.facts |= {"latents_request": latents.request, "fps": fps}
@@ -155,6 +153,7 @@ class Pipeline:
         require_count("--repeat", repeat, MAX_REPEAT)
         require_limit("--min-psnr", min_psnr)
         require_limit("--min-psnr-full", min_psnr_full)
+        self._runner.require_own({"min_psnr_full": min_psnr_full})
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)
         with self._runner.running(progress) as run:
             return validate(self._runner.decoders, latents, repeat, min_psnr, min_psnr_full, run, on_frames)

@@ -1,6 +1,6 @@
 """A model on a device, with what it keeps between requests, and the stages of a request on it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,6 +68,14 @@ class Runner:
                 clip.require_fit(*job.plan.size)
         return run.record() | {"forwards": job.forwards}
 
+    def encode_ahead(self, requests: Sequence[Request], progress: Progress | None = None) -> None:
+        """Put their prompts into the text cache, in as few passes over the text encoder's weights as memory allows."""
+        with self.running(progress) as run:
+            planned = [self._plan(request, False, run) for request in requests]
+            if planned:
+                self.memory.make_room(max((footprints["encode"] for _, footprints in planned), key=Footprint.reserved))
+                self._denoiser.encode_ahead([job for job, _ in planned], run)
+
     def denoise(self, request: Request, probe: Probe, progress: Progress | None) -> tuple[Latents, dict[str, Any]]:
         """As far as the latents, with the record."""
         with self.running(progress) as run:
@@ -85,7 +93,7 @@ class Runner:
     def job(self, request: Request, preview: bool, run: Run) -> Job:
         """Check everything but memory, and note in the record what will run."""
         model, decoders = self.model, self.decoders
-        require_own(self.family.name, model.name, vars(request))
+        self.require_own(vars(request))
         self.family.check(model, request)
         transformer = model.transformer[0]
         config = decoders.plan(decoders.choices(request.decoder) + [decoders.reference("preview")] * preview, run)
@@ -99,6 +107,9 @@ class Runner:
         run.facts |= job.facts | {"model": run.facts["model"], "request": job.as_flags() | self.flags}
         run.facts["fps"] = job.plan.fps
         return job
+
+    def require_own(self, given: dict[str, Any]) -> None:
+        require_own(self.family.name, self.model.name, given)
 
     def input_files(self, request: Request | None = None) -> list[PathLike]:
         """What no output may replace."""

@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..engine.errors import RunError
 from ..engine.metrics import compare_frames
@@ -40,7 +39,7 @@ def validate(
     rows, clips = {}, {}
     for done, (label, choice) in enumerate(choices.items()):
         run.progress("decode", done, len(choices))
-        rows[label], clips[label] = _measure(decoders, choice, latents.video, repeat)
+        rows[label], clips[label] = _measure(decoders, choice, latents, repeat)
         rows[label]["weights"] = decoders.model.decoder(choice[0]).weights.name
         if on_frames and (frames := clips[label]) is not None:
             on_frames(label, frames)
@@ -71,12 +70,13 @@ def validate(
     }
 
 
-def _measure(decoders: Decoders, choice: Choice, latent: Tensor, repeat: int) -> tuple[dict[str, Any], Frames | None]:
+def _measure(decoders: Decoders, choice: Choice, latents: Latents, repeat: int) -> tuple[dict[str, Any], Frames | None]:
     """The decoder is loaded for this alone, so that its peak memory is its own."""
+    latent = latents.video
     decoders.memory.make_room(decoders.footprint(choice, latent.shape[1:]))
     gc.collect()
     torch.cuda.empty_cache()
-    decoder, timer = decoders.build(choice, latent.shape[1:]), StageTimer(decoders.device)
+    decoder, timer = decoders.build(choice, latent.shape[1:]).seeded(latents.seed), StageTimer(decoders.device)
     try:
         with timer.stage("first"):
             frames = decoder(latent)

@@ -44,12 +44,12 @@ class Forward:
         attention = int(cost.flops(self.rows, self.width)) * len(self.layers)
         return Amounts(gemm, attention, self.cross_flops, self.row_bytes)
 
-    def steps(self, attention: Attention, count: int) -> Steps:
+    def steps(self, attention: Attention, count: int, streamed_bytes: int) -> Steps:
         policy, steps, itemsize = attention.policy, Steps([], Counter(), []), self.parts.wide.dtype.itemsize
         trained = not isinstance(self.parts.weights, RandomWeights)
         slow = self.parts.device.has_bf16 and itemsize == 4  # attention's rates are for the 16-bit inputs of a GPU
         for step in range(count):
-            work = replace(self.work, serial=self.work.serial.copy())
+            work = replace(self.work, serial=self.work.serial.copy(), host_bytes=streamed_bytes)
             work.add("row_bytes", self.row_bytes)
             work.add("fp32" if slow else "dense:sdpa", self.cross_flops)
             for method, calls in Counter(policy.method_at(attention.method, step, n) for n in self.layers).items():

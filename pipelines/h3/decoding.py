@@ -4,8 +4,6 @@ import math
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from ...attention import cost
 from ...engine.memory import Footprint
 from ...engine.rates import Work
@@ -13,7 +11,7 @@ from ...engine.record import Run
 from ...vae import auto, full, windows
 from ...vae.audio import AudioDecoder
 from ...vae.catalog import KINDS
-from ...vae.config import BLOCK_LATENTS, FRAMES_A_LATENT, frame_count
+from ...vae.config import BLOCK_LATENTS, FRAMES_A_LATENT
 from ...vae.decoder import Decoder, Grid
 from ...vae.tiling import Axis
 from ..decoding import Choice, Decoders, Trial
@@ -29,25 +27,21 @@ SWIGLU_PASSES = 1.5  # over the hidden layer, where the GEMM's epilogue cannot f
 DECODER_PASSES = 18  # over the stream, for all of a layer
 LEVEL_BYTES = 12  # for each colour of a pixel, on its way to a byte
 UNFUSED = 7  # times as many in plain torch as in our kernels
-PREVIEW_PASSES = 15  # over its largest activation
-PREVIEW_USES = 4.4  # of the mean weight for each latent cell, since later layers run on more pixels
 SOUND_BYTES = 45_000  # for each latent, channel of the decoder and residual unit of a level
 
 
 class H3Decoders(Decoders):
-    family, kinds, audio_shape = "h3", KINDS, "[2, channels, A]"
+    family, kinds = "h3", KINDS
     model: Model
-
-    def frame_count(self, latent_frames: int) -> int:
-        return frame_count(latent_frames)
 
     def fps(self, latents: Latents, run: Run) -> float:
         return FPS
 
-    def audio_channels(self, latent: Tensor | None = None) -> int | None:
-        if latent is None:
-            return len(self.model.audio_vae[0]["latents_mean"])
-        return latent.shape[1] if len(latent) == 2 else None
+    def audio_shape(self) -> tuple[int | None, ...]:
+        return 2, self.audio_channels(), None
+
+    def audio_channels(self) -> int:
+        return len(self.model.audio_vae[0]["latents_mean"])
 
     def sound_footprint(self, seconds: float) -> Footprint:
         return sound_footprint(self.model.audio_vae[1], audio_latents(seconds))
@@ -99,9 +93,7 @@ class H3Decoders(Decoders):
         footprint, rows, work = self.footprint(choice, grid), math.prod(grid), Work()
         itemsize = route.outputs.dtype.itemsize
         if name == "preview":
-            work.multiply(route, rows, int(PREVIEW_USES * footprint.fixed / itemsize))
-            work.add("row_bytes", PREVIEW_PASSES * footprint.working / 3 * math.ceil(grid[0] / BLOCK_LATENTS))
-            return work
+            return self.preview_work(choice, grid, BLOCK_LATENTS)
 
         keys, sweeps = math.prod(map(min, grid, windows.WINDOW)), 1
         if name == "full":

@@ -1,7 +1,8 @@
 """Prompt to latents: the plan, encode and denoise stages."""
 
 import math
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from ..probe import Probe
 from ..request import Request
 from ..tokenizers import ByteTokenizer
 from .adaln import Tables, tabulate
-from .conditioning import Conditioning, Prompt
+from .conditioning import Conditioning, Prompt, encode_texts
 from .config import PATCH
 from .footprint import transformer_footprint
 from .inputs import Inputs
@@ -123,6 +124,10 @@ class Denoiser:
         with run.stage("encode"):
             self._memory.make_room(footprint)
             return job.conditioning.encode(job.plan.request.prompt, self._device.where, job.parts.wide.dtype, run)
+
+    def encode_ahead(self, jobs: Sequence[Job], run: Run) -> None:
+        prompts = [(job.conditioning, job.plan.request.prompt) for job in jobs]
+        deque(encode_texts(prompts, self._device.where, jobs[0].parts.wide.dtype, run), maxlen=0)
 
     def denoise(
         self, job: Job, prompt: Prompt, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe

@@ -1,5 +1,6 @@
 """H3's share of `h3gen plan`."""
 
+from ...engine.memory import Footprint
 from ..forecast import Outlook, file_bytes
 from ..work import planned_attention
 from .denoiser import Job
@@ -9,9 +10,12 @@ from .text import text_shapes
 from .work import forward_work
 
 
-def outlook(job: Job, model: Model) -> Outlook:
+def outlook(job: Job, model: Model, denoising: Footprint) -> Outlook:
     parts, layout, text = job.parts, job.layout, model.text_encoder
-    steps, split = forward_work(parts, layout).steps(job.attention, job.plan.steps), pieces(parts, layout.rows)
+    steps, split = (
+        forward_work(parts, layout).steps(job.attention, job.plan.steps, denoising.host),
+        pieces(parts, layout.rows),
+    )
     return Outlook(
         rows={
             "text": layout.text_rows,

@@ -181,11 +181,16 @@ class Study:
     def _denoise(self, row: Row, probe: Probe) -> tuple[Latents, Record, list[Hashable]]:
         """With the names of what it keeps on the device."""
         request, planned = row.configuration.applied(self._request), self._planned["request"]
-        if probe.one_step and planned["dense_steps"] < planned["steps"]:  # it stands for sparse and for dense steps
+        if probe.one_step and planned["dense_steps"] < self._steps():  # it stands for sparse and for dense steps
             dense_layers = planned["dense_layers"] or int(planned["dense_steps"] > 0 and not row.records)
             request = replace(request, dense_steps=0, dense_layers=dense_layers)
         with self._ledger.turn() as kept:
             return *self._runner(row).denoise(request, probe, self._progress), kept
+
+    def _steps(self) -> int:
+        """Of all stages."""
+        later = self._planned.get("sampling", [])[1:]
+        return int(self._planned["request"]["steps"]) + sum(len(stage["sigmas"]) - 1 for stage in later)
 
     def _decode(self, row: Row, latents: Latents, clip: Destination | None = None, keep_frames: bool = False) -> Result:
         request = row.configuration.applied(self._request)

@@ -1,0 +1,84 @@
+"""LTX-2's decoders: what is particular to them, and the work that they do."""
+
+import math
+
+from ...engine.errors import InputError
+from ...engine.memory import Footprint
+from ...engine.rates import Work, arithmetic
+from ...engine.record import Run
+from ...vae.catalog import LTX2_KINDS
+from ...vae.decoder import Grid
+from ...vae.ltx2.audio import AudioChain
+from ...vae.preview import Ltx2PreviewDecoder
+from ..decoding import Choice, Decoders, Trial
+from ..latents import Latents
+from ..plan import Plan, plain
+from ..request import RANGES
+from .job import AUDIO_ROWS_A_SECOND, FPS
+from .model import Model
+
+# Row work is counted in passes: one reads or writes each value once.
+CONVOLUTION_PASSES = 3  # over a convolution's input, for its norm and the residual
+BLOCK_PASSES = 80  # over the stream, for a block of the diffusion decoder in plain torch
+SOUND_PASSES = 100  # over the vocoder's temporaries
+
+
+class Ltx2Decoders(Decoders):
+    family, kinds = "ltx2", LTX2_KINDS
+    model: Model
+
+    def fps(self, latents: Latents, run: Run) -> float:
+        fps, (least, most) = latents.request.get("fps"), RANGES["fps"]
+        if fps is None:
+            run.warn(f"these latents state no frame rate, so the clip has {FPS} frames a second")
+            return FPS
+        if not isinstance(fps, int | float) or not least <= fps <= most:
+            raise InputError(
+                f"these latents state a frame rate that is not from {least} to {most}; generate them again"
+            )
+        return plain(fps)
+
+    def audio_shape(self) -> tuple[int, int | None, int]:
+        channels, bins = AudioChain.latent_shape(self.model.audio_vae)
+        return channels, None, bins
+
+    def audio_channels(self) -> int:
+        return math.prod(AudioChain.latent_shape(self.model.audio_vae))
+
+    def sound_footprint(self, seconds: float) -> Footprint:
+        return AudioChain.footprint(self.model.audio_vae, self.model.vocoder, math.ceil(seconds * AUDIO_ROWS_A_SECOND))
+
+    def sound_decoder(self) -> AudioChain:
+        return AudioChain(self.model.audio_vae, self.model.vocoder, self.device)
+
+    def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial:
+        """fp32 runs the torch twins, so it is the reference. If that is the decoder in use, bf16 is held against it."""
+        choices = {"full": ("full", self.precision)}
+        other = "bf16" if self.route(choices["full"]).name == "fp32" else "fp32"
+        choices[f"full-{other}"] = "full", other
+        pairs: list[tuple[str, str, float | None]] = [
+            ("full", "full-fp32", min_psnr) if other == "fp32" else ("full-bf16", "full", min_psnr)
+        ]
+        for name in filter(self.model.has_decoder, ("diffusion", "preview")):
+            choices[name] = self.reference(name)
+            pairs.append((name, "full", None))
+        return Trial(choices, pairs)
+
+    def work(self, plan: Plan) -> list[Work]:
+        sound = Work()
+        sound.add("row_bytes", SOUND_PASSES * self.sound_footprint(plan.frames / plan.fps).working)
+        return [sound, self._work((plan.request.decoder, self.precision), plan.grid)]
+
+    def _work(self, choice: Choice, grid: Grid) -> Work:
+        """Without the overlap of tiles."""
+        if choice[0] == "preview":
+            return self.preview_work(choice, grid, Ltx2PreviewDecoder.block)
+        config, route, work = self.model.decoder(choice[0]).config, self.route(choice), Work()
+        if choice[0] == "full":
+            values = [CONVOLUTION_PASSES * len(stage.names) * stage.width for stage in config.stages]
+        else:
+            values = [BLOCK_PASSES * depth * width for depth, width in zip(config.depths, config.widths, strict=True)]
+        work.add(arithmetic(route), config.flops(grid))
+        for cells, each in zip(config.grids(grid), values, strict=True):
+            work.add("row_bytes", math.prod(cells) * each * route.outputs.dtype.itemsize)
+        return work
