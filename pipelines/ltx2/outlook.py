@@ -2,9 +2,9 @@
 
 import math
 
+from ...engine.memory import Footprint
 from ...engine.rates import Work
 from ...engine.routes import plain_route
-from ...engine.memory import Footprint
 from ..forecast import Outlook, file_bytes
 from ..work import planned_attention
 from .gemma import gemma_shapes

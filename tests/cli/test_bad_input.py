@@ -148,7 +148,7 @@ def test_a_damaged_model(refused, tiny_model, pattern, damage, cause):
         ({"video": torch.zeros(24, 0, 2, 2)}, None, "not [channels, T, h, w]"),
         ({"video": torch.full((24, 2, 2, 2), torch.nan)}, None, "finite"),
         ({"samples": torch.zeros(24, 2, 2, 2)}, None, "no tensor named video"),
-        ({"video": torch.zeros(24, 2, 2, 2)}, {"family": "ltx2"}, "ltx2"),
+        ({"video": torch.zeros(24, 2, 2, 2)}, {"family": "ltx2"}, "LTX-2 family"),
         ({"video": torch.zeros(24, 2, 2, 2)}, {"format": "2"}, "upgrade"),
         ({"video": torch.zeros(24, 2, 2, 2)}, {"request": "{"}, "damaged"),
         ({"video": torch.zeros(24, 2, 2, 2)}, {"request": '{"model": "models/h3"}'}, "made by models/h3"),
