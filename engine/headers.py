@@ -11,6 +11,7 @@ from .files import read_json
 from .keymap import KeyMap, Remapped, Stored, stored_shapes
 
 ConfigFinder = Callable[[], Path | None]  # the model's config for a component that came from elsewhere
+Part = tuple[dict[str, Any], Checkpoint]  # a library's config, and weights under its names
 
 
 def own_config(path: Path, role: str, *marks: str) -> dict[str, Any]:
@@ -46,14 +47,15 @@ def count(shapes: Shapes, stack: str) -> int:
 
 
 class Header:
-    """The tensors that share a prefix with the first of `anchors` to be found, less that prefix."""
+    """The tensors that share a prefix with the first of `anchors` to be found, less that prefix, and renamed."""
 
-    def __init__(self, source: Checkpoint, role: str, *anchors: str) -> None:
+    def __init__(self, source: Checkpoint, role: str, *anchors: str, rename: Callable[[str], str] = str) -> None:
         found = [key[: -len(end)] for end in anchors for key in source.shapes if f".{key}".endswith(f".{end}")]
         if not found:
             raise InputError(f"{source.name} is not {role}: it has no tensor {anchors[0]}; give that file instead")
         self._source, self._role, self._prefix = source, role, found[0]
-        self.shapes = {key.removeprefix(found[0]): x for key, x in source.shapes.items() if key.startswith(found[0])}
+        self._keys = {rename(key.removeprefix(found[0])): key for key in source.shapes if key.startswith(found[0])}
+        self.shapes = {name: source.shapes[key] for name, key in self._keys.items()}
 
     def sizes(self, key: str, dimensions: int) -> tuple[int, ...]:
         if len(self.shapes.get(key, ())) != dimensions or not all(self.shapes[key]):
@@ -67,7 +69,7 @@ class Header:
 
         def prefixed(name: str) -> Stored:
             stored = key_map(name)
-            return stored._replace(keys=tuple(self._prefix + key for key in stored.keys))
+            return stored._replace(keys=tuple(self._keys.get(key, self._prefix + key) for key in stored.keys))
 
         weights = Remapped(self._source, canonical, prefixed, self._role, others_allowed=True)
         if unused := sorted(key for key in self.shapes.keys() - stored_shapes(canonical, key_map) if not spare(key)):

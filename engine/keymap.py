@@ -79,3 +79,20 @@ class Remapped(Checkpoint):
             parts[0].format if len({part.format for part in parts}) == 1 else None,
             any(part.full_precision for part in parts),
         )
+
+
+class Joined(Checkpoint):
+    """The tensors of several checkpoints, whose names differ."""
+
+    def __init__(self, *sources: Checkpoint) -> None:
+        self.name = " with ".join(dict.fromkeys(source.name for source in sources))
+        self.identity = " ".join(source.identity for source in sources)
+        self._sources = {key: source for source in sources for key in source.shapes}
+        self.shapes = {key: source.shapes[key] for key, source in self._sources.items()}
+        self.encodings = {key: encoding for source in sources for key, encoding in source.encodings.items()}
+
+    def read(self, key: str, where: torch.device) -> Tensor:
+        return self._sources[key].read(key, where)
+
+    def stored(self, key: str, where: torch.device) -> Held:
+        return self._sources[key].stored(key, where)

@@ -17,6 +17,7 @@ from ..engine.files import read_json, user_path
 Needed = Callable[[str], bool]  # of a tensor's name
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
+TOP = "."  # as a place for files: the model's folder itself
 _SMALL_SUFFIXES = (".json", ".txt", ".model")
 _DEPTH = 4  # of folders, which also ends a loop of links
 
@@ -39,6 +40,9 @@ class Folder:
             names += [(place / name).as_posix() for name in files if not name.startswith(".")]
         return sorted(names)
 
+    def top(self) -> list[str]:
+        return sorted(path.name for path in self.root.glob("[!.]*"))
+
     def file(self, name: str) -> Path:
         return self.root / name
 
@@ -58,7 +62,7 @@ class Hub(Folder):
         self._revision = api.resolve_revision(repository)
         tree = api.list_repo_tree(repository, recursive=True, revision=self._revision.resolved)
         self._files: dict[str, Any] = {file.path: file for file in tree if isinstance(file, RepoFile)}
-        self._warned = False
+        self.licence = ""  # until it has been shown
         super().__init__(to or _snapshot(repository, self._revision.resolved))
 
     def has(self, name: str) -> bool:
@@ -66,6 +70,9 @@ class Hub(Folder):
 
     def files_in(self, folder: str) -> list[str]:
         return sorted(name for name in self._files if name.startswith(f"{folder}/"))
+
+    def top(self) -> list[str]:
+        return sorted({name.partition("/")[0] for name in self._files})
 
     def file(self, name: str) -> Path:
         self.fetch([name])
@@ -105,12 +112,9 @@ class Hub(Folder):
 
     def warn(self) -> None:
         """Once, and before the first file."""
-        if not self._warned:
-            self._warned = True
-            self._announce(
-                "MiniMax H3's licence is reported to grant no rights in the EU, the UK, South Korea or the USA, "
-                "to its outputs too: read https://huggingface.co/MiniMaxAI/MiniMax-H3/blob/main/LICENSE first"
-            )
+        if self.licence:
+            self._announce(self.licence)
+            self.licence = ""
 
     def fetch(self, names: list[str], *, recheck: bool = False) -> None:
         """Large files are checked against the hub's hashes as they arrive, and with `recheck` if they were here."""
@@ -158,7 +162,8 @@ def open_folder(model: str, announce: Callable[[str], None]) -> Folder:
     """A folder, ComfyUI's own included, or a repository. Out of the hub's reach, that is what the cache holds of it."""
     if check_model(model):
         root = user_path(model)
-        return Folder(root / "models" if (root / "models/diffusion_models").is_dir() else root)
+        is_comfy = any((root / "models" / name).is_dir() for name in ("diffusion_models", "checkpoints"))
+        return Folder(root / "models" if is_comfy else root)
     from huggingface_hub import resolve_revision
 
     try:

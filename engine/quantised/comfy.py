@@ -62,13 +62,16 @@ def find(raw: RawTensors, keys: list[str]) -> dict[str, Quantised]:
 
 
 def _marker(raw: RawTensors, layer: str, stated: dict[str, Any]) -> dict[str, Any] | None:
-    """The header's names may lack the prefix that the tensors have. FP8 needs no marker."""
+    """The header's names may lack the prefix that the tensors have. FP8 needs no marker, nor does Lightricks' NVFP4."""
     if f"{layer}.comfy_quant" in raw.shapes:
         marker = raw.json(f"{layer}.comfy_quant")
     else:
         names = layer, layer.removeprefix("model."), layer.rpartition("diffusion_model.")[2]
         marker = next((stated[name] for name in names if name in stated), None)
     dtype = raw.dtypes[f"{layer}.weight"]
+    # Other quantisers give NVFP4 these names too, with another order of nibbles and scales.
+    if marker is None and "model_version" in raw.metadata and f"{layer}.weight_scale_2" in raw.shapes:
+        marker = "nvfp4"
     if marker is None and not (dtype in FP8_TYPES and len(raw.shapes[f"{layer}.weight"]) == 2):
         return None
     marker = {"format": marker} if isinstance(marker, str) else marker or {}

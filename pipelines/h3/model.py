@@ -1,22 +1,20 @@
 """An H3 model's components, each found, opened and checked from its headers when it is first needed."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError, choice
 from ...engine.files import read_json
-from ...engine.headers import ConfigFinder
+from ...engine.headers import Part
 from ...engine.record import log
 from ...vae.audio_file import audio_shapes, open_audio
 from ...vae.catalog import KINDS
 from ...vae.sources import Source, open_encoder
 from ..defaults import Defaults
-from ..folders import Needed
+from ..families import model_name
+from ..model import Model as AnyModel
 from ..tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
 from . import places
 from .components import Components
@@ -24,26 +22,21 @@ from .config import DEFAULTS, SHIFTS, TransformerConfig
 from .encoders import audio_encoder_shapes, video_encoder_shapes
 from .places import PARTITIONS
 from .random_models import RANDOM_MODELS, RandomModel
-from .roles import in_role
 from .text import TextEncoder, text_shapes
 from .text_file import open_text_encoder, open_vision_tower
 from .transformer_file import QKV_LAYOUTS, TransformerFile, open_transformer
 from .vision import vision_shapes
 
-T = TypeVar("T")
-Part = tuple[dict[str, Any], Checkpoint]  # a library's config, and weights under its names
 
-
-class Model:
+class Model(AnyModel[Components, RandomModel]):
     def __init__(self, name: str | None, overrides: dict[str, Path], qkv_layout: str = "auto") -> None:
-        """`overrides` gives the components that come from elsewhere, by their flags' names."""
-        self.named = name is not None or bool(os.environ.get("H3GEN_MODEL"))
-        name = os.environ.get("H3GEN_MODEL") or "demo" if name is None else name
-        self.name, self.overrides = name, overrides
         self._qkv_layout = choice("--qkv-layout", qkv_layout, QKV_LAYOUTS)
-        self._random = RANDOM_MODELS.get(name.lower())
-        self._components = Components(None if self._random else name, overrides, log.warning)
-        self.name_notices = [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
+        given = model_name(name)
+        name = "demo" if given is None else given
+        random = RANDOM_MODELS.get(name.lower())
+        super().__init__(name, Components(None if random else name, overrides, log.warning), random)
+        self.named = given is not None
+        self.name_notices += [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
         self._transformer: TransformerFile | None = None
         self._place: Path | str | None = None  # of the transformer
         self._decoders: dict[str, Source] = {}
@@ -51,19 +44,10 @@ class Model:
     def select(self, *, references: bool) -> None:
         """Take the transformer that was trained for this kind of request."""
         self._components.partition = "ref2va" if references else "fl2va"
-        self._components.require_before_download()
+        self._components.require_before_download("tokenizer", "text_encoder", "audio_vae")
         before, self._place = self._place, self._components.place("transformer")
         if before != self._place:
             self._transformer = None
-
-    @contextmanager
-    def without_downloads(self) -> Iterator[None]:
-        """Weights that only the hub has are refused."""
-        self._components.may_download = False
-        try:
-            yield
-        finally:
-            self._components.may_download = True
 
     @property
     def notices(self) -> list[str]:
@@ -97,27 +81,9 @@ class Model:
         """Whether that decoder's weights are random."""
         return self._drawn_decoder(KINDS[decoder].component) is not None
 
-    @property
-    def has_random_transformer(self) -> bool:
-        return self._drawn("transformer") is not None
-
-    @property
-    def has_random_audio(self) -> bool:
-        return self._drawn("audio_vae") is not None
-
-    def weight_files(self) -> list[Path]:
-        return self._components.weight_files()
-
-    def find(self, name: str) -> Path | None:
-        """A small file of the model, if it has one."""
-        return self._components.find(name)
-
     @cached_property
     def defaults(self) -> Defaults:
-        if self._random:
-            return self._random.defaults
-        stated = self.find("h3gen.json")
-        return DEFAULTS.overridden_by(stated) if stated else DEFAULTS
+        return self._random.defaults if self._random else self._stated(DEFAULTS)
 
     @cached_property
     def shifts(self) -> tuple[float, float]:
@@ -199,17 +165,9 @@ class Model:
                 self._transformer = self._open("transformer", partial(open_transformer, qkv_layout=self._qkv_layout))
         return self._transformer
 
-    def _drawn(self, component: str) -> RandomModel | None:
-        return None if component in self.overrides else self._random
-
     def _drawn_decoder(self, component: str) -> RandomModel | None:
         """A random decoder is nothing to check a real one against."""
         return None if {"vae", "fast_vae"} & self.overrides.keys() else self._drawn(component)
-
-    def _open(self, component: str, opener: Callable[[Path, ConfigFinder], T], needed: Needed = bool) -> T:
-        path = self._components.path(component, needed)
-        with in_role(path, component):
-            return opener(path, partial(self._components.config, "vae" if component == "fast_vae" else component))
 
     def _shift(self, name: str, stream: str) -> float:
         """From diffusers' scheduler, or the original release's index."""

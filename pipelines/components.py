@@ -1,0 +1,155 @@
+"""Which file or folder each component comes from: the one that its flag names, or else the model's own."""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..engine.errors import InputError
+from ..engine.weight_files import PICKLES
+from .folders import WEIGHT_SUFFIXES, Folder, Hub, Needed, check_model, open_folder
+from .places import Places, flag, narrowed, only
+from .roles import NAMES, header_of, holds
+
+if TYPE_CHECKING:
+    from ..engine.weights import Weights
+
+Place = Path | str  # a path, or a name within the model
+
+
+def _is_part(file: Path | str) -> bool:
+    return str(file).endswith((*WEIGHT_SUFFIXES, "config.json", "index.json", "tokenizer.json", "vocab.json", ".txt"))
+
+
+def text_width(header: "Weights") -> int | None:
+    embeddings = (x for key, x in header.shapes.items() if key.endswith(("embed_tokens.weight", "token_embd.weight")))
+    return next((shape[-1] for shape in embeddings if shape), None)
+
+
+class Components:
+    """A family says where things are kept, and which it prefers among several."""
+
+    places: Places
+    reads_text: Needed  # of the text encoder's tensors
+
+    def __init__(self, model: str | Hub | None, overrides: dict[str, Path], announce: Callable[[str], None]) -> None:
+        """`overrides` gives the components that come from elsewhere, by their flags' names."""
+        self._model, self.overrides, self._announce = model, overrides, announce
+        self._is_local = isinstance(model, str) and check_model(model)
+        self.may_download = True  # weights; configs and vocabularies always are
+        self._read_header = cache(header_of)
+        for component in overrides:
+            self.place(component)
+
+    @cached_property
+    def _folder(self) -> Folder | None:
+        folder = open_folder(self._model, self._announce) if isinstance(self._model, str) else self._model
+        if isinstance(folder, Hub):
+            folder.licence = self.places.licence
+        return folder
+
+    @property
+    def has_folders(self) -> bool:
+        """Whether the model is in a layout that comes with configs."""
+        return self._folder is not None and not self.places.is_comfy(self._folder)
+
+    def place(self, component: str) -> Place | None:
+        """Nothing is fetched."""
+        if (given := self.overrides.get(component)) is None:
+            return self._own(component)
+        if not isinstance(self._model, Hub) and given.exists():  # a download's flags name the repository's files
+            return given
+        if self._folder and (name := self.places.named(self._folder, component, given.as_posix())):
+            return name
+        raise InputError(f"there is no file or folder {given}; check {flag(component)}")
+
+    def path(self, component: str, needed: Needed = bool) -> Path:
+        if (place := self.place(component)) is None:
+            raise InputError(self._lack(component))
+        return self.fetched(place, needed)
+
+    def fetched(self, place: Place, needed: Needed = bool) -> Path:
+        if isinstance(place, Path):
+            return place
+        assert self._folder
+        if not self.may_download:
+            self._require_here(place, needed)
+        return self._folder.component(place, needed)
+
+    def require_before_download(self, *components: str) -> None:
+        """Refuse a repository that lacks a part of every clip, or offers several, before any other part is fetched."""
+        for component in components if isinstance(self._folder, Hub) else ():
+            if self.place(component) is None:
+                raise InputError(self._lack(component))
+
+    def find(self, name: str) -> Path | None:
+        """A small file of the model."""
+        return self._folder.file(name) if self._folder and self._folder.has(name) else None
+
+    def config(self, component: str) -> Path | None:
+        names = self.places.component_folders(self._folder, component) if self._folder else []
+        return self.find(f"{names[0]}/config.json") if names else None
+
+    def weight_files(self) -> list[Path]:
+        """Those on this machine, found without a download, with their configs and the tokenizer's."""
+        paths = [path for given in self.overrides.values() for path in (given, *filter(_is_part, given.glob("*")))]
+        if self._is_local and (folder := self._folder):
+            for component in *self.places.shared, "tokenizer":
+                names = self.places.candidates(folder, component)
+                names += [file for name in names for file in folder.files_in(name) if _is_part(file)]
+                paths += [folder.root / name for name in names]
+        return paths
+
+    def _own(self, component: str) -> Place | None:
+        """A folder before a file, since the layouts of one release hold the same weights."""
+        if not (folder := self._folder):
+            return None
+        folders = self.places.component_folders(folder, component)
+        if suited := [name for name in folders if self._suits(name, component)]:
+            return suited[0]
+        files = [name for name in self.places.shared_files(folder, component) if self._fits(name, component)]
+        names = narrowed(folders + files, lambda name: self._suits(name, component))
+        if folders and names[0] == folders[0]:
+            return names[0]
+        # A pickle is found only so that opening it can say why it is not read.
+        names = narrowed(names, lambda name: not name.lower().endswith(PICKLES), *self._wishes(component))
+        return only(names, component)
+
+    def _suits(self, name: str, component: str) -> bool:
+        """Whether it was trained for the request at hand."""
+        return True
+
+    def _wishes(self, component: str) -> list[Callable[[str], object]]:
+        """What decides among files that fit and suit, the weightiest first."""
+        return []
+
+    def _fits(self, name: str, component: str) -> bool:
+        """People rename files, so the header decides. Where it cannot be read the name does, and opening says why."""
+        if header := self._header(name, component):
+            return holds(header, self.places.family, component)
+        return self.places.is_named_for(name, component)
+
+    def _header(self, place: Place, component: str) -> "Weights | None":
+        """Previews are too much alike to be known by theirs."""
+        if component == "preview_vae" or (isinstance(place, str) and isinstance(self._folder, Hub)):
+            return None
+        return self._read_header(self._local(place), self.reads_text if component == "text_encoder" else bool)
+
+    def _local(self, place: Place) -> Path:
+        """Where it is, or will be once it is fetched."""
+        return self._folder.root / place if self._folder and isinstance(place, str) else Path(place)
+
+    def _lack(self, component: str) -> str:
+        return (
+            f"the model {self._model or ''} has no {component} folder or file of {NAMES[self.places.family]}'s; "
+            f"pass {flag(component)}, or a --model that has one"
+        )
+
+    def _require_here(self, place: str, needed: Needed) -> None:
+        hub = self._folder
+        missing = hub.missing(hub.select(place, needed)) if isinstance(hub, Hub) else []
+        if absent := [name for name in missing if name.endswith(WEIGHT_SUFFIXES)]:
+            raise InputError(
+                f"{absent[0]} of {self._model} is not on this machine, and planning downloads no weights; plan with "
+                f"--model synthetic:{self.places.family}, which has the released sizes, or run `h3gen download` first"
+            )

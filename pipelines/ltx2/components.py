@@ -1,0 +1,188 @@
+"""LTX-2's choice among a model's files. One file may hold several components, and a folder several versions."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...engine.errors import InputError
+from ...engine.files import read_json
+from .. import components
+from ..components import Place
+from ..folders import WEIGHT_SUFFIXES
+from ..places import flag
+from ..roles import holds
+from .places import PLACES, is_whole, reads_gemma, recipe_named, version_named
+
+if TYPE_CHECKING:
+    from ...engine.weights import Weights
+
+# A component that no flag names is first looked for in the files of these, with which it was released.
+_HOSTS = {
+    "vae": ("transformer",),
+    "audio_vae": ("transformer", "vae"),
+    "vocoder": ("audio_vae",),
+    "diffusion_vae": ("vae",),
+}
+# The tensors that tell 2.3 and 2.5 from 2.0.
+_LATER = {
+    "transformer": r"to_gate_logits",
+    "connectors": r"to_gate_logits|video_aggregate_embed|video_text_proj_in",
+    "vae": r"decoder\.up_blocks\.(8|3\.resnets)\.",
+    "diffusion_vae": r"",
+    "vocoder": r"bwe_generator",
+}
+_GEMMA_WIDTH = 3840
+
+
+class Components(components.Components):
+    places = PLACES
+    reads_text = staticmethod(reads_gemma)
+    recipe: str | None = None  # the transformer to prefer
+
+    def recipe_of(self, place: Place) -> str | None:
+        """By the transformer's name, or by the diffusers folder around it."""
+        path = self._local(place)
+        if path.name == "transformer_full":
+            return "dev"
+        if path.name != "transformer":
+            header = self._header(place, "transformer")
+            return (header.metadata.get("h3gen_recipe") if header else None) or recipe_named(path.name)
+        if self._beside(place, "transformer_full"):
+            return "distilled"
+        if scheduler := self._beside(place, "scheduler/scheduler_config.json"):
+            path = scheduler if isinstance(scheduler, Path) else self.find(scheduler)
+            return "dev" if path and read_json(path).get("use_dynamic_shifting") else "distilled"
+        return None
+
+    def versions(self, place: Place, component: str) -> list[str]:
+        """Those that it may be of, by its tensors, and among them by its metadata or its file's name."""
+        header, name = self._header(place, component), self._local(place).name
+        versions = ["2.0", "2.3", "2.5"]
+        if component == "text_encoder":
+            is_fourth = _has(header, "layer_scalar|layer_output_scale") if header else re.search("gemma.?4", name)
+            return versions[2:] if is_fourth else versions[:2]
+        if header and holds(header, "ltx2", "transformer"):
+            component = "transformer"
+        elif component == "audio_vae" and holds(header, "ltx2", "vocoder"):
+            component = "vocoder"
+        if header and component in _LATER:
+            versions = versions[1:] if _has(header, _LATER[component]) else versions[:1]
+        if header and component == "transformer" and len(versions) > 1:
+            return ["2.3" if _has(header, r"transformer_blocks\.0\.ff\.net\.2\.bias") else "2.5"]
+        stated = (header.metadata.get("model_version", "")[:3] if header else "") or version_named(name)
+        return [stated] if stated in versions else versions
+
+    def connectors(self) -> tuple[Place, Place]:
+        """The places of their blocks and of the text projection, which are often kept apart."""
+        given = self.place("connectors") if "connectors" in self.overrides else None
+        transformer = self.place("transformer")
+        beside = self._beside(transformer, "connectors") if isinstance(transformer, Path) else None
+
+        def first(pattern: str, *others: Callable[[], Place | None]) -> Place:
+            for find in lambda: given, lambda: transformer, lambda: beside, *others, lambda: self._own("connectors"):
+                if (place := find()) and self._is_source(place, pattern, trusted=place == given):
+                    return place
+            raise InputError(self._lack("connectors"))
+
+        def gemma() -> Place | None:
+            return self.place("text_encoder") if self._version() == "2.5" else None
+
+        return first(r"learnable_registers"), first(r"aggregate_embed|text_proj_in", gemma)
+
+    def _is_source(self, place: Place, pattern: str, *, trusted: bool) -> bool:
+        """Of one part of the connectors. A file that should be, and cannot be read, is: opening it says why."""
+        name = self._local(place).name
+        is_named = trusted or name == "connectors" or self.places.is_named_for(name, "connectors")
+        if header := self._header(place, "text_encoder" if "gemma" in name.lower() else "connectors"):
+            return _has(header, pattern) or (trusted and not holds(header, "ltx2", "connectors"))
+        if "learnable" in pattern:
+            return "projection" not in name if is_named else _is_file(place) and self._version() != "2.0"
+        return is_named or is_whole(str(place)) or "with-proj" in name
+
+    def _own(self, component: str) -> Place | None:
+        for host in _HOSTS.get(component, ()):
+            with suppress(InputError):  # where there are several, a decoder has no need to choose one
+                if (place := self.place(host)) and (found := self._with(place, component)):
+                    return found
+        return super()._own(component)
+
+    def _with(self, host: Place, component: str) -> Place | None:
+        if not _is_file(host):
+            return self._beside(host, "vocoder") if component == "vocoder" else None
+        if header := self._header(host, component):
+            return host if holds(header, "ltx2", component) else None
+        return host if component == "vocoder" or (component != "diffusion_vae" and is_whole(str(host))) else None
+
+    def _beside(self, place: Place, name: str) -> Place | None:
+        """In the same diffusers folder."""
+        if isinstance(place, str):
+            return name if self._folder and self._folder.has(name) else None
+        return path if place.is_dir() and (path := place.absolute().parent / name).exists() else None
+
+    def _version(self) -> str | None:
+        """The transformer's, if one is settled."""
+        with suppress(InputError):
+            if (place := self.place("transformer")) and len(found := self.versions(place, "transformer")) == 1:
+                return found[0]
+        return None
+
+    def _suits(self, name: str, component: str) -> bool:
+        return component != "transformer" or self.recipe is None or self.recipe_of(name) in (self.recipe, None)
+
+    def _fits(self, name: str, component: str) -> bool:
+        if component == "distilled_lora":
+            return self.places.is_named_for(name, component) and version_named(name) == self._version()
+        if component == "connectors":  # Gemma's file is asked apart
+            return super()._fits(name, component) and not holds(self._header(name, component), "ltx2", "text_encoder")
+        header = self._header(name, component) if component == "upsampler" else None
+        return super()._fits(name, component) and (not header or _doubles_space(header))
+
+    def _wishes(self, component: str) -> list[Callable[[str], object]]:
+        if component == "transformer":
+            return [lambda name: self.recipe_of(name) == self.recipe] if self.recipe else [self._is_not_dev]
+        version = self._version()
+        wishes: list[Callable[[str], object]] = [
+            lambda name: any((x == "2.0") == (version == "2.0") for x in self.versions(name, component)),
+            lambda name: version in self.versions(name, component),
+        ] * bool(version)
+        wishes.append(lambda name: not holds(self._header(name, component), "ltx2", "transformer"))
+        if component == "connectors" and (transformer := self.place("transformer")):
+            wishes.append(lambda name: recipe_named(name) == self.recipe_of(transformer))
+        if component == "text_encoder":
+            wishes.append(lambda name: holds(self._header(name, component), "ltx2", "connectors"))
+            wishes.append(lambda name: (x := self._header(name, component)) and components.text_width(x) == _GEMMA_WIDTH)
+        return wishes
+
+    def _is_not_dev(self, name: str) -> bool:
+        return self.recipe_of(name) != "dev"
+
+    def _lack(self, component: str) -> str:
+        later = self._version() == "2.5"
+        gemma = "gemma4-12b-with-proj-ltx-2.5" if later else "google/gemma-3-12b-it-qat-q4_0-unquantized"
+        if component == "vae" and self._folder and self.place("diffusion_vae"):
+            return "the only video VAE has the diffusion decoder; use --decoder diffusion, or give --vae the conv one"
+        what = {
+            "text_encoder": f"Gemma ({gemma})",
+            "tokenizer": "Gemma's tokenizer folder",
+            "connectors": f"the file with the connectors or the text projection{f' ({gemma} has it)' * later}",
+            "vocoder": "a file that has both the audio VAE and the vocoder",
+            "upsampler": "the spatial x2 upscaler of its version, or use --stages 1",
+            "preview_vae": "taeltx_2 (for 2.0) or taeltx2_3",
+        }.get(component, "its file or folder")
+        return f"this LTX-2 model has no {component.replace('_', ' ')}; pass {flag(component)} {what}"
+
+
+def _is_file(place: Place) -> bool:
+    return place.is_file() if isinstance(place, Path) else place.lower().endswith(WEIGHT_SUFFIXES)
+
+
+def _has(header: "Weights", pattern: str) -> bool:
+    return any(re.search(pattern, key) for key in header.shapes)
+
+
+def _doubles_space(header: "Weights") -> bool:
+    """The same network also comes as x1.5, and for time."""
+    shapes = (x for key, x in header.shapes.items() if key.endswith(("upsampler.0.weight", "upsampler.conv.weight")))
+    return any(len(shape) == 4 and shape[0] == 4 * shape[1] for shape in shapes)

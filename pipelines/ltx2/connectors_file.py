@@ -1,0 +1,72 @@
+"""The connectors from any layout. Their blocks and the text projection may come from two files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ...engine.checkpoint import understood
+from ...engine.errors import InputError
+from ...engine.headers import Header, Part, count, own_config
+from ...engine.keymap import Joined
+from ...engine.weights import open_weights
+from .config import TransformerConfig
+from .connectors import connector_shapes
+from .keys import in_official, to_diffusers
+from .transformer_file import count_heads, official_config
+
+ROLE = "LTX-2's connectors"
+RELEASED_WIDTH = 3840  # of Gemma
+
+_BLOCKS = ("video_connector.learnable_registers",)
+_PROJECTIONS = "video_text_proj_in.weight", "text_proj_in.weight"
+
+
+def open_connectors(of_blocks: Path, of_projection: Path, transformer: TransformerConfig, text_width: int) -> Part:
+    """`text_width` is Gemma's, which the projection's shape does not tell."""
+    files = {path: open_weights(path) for path in (of_blocks, of_projection)}
+    blocks, projection = (
+        Header(files[path], ROLE, *map(in_official, anchors), *anchors, rename=to_diffusers)
+        for path, anchors in ((of_blocks, _BLOCKS), (of_projection, _PROJECTIONS))
+    )
+    metadata = files[of_blocks].metadata
+    with understood(of_blocks, ROLE):
+        config = json.loads(metadata.get("h3gen_connectors", "{}")) or own_config(of_blocks, ROLE, "text_proj_in_factor")
+        config = config or _measured(blocks, projection, official_config(metadata), text_width)
+        shapes = connector_shapes(config)
+    parts = [
+        header.present({key: x for key, x in shapes.items() if mark in key}, spare=lambda key, x=mark: x not in key)
+        for header, mark in ((blocks, "_connector."), (projection, "text_proj_in."))
+    ]
+    widths = tuple(blocks.sizes(f"{stream}_connector.learnable_registers", 2)[1] for stream in ("video", "audio"))
+    if widths != transformer.text_widths:
+        raise InputError(f"{of_blocks} holds connectors for another version of LTX-2; give --connectors this one's")
+    return config, Joined(*parts)
+
+
+def _measured(blocks: Header, projection: Header, official: dict[str, Any], text_width: int) -> dict[str, Any]:
+    apart = _PROJECTIONS[0] in projection.shapes
+    name = _PROJECTIONS[0 if apart else 1]
+    outputs, features = projection.sizes(name, 2)
+    text_width = text_width if apart else outputs
+    config = {
+        "caption_channels": text_width,
+        "text_proj_in_factor": features // text_width,
+        "per_modality_projections": apart,
+        "proj_bias": name.replace("weight", "bias") in projection.shapes,
+        "rope_type": official.get("rope_type", "split"),
+        "connector_rope_base_seq_len": official.get("connector_positional_embedding_max_pos", [4096])[0],
+    }
+    size = official.get("connector_attention_head_dim", 128)
+    for stream in "video", "audio":
+        connector, attention = f"{stream}_connector", f"{stream}_connector.transformer_blocks.0.attn1"
+        registers, width = blocks.sizes(f"{connector}.learnable_registers", 2)
+        heads = count_heads(blocks, attention, official.get(f"{connector}_attention_head_dim", size))
+        config |= {
+            f"{connector}_num_attention_heads": heads,
+            f"{connector}_attention_head_dim": width // heads,
+            f"{connector}_num_layers": count(blocks.shapes, f"{connector}.transformer_blocks"),
+            f"{connector}_num_learnable_registers": registers,
+            f"{stream}_gated_attn": f"{attention}.to_gate_logits.weight" in blocks.shapes,
+            f"{stream}_hidden_dim": width,
+        }
+    return config

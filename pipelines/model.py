@@ -1,0 +1,62 @@
+"""What the families' models share: components that are found, or drawn at random, when they are first needed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ..engine.headers import ConfigFinder
+from ..engine.headers import Part as Part
+from .components import Components
+from .defaults import Defaults
+from .folders import Needed
+from .roles import in_role
+
+T = TypeVar("T")
+Found = TypeVar("Found", bound=Components)
+Random = TypeVar("Random")
+
+
+class Model(Generic[Found, Random]):
+    def __init__(self, name: str, components: Found, random: Random | None) -> None:
+        """`random` draws the components that no flag gives, for a model that has no files."""
+        self.name, self.overrides, self.named = name, components.overrides, True
+        self.name_notices: list[str] = []
+        self._components, self._random = components, random
+
+    @contextmanager
+    def without_downloads(self) -> Iterator[None]:
+        """Weights that only the hub has are refused."""
+        self._components.may_download = False
+        try:
+            yield
+        finally:
+            self._components.may_download = True
+
+    @property
+    def has_random_transformer(self) -> bool:
+        return self._drawn("transformer") is not None
+
+    @property
+    def has_random_audio(self) -> bool:
+        return self._drawn("audio_vae") is not None
+
+    def weight_files(self) -> list[Path]:
+        return self._components.weight_files()
+
+    def find(self, name: str) -> Path | None:
+        """A small file of the model, if it has one."""
+        return self._components.find(name)
+
+    def _stated(self, defaults: Defaults) -> Defaults:
+        stated = self.find("h3gen.json")
+        return defaults.overridden_by(stated) if stated else defaults
+
+    def _drawn(self, component: str) -> Random | None:
+        return None if component in self.overrides else self._random
+
+    def _open(self, component: str, opener: Callable[[Path, ConfigFinder], T], needed: Needed = bool) -> T:
+        path = self._components.path(component, needed)
+        with in_role(path, self._components.places.family, component):
+            return opener(path, partial(self._components.config, component))
