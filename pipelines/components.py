@@ -63,10 +63,13 @@ class Components:
             return name
         raise InputError(f"there is no file or folder {given}; check {flag(component)}")
 
-    def path(self, component: str, needed: Needed = bool) -> Path:
+    def required(self, component: str) -> Place:
         if (place := self.place(component)) is None:
             raise InputError(self._lack(component))
-        return self.fetched(place, needed)
+        return place
+
+    def path(self, component: str, needed: Needed = bool) -> Path:
+        return self.fetched(self.required(component), needed)
 
     def fetched(self, place: Place, needed: Needed = bool) -> Path:
         if isinstance(place, Path):
@@ -79,8 +82,7 @@ class Components:
     def require_before_download(self, *components: str) -> None:
         """Refuse a repository that lacks a part of every clip, or offers several, before any other part is fetched."""
         for component in components if isinstance(self._folder, Hub) else ():
-            if self.place(component) is None:
-                raise InputError(self._lack(component))
+            self.required(component)
 
     def find(self, name: str) -> Path | None:
         """A small file of the model."""

@@ -4,6 +4,8 @@ import json
 
 import torch
 
+from h3gen.engine.borrowed import diffusers_class
+
 from .oracle import randomise
 
 VERSIONS = "2.0", "2.3", "2.5"
@@ -29,8 +31,6 @@ def tiny_transformer(version, **others):
 
 
 def tiny_connectors(version):
-    from diffusers import LTX2TextConnectors
-
     later = version != "2.0"
     config = {"caption_channels": TEXT_WIDTH, "text_proj_in_factor": TEXT_LAYERS + 1, "rope_type": "split"}
     config |= {"per_modality_projections": later, "proj_bias": later}
@@ -39,7 +39,7 @@ def tiny_connectors(version):
         config |= {f"{stream}_connector_attention_head_dim": size if later else TEXT_WIDTH // HEADS}
         config |= {f"{stream}_connector_num_layers": 1, f"{stream}_connector_num_learnable_registers": 4}
         config |= {f"{stream}_hidden_dim": HEADS * size} if later else {}
-    return randomise(LTX2TextConnectors(**config))
+    return randomise(diffusers_class("LTX2TextConnectors")(**config))
 
 
 def tiny_gemma(version):
@@ -128,10 +128,8 @@ def tiny_vocoder(version):
 
 
 def tiny_upsampler(version):
-    from diffusers import LTX2LatentUpsamplerModel
-
     sizes = {"in_channels": CHANNELS, "mid_channels": 32, "num_blocks_per_stage": 1}
-    return randomise(LTX2LatentUpsamplerModel(**sizes, use_rational_resampler=version == "2.0"))
+    return randomise(diffusers_class("LTX2LatentUpsamplerModel")(**sizes, use_rational_resampler=version == "2.0"))
 
 
 def tiny_scheduler(distilled):

@@ -1,22 +1,25 @@
 """LTX-2's choice among a model's files. One file may hold several components, and a folder several versions."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ...engine.errors import InputError
 from ...engine.files import read_json
 from .. import components
 from ..components import Place
-from ..folders import WEIGHT_SUFFIXES
+from ..folders import WEIGHT_SUFFIXES, Hub
 from ..places import flag
 from ..roles import holds
 from .places import PLACES, is_whole, reads_gemma, recipe_named, version_named
 
 if TYPE_CHECKING:
+    from ...engine.checkpoint import Shapes
     from ...engine.weights import Weights
+
+T = TypeVar("T")
 
 # A component that no flag names is first looked for in the files of these, with which it was released.
 _HOSTS = {
@@ -39,7 +42,25 @@ _GEMMA_WIDTH = 3840
 class Components(components.Components):
     places = PLACES
     reads_text = staticmethod(reads_gemma)
-    recipe: str | None = None  # the transformer to prefer
+
+    def __init__(self, model: str | Hub | None, overrides: dict[str, Path], announce: Callable[[str], None]) -> None:
+        self.recipe: str | None = None  # the transformer to prefer
+        self._answers: dict[tuple[Any, ...], Any] = {}  # a model asks at every use, and each answer walks its folders
+        super().__init__(model, overrides, announce)
+
+    def place(self, component: str) -> Place | None:
+        return self._remembered(super().place, component)
+
+    def _remembered(self, ask: Callable[..., T], *about: Hashable) -> T:
+        if (key := (ask.__name__, self.recipe, *about)) not in self._answers:
+            self._answers[key] = ask(*about)
+        return cast(T, self._answers[key])
+
+    def beside_gemma(self) -> Place | None:
+        """The folder of its weights, if its tokenizer is there too."""
+        path = self.path("text_encoder", reads_gemma)
+        folder = path if path.is_dir() else path.parent
+        return folder if any(folder.glob("tokenizer.*")) else None
 
     def recipe_of(self, place: Place) -> str | None:
         """By the transformer's name, or by the diffusers folder around it."""
@@ -58,6 +79,9 @@ class Components(components.Components):
 
     def versions(self, place: Place, component: str) -> list[str]:
         """Those that it may be of, by its tensors, and among them by its metadata or its file's name."""
+        return self._remembered(self._versions, place, component)
+
+    def _versions(self, place: Place, component: str) -> list[str]:
         header, name = self._header(place, component), self._local(place).name
         versions = ["2.0", "2.3", "2.5"]
         if component == "text_encoder":
@@ -76,6 +100,9 @@ class Components(components.Components):
 
     def connectors(self) -> tuple[Place, Place]:
         """The places of their blocks and of the text projection, which are often kept apart."""
+        return self._remembered(self._connectors)
+
+    def _connectors(self) -> tuple[Place, Place]:
         given = self.place("connectors") if "connectors" in self.overrides else None
         transformer = self.place("transformer")
         beside = self._beside(transformer, "connectors") if isinstance(transformer, Path) else None
@@ -87,7 +114,7 @@ class Components(components.Components):
             raise InputError(self._lack("connectors"))
 
         def gemma() -> Place | None:
-            return self.place("text_encoder") if self._version() == "2.5" else None
+            return self.place("text_encoder") if self.version() == "2.5" else None
 
         return first(r"learnable_registers"), first(r"aggregate_embed|text_proj_in", gemma)
 
@@ -98,7 +125,7 @@ class Components(components.Components):
         if header := self._header(place, "text_encoder" if "gemma" in name.lower() else "connectors"):
             return _has(header, pattern) or (trusted and not holds(header, "ltx2", "connectors"))
         if "learnable" in pattern:
-            return "projection" not in name if is_named else _is_file(place) and self._version() != "2.0"
+            return "projection" not in name if is_named else _is_file(place) and self.version() != "2.0"
         return is_named or is_whole(str(place)) or "with-proj" in name
 
     def _own(self, component: str) -> Place | None:
@@ -121,7 +148,7 @@ class Components(components.Components):
             return name if self._folder and self._folder.has(name) else None
         return path if place.is_dir() and (path := place.absolute().parent / name).exists() else None
 
-    def _version(self) -> str | None:
+    def version(self) -> str | None:
         """The transformer's, if one is settled."""
         with suppress(InputError):
             if (place := self.place("transformer")) and len(found := self.versions(place, "transformer")) == 1:
@@ -133,16 +160,16 @@ class Components(components.Components):
 
     def _fits(self, name: str, component: str) -> bool:
         if component == "distilled_lora":
-            return self.places.is_named_for(name, component) and version_named(name) == self._version()
+            return self.places.is_named_for(name, component) and version_named(name) == self.version()
         if component == "connectors":  # Gemma's file is asked apart
             return super()._fits(name, component) and not holds(self._header(name, component), "ltx2", "text_encoder")
         header = self._header(name, component) if component == "upsampler" else None
-        return super()._fits(name, component) and (not header or _doubles_space(header))
+        return super()._fits(name, component) and (not header or doubles_space(header.shapes))
 
     def _wishes(self, component: str) -> list[Callable[[str], object]]:
         if component == "transformer":
             return [lambda name: self.recipe_of(name) == self.recipe] if self.recipe else [self._is_not_dev]
-        version = self._version()
+        version = self.version()
         wishes: list[Callable[[str], object]] = [
             lambda name: any((x == "2.0") == (version == "2.0") for x in self.versions(name, component)),
             lambda name: version in self.versions(name, component),
@@ -159,7 +186,7 @@ class Components(components.Components):
         return self.recipe_of(name) != "dev"
 
     def _lack(self, component: str) -> str:
-        later = self._version() == "2.5"
+        later = self.version() == "2.5"
         gemma = "gemma4-12b-with-proj-ltx-2.5" if later else "google/gemma-3-12b-it-qat-q4_0-unquantized"
         if component == "vae" and self._folder and self.place("diffusion_vae"):
             return "the only video VAE has the diffusion decoder; use --decoder diffusion, or give --vae the conv one"
@@ -182,7 +209,7 @@ def _has(header: "Weights", pattern: str) -> bool:
     return any(re.search(pattern, key) for key in header.shapes)
 
 
-def _doubles_space(header: "Weights") -> bool:
+def doubles_space(shapes: "Shapes") -> bool:
     """The same network also comes as x1.5, and for time."""
-    shapes = (x for key, x in header.shapes.items() if key.endswith(("upsampler.0.weight", "upsampler.conv.weight")))
-    return any(len(shape) == 4 and shape[0] == 4 * shape[1] for shape in shapes)
+    found = (x for key, x in shapes.items() if key.endswith(("upsampler.0.weight", "upsampler.conv.weight")))
+    return any(len(shape) == 4 and shape[0] == 4 * shape[1] for shape in found)

@@ -1,6 +1,7 @@
 """The connectors from any layout. Their blocks and the text projection may come from two files."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,14 @@ from .keys import in_official, to_diffusers
 from .transformer_file import count_heads, official_config
 
 ROLE = "LTX-2's connectors"
-RELEASED_WIDTH = 3840  # of Gemma
 
+_WIDTH, _STATES = 3840, 49  # of Gemma 12B
 _BLOCKS = ("video_connector.learnable_registers",)
 _PROJECTIONS = "video_text_proj_in.weight", "text_proj_in.weight"
 
 
-def open_connectors(of_blocks: Path, of_projection: Path, transformer: TransformerConfig, text_width: int) -> Part:
-    """`text_width` is Gemma's, which the projection's shape does not tell."""
+def open_connectors(of_blocks: Path, of_projection: Path, transformer: TransformerConfig, text_width: Callable[[], int]) -> Part:
+    """`text_width` gives Gemma's, which the shape of a projection of another size than the released does not tell."""
     files = {path: open_weights(path) for path in (of_blocks, of_projection)}
     blocks, projection = (
         Header(files[path], ROLE, *map(in_official, anchors), *anchors, rename=to_diffusers)
@@ -43,14 +44,14 @@ def open_connectors(of_blocks: Path, of_projection: Path, transformer: Transform
     return config, Joined(*parts)
 
 
-def _measured(blocks: Header, projection: Header, official: dict[str, Any], text_width: int) -> dict[str, Any]:
+def _measured(blocks: Header, projection: Header, official: dict[str, Any], text_width: Callable[[], int]) -> dict[str, Any]:
     apart = _PROJECTIONS[0] in projection.shapes
     name = _PROJECTIONS[0 if apart else 1]
     outputs, features = projection.sizes(name, 2)
-    text_width = text_width if apart else outputs
+    caption = outputs if not apart else _WIDTH if features == _WIDTH * _STATES else text_width()
     config = {
-        "caption_channels": text_width,
-        "text_proj_in_factor": features // text_width,
+        "caption_channels": caption,
+        "text_proj_in_factor": features // caption,
         "per_modality_projections": apart,
         "proj_bias": name.replace("weight", "bias") in projection.shapes,
         "rope_type": official.get("rope_type", "split"),

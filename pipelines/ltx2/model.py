@@ -1,0 +1,223 @@
+"""An LTX-2 model's components, each found, opened and checked from its headers when it is first needed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from ...engine.checkpoint import Checkpoint
+from ...engine.errors import InputError
+from ...engine.headers import ConfigFinder, Part
+from ...engine.record import log
+from ...vae.catalog import LTX2_KINDS
+from ...vae.ltx2.audio_files import open_audio_vae, open_vocoder
+from ...vae.ltx2.config import conv_source, diffusion_source
+from ...vae.ltx2.files import open_decoder, open_diffusion_decoder, open_encoder
+from ...vae.sources import Source, open_ltx2_preview
+from ..components import Place
+from ..defaults import Defaults
+from ..families import model_name
+from ..model import Model as AnyModel
+from ..places import flag
+from ..roles import in_role
+from ..tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
+from . import random_models
+from .components import Components
+from .config import TransformerConfig
+from .connectors_file import open_connectors
+from .gemma import Gemma
+from .gemma_file import open_gemma
+from .places import reads_gemma
+from .random_models import Synthetic
+from .transformer_file import TransformerFile, open_transformer
+from .upsampler_file import open_upsampler
+
+T = TypeVar("T")
+
+DEFAULTS = Defaults(
+    size=(1536, 1024), frames=121, steps=8, trained_frames=(9, 481), trained_pixels=(256 * 256, 3840 * 2176)
+)
+_RANDOM_NOTICE = "the synthetic model has random weights: it is for timing, and draws noise"
+_LATENT_BOUND = "vae", "diffusion_vae"  # 2.0's latents are not those of later versions
+
+
+class Model(AnyModel[Components, Synthetic]):
+    def __init__(self, name: str | None, overrides: dict[str, Path]) -> None:
+        """With no name, flags give every component."""
+        name = model_name(name)
+        random = Synthetic() if name and name.lower() == random_models.NAME else None
+        components = Components(None if random else name, overrides, log.warning)
+        super().__init__(name or str(overrides.get("transformer", "LTX-2")), components, random)
+        self._opened: dict[Any, Any] = {}  # by place, since the files that go with one transformer may not suit another
+
+    def select(self, recipe: str | None) -> None:
+        """Take the transformer that was trained for this recipe, where the model has both."""
+        self._components.recipe = recipe
+        self._components.require_before_download("transformer", "text_encoder", "audio_vae")
+
+    @property
+    def version(self) -> str:
+        return self._transformer_file.version
+
+    @property
+    def recipe(self) -> str | None:
+        """The one that the transformer was trained for, if anything tells."""
+        if self.has_random_transformer:
+            return "distilled"
+        return self._components.recipe_of(self._components.required("transformer"))
+
+    @property
+    def gemma_version(self) -> str | None:
+        return self._transformer_file.gemma_version
+
+    @property
+    def notices(self) -> list[str]:
+        """About the components opened so far."""
+        places = [key for key in self._opened if key[0] != "transformer"]
+        if len(places) == len(self._opened):
+            return self.name_notices
+        used = dict.fromkeys(name for name, *_ in places if name != "text_encoder")
+        return self.name_notices + self.file_notices + list(dict.fromkeys(filter(None, map(self._mismatch, used))))
+
+    @property
+    def file_notices(self) -> list[str]:
+        return self._transformer_file.notices
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """For the run record: the transformer's file and how it was read."""
+        return self._transformer_file.facts | {"version": self.version, "trained_for": self.recipe}
+
+    @property
+    def defaults(self) -> Defaults:
+        return replace(DEFAULTS, notice=_RANDOM_NOTICE) if self._random else self._stated(DEFAULTS)
+
+    @property
+    def text_length(self) -> int:
+        return self.defaults.text_length
+
+    @property
+    def transformer(self) -> tuple[TransformerConfig, Checkpoint]:
+        return self._transformer_file.config, self._transformer_file.weights
+
+    @property
+    def text_encoder(self) -> Gemma:
+        return self._component("text_encoder", open_gemma, Synthetic.text_encoder)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Its flag's, the one inside Gemma's file, the model's, or the one beside Gemma's weights."""
+        components = self._components
+        if "tokenizer" not in self.overrides:
+            if self._drawn("text_encoder"):
+                return ByteTokenizer()
+            if self.text_encoder.tokenizer:
+                return self.text_encoder.tokenizer
+        place = components.place("tokenizer") or components.beside_gemma() or components.required("tokenizer")
+        return self._once(("text_encoder", "tokenizer", place), lambda: FolderTokenizer(components.fetched(place)))
+
+    @property
+    def connectors(self) -> Part:
+        if random := self._drawn("connectors"):
+            return self._once(("connectors",), lambda: random.part("connectors"))
+        places = self._components.connectors()
+
+        def opened() -> Part:
+            blocks, projection = map(self._components.fetched, places)
+            with in_role(blocks, "ltx2", "connectors"):
+                return open_connectors(blocks, projection, self.transformer[0], lambda: self.text_encoder.width)
+
+        return self._once(("connectors", *places), opened)
+
+    @property
+    def upsampler(self) -> Part:
+        config, weights = self._component("upsampler", open_upsampler, lambda random: random.part("upsampler"))
+        if (channels := config["in_channels"]) != (wanted := self.transformer[0].video_channels):
+            raise InputError(f"{weights.name} takes {channels} channels, not {wanted}; give --upsampler this model's")
+        return config, weights
+
+    @property
+    def video_encoder(self) -> Part:
+        """Both video VAEs have it, though diffusers keeps it with the convolutional decoder alone."""
+        given = self.overrides.get("diffusion_vae")
+        conv = "vae" in self.overrides or not (given and given.is_file()) and self.has("vae")
+        component = "vae" if conv or not self.has("diffusion_vae") else "diffusion_vae"
+        return self._component(component, open_encoder, lambda random: random.part("encoder"))
+
+    @property
+    def audio_vae(self) -> Part:
+        return self._component("audio_vae", open_audio_vae, lambda random: random.part("audio_vae"))
+
+    @property
+    def vocoder(self) -> Part:
+        return self._component("vocoder", open_vocoder, lambda random: random.part("vocoder"))
+
+    @property
+    def distilled_lora(self) -> Path | None:
+        """The one for this version, if the model has it."""
+        place = self._components.place("distilled_lora")
+        return self._components.fetched(place) if place else None
+
+    def has(self, component: str) -> bool:
+        return bool(self._drawn(component) or self._components.place(component))
+
+    def has_decoder(self, name: str) -> bool:
+        return self.has(LTX2_KINDS[name].component)
+
+    def draws_noise(self, decoder: str) -> bool:
+        """Whether that decoder's weights are random."""
+        return self._drawn(LTX2_KINDS[decoder].component) is not None
+
+    def decoder(self, name: str) -> Source:
+        component = LTX2_KINDS[name].component
+        return self._component(component, _SOURCES[name], lambda random: random.decoder(component))
+
+    @property
+    def _transformer_file(self) -> TransformerFile:
+        return self._component("transformer", open_transformer, Synthetic.transformer_file)
+
+    def _drawn(self, component: str) -> Synthetic | None:
+        """A random decoder is nothing to check a real one against."""
+        together = _LATENT_BOUND if component in _LATENT_BOUND else ("audio_vae",) if component == "vocoder" else ()
+        return None if self.overrides.keys() & together else super()._drawn(component)
+
+    def _component(self, name: str, opener: Callable[[Path, ConfigFinder], T], draw: Callable[[Synthetic], T]) -> T:
+        if random := self._drawn(name):
+            return self._once((name, opener), lambda: draw(random))
+        place, needed = self._components.required(name), reads_gemma if name == "text_encoder" else bool
+        opened = self._once((name, opener, place), lambda: self._open(name, opener, needed))
+        if name == "transformer" or name in _LATENT_BOUND:
+            self._require_one_latent_space()
+        return opened
+
+    def _once(self, key: tuple[Any, ...], make: Callable[[], T]) -> T:
+        if key not in self._opened:
+            self._opened[key] = make()
+        return cast(T, self._opened[key])
+
+    def _require_one_latent_space(self) -> None:
+        used = {name for name, *_ in self._opened}
+        for name in used & {*_LATENT_BOUND} if "transformer" in used else ():
+            place, versions, version = self._versions(name)
+            if place and version and all((other == "2.0") != (version == "2.0") for other in versions):
+                raise InputError(f"{place} cannot decode the latents of LTX-{version}; give {flag(name)} that version's")
+
+    def _mismatch(self, component: str) -> str | None:
+        place, versions, version = self._versions(component)
+        if place and version and version not in versions:
+            return f"{place} seems to be for LTX-{versions[0]}, and the transformer is {version}; check {flag(component)}"
+        return None
+
+    def _versions(self, component: str) -> tuple[Place | None, list[str], str | None]:
+        """A component's place and what it may be of, and the transformer's version."""
+        components = self._components
+        place = components.connectors()[1] if component == "connectors" and not self._drawn(component) else None
+        place = place or components.place(component)
+        return place, components.versions(place, component) if place else [], components.version()
+
+
+_SOURCES: dict[str, Callable[[Path, ConfigFinder], Source]] = {
+    "full": lambda path, _: conv_source(*open_decoder(path)),
+    "diffusion": lambda path, _: diffusion_source(*open_diffusion_decoder(path)),
+    "preview": open_ltx2_preview,
+}
