@@ -10,9 +10,13 @@ from typer import Option
 
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path, write_json
+from ..pipelines.download import COMPONENTS, TASKS, needed_files
+from ..pipelines.families import families_in
 from ..pipelines.folders import Hub, reaching
-from ..pipelines.h3.download import COMPONENTS, TASKS, needed_files
+from ..pipelines.h3 import download as h3
 from ..pipelines.h3.places import OFFICIAL
+from ..pipelines.ltx2 import download as ltx2
+from ..pipelines.ltx2.places import RECIPES
 from . import flags
 from .console import say
 from .report import checked_output
@@ -27,6 +31,7 @@ def download(
     task: Annotated[
         str, Option(help="t2va (a prompt), fl2va (first and last frames) or ref2va (references).")
     ] = "t2va",
+    recipe: Annotated[str | None, Option(help="LTX-2: distilled or dev, if the repository has both.")] = None,
     only: Annotated[list[str] | None, Option(help=f"Just this, and repeatable: {', '.join(_PARTS)}.")] = None,
     to: Annotated[
         str | None, Option(metavar="FOLDER", help="Default: the hub's cache, where --model finds it.")
@@ -36,22 +41,29 @@ def download(
     vae: Pick = None,
     audio_vae: Pick = None,
     fast_vae: Pick = None,
+    connectors: Pick = None,
+    upsampler: Pick = None,
+    distilled_lora: Pick = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the sizes and stop.")] = False,
     yes: Annotated[bool, Option("--yes", help="On a terminal, do not ask first.")] = False,
     json: flags.Json = None,
 ) -> None:
     """Fetch only the files that a task needs, and check them."""
     task = choice("--task", task, TASKS)
+    recipe = recipe and choice("--recipe", recipe, RECIPES)
     parts = [choice("--only", part.replace("_", "-"), _PARTS).replace("-", "_") for part in only or []]
     picks = {"transformer": transformer, "text_encoder": text_encoder, "vae": vae}
-    picks |= {"audio_vae": audio_vae, "fast_vae": fast_vae}
+    picks |= {"audio_vae": audio_vae, "fast_vae": fast_vae, "connectors": connectors, "upsampler": upsampler}
+    picks |= {"distilled_lora": distilled_lora}
     folder = None if to is None else user_path(to)
     if folder and not _nearest(folder).is_dir():
         raise InputError(f"{_nearest(folder)} is a file; give --to a folder")
     json = checked_output("--json", json)
     with reaching(model):
         hub = Hub(model, lambda message: say(f"note: {message}"), folder)
-    files = needed_files(hub, task, parts, {component: name for component, name in picks.items() if name})
+    family = ltx2 if "ltx2" in families_in(hub) else h3
+    needs = family.needs(hub, {component: Path(name) for component, name in picks.items() if name}, task, recipe)
+    files, notes = needed_files(hub, needs, parts)
     names = [name for group in files.values() for name in group]
     missing = hub.missing(names)
     hub.warn()
@@ -64,8 +76,8 @@ def download(
     if json:
         report: dict[str, Any] = {"format": 1, "model": model, "task": task, "folder": str(hub.root), "files": files}
         write_json(json, report | {"bytes": hub.size(names), "bytes_to_fetch": hub.size(missing)})
-    if not parts and "tokenizer" not in files:
-        say(f"note: {model} has no tokenizer; `h3gen download --only tokenizer --to FOLDER` fetches MiniMax's")
+    for note in notes:
+        say(f"note: {note}")
     if dry_run:
         return
     if hub.size(missing) > (free := shutil.disk_usage(_nearest(hub.root)).free):

@@ -32,7 +32,9 @@ class Components:
     places: Places
     reads_text: Needed  # of the text encoder's tensors
 
-    def __init__(self, model: str | Hub | None, overrides: dict[str, Path], announce: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: str | Hub | None, overrides: dict[str, Path], announce: Callable[[str], None] = lambda _: None
+    ) -> None:
         """`overrides` gives the components that come from elsewhere, by their flags' names."""
         self._model, self.overrides, self._announce = model, overrides, announce
         self._is_local = isinstance(model, str) and check_model(model)
@@ -67,6 +69,14 @@ class Components:
         if (place := self.place(component)) is None:
             raise InputError(self._lack(component))
         return place
+
+    def places_of(self, component: str) -> list[Place]:
+        """All that its flag stands for."""
+        return [place] if (place := self.place(component)) else []
+
+    def suited_folders(self, component: str) -> list[str]:
+        names = self.places.component_folders(self._folder, component) if self._folder else []
+        return [name for name in names if self._suits(name, component)]
 
     def path(self, component: str, needed: Needed = bool) -> Path:
         return self.fetched(self.required(component), needed)
@@ -106,9 +116,9 @@ class Components:
         """A folder before a file, since the layouts of one release hold the same weights."""
         if not (folder := self._folder):
             return None
-        folders = self.places.component_folders(folder, component)
-        if suited := [name for name in folders if self._suits(name, component)]:
+        if suited := self.suited_folders(component):
             return suited[0]
+        folders = self.places.component_folders(folder, component)
         files = [name for name in self.places.shared_files(folder, component) if self._fits(name, component)]
         names = narrowed(folders + files, lambda name: self._suits(name, component))
         if folders and names[0] == folders[0]:

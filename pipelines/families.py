@@ -28,7 +28,9 @@ def family_of(name: str | None, overrides: dict[str, Path]) -> str:
     own = families_in(folder) if folder else set()
     families = own if len(own) == 1 else _of_flags(folder, overrides, *_TELLING) or own
     if len(families) > 1:
-        raise InputError("there are files of both H3 and LTX-2; name one family's with --transformer, or --vae to decode")
+        raise InputError(
+            "there are files of both H3 and LTX-2; name one family's with --transformer, or --vae to decode"
+        )
     return families.pop() if families else "h3"
 
 
@@ -57,4 +59,6 @@ def _of_file(folder: Folder, name: str, component: str) -> set[str]:
     """By its header, or where that cannot be read by its name."""
     if not isinstance(folder, Hub) and (header := header_of(folder.root / name)):
         return {role.family for role in roles_of(header) if role.family and role.component != "text_encoder"}
-    return {places.family for places in (H3, LTX2) if component in places.shared and places.is_named_for(name, component)}
+    return {
+        places.family for places in (H3, LTX2) if component in places.shared and places.is_named_for(name, component)
+    }

@@ -145,7 +145,7 @@ class Model(AnyModel[Components, RandomModel]):
         return bool(self._drawn_decoder(component) or self._components.place(component))
 
     def decoder(self, name: str) -> Source:
-        component, opener = KINDS[name][:2]
+        component, opener = KINDS[name].component, KINDS[name].open
         if component not in self._decoders:
             random = self._drawn_decoder(component)
             self._decoders[component] = random.decoder(component) if random else self._open(component, opener)

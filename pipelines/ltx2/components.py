@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -10,7 +11,7 @@ from ...engine.errors import InputError
 from ...engine.files import read_json
 from .. import components
 from ..components import Place
-from ..folders import WEIGHT_SUFFIXES, Hub
+from ..folders import WEIGHT_SUFFIXES
 from ..places import flag
 from ..roles import holds
 from .places import PLACES, is_whole, reads_gemma, recipe_named, version_named
@@ -43,10 +44,12 @@ class Components(components.Components):
     places = PLACES
     reads_text = staticmethod(reads_gemma)
 
-    def __init__(self, model: str | Hub | None, overrides: dict[str, Path], announce: Callable[[str], None]) -> None:
-        self.recipe: str | None = None  # the transformer to prefer
-        self._answers: dict[tuple[Any, ...], Any] = {}  # a model asks at every use, and each answer walks its folders
-        super().__init__(model, overrides, announce)
+    recipe: str | None = None  # the transformer to prefer
+
+    @cached_property
+    def _answers(self) -> dict[tuple[Any, ...], Any]:
+        """A model asks at every use, and each answer walks its folders."""
+        return {}
 
     def place(self, component: str) -> Place | None:
         return self._remembered(super().place, component)
@@ -55,6 +58,12 @@ class Components(components.Components):
         if (key := (ask.__name__, self.recipe, *about)) not in self._answers:
             self._answers[key] = ask(*about)
         return cast(T, self._answers[key])
+
+    def places_of(self, component: str) -> list[Place]:
+        if component == "connectors" and "connectors" not in self.overrides:
+            with suppress(InputError):
+                return [*self.connectors()]
+        return super().places_of(component) + (super().places_of("vocoder") if component == "audio_vae" else [])
 
     def beside_gemma(self) -> Place | None:
         """The folder of its weights, if its tokenizer is there too."""
@@ -179,7 +188,9 @@ class Components(components.Components):
             wishes.append(lambda name: recipe_named(name) == self.recipe_of(transformer))
         if component == "text_encoder":
             wishes.append(lambda name: holds(self._header(name, component), "ltx2", "connectors"))
-            wishes.append(lambda name: (x := self._header(name, component)) and components.text_width(x) == _GEMMA_WIDTH)
+            wishes.append(
+                lambda name: (x := self._header(name, component)) and components.text_width(x) == _GEMMA_WIDTH
+            )
         return wishes
 
     def _is_not_dev(self, name: str) -> bool:

@@ -22,7 +22,9 @@ _BLOCKS = ("video_connector.learnable_registers",)
 _PROJECTIONS = "video_text_proj_in.weight", "text_proj_in.weight"
 
 
-def open_connectors(of_blocks: Path, of_projection: Path, transformer: TransformerConfig, text_width: Callable[[], int]) -> Part:
+def open_connectors(
+    of_blocks: Path, of_projection: Path, transformer: TransformerConfig, text_width: Callable[[], int]
+) -> Part:
     """`text_width` gives Gemma's, which the shape of a projection of another size than the released does not tell."""
     files = {path: open_weights(path) for path in (of_blocks, of_projection)}
     blocks, projection = (
@@ -31,7 +33,9 @@ def open_connectors(of_blocks: Path, of_projection: Path, transformer: Transform
     )
     metadata = files[of_blocks].metadata
     with understood(of_blocks, ROLE):
-        config = json.loads(metadata.get("h3gen_connectors", "{}")) or own_config(of_blocks, ROLE, "text_proj_in_factor")
+        config = json.loads(metadata.get("h3gen_connectors", "{}")) or own_config(
+            of_blocks, ROLE, "text_proj_in_factor"
+        )
         config = config or _measured(blocks, projection, official_config(metadata), text_width)
         shapes = connector_shapes(config)
     parts = [
@@ -44,7 +48,9 @@ def open_connectors(of_blocks: Path, of_projection: Path, transformer: Transform
     return config, Joined(*parts)
 
 
-def _measured(blocks: Header, projection: Header, official: dict[str, Any], text_width: Callable[[], int]) -> dict[str, Any]:
+def _measured(
+    blocks: Header, projection: Header, official: dict[str, Any], text_width: Callable[[], int]
+) -> dict[str, Any]:
     apart = _PROJECTIONS[0] in projection.shapes
     name = _PROJECTIONS[0 if apart else 1]
     outputs, features = projection.sizes(name, 2)

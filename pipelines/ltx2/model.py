@@ -140,7 +140,7 @@ class Model(AnyModel[Components, Synthetic]):
     def video_encoder(self) -> Part:
         """Both video VAEs have it, though diffusers keeps it with the convolutional decoder alone."""
         given = self.overrides.get("diffusion_vae")
-        conv = "vae" in self.overrides or not (given and given.is_file()) and self.has("vae")
+        conv = "vae" in self.overrides or (not (given and given.is_file()) and self.has("vae"))
         component = "vae" if conv or not self.has("diffusion_vae") else "diffusion_vae"
         return self._component(component, open_encoder, lambda random: random.part("encoder"))
 
@@ -200,12 +200,16 @@ class Model(AnyModel[Components, Synthetic]):
         for name in used & {*_LATENT_BOUND} if "transformer" in used else ():
             place, versions, version = self._versions(name)
             if place and version and all((other == "2.0") != (version == "2.0") for other in versions):
-                raise InputError(f"{place} cannot decode the latents of LTX-{version}; give {flag(name)} that version's")
+                raise InputError(
+                    f"{place} cannot decode the latents of LTX-{version}; give {flag(name)} that version's"
+                )
 
     def _mismatch(self, component: str) -> str | None:
         place, versions, version = self._versions(component)
         if place and version and version not in versions:
-            return f"{place} seems to be for LTX-{versions[0]}, and the transformer is {version}; check {flag(component)}"
+            return (
+                f"{place} seems to be for LTX-{versions[0]}, and the transformer is {version}; check {flag(component)}"
+            )
         return None
 
     def _versions(self, component: str) -> tuple[Place | None, list[str], str | None]:

@@ -5,7 +5,6 @@ import re
 from ..folders import TOP
 from ..places import Places
 
-OFFICIAL = "Lightricks/LTX-2.5-Diffusers"
 RECIPES = "distilled", "dev"
 
 _LTX = r"(?<!tae)ltx[-_v]*2"

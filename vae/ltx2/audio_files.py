@@ -34,7 +34,9 @@ def open_audio_vae(path: Path, model_config: ConfigFinder | None = None) -> Part
 def open_vocoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
     """Since 2.3 it is two generators, of which the second extends the bandwidth."""
     role = "LTX-2's vocoder"
-    anchors = (f"{owner}{name}.0.convs1.0.weight" for owner in ("bwe_generator.", "") for name in ("resnets", "resblocks"))
+    anchors = (
+        f"{owner}{name}.0.convs1.0.weight" for owner in ("bwe_generator.", "") for name in ("resnets", "resblocks")
+    )
     header = Header(open_weights(path), role, *anchors, rename=lambda key: renamed(key, _VOCODER_NAMES))
     with understood(path, role):
         if not (config := own_config(path, role, "resnet_dilations")):
@@ -51,7 +53,9 @@ def audio_shapes(config: dict[str, Any]) -> Shapes:
 
 
 def vocoder_shapes(config: dict[str, Any]) -> Shapes:
-    return module_shapes(empty_module("LTX2VocoderWithBWE" if "bwe_hidden_channels" in config else "LTX2Vocoder", config))
+    return module_shapes(
+        empty_module("LTX2VocoderWithBWE" if "bwe_hidden_channels" in config else "LTX2Vocoder", config)
+    )
 
 
 def _measured_vae(header: Header) -> dict[str, Any]:

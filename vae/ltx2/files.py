@@ -15,7 +15,10 @@ from ...engine.headers import ConfigFinder, Header, Part, count, own_config, ren
 from ...engine.weights import open_weights
 
 ROLE = "LTX-2's video VAE"
-STATISTICS = {r"per_channel_statistics\.mean-of-means$": "latents_mean", r"per_channel_\w+\.std-of-means$": "latents_std"}
+STATISTICS = {
+    r"per_channel_statistics\.mean-of-means$": "latents_mean",
+    r"per_channel_\w+\.std-of-means$": "latents_std",
+}
 
 _EITHER: dict[str, Any] = {
     "latent_channels": 128,
@@ -81,7 +84,9 @@ def open_decoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
 
 def open_diffusion_decoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
     file, role = open_weights(path), "LTX-2.5's diffusion decoder"
-    header = Header(file, role, "decoder.conv_in_x_t.weight", rename=lambda x: renamed(x, STATISTICS | _DIFFUSION_NAMES))
+    header = Header(
+        file, role, "decoder.conv_in_x_t.weight", rename=lambda x: renamed(x, STATISTICS | _DIFFUSION_NAMES)
+    )
     with understood(path, role):
         official = json.loads(file.metadata.get("config", "{}")).get("vae", {}).get("decoder", {})
         config = RELEASED_DIFFUSION | (own_config(path, role, "decoder_stage_depths") or _as_official(official, header))
