@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...engine.errors import InputError
-from ..request import Request
+from ..request import Request, flag
 from ..sampling import resampled
 from .config import TransformerConfig
 from .sampler import Guide, Schedule
@@ -68,9 +68,11 @@ def dev_sigmas(steps: int, rows: int) -> tuple[float, ...]:
     return 1.0, *(1 - (1 - LAST_SIGMA) * signal / signals[-1] for signal in signals), 0.0
 
 
-def choose_recipe(request: Request, version: str, trained_as: str | None, config: TransformerConfig) -> Recipe:
+def choose_recipe(
+    request: Request, version: str, trained_as: str | None, config: TransformerConfig, stages: int
+) -> Recipe:
     """`trained_as` is the recipe that the transformer's files name, if they name one."""
-    name, stages, compat = request.recipe or trained_as, int(request.stages or 1), request.compat == "diffusers"
+    name, compat = request.recipe or trained_as, request.compat == "diffusers"
     if name is None:
         raise InputError(
             f"nothing in this LTX-{version} transformer's files says whether it is dev or distilled; "
@@ -85,9 +87,8 @@ def choose_recipe(request: Request, version: str, trained_as: str | None, config
     if name == "distilled":
         for field in ("negative_prompt", *GUIDANCE):
             if getattr(request, field) is not None:
-                flag = f"--{field.replace('_', '-')}"
                 raise InputError(
-                    f"the distilled recipe has no guidance; drop {flag}, or use a dev model's --recipe dev"
+                    f"the distilled recipe has no guidance; drop {flag(field)}, or use a dev model's --recipe dev"
                 )
         if trained_as == "dev" and not request.loras:
             notices.append("this transformer is a dev one: the distilled recipe needs the distilled LoRA as a --lora")

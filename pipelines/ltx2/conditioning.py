@@ -1,0 +1,81 @@
+"""A first frame to the clean latent frame of each stage. The VAE's encoder is called from diffusers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from ...engine.borrowed import empty_module, filled, module_shapes
+from ...engine.checkpoint import Checkpoint
+from ...engine.headers import Part
+from ...engine.numerics import require_finite
+from ..media.files import Media
+from ..media.images import read_image
+from ..media.inputs import Size, misfit
+from ..request import MAX_SIDE
+
+FEATURE_COPIES = 24  # of the encoder's first features: a convolution repeats the frame three times, then pads it
+
+
+def statistics(vae: Checkpoint, where: torch.device) -> tuple[Tensor, Tensor]:
+    """The mean and the spread of latents [C, T, h, w]."""
+    mean, std = (vae.read(key, where).float().view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
+    return mean, std
+
+
+class FirstFrame:
+    """Making one decodes the image, so that bad input is found before weights load."""
+
+    def __init__(self, media: Media, canvases: Sequence[Size], vae: Part, crf: int, *, compat: bool) -> None:
+        """There is a canvas for each stage. diffusers encodes only the first, and keeps its upsampled frame."""
+        self._canvases = canvases[:1] if compat else canvases
+        self._vae, self._crf, self._compat = vae, crf, compat
+        self._image = read_image(media.path)
+        self._image.thumbnail((MAX_SIDE, MAX_SIDE))  # H.264 cannot hold the largest photos
+        self.notices = [media.notice, misfit(media, canvases[-1], "stretched" if compat else "cropped")]
+
+    def peak_bytes(self, dtype: torch.dtype) -> int:
+        config, weights = self._vae
+        features = math.prod(self._canvases[-1]) // config.get("patch_size", 4) ** 2
+        channels = weights.shapes["encoder.conv_in.conv.weight"][0]
+        return dtype.itemsize * (sum(map(math.prod, weights.shapes.values())) + FEATURE_COPIES * channels * features)
+
+    @torch.no_grad()
+    def encode(self, where: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        """A normalised latent [C, 1, h, w] on the CPU for each canvas."""
+        config, weights = self._vae
+        vae = empty_module("AutoencoderKLLTX2Video", config)
+        vae = filled(vae, weights, module_shapes(vae, lambda key: key.startswith("encoder.")), where, dtype)
+        mean, std = statistics(weights, where)
+        image, latents = _compressed(self._image, self._crf), []
+        for canvas in self._canvases:
+            levels = _levels(image.resize(canvas, Image.Resampling.BILINEAR)) if self._compat else _cover(image, canvas)
+            latent = vae.encode((levels[:, :, None] / 127.5 - 1).to(where, dtype)).latent_dist.mode()[0].float()
+            require_finite(latent, "the encode stage", "check the file of LTX-2's video VAE")
+            latents.append(((latent - mean) / std).cpu())
+        return latents
+
+
+def _compressed(image: Image.Image, crf: int) -> Image.Image:
+    """Once through H.264. The model knows first frames from videos, and leaves a spotless one standing still."""
+    from diffusers.pipelines.ltx2.utils import apply_image_conditioning_crf
+
+    return image if min(image.size) < 2 else Image.fromarray(apply_image_conditioning_crf(np.array(image), crf))
+
+
+def _levels(image: Image.Image) -> Tensor:
+    """[1, 3, H, W], from 0 to 255."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()
+
+
+def _cover(image: Image.Image, canvas: Size) -> Tensor:
+    """Scaled until it fills the canvas, and cropped about its centre."""
+    scale = max(canvas[0] / image.width, canvas[1] / image.height)
+    width, height = (math.ceil(side * scale) for side in image.size)
+    left, top = (width - canvas[0]) // 2, (height - canvas[1]) // 2
+    scaled = F.interpolate(_levels(image), (height, width), mode="bilinear")
+    return scaled[..., top : top + canvas[1], left : left + canvas[0]]

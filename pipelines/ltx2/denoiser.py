@@ -1,0 +1,198 @@
+"""Prompt to latents, in one stage or two."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...engine.device import Device
+from ...engine.memory import Footprint, Memory
+from ...engine.record import Run
+from ...engine.routes import choose_route
+from ..family import attention_facts, warn_of_streaming
+from ..live_preview import LivePreview
+from ..probe import Probe
+from ..request import Request
+from ..sampling import require_finite_step
+from .job import Job, LoraFiles, Stage, attention_for, make_job
+from .loras import open_loras
+from .model import Model
+from .parts import Parts
+from .passes import Pass, Text
+from .sampler import Streams, sample
+from .transformer import Transformer
+from .upsampler import Upsampler
+from .work import forward_work
+
+
+class Prompt(NamedTuple):
+    """On the CPU."""
+
+    texts: list[Text]  # of the prompt, and of the negative one if it is read
+    first_frames: list[Tensor]  # [C, 1, h, w] for each stage that encodes one
+
+
+class Denoiser:
+    def __init__(self, model: Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
+        self._model, self._precision, self._device, self._memory = model, flags["precision"], device, memory
+        choose_route(self._precision, device, [])  # what the device rules out is refused before anything downloads
+        self._parts: dict[int, Parts] = {}  # 1 is a second stage that has a LoRA of its own
+
+    def plan(self, request: Request, cell: int) -> Job:
+        return make_job(request, self._model, cell, self._parts_for)
+
+    def encode(self, job: Job, footprint: Footprint, run: Run) -> Prompt:
+        where, dtype = self._device.where, job.parts.wide.dtype
+        with run.stage("encode"):
+            self._memory.make_room(footprint)
+            texts = job.text.encode(job.prompts, where, dtype, run)
+            return Prompt(texts, job.first_frame.encode(where, dtype) if job.first_frame else [])
+
+    def encode_ahead(self, jobs: Sequence[Job], run: Run) -> None:
+        groups: dict[str, list[Job]] = {}  # of those whose prompts are encoded alike
+        for job in jobs:
+            changes = job.parts.loras.identity_at(job.text.connectors.weights.shapes)
+            groups.setdefault(repr((changes, job.recipe.compat)), []).append(job)
+        for group in groups.values():
+            prompts = [prompt for job in group for prompt in job.prompts]
+            deque(group[0].text.cached(prompts, self._device.where, group[0].parts.wide.dtype, run), maxlen=0)
+
+    def denoise(
+        self, job: Job, prompt: Prompt, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
+    ) -> tuple[Tensor, Tensor]:
+        """The video and audio latents, on the CPU."""
+        first, last = job.stages[0], job.stages[-1]
+        generator, channels = torch.Generator().manual_seed(job.plan.seed), self._model.audio_vae[0]["latent_channels"]
+        sampling = _Sampling(job, prompt, preview, run, probe)
+
+        # No name holds a transformer between the stages, so that Memory can free one to make room.
+        start = _noise(generator, first, channels)
+        rows = sampling.stage(0, self._loaded(job, first, footprint, run), start)
+        if last is not first:
+            larger = self._upsampled(job, _latent(rows.video, first), run)
+            start = _noised(generator, last, larger, rows.audio)
+            refined = sampling.stage(1, self._loaded(job, last, footprint, run), start)
+            rows = refined if job.recipe.refines_sound else refined._replace(audio=rows.audio)
+
+        run.facts["attention"] = attention_facts([stage.attention for stage in job.stages], last.layout.rows)
+        run.facts |= {"linears": dict(sampling.linears), "loras": last.parts.loras.record()}
+        run.facts |= {"forwards": sampling.forwards, "graph_replays": sampling.replays}
+        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed)
+        return _latent(rows.video, last).cpu(), rows.audio.unflatten(1, (channels, -1)).transpose(0, 1).cpu()
+
+    def _parts_for(self, number: int, files: LoraFiles) -> Parts:
+        """The last request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
+        (config, weights), loras, kept = (
+            self._model.transformer,
+            open_loras(files, self._model),
+            self._parts.get(number),
+        )
+        if kept is None or kept.weights is not weights or kept.loras.identity != loras.identity:
+            kept = self._parts[number] = Parts.planned(config, weights, self._precision, loras, self._device)
+            self._memory.drop(self._kept_as(number))
+        return kept
+
+    def _kept_as(self, number: int) -> tuple[str, str]:
+        return "refiner" if number else "transformer", self._precision
+
+    def _loaded(self, job: Job, stage: Stage, footprint: Footprint, run: Run) -> Transformer:
+        parts, name = stage.parts, self._kept_as(stage.parts is not job.parts)
+        if parts is not job.stages[-1].parts:  # its blocks are smaller by a LoRA
+            footprint = replace(footprint, layers=job.stage_footprint(stage).layers).within(self._memory.budget)
+        warn_of_streaming(footprint, run)
+        with run.stage("load"):
+            return self._memory.keep(name, footprint, lambda: Transformer(parts, footprint.streamed, run.progress))
+
+    def _upsampled(self, job: Job, latent: Tensor, run: Run) -> Tensor:
+        model, dtype = self._model, job.parts.wide.dtype
+        with run.stage("load"):
+            upsampler = self._memory.keep(
+                ("upsampler", dtype),
+                job.upsampling(),
+                lambda: Upsampler(model.upsampler, model.video_encoder[1], self._device.where, dtype),
+            )
+        with run.stage("denoise", part="upsample"):
+            return upsampler(latent)
+
+
+@dataclass
+class _Sampling:
+    """One request's way through its stages, and the counts of what ran."""
+
+    job: Job
+    prompt: Prompt
+    preview: LivePreview | None
+    run: Run
+    probe: Probe
+    done: int = 0  # steps
+    forwards: int = 0
+    replays: int = 0
+    linears: Counter[str] = field(default_factory=Counter)
+
+    def stage(self, number: int, transformer: Transformer, start: Streams) -> Streams:
+        job, run, texts = self.job, self.run, self.prompt.texts
+        stage, steps = job.stages[number], sum(1 if self.probe.one_step else stage.steps for stage in job.stages)
+        layout, schedule, compat = stage.layout, stage.schedule, job.recipe.compat
+        if self.probe.one_step:
+            schedule = replace(schedule, sigmas=(schedule.sigmas[0], 0.0))
+        passes = [Pass(texts[0]), *(Pass(texts[x.negative], x.perturbed, x.isolated) for x in schedule.guides)]
+        probe = self.probe if stage is job.stages[-1] else Probe()
+        probe.work = forward_work(stage.parts, layout, job.text_rows, schedule.guides).amounts()
+        attention = probe.watching(stage.attention, partial(attention_for, stage.parts))
+
+        def velocities(rows: Streams, sigma: float, step: int) -> list[tuple[Tensor, Tensor]]:
+            self.forwards += len(passes)
+            return transformer(*rows, sigma, passes, context, attention, step)
+
+        transformer.linear_calls.clear()
+        transformer.replays = 0
+        with run.stage("denoise", part=f"stage_{number + 1}"):
+            run.progress("denoise", self.done, steps)
+            context = transformer.prepare(layout, compat=compat)
+            rows = Streams(*(x.to(transformer.device.where).contiguous() for x in start))
+            given = layout.frame_rows * layout.first_frame_given
+            if number < len(self.prompt.first_frames):
+                rows.video[:given] = _rows(self.prompt.first_frames[number])
+            stepping = sample(velocities, rows, schedule, job.plan.seed, given, compat=compat)
+            with probe.around():
+                for rows, predicted in stepping:
+                    self.done += 1
+                    require_finite_step(*rows, self.done, steps)
+                    if self.preview:
+                        self.preview(_latent(predicted, stage), last=self.done == steps)
+                    run.progress("denoise", self.done, steps)
+        probe.attention = attention_facts([stage.attention], layout.rows)
+        self.linears += transformer.linear_calls
+        self.replays += transformer.replays
+        return rows
+
+
+def _noise(generator: torch.Generator, stage: Stage, audio_channels: int) -> Streams:
+    """In the order and shapes in which diffusers draws it."""
+    config, layout = stage.parts.config, stage.layout
+    video = torch.randn(config.video_channels, *layout.grid, generator=generator)
+    audio = torch.randn(audio_channels, layout.audio_rows, config.audio_channels // audio_channels, generator=generator)
+    return Streams(_rows(video), audio.transpose(0, 1).flatten(1))
+
+
+def _noised(generator: torch.Generator, stage: Stage, latent: Tensor, audio: Tensor) -> Streams:
+    """At the stage's first level, but for a given frame. diffusers draws rows here, unless there is such a frame."""
+    layout, sigma, video = stage.layout, stage.schedule.sigmas[0], _rows(latent)
+    if layout.first_frame_given:
+        noise = _rows(torch.randn(latent.shape, generator=generator)).to(video.device)
+        noise[: layout.frame_rows] = video[: layout.frame_rows]
+    else:
+        noise = torch.randn(video.shape, generator=generator).to(video.device)
+    return Streams(video.lerp(noise, sigma), audio.lerp(torch.randn(audio.shape, generator=generator).to(audio), sigma))
+
+
+def _rows(latent: Tensor) -> Tensor:
+    return latent.flatten(1).T
+
+
+def _latent(rows: Tensor, stage: Stage) -> Tensor:
+    return rows.T.unflatten(1, stage.layout.grid).contiguous()
