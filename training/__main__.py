@@ -12,7 +12,7 @@ START = time.time()
 STAGES = {  # steps, batch, learning rate
     "video": (8000, 6, 4e-3),
     "fast": (2500, 4, 2e-3),
-    "audio": (2500, 16, 5e-3),
+    "audio": (2500, 16, 2e-3),
     "transformer": (30000, 8, 2e-3),
     "check": (8, 48, 0.0),
 }
