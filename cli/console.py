@@ -70,6 +70,8 @@ def summarise(record: dict[str, Any], output: str) -> None:
     if attention["calls"]:
         density = f" (density {attention['density']:.1%})" if "density" in attention else ""
         say(f"attention: {counts(attention['calls'])}{density}; linears: {counts(record['linears'])}")
+        if record["request"]["step_cache"]:
+            say(f"step cache: {record['step_cache']['hits']} steps skipped their later blocks")
         say(f"seed: {record['request']['seed']}")
     say(f"decoder: {decoder['name']}, {decoder['precision']}, on {record['environment']['device']}")
     say(f"seconds: {_seconds(record['stages'])}")

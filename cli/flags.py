@@ -69,6 +69,9 @@ class Clip:
     tau: Annotated[float | None, Option(help="Sparse attention's threshold: higher skips more.")] = None
     dense_steps: Annotated[int | None, Option(help="First steps that sparse attention leaves dense.")] = None
     dense_layers: Annotated[int | None, Option(help="First blocks that sparse attention leaves dense.")] = None
+    step_cache: Annotated[
+        float, Option(metavar="THRESHOLD", help="Skip a step's later blocks if its first moved less than this share.")
+    ] = Request.step_cache
     decoder: Decoder = Request.decoder
     min_psnr_full: MinPsnrFull = Request.min_psnr_full
 

@@ -53,6 +53,8 @@ def _show(report: dict[str, Any]) -> None:
     show(Table(head, facts, numeric=False), Table(["estimate", "peak GiB", "seconds"], stages))
     if report["rates"]:
         print(f"Times are estimates from {_RATES[report['rates']]}, without reading weights, compiling or writing.")
+        if report["request"]["step_cache"]:
+            print("They assume that the step cache never hits.")
     print("It fits." if report["fits"] else f"It does not fit: {report['reason']}.")
 
 

@@ -28,6 +28,7 @@ def _list(of: str) -> Any:
 class Clips(flags.Clip):
     attention: Annotated[str, _list(f"{', '.join(PROVIDERS)}, each with or without a :PROVIDER")] = Request.attention
     tau: Annotated[str | None, _list("sparse attention's thresholds")] = None  # type: ignore[assignment]
+    step_cache: Annotated[str, _list("the step cache's thresholds")] = "0"  # type: ignore[assignment]
     decoder: Annotated[str, _list(", ".join(DECODERS))] = Request.decoder
 
 
@@ -53,9 +54,11 @@ def profile(
     report: Report = None,
 ) -> None:
     """Time several configurations of one request, and compare each one's result with the first's."""
-    rows = configurations(clip.attention, clip.tau, loading.precision, clip.decoder, latent_only=latent_only)
+    rows = configurations(
+        clip.attention, clip.tau, clip.step_cache, loading.precision, clip.decoder, latent_only=latent_only
+    )
     decoder = clip.decoder.strip(", ") if latent_only else Request.decoder
-    usual: dict[str, Any] = {"attention": Request.attention, "tau": Request.tau, "decoder": decoder}
+    usual: dict[str, Any] = {"attention": Request.attention, "tau": None, "step_cache": 0.0, "decoder": decoder}
     request = replace(clip, **usual).request()
     if layers and all(row.attention.startswith("dense") for row in rows):
         raise InputError("--layers measures sage and sparse attention against dense; add one of them to --attention")

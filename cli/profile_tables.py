@@ -19,7 +19,7 @@ def profile_tables(results: Results) -> list[Table]:
     tables = [_seconds(rows), _parts(rows), _speeds(rows), _distances(rows), _calls(rows)]
     denoisings: dict[object, Row] = {}  # the first of the rows that differ only in their decoder
     for row in rows:
-        denoisings.setdefault((row["attention"], row["tau"], row["precision"]), row)
+        denoisings.setdefault((row["attention"], row["tau"], row["step_cache"], row["precision"]), row)
     for row in denoisings.values():
         if "kernels" in row:
             tables.append(_kernels(row))
@@ -45,13 +45,15 @@ def _parts(rows: list[Row]) -> Table:
 def _speeds(rows: list[Row]) -> Table:
     stages = {"total": "speed-up", "denoise": "of denoise", "decode": "of decode"}
     stages = {name: title for name, title in stages.items() if name in rows[0]["stages"]}
+    cached = any(row["step_cache"] for row in rows)
 
     def cells(row: Row) -> list[str]:
         speedups = [f"{row['stages'][name]['speedup']:.2f}x" for name in stages]
         figures = f"{row['forward_seconds']:.3f}", f"{row['peak_bytes'] / 2**30:.1f}", figure(row["density"], ".1%")
-        return [row["name"], *speedups, *figures]
+        return [row["name"], *speedups, *figures, *[str(row["hits"])] * cached]
 
-    return Table(["speed", *stages.values(), "s a forward", "peak GiB", "density"], [cells(row) for row in rows])
+    head = ["speed", *stages.values(), "s a forward", "peak GiB", "density", *["cache hits"] * cached]
+    return Table(head, [cells(row) for row in rows])
 
 
 def _distances(rows: list[Row]) -> Table:

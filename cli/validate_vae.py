@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from ..engine.files import write_json
-from ..vae.limits import MIN_PSNR, MIN_PSNR_FULL
+from ..vae.limits import MIN_PSNR, MIN_PSNR_CONV, MIN_PSNR_FULL
 from . import flags
 from .console import progress_bars
 from .report import Report, checked_outputs, tables
@@ -17,8 +17,12 @@ def validate_vae(
     loading: flags.Decoding,
     repeat: Annotated[int, Option(help="Warm decodes to take the median of.")] = 3,
     min_psnr: Annotated[
-        float, Option(help="The least dB of fast against fast-ref; for LTX-2, of 16 bits against fp32.")
-    ] = MIN_PSNR,
+        float | None,
+        Option(
+            help=f"The least dB of H3's fast against fast-ref ({MIN_PSNR:g}), "
+            f"or of LTX-2's full against itself in fp32 ({MIN_PSNR_CONV:g})."
+        ),
+    ] = None,
     min_psnr_full: flags.MinPsnrFull = MIN_PSNR_FULL,
     json: flags.Json = None,
     report: Report = None,

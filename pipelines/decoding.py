@@ -41,6 +41,7 @@ class Trial(NamedTuple):
 class Decoders(ABC):
     family: ClassVar[str]
     kinds: ClassVar[Mapping[str, Kind]]
+    min_psnr: ClassVar[float]  # `validate-vae`'s default
 
     def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
         self.model, self.precision, self.device, self.memory = model, precision, device, memory

@@ -12,7 +12,7 @@ from ..engine.errors import InputError, choice
 from ..engine.files import user_path
 from ..engine.record import Progress
 from ..vae.decoder import Frames
-from ..vae.limits import MIN_PSNR, MIN_PSNR_FULL, require_limit
+from ..vae.limits import MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 from .delivery import Delivery, Result
 from .destination import Outputs, PathLike
@@ -144,13 +144,14 @@ class Pipeline:
         latents: Latents | PathLike,
         *,
         repeat: int = 3,
-        min_psnr: float = MIN_PSNR,
+        min_psnr: float | None = None,
         min_psnr_full: float = MIN_PSNR_FULL,
         on_frames: Callable[[str, Frames], None] | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
         """Time and compare the model's decoders. The result is what `h3gen validate-vae --json` writes."""
         require_count("--repeat", repeat, MAX_REPEAT)
+        min_psnr = self._runner.decoders.min_psnr if min_psnr is None else min_psnr
         require_limit("--min-psnr", min_psnr)
         require_limit("--min-psnr-full", min_psnr_full)
         self._runner.require_own({"min_psnr_full": min_psnr_full})

@@ -52,6 +52,7 @@ class Plan:
             "frames": self.frames,
             "steps": self.steps,
             "attention": request.attention,
+            "step_cache": float(request.step_cache),
             "decoder": request.decoder,
             "min_psnr_full": float(request.min_psnr_full),
         }

@@ -32,6 +32,7 @@ RANGES = {
     **dict.fromkeys(("guidance", "audio_guidance", "modality_guidance"), (1, 100)),
     "stg": (0, 100),
     "fps": (1, 120),
+    "step_cache": (0, 1_000_000),
 }
 
 
@@ -83,6 +84,7 @@ class Request:
     tau: float | None = None
     dense_steps: int | None = None
     dense_layers: int | None = None
+    step_cache: float = 0.0  # off
     decoder: str = "full"
     min_psnr_full: float = MIN_PSNR_FULL  # under this, the `auto` decoder turns to `full`
 

@@ -1,3 +1,4 @@
+import functools
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ if not HAS_GPU:
 from h3gen.cli import main  # noqa: E402
 from h3gen.engine.device import find_device  # noqa: E402
 
-from . import oracle  # noqa: E402
+from . import ltx2_models, oracle  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -80,6 +81,17 @@ def tiny_model(components, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny model")
     oracle.save(components, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def ltx2_folder(tmp_path_factory):
+    """Gives a tiny LTX-2 of a version, saved once. Tests must not change it."""
+
+    @functools.cache
+    def saved(version="2.5", distilled=True):
+        return ltx2_models.save(ltx2_models.tiny_components(version, distilled), tmp_path_factory.mktemp("tiny ltx"))
+
+    return saved
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from ...vae.audio import AudioDecoder
 from ...vae.catalog import KINDS
 from ...vae.config import BLOCK_LATENTS, FRAMES_A_LATENT
 from ...vae.decoder import Decoder, Grid
+from ...vae.limits import MIN_PSNR
 from ...vae.tiling import Axis
 from ..decoding import Choice, Decoders, Trial
 from ..latents import Latents
@@ -31,7 +32,7 @@ SOUND_BYTES = 45_000  # for each latent, channel of the decoder and residual uni
 
 
 class H3Decoders(Decoders):
-    family, kinds = "h3", KINDS
+    family, kinds, min_psnr = "h3", KINDS, MIN_PSNR
     model: Model
 
     def fps(self, latents: Latents, run: Run) -> float:

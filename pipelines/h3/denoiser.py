@@ -16,6 +16,7 @@ from ...engine.errors import InputError
 from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
+from ...engine.step_cache import StepCache
 from ..family import attention_facts, warn_of_streaming
 from ..live_preview import LivePreview
 from ..plan import require_rows
@@ -61,9 +62,12 @@ class Job:
         return self.plan.steps
 
     def footprints(self) -> tuple[Footprint, Footprint]:
-        layout, encoding = self.layout, self.conditioning.peak_bytes(self.prompt_rows, self.parts.wide.dtype)
-        denoising = transformer_footprint(self.parts, layout.rows, layout.text_rows, layout.audio_start)
-        return Footprint(working=encoding), denoising
+        encoding = self.conditioning.peak_bytes(self.prompt_rows, self.parts.wide.dtype)
+        return Footprint(working=encoding), self.denoising(self.layout)
+
+    def denoising(self, layout: Layout) -> Footprint:
+        cached = self.plan.request.step_cache > 0
+        return transformer_footprint(self.parts, layout.rows, layout.text_rows, layout.audio_start, cached=cached)
 
     def as_flags(self) -> dict[str, Any]:
         schedule = self.schedule
@@ -136,7 +140,7 @@ class Denoiser:
         plan, attention, where = job.plan, job.attention, self._device.where
         layout = plan.layout(len(prompt.states), job.conditioning.spans, prompt.pictured)
         if layout.rows > job.layout.rows:  # the prompt has more tokens than its length suggested
-            working = max(footprint.working, transformer_footprint(job.parts, layout.rows).working)
+            working = max(footprint.working, job.denoising(layout).working)
             footprint = replace(footprint, working=working).within(self._memory.budget)
         warn_of_streaming(footprint, run)
         with run.stage("load"):
@@ -150,10 +154,12 @@ class Denoiser:
             Attention, device=self._device, head_size=job.parts.config.head_size, dtype=job.parts.wide.dtype
         )
         attend, run.facts["forwards"] = probe.watching(attention, exact), 0
+        threshold = float(plan.request.step_cache)
+        cache = StepCache(threshold, self._device.ranks) if threshold else None
 
         def velocity(video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
             run.facts["forwards"] += 1
-            return transformer(video, audio, context, tables.step(step, where), attend, step)
+            return transformer(video, audio, context, tables.step(step, where), attend, step, cache)
 
         def on_step(done: int, predicted: Tensor) -> None:
             if preview:
@@ -167,6 +173,7 @@ class Denoiser:
             with probe.around():
                 video, audio = denoise(velocity, video, audio, schedule, on_step)
         run.facts["attention"] = probe.attention = attention_facts([attention], layout.rows)
+        run.facts["step_cache"] = {"threshold": threshold, "hits": cache.hits if cache else 0}
         run.facts["linears"] = dict(transformer.linear_calls)
         run.facts["loras"] = job.parts.loras.record()
         run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed, **context.pieces._asdict())

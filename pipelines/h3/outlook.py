@@ -16,6 +16,9 @@ def outlook(job: Job, model: Model, denoising: Footprint) -> Outlook:
         forward_work(parts, layout).steps(job.attention, job.plan.steps, denoising.host),
         pieces(parts, layout.rows),
     )
+    working = {"encode": refining_bytes(parts, layout.text_rows, layout.audio_start), "load": loading_bytes(parts)}
+    if not job.plan.request.step_cache:  # or the footprint, which counts the cache
+        working["denoise"] = step_bytes(parts, layout.rows, layout.audio_start)
     return Outlook(
         rows={
             "text": layout.text_rows,
@@ -26,10 +29,6 @@ def outlook(job: Job, model: Model, denoising: Footprint) -> Outlook:
         attention=planned_attention([steps], layout.rows, split.head_groups),
         pieces=split._asdict(),
         steps={None: steps.works},
-        working={
-            "encode": refining_bytes(parts, layout.text_rows, layout.audio_start),
-            "load": loading_bytes(parts),
-            "denoise": step_bytes(parts, layout.rows, layout.audio_start),
-        },
+        working=working,
         text_bytes=file_bytes(text.weights, text_shapes(text.config)),
     )

@@ -8,6 +8,7 @@ from ...engine.rates import Work, arithmetic
 from ...engine.record import Run
 from ...vae.catalog import LTX2_KINDS
 from ...vae.decoder import Grid
+from ...vae.limits import MIN_PSNR_CONV
 from ...vae.ltx2.audio import AudioChain
 from ...vae.preview import Ltx2PreviewDecoder
 from ..decoding import Choice, Decoders, Trial
@@ -24,7 +25,7 @@ SOUND_PASSES = 100  # over the vocoder's temporaries
 
 
 class Ltx2Decoders(Decoders):
-    family, kinds = "ltx2", LTX2_KINDS
+    family, kinds, min_psnr = "ltx2", LTX2_KINDS, MIN_PSNR_CONV
     model: Model
 
     def fps(self, latents: Latents, run: Run) -> float:

@@ -20,20 +20,23 @@ class Configuration:
     name: str
     attention: str
     tau: float | None  # of sparse attention alone, where None is the family's own
+    step_cache: float
     precision: str
     decoder: str | None  # None stops at the latents
 
     def applied(self, request: Request) -> Request:
         tau = request.tau if self.tau is None else self.tau
-        return replace(request, attention=self.attention, tau=tau, decoder=self.decoder or request.decoder)
+        decoder = self.decoder or request.decoder
+        return replace(request, attention=self.attention, tau=tau, step_cache=self.step_cache, decoder=decoder)
 
 
 def configurations(
-    attention: str, tau: str | None, precision: str, decoder: str, *, latent_only: bool
+    attention: str, tau: str | None, step_cache: str, precision: str, decoder: str, *, latent_only: bool
 ) -> list[Configuration]:
     """Every combination, with those that share weights, and then those that share latents, side by side."""
     methods = _listed("--attention", attention, _attention)
     taus: list[float | None] = [None] if tau is None else _listed("--tau", tau, _tau)
+    caches = _listed("--step-cache", step_cache, _step_cache)
     precisions = _listed("--precision", precision, lambda word: choice("--precision", word, PRECISIONS))
     decoders = _listed("--decoder", decoder, lambda word: choice("--decoder", word, DECODERS))
     if latent_only and len(decoders) > 1:
@@ -44,10 +47,11 @@ def configurations(
     def combined() -> Iterator[Configuration]:
         for rounding, method in itertools.product(precisions, methods):
             thresholds = taus if _is_sparse(method) else [None]
-            for threshold, name in itertools.product(thresholds, decoders):
+            for threshold, cache, name in itertools.product(thresholds, caches, decoders):
                 words = [method] + [f"tau {threshold}"] * (len(thresholds) > 1)
+                words += [f"cache {cache}"] * (len(caches) > 1)
                 words += [rounding] * (len(precisions) > 1) + [name] * (len(decoders) > 1)
-                yield Configuration(" ".join(words), method, threshold, rounding, None if latent_only else name)
+                yield Configuration(" ".join(words), method, threshold, cache, rounding, None if latent_only else name)
 
     rows = list(itertools.islice(combined(), MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
@@ -74,8 +78,15 @@ def _is_sparse(attention: str) -> bool:
 
 
 def _tau(word: str) -> float:
+    return SparsePolicy(tau=_number("--tau", word, "1.0,1.3")).tau
+
+
+def _step_cache(word: str) -> float:
+    return Request(prompt="any", step_cache=_number("--step-cache", word, "0,0.1")).step_cache
+
+
+def _number(flag: str, word: str, example: str) -> float:
     try:
-        tau = float(word)
+        return float(word)
     except ValueError as error:
-        raise InputError(f"--tau {word!r} is not a number; write a list such as 1.0,1.3") from error
-    return SparsePolicy(tau=tau).tau
+        raise InputError(f"{flag} {word!r} is not a number; write a list such as {example}") from error

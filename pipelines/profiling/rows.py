@@ -41,6 +41,7 @@ class Row:
             "forward_seconds": stages["denoise"]["seconds"] / record["forwards"],
             "peak_bytes": max(stage["peak_bytes"] for stage in record["stages"].values()),
             "density": record["attention"].get("density"),
+            "hits": record["step_cache"]["hits"],
             **self.extras,
             "warm_up": self.warm_up,
             "record": record,

@@ -214,7 +214,7 @@ class Study:
     def results(self) -> dict[str, Any]:
         baseline = self._baseline[0] if self._baseline else None
         warnings = (warning for row in self._rows for record in row.records for warning in record["warnings"])
-        listed = ("attention", "tau", "precision", "decoder")
+        listed = ("attention", "tau", "step_cache", "precision", "decoder")
         return {
             "format": PROFILE_FORMAT,
             "repeat": self._wishes.repeat,
