@@ -16,6 +16,7 @@ from ..vae.limits import MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 from .delivery import Delivery, Result
 from .destination import Outputs, PathLike
+from .families import family_of
 from .family import Family
 from .forecast import forecast
 from .latents import Latents
@@ -72,7 +73,7 @@ def load(
     flags |= {"device": str(device)} | ({} if max_vram is None else {"max_vram": float(max_vram)})
 
     name = None if model is None else os.fspath(model)
-    family: Family = import_module(".h3.family", __package__).FAMILY
+    family: Family = import_module(f".{family_of(name, overrides)}.family", __package__).FAMILY
     opened = family.open(name, overrides, flags)
     require_own(family.name, opened.name, flags)
     return Pipeline(Runner(family, opened, {"model": opened.name} | flags))

@@ -162,8 +162,8 @@ def test_bad_latents(refused, command, tensors, metadata, cause):
 def test_bad_decoder_files(refused, tiny_model):
     save_file({"video": torch.zeros(24, 2, 2, 2)}, "l.safetensors")
     decode = ("decode", "l.safetensors", "--model", tiny_model, "--decoder")
-    refused("is the full VAE", *decode, "fast", "--fast-vae", tiny_model / "vae")
-    refused("is the full VAE", *decode, "full", "--fast-vae", tiny_model / "vae")
+    refused("is H3's full VAE", *decode, "fast", "--fast-vae", tiny_model / "vae")
+    refused("is H3's full VAE", *decode, "full", "--fast-vae", tiny_model / "vae")
     refused("is not the Fast H3 VAE", *decode, "fast", "--fast-vae", "l.safetensors")
     refused("taeh3", *decode, "preview", "--preview-vae", "l.safetensors")
     refused("pass --fast-vae", *decode, "auto")
