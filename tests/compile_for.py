@@ -27,7 +27,9 @@ from h3gen.engine.rows import Norm
 from h3gen.engine.stream import Stream, row_ops
 from h3gen.pipelines.h3.random_models import SYNTHETIC
 from h3gen.vae.fast import FastDecoder
+from h3gen.vae.kernels import between, neighbours
 from h3gen.vae.keys import decoder_shapes
+from h3gen.vae.ltx2.between import Raw, Residual
 
 compiled = {}
 
@@ -111,6 +113,14 @@ def decoder_layer(device, shape):
         FastDecoder(config, EmptyWeights(decoder_shapes(config)), route, device).levels(empty(24, *shape))
 
 
+def ltx2_decoders(*grid):
+    for channels in (128, 1024):
+        x = empty(*grid, channels, dtype=torch.bfloat16)
+        between.between(Raw(x, empty(channels)), Residual(x, grid[0], True), True, x)
+    q = empty(*grid, 4, 64, dtype=torch.bfloat16)
+    neighbours.attend(q, q, q, (11, 11, 11))
+
+
 def main(arch):
     triton.runtime.driver.set_active(Driver(arch))
     triton.JITFunction.__getitem__ = compile_only
@@ -118,11 +128,13 @@ def main(arch):
     transformer_block(device, 38222)
     ltx2_rows(device, 32640)
     decoder_layer(device, (7, 48, 84))
+    ltx2_decoders(8, 136, 240)
     first = len(compiled)
     for rows in (1, 64, 37711, 37760, 110_000):
         transformer_block(device, rows)
         ltx2_rows(device, rows)
     decoder_layer(device, (2, 3, 5))
+    ltx2_decoders(1, 17, 33)
     shared = [(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]
     print(json.dumps({"shared": shared, "for_other_lengths": len(compiled) - first}))
 
