@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import typer
 
 from ..engine.errors import InputError, RunError, brief
+from .batch import batch
 from .compare import compare
 from .console import say, showing_warnings
 from .convert import convert
@@ -17,6 +18,7 @@ from .download import download
 from .generate import generate
 from .plan import plan
 from .profile import profile
+from .serve import serve
 from .validate_vae import validate_vae
 
 app = typer.Typer(
@@ -26,6 +28,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate)
+app.command()(batch)
+app.command()(serve)
 app.command()(decode)
 app.command()(validate_vae)
 app.command()(compare)

@@ -24,7 +24,7 @@ from ..vae.decoder import Frames
 from .destination import FOLDER, Destination
 
 Sink = Callable[[Frames], None]
-MAX_WAITING = 8  # runs of frames that may queue for a slow encoder
+MAX_WAITING_BYTES = 1_200_000_000  # of frames behind a slow encoder: 15 s at 1344x768, so the device need not wait
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def open_writer(destination: Destination, clip: Clip) -> Iterator[Sink]:
             worker = ThreadPoolExecutor(1)
 
             def submit(frames: Frames) -> None:
-                while waiting and (waiting[0].done() or len(waiting) >= MAX_WAITING):
+                while waiting and (waiting[0].done() or len(waiting) * frames.nbytes > MAX_WAITING_BYTES):
                     waiting.popleft().result()
                 waiting.append(worker.submit(sink, frames))
 

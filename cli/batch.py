@@ -1,0 +1,47 @@
+"""`h3gen batch`."""
+
+import gc
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Argument, Context, Exit
+
+from ..engine.errors import InputError
+from ..pipelines.batch import Job, run_batch
+from . import flags
+from .console import say
+from .takes import Seeded, Tally, open_runner
+
+
+@flags.grouped
+def batch(
+    context: Context,
+    jobs: Annotated[str, Argument(metavar="JOBS", help="JSON Lines: generate's long flags, with underscores.")],
+    clip: Seeded,
+    loading: flags.Loading,
+    output: flags.Output = None,
+    preview: flags.Preview = None,
+    save_latents: flags.SaveLatents = None,
+) -> None:
+    """Make a clip for each line from one loaded model, skipping what is finished. These flags are the defaults."""
+    from .job_file import JobFile  # pydantic is slow to import
+
+    unprompted = clip.prompt is None and clip.prompt_file is None
+    (replace(clip, prompt="any") if unprompted else clip).takes("any", None, None)  # a bad flag is no one line's fault
+    tally = Tally()
+    by_model: dict[flags.Loading, list[Job]] = {loading: []}
+    for own, job in JobFile(jobs, context).read(tally.failed):
+        by_model.setdefault(own, []).append(job)
+    for own, share in by_model.items():
+        try:
+            if share:
+                run_batch(open_runner(own), share, tally)
+                gc.collect()  # the next model's budget is what is free
+        except InputError as error:
+            if own == loading:
+                raise
+            for job in share:
+                tally.failed(job.name, str(error))
+    say(", ".join(f"{count} {fate}" for fate, count in tally.counts.items()))
+    if tally.counts["failed"]:
+        raise Exit(1)

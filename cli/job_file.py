@@ -1,0 +1,164 @@
+"""A batch's JSON Lines, whose keys are the command's own long flags."""
+
+import difflib
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import typer
+from pydantic import TypeAdapter, ValidationError
+
+from ..engine.errors import InputError, brief
+from ..engine.files import user_path
+from ..pipelines.batch import Job
+from ..pipelines.destination import Outputs
+from . import flags
+from .takes import Seeded, tagged
+
+MAX_BYTES = 64 * 2**20
+MAX_JOBS = 10_000
+_RIVALS = ({"prompt", "prompt_file"}, {"frames", "seconds"})  # a job's own puts the command line's other one aside
+_FILES = "output", "save_latents", "preview"
+_TYPES: dict[str, TypeAdapter[Any]] = {
+    **{flag.name: TypeAdapter(flag.type) for group in (Seeded, flags.Loading) for flag in fields(group)},
+    **dict.fromkeys(_FILES, TypeAdapter(str)),
+}
+
+Group = TypeVar("Group")
+
+
+class JobFile:
+    def __init__(self, name: str, context: typer.Context) -> None:
+        """`context` is the command's: it has the flags' names, and the defaults."""
+        self._path, self._context = user_path(name), context
+        self._flags = {
+            spelling[2:].replace("-", "_"): flag
+            for flag in context.command.params
+            for spelling in flag.opts
+            if spelling.startswith("--")
+        }
+        self._readers = {self._path.resolve(): "the list of jobs"}
+        self._writers: dict[Path, str] = {}
+        self._tags: Counter[str] = Counter()
+
+    def read(self, refuse: Callable[[str, str], None]) -> list[tuple[flags.Loading, Job]]:
+        """The jobs of the good lines. `refuse` is given each other line's name and fault."""
+        jobs: list[tuple[flags.Loading, Job]] = []
+        for name, line in self._lines():
+            try:
+                jobs += self._jobs(name, self._values(_parsed(line)))
+            except InputError as error:
+                refuse(name, str(error))
+            _require_few(len(jobs))
+        return jobs
+
+    def _lines(self) -> list[tuple[str, str]]:
+        try:
+            with self._path.open("rb") as file:
+                content = file.read(MAX_BYTES + 1)
+            if len(content) > MAX_BYTES:
+                raise InputError(f"{self._path} is over the limit of {MAX_BYTES // 2**20} MiB; split it")
+            text = content.decode(json.detect_encoding(content), "surrogateescape")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"cannot read {self._path} ({brief(error)}); give a JSON Lines file in UTF-8") from error
+        numbered = enumerate((line.strip() for line in re.split(r"\r\n?|\n", text)), 1)
+        lines = [(f"line {n}", line) for n, line in numbered if line and not line.startswith(("#", "//"))]
+        example = 'write each job on a line of its own, such as {"prompt": "a fox in the snow"}'
+        if not lines:
+            raise InputError(f"{self._path} holds no jobs; {example}")
+        if lines[0][1] in ("{", "[") or (len(lines) == 1 and lines[0][1].startswith("[")):
+            raise InputError(f"{self._path} is a JSON list or is indented, and so is not JSON Lines; {example}")
+        _require_few(len(lines))
+        return lines
+
+    def _values(self, given: list[tuple[str, Any]]) -> dict[str, Any]:
+        """By parameter, as the command line would give them."""
+        own: dict[str, Any] = {}
+        for spelled, value in given:
+            key = re.sub(r"[- ]", "_", spelled.strip().lstrip("-").lower())
+            if key not in self._flags:
+                near = "".join(f", such as {name}" for name in difflib.get_close_matches(key[:80], self._flags, 1))
+                raise InputError(f"unknown key {spelled[:80]!r}; use generate's long flags with underscores{near}")
+            if (name := str(self._flags[key].name)) in own:
+                raise InputError(f"{key} is given twice; give it once")
+            if value is not None:
+                own[name] = self._converted(key, value)
+        return own
+
+    def _converted(self, key: str, value: object) -> object:
+        flag, items = self._flags[key], value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str | int | float) and not isinstance(item, bool) for item in items):
+            raise InputError(f"{key} must be text or a number")
+        words = [str(int(item) if isinstance(item, float) and item.is_integer() else item) for item in items]
+        if isinstance(value, list) and not (flag.multiple or (items and all(type(item) is int for item in items))):
+            raise InputError(f"{key} takes one value, not a list")
+        try:
+            return _TYPES[str(flag.name)].validate_python(words if flag.multiple else ",".join(words))
+        except ValidationError as error:
+            raise InputError(f"{key} {','.join(words)[:80]!r}: {error.errors()[0]['msg']}") from error
+
+    def _jobs(self, name: str, own: dict[str, Any]) -> list[tuple[flags.Loading, Job]]:
+        aside = {key: None for rivals in _RIVALS if rivals & own.keys() for key in rivals}
+        values = self._context.params | aside | own
+        clip, loading = _group(Seeded, values), _group(flags.Loading, values)
+        tag = self._tag(own)
+        values["output"] = values["output"] or f"{self._path.stem}.mp4"
+        files = [own.get(key, values[key] and tagged(values[key], tag)) for key in _FILES]
+        takes = clip.takes(*files)
+        read = [*takes[0].request.files, *filter(None, [clip.prompt_file])]
+        checked = [Outputs.checked(take.output, take.save_latents, take.preview, inputs=read) for take in takes]
+        self._claim(name, [user_path(path).resolve() for path in read], [path for x in checked for path in _paths(x)])
+        return [(loading, Job(name if len(takes) == 1 else f"{name}, seed {x.request.seed}", x)) for x in takes]
+
+    def _tag(self, own: dict[str, Any]) -> str:
+        """For the files that a job does not name. It stays the same when lines are added or moved."""
+        tag = hashlib.sha256(ascii(sorted(own.items())).encode()).hexdigest()[:8]
+        self._tags[tag] += 1
+        return tag if self._tags[tag] == 1 else f"{tag}-take{self._tags[tag]}"
+
+    def _claim(self, name: str, read: list[Path], written: list[Path]) -> None:
+        for path in written:
+            if other := self._writers.get(path) or self._readers.get(path):
+                raise InputError(f"{path} would be overwritten, and {other} uses it; name another output")
+        for path in read:
+            if other := self._writers.get(path):
+                raise InputError(f"{path} is an output of {other}; put this job in a later batch")
+        self._writers |= dict.fromkeys(written, name)
+        self._readers |= dict.fromkeys(read, name)
+
+
+def _parsed(line: str) -> list[tuple[str, Any]]:
+    if re.search("[\udc80-\udcff]", line):
+        raise InputError("it is not UTF-8 text; save the file as UTF-8")
+    try:
+        pairs = json.loads(line.removesuffix(","), object_pairs_hook=tuple, strict=False)
+    except json.JSONDecodeError as error:
+        advice = "write a backslash as \\\\" if "escape" in error.msg else "write one object, in straight double quotes"
+        raise InputError(
+            f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}); {advice}"
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is not JSON that can be read ({brief(error)})") from error
+    if not isinstance(pairs, tuple):
+        raise InputError('a job must be a JSON object, such as {"prompt": "a fox in the snow"}')
+    return list(pairs)
+
+
+def _group(kind: type[Group], values: dict[str, Any]) -> Group:
+    return kind(**{field.name: values[field.name] for field in fields(kind)})  # type: ignore[arg-type]
+
+
+def _paths(outputs: Outputs) -> Iterator[Path]:
+    clip, preview = outputs.clip, outputs.preview
+    paths = clip and clip.path, clip and clip.record, outputs.latents, preview and preview.path
+    return (path.resolve() for path in paths if path)
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_JOBS:
+        raise InputError(f"there are more jobs than the limit of {MAX_JOBS:,}; split the file")

@@ -1,0 +1,58 @@
+"""`h3gen serve`."""
+
+from dataclasses import asdict, fields, make_dataclass
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from ..engine.errors import InputError
+from ..engine.files import user_path
+from ..pipelines.request import require_count
+from . import flags
+from .console import say
+from .takes import open_runner
+
+_OF_ONE_CLIP = ("prompt", "prompt_file", "first_frame", "last_frame", "references", "seed")
+Defaults = make_dataclass(
+    "Defaults", [(flag.name, flag.type, flag.default) for flag in fields(flags.Clip) if flag.name not in _OF_ONE_CLIP]
+)
+
+
+@flags.grouped
+def serve(
+    host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free one.")] = 30010,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="H3GEN_API_KEY", help="Require this bearer token.")
+    ] = None,
+    folder: Annotated[str, Option(metavar="PATH", help="Where jobs and clips are kept.")] = "h3gen-videos",
+    media_folder: Annotated[str | None, Option(metavar="PATH", help="Requests may name the files in it.")] = None,
+    max_queue: Annotated[int, Option(help="Jobs that may wait; one more gets 429.")] = 64,
+    max_body: Annotated[int, Option(metavar="MIB", help="Of a request, with its media; more gets 413.")] = 64,
+    *,
+    defaults: Defaults,  # type: ignore[valid-type]
+    loading: flags.Loading,
+) -> None:
+    """Serve the /v1/videos API from one warm model. The flags of `generate` set what a request leaves out."""
+    request = flags.Clip(prompt="any", **asdict(defaults)).request()
+    require_count("--port", port, 65535, least=0)
+    require_count("--max-queue", max_queue, 100_000)
+    require_count("--max-body", max_body, 4096)
+    if not host.strip():
+        raise InputError("--host is empty; give an address, or leave the flag out for 127.0.0.1")
+    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+        raise InputError("--api-key must be printable ASCII without spaces, and not empty")
+    if media_folder is not None and not (media_folder and user_path(media_folder).is_dir()):
+        raise InputError(f"--media-folder {media_folder!r} is not a folder; check the path")
+    from ..server.service import Service
+
+    Service(
+        host=host,
+        port=port,
+        api_key=api_key,
+        folder=user_path(folder).resolve(),
+        media_folder=None if media_folder is None else user_path(media_folder).resolve(),
+        max_queue=max_queue,
+        max_body_bytes=max_body * 2**20,
+    ).run(partial(open_runner, loading), request, partial(print, flush=True), say)

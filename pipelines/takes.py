@@ -1,0 +1,66 @@
+"""One clip after another from a warm model, each written while the next is made. Imports no torch."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..engine.errors import InputError, RunError, brief
+from .destination import PathLike
+from .request import Request
+
+if TYPE_CHECKING:
+    from ..engine.record import Progress
+    from .delivery import Result
+    from .runner import Runner
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Take:
+    request: Request
+    output: PathLike
+    save_latents: PathLike | None = None
+    preview: PathLike | None = None
+
+
+class Turn(NamedTuple):
+    """One of `made` and `failed` is called, on the writing thread and in the order of the turns."""
+
+    take: Take
+    progress: "Progress"  # raising from it ends the take
+    made: Callable[[Record], None]
+    failed: Callable[[str], None]
+
+
+def run_turns(runner: "Runner", turns: Iterable[Turn]) -> None:
+    """A take that fails does not stop the others. An interruption waits for the clips that are already decoded."""
+    with ThreadPoolExecutor(1) as writer:
+        writing: list[Future[None]] = []
+        for turn in turns:
+            take = turn.take
+            files = {"output": take.output, "save_latents": take.save_latents, "preview": take.preview}
+            try:
+                finish = runner.start(take.request, keep_frames=False, progress=turn.progress, **files)
+            except Exception as error:
+                writing.append(writer.submit(turn.failed, explained(error)))
+            else:
+                writing.append(writer.submit(_finish, turn, finish))
+            if len(writing) > 1:  # frames must not pile up behind a slow disk
+                writing.pop(0).result()
+        for future in writing:
+            future.result()
+
+
+def explained(error: Exception) -> str:
+    """As one line. The error itself is not kept, since its traceback holds tensors."""
+    cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {brief(error)}"
+    return "; ".join([cause, *getattr(error, "__notes__", [])])
+
+
+def _finish(turn: Turn, finish: Callable[[], "Result"]) -> None:
+    try:
+        turn.made(finish().record)
+    except Exception as error:
+        turn.failed(explained(error))

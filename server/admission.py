@@ -1,0 +1,174 @@
+"""A body to the engine's requests, checked from headers before anything queues."""
+
+import math
+import os
+import re
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..engine.errors import InputError
+from ..pipelines.destination import Destination
+from ..pipelines.media.images import probe_image
+from ..pipelines.request import Request, parse_size
+from ..pipelines.runner import Runner
+from .body import Body, Source
+from .jobs import Job
+from .media import local_file
+
+T = TypeVar("T")
+Size = tuple[int, int]
+GRID = 32
+MOST_AREA = 1344 / 768  # of a target, in squares of its short edge
+_KEYFRAMES = {0: "first_frame", -1: "last_frame"}
+_FIELDS = {  # the engine's messages name flags
+    "--prompt or --prompt-file": "prompt",
+    "--size, or write .mkv": "size",
+    ", or give another --model": "",
+    "--size": "size",
+    "--seconds": "seconds",
+    "--seed": "seed",
+    "--fps": "fps",
+    "--frames": "num_frames",
+    "--steps": "num_inference_steps",
+    "--shift": "flow_shift",
+    "--audio-shift": "audio_flow_shift",
+    "--first-frame": "the first keyframe",
+    "--last-frame": "the last keyframe",
+    "--reference": "reference (task ref2va)",
+}
+
+
+class Admission:
+    def __init__(self, checker: Runner, defaults: Request, media_folder: Path | None) -> None:
+        """`checker` generates nothing, so it is free while a job runs."""
+        self._checker, self._defaults, self._media_folder = checker, defaults, media_folder
+        self._turn = threading.Lock()
+        self._usual = checker.check(defaults)  # this also runs the kernels' self-tests, while the device is idle
+        self.model: str = self._usual["model"]["name"]
+
+    def __call__(self, body: Body, folder: Path) -> Job:
+        """Its media go into `folder`."""
+        try:
+            return self._job(body, folder)
+        except InputError as error:
+            raise InputError(self._reworded(str(error), folder)) from error
+
+    def _job(self, body: Body, folder: Path) -> Job:
+        request = self._request(body, self._media(body, folder))
+        with self._turn:
+            planned = self._checker.check(request, Destination(folder / "clip.mp4", ".mp4"))
+        settled, warnings = planned["request"], [self._reworded(text, folder) for text in planned["warnings"]]
+        if body.model not in (None, self.model):
+            warnings.append(f"this server has one model, so {self.model} runs in place of {body.model}")
+        facts = {
+            "model": self.model,
+            **{name: settled[name] for name in ("prompt", "size", "seed")},
+            "seconds": f"{settled['frames'] / planned['fps']:.5g}",
+            "num_frames": settled["frames"],
+            "fps": planned["fps"],
+            "forwards": planned["forwards"],
+            "n": body.n,
+            "warnings": warnings,
+        }
+        return Job.queued(folder, [replace(request, seed=settled["seed"] + n) for n in range(body.n)], facts)
+
+    def _request(self, body: Body, media: dict[str, Any]) -> Request:
+        extra, steps = body.extra_params, body.num_inference_steps
+        if steps is not None and self._usual["model"]["family"] == "h3":
+            if steps < 2:
+                raise InputError(
+                    "num_inference_steps counts H3's sigma points, one more than its forwards; give 2 or more"
+                )
+            steps -= 1
+        given: dict[str, Any] = {
+            "seed": body.seed,
+            "size": self._size(body, media.get("first_frame") or media.get("last_frame")),
+            "steps": steps,
+            "fps": None if body.fps == self._usual["fps"] else body.fps,
+            "shift": body.flow_shift,
+            "audio_shift": _agreed("audio_flow_shift", body.audio_flow_shift, extra.audio_flow_shift),
+        }
+        given = {name: value for name, value in given.items() if value is not None}
+        seconds = _agreed("the duration", body.seconds, body.target.duration_seconds, extra.duration)
+        if seconds is not None or body.num_frames is not None:
+            given |= {"seconds": seconds, "frames": body.num_frames}
+        return replace(self._defaults, prompt=body.prompt, **given, **media)
+
+    def _media(self, body: Body, folder: Path) -> dict[str, Any]:
+        """Under the names of a request's fields."""
+        media: dict[str, Any] = {"references": []}
+        for number, (source, frame) in enumerate(_placed(body), 1):
+            if frame is not None and (frame not in _KEYFRAMES or _KEYFRAMES[frame] in media):
+                raise InputError("a clip has at most two keyframes, one at frame index 0 and one at -1")
+            path = local_file(source, folder / f"input-{number}", self._media_folder)
+            if frame is None:
+                media["references"].append(path)
+            else:
+                media[_KEYFRAMES[frame]] = path
+        return media
+
+    def _size(self, body: Body, keyframe: Path | None) -> Size | None:
+        if (body.width is None) != (body.height is None):
+            raise InputError("width and height go together; give both, or size")
+        sides = None if body.width is None or body.height is None else (body.width, body.height)
+        named = None if body.size in (None, "auto") else parse_size(str(body.size))
+        usual, edge = parse_size(self._usual["request"]["size"]), body.target.short_edge
+        shape, target = _aspect(body.target.aspect_ratio), None
+        if shape or edge:
+            picture = probe_image(keyframe, still=True) if keyframe else None
+            target = _canvas(shape or sides or named or (picture.size if picture else usual), edge or min(usual))
+        return _agreed("the size", named, sides, target)
+
+    def _reworded(self, message: str, folder: Path) -> str:
+        for known in filter(None, [folder, self._media_folder]):
+            message = message.replace(f"{known}{os.sep}", "")
+        return re.sub(rf"({'|'.join(map(re.escape, _FIELDS))})(?![\w-])", lambda flag: _FIELDS[flag[0]], message)
+
+
+def _placed(body: Body) -> list[tuple[Source, int | None]]:
+    """Each medium with its frame index, which a reference lacks."""
+    task, indices = _agreed("task", body.task, body.extra_params.task), body.extra_params.frame_indices
+    if body.conditions and body.input_reference:
+        raise InputError("conditions and input_reference both give the media; use only one")
+    if indices and (task == "ref2va" or len(indices) != len(body.input_reference)):
+        raise InputError("frame_indices needs one index for each keyframe in input_reference")
+    placed: list[tuple[Source, int | None]] = [
+        (source, None if task == "ref2va" else indices[n] if indices else -n)
+        for n, source in enumerate(body.input_reference)
+    ]
+    for n, condition in enumerate(body.conditions):
+        is_reference = condition.role == "reference" if condition.role else task == "ref2va"
+        frame = -n if condition.frame_index is None else condition.frame_index
+        placed.append((condition.uri, None if is_reference else frame))
+    implied = "t2va" if not placed else "ref2va" if any(frame is None for _, frame in placed) else "fl2va"
+    if task not in (None, implied):
+        needs = {"t2va": "no media", "fl2va": "one or two keyframes", "ref2va": "references"}[str(task)]
+        raise InputError(f"task {task} takes {needs}; change the media, or the task to {implied}")
+    return placed
+
+
+def _aspect(ratio: str | None) -> tuple[float, float] | None:
+    if ratio is None or ratio.lower() == "auto":
+        return None
+    match = re.fullmatch(r"(\d{1,5}(?:\.\d{1,5})?):(\d{1,5}(?:\.\d{1,5})?)", ratio)
+    if not match:
+        raise InputError(f"target.aspect_ratio {ratio[:40]!r} is not a ratio; write one such as 16:9, or auto")
+    return float(match[1]), float(match[2])
+
+
+def _canvas(shape: tuple[float, float], short_edge: int) -> Size:
+    """MiniMax's rule: that short edge, unless the area would pass 1344x768's in proportion."""
+    if min(shape) <= 0:
+        raise InputError("the clip's shape has a side of 0; correct target.aspect_ratio or the size")
+    scale = short_edge * min(1 / min(shape), math.sqrt(MOST_AREA / math.prod(shape)))
+    width, height = (max(round(side * scale / GRID), 1) * GRID for side in shape)
+    return width, height
+
+
+def _agreed(what: str, *values: T | None) -> T | None:
+    given = list(dict.fromkeys(value for value in values if value is not None))
+    if len(given) > 1:
+        raise InputError(f"two fields give {what}, as {given[0]} and as {given[1]}; give only one")
+    return given[0] if given else None

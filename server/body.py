@@ -1,0 +1,151 @@
+"""The body of a request to create a video: JSON or a form, read up to a limit, as typed fields."""
+
+import codecs
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import from_json
+from starlette.datastructures import FormData, UploadFile
+from starlette.types import Message
+
+from ..engine.errors import InputError
+from ..pipelines.request import MAX_SIDE, MAX_STEPS
+
+MIB = 2**20
+MAX_FILES = 16
+MAX_FORM_FIELDS = 64
+MAX_VARIANTS = 10
+
+T = TypeVar("T")
+Nested = Annotated[T, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)]
+Task = Literal["t2va", "fl2va", "ref2va"]
+Source = str | UploadFile
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_values(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("it cannot be true or false")
+        return value
+
+
+class Target(_Object):
+    short_edge: int | None = Field(None, ge=1, le=MAX_SIDE)
+    aspect_ratio: str | None = None
+    duration_seconds: float | None = None
+
+
+class Condition(_Object):
+    uri: str
+    type: Literal["image", "video", "audio"] | None = None
+    role: Literal["keyframe", "reference"] | None = None
+    frame_index: int | None = None
+
+
+class ExtraParams(_Object):
+    task: Task | None = None
+    duration: float | None = None
+    audio_flow_shift: float | None = None
+    frame_indices: list[int] | None = Field(None, max_length=2)
+
+
+class Body(_Object):
+    """MiniMax's, SGLang's, vLLM-Omni's and OpenAI's names, some of which mean the same."""
+
+    prompt: str
+    model: str | None = Field(None, max_length=4096)
+    task: Task | None = None
+    seed: int | None = None
+    n: int = Field(1, ge=1, le=MAX_VARIANTS)
+    size: str | None = Field(None, max_length=64)
+    width: int | None = None
+    height: int | None = None
+    seconds: float | None = None
+    num_frames: int | None = None
+    fps: float | None = None
+    num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    flow_shift: float | None = None
+    audio_flow_shift: float | None = None
+    target: Nested[Target] = Target()
+    conditions: Nested[list[Condition]] = Field([], max_length=MAX_FILES)
+    input_reference: list[Source] = Field([], max_length=MAX_FILES)
+    extra_params: Nested[ExtraParams] = ExtraParams()
+
+    @field_validator("input_reference", mode="before")
+    @classmethod
+    def _sources(cls, value: object) -> list[object]:
+        items = value if isinstance(value, list) else [value]
+        sources = [item.get("image_url") if isinstance(item, dict) else item for item in items]
+        if not all(isinstance(source, Source) for source in sources):
+            raise ValueError("give an uploaded file, a data URI, or an object with image_url")
+        return sources
+
+
+async def read_body(request: Request, most_bytes: int) -> Body:
+    request = _limited(request, most_bytes)
+    kind = request.headers.get("content-type", "").lower()
+    text = None if kind.startswith("multipart/") else (await request.body()).removeprefix(codecs.BOM_UTF8)
+    # curl calls its data a form unless it is told otherwise.
+    if text is None or ("urlencoded" in kind and not text.lstrip().startswith(b"{")):
+        form = await request.form(max_files=MAX_FILES, max_fields=MAX_FORM_FIELDS, max_part_size=most_bytes)
+        return await run_in_threadpool(_validated, _unflattened(form))
+    try:
+        content = await run_in_threadpool(from_json, text)
+    except ValueError as error:
+        raise InputError(f"the body is not JSON in UTF-8 ({error}); send that, or multipart/form-data") from error
+    return await run_in_threadpool(_validated, content)
+
+
+def _limited(request: Request, most_bytes: int) -> Request:
+    refusal = HTTPException(413, f"the body is over the limit of {most_bytes / MIB:g} MiB; send smaller media")
+    if int(request.headers.get("content-length", 0)) > most_bytes:
+        raise refusal
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        if received > most_bytes:
+            raise refusal
+        return message
+
+    return Request(request.scope, receive)
+
+
+def _unflattened(form: FormData) -> dict[str, Any]:
+    """The OpenAI client spells an object's members `name[member]`, and a list's items `name[]`."""
+    content: dict[str, Any] = {}
+    for key, value in form.multi_items():
+        parts = re.fullmatch(r"(\w+)\[(\w*)\]", key)
+        name, member = parts.groups() if parts else (key, "")
+        if value == "":
+            continue
+        if name == "input_reference":
+            content.setdefault(name, []).append({member: value} if member else value)
+            continue
+        holder = content.setdefault(name, {}) if member else content
+        if not isinstance(holder, dict) or (member or name) in holder:
+            raise InputError(f"the form gives {key[:80]} twice; give it once")
+        holder[member or name] = value
+    return content
+
+
+def _validated(content: object) -> Body:
+    if not isinstance(content, dict):
+        raise InputError('the body must be an object, such as {"prompt": "a fox in the snow"}')
+    try:
+        return Body.model_validate({name: value for name, value in content.items() if value is not None})
+    except ValidationError as errors:
+        error = errors.errors(include_input=False)[0]
+        name = ".".join(map(str, error["loc"]))[:80]
+        if error["type"] == "extra_forbidden":
+            raise InputError(f"this server has no field {name}; leave it out") from errors
+        raise InputError(f"{name}: {error['msg'].removeprefix('Value error, ')}") from errors

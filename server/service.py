@@ -1,0 +1,93 @@
+"""The running server: HTTP on a thread of its own, and the jobs on the calling one, where Ctrl-C reaches them."""
+
+import importlib
+import ipaddress
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+import uvicorn
+
+from ..engine.errors import InputError, brief
+from ..pipelines.request import Request
+from ..pipelines.takes import run_turns
+
+if TYPE_CHECKING:
+    from ..pipelines.runner import Runner
+
+GRACE_SECONDS = 5  # for replies that are under way when the server stops
+# A check and a job both import these lazily, and a thread that meets another's import gets half a module.
+_SHARED_IMPORTS = "transformers.modeling_utils", "diffusers.models.modeling_utils"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    host: str
+    port: int
+    api_key: str | None
+    folder: Path
+    media_folder: Path | None
+    max_queue: int
+    max_body_bytes: int
+
+    def run(
+        self,
+        open_model: Callable[[], "Runner"],
+        defaults: Request,
+        ready: Callable[[str], None],
+        log: Callable[[str], None],
+    ) -> None:
+        """Until it is interrupted. `ready` is given the address."""
+        with self._listening() as listener, self._owning_folder():
+            from .access import Access
+            from .admission import Admission  # these import torch, which a port in use should not wait for
+            from .api import make_app
+            from .jobs import Jobs
+
+            admission, runner = Admission(open_model(), defaults, self.media_folder), open_model()
+            for name in _SHARED_IMPORTS:
+                importlib.import_module(name)
+            jobs = Jobs(self.folder, self.max_queue, log)
+            host, port = listener.getsockname()[:2]
+            access = Access(self.api_key, ipaddress.ip_address(host).is_loopback)
+            if not (access.loopback or access.api_key):
+                log(f"note: anyone who can reach {host} may use this server and see its clips; set --api-key")
+            app = make_app(jobs, admission, access, self.max_body_bytes)
+            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
+            with _serving(uvicorn.Server(config), listener), closing(jobs):
+                ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+                run_turns(runner, jobs.turns())
+
+    def _listening(self) -> socket.socket:
+        try:
+            family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+            return socket.create_server((self.host, self.port), family=family)
+        except (OSError, TypeError) as error:
+            raise InputError(
+                f"cannot listen on {self.host}, port {self.port} ({brief(error)}); choose another --host or --port"
+            ) from error
+
+    def _owning_folder(self) -> filelock.AcquireReturnProxy:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            return filelock.FileLock(self.folder / "server.lock").acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise InputError(f"another server is using {self.folder}; stop it, or choose another --folder") from error
+        except OSError as error:
+            raise InputError(f"cannot write in {self.folder} ({brief(error)}); choose another --folder") from error
+
+
+@contextmanager
+def _serving(server: uvicorn.Server, listener: socket.socket) -> Iterator[None]:
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

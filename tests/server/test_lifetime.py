@@ -1,0 +1,55 @@
+import shutil
+import socket
+import sys
+
+import pytest
+
+from benchmarks.server_load import wait
+
+from .conftest import started
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
+SMALL = {"prompt": "a fox", "size": "64x32", "num_frames": 22, "num_inference_steps": 2}
+
+
+def test_finished_clips_survive_a_restart_and_unfinished_jobs_say_so(server, media, tmp_path):
+    reply = server.http.post("/v1/videos/sync", json=SMALL)
+    long = SMALL | {"num_inference_steps": 1000, "size": "256x256"}
+    running, queued = (server.http.post("/v1/videos", json=long).json()["id"] for _ in range(2))
+    wait(server.client, running, lambda video: video.progress > 0)
+    shutil.copytree(server.folder, tmp_path / "videos", ignore=shutil.ignore_patterns("*.lock"))  # as a kill leaves it
+    for video_id in queued, running:
+        server.client.videos.delete(video_id)
+
+    with started(tmp_path / "videos", "--model", "demo") as server:
+        listed = [(video.id, video.status) for video in server.client.videos.list(order="asc")][-3:]
+        assert listed == [(reply.headers["x-video-id"], "completed"), (running, "failed"), (queued, "failed")]
+        assert server.client.videos.download_content(listed[0][0]).read() == reply.content
+        assert server.client.videos.retrieve(queued).error.code == "server_stopped"
+
+        # This one has neither a key nor a media folder.
+        for headers in {"Origin": "http://page.invalid"}, {"Host": "page.invalid"}:
+            assert server.http.post("/v1/videos", json=SMALL, headers=headers).status_code == 403
+        named = SMALL | {"input_reference": str(media / "a fox.png")}
+        assert "reads no path" in server.http.post("/v1/videos", json=named).text
+
+        for video in server.client.videos.list(limit=1):
+            server.client.videos.delete(video.id)
+        assert not list(server.folder.glob("video_*"))
+        server.process.terminate()
+        assert server.process.wait(60) == 130 or sys.platform == "win32"
+
+
+def test_bad_flags_and_what_is_in_use_are_refused(h3gen, server):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for words, named in [
+            (["--port", taken.getsockname()[1]], "cannot listen"),
+            (["--folder", server.folder], "another server"),
+            (["--api-key", ""], "--api-key"),
+            (["--host", ""], "--host"),
+            (["--media-folder", "absent"], "--media-folder"),
+            (["--max-queue", 0], "--max-queue"),
+            (["--lora", "absent.safetensors"], "absent.safetensors"),
+        ]:
+            run = h3gen("serve", "--port", 0, *words)
+            assert run.code == 2 and named in run.err and run.err.count("\n") == 1, run.err
