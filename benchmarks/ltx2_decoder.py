@@ -21,13 +21,16 @@ from h3gen.engine.timing import compile_clock
 from h3gen.pipelines.ltx2.model import Model
 from h3gen.vae.catalog import LTX2_KINDS
 from h3gen.vae.ltx2.audio import AudioChain
+from h3gen.vae.ltx2.files import RELEASED
 
 DEFAULT = "full/fp32 full/auto stock stock-tiled"
 
 
 def stock(model, device, tiled):
-    config, weights = model.video_decoder
-    vae = filled(empty_module("AutoencoderKLLTX2Video", config), weights, weights.shapes, device.where, torch.bfloat16)
+    weights = model.decoder("full").weights
+    vae = filled(
+        empty_module("AutoencoderKLLTX2Video", RELEASED), weights, weights.shapes, device.where, torch.bfloat16
+    )
     if tiled:
         vae.enable_tiling()
 

@@ -59,10 +59,16 @@ LTX2_KINDS = {
 
 
 def load_decoder(
-    name: str, weights: str | os.PathLike[str], *, precision: str = "auto", device: str | torch.device = "auto"
+    name: str,
+    weights: str | os.PathLike[str],
+    *,
+    family: str = "h3",
+    precision: str = "auto",
+    device: str | torch.device = "auto",
 ) -> Decoder:
-    """`full`, `fast`, `fast-ref` or `preview`, from the file or folder that its flag would take."""
-    kind, found = KINDS[choice("decoder", name, KINDS)], find_device(device)
+    """A decoder of `h3` or `ltx2`, from the file or folder that its flag would take."""
+    kinds = {"h3": KINDS, "ltx2": LTX2_KINDS}[choice("family", family, ("h3", "ltx2"))]
+    kind, found = kinds[choice("decoder", name, kinds)], find_device(device)
     source = kind.open(user_path(weights), lambda: None)
     with found.current():
         return kind.build(source, choice("precision", precision, DECODER_PRECISIONS), found)

@@ -16,6 +16,7 @@ from . import keys
 from .config import RELEASED_CONFIG, VideoConfig
 from .decoder import Source as Source
 from .ltx2.config import LatentConfig, conv_source, diffusion_source
+from .ltx2.files import open_decoder, open_diffusion_decoder
 from .preview import STAGES, ltx2_preview_shapes, preview_shapes
 
 ROLE = "H3's video VAE"
@@ -82,12 +83,11 @@ def open_preview(path: Path, model_config: ConfigFinder) -> Source:
 
 
 def open_conv(path: Path, model_config: ConfigFinder) -> Source:
-    """A folder of diffusers', like the next."""
-    return conv_source(own_config(path, "LTX-2's video VAE", "decoder_layers_per_block"), open_weights(path))
+    return conv_source(*open_decoder(path))
 
 
 def open_diffusion(path: Path, model_config: ConfigFinder) -> Source:
-    return diffusion_source(own_config(path, "the diffusion decoder", "decoder_stage_depths"), open_weights(path))
+    return diffusion_source(*open_diffusion_decoder(path))
 
 
 def open_ltx2_preview(path: Path, model_config: ConfigFinder | None = None) -> Source:

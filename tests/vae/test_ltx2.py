@@ -12,6 +12,7 @@ from h3gen.engine.memory import GIB
 from h3gen.engine.metrics import psnr
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.random_weights import RandomWeights
+from h3gen.vae import load_decoder
 from h3gen.vae.catalog import LTX2_KINDS
 from h3gen.vae.ltx2 import between, neighbours, tiles
 from h3gen.vae.ltx2.audio import AudioChain
@@ -84,6 +85,13 @@ def test_tiles_leave_no_seam(vae, cpu, monkeypatch, grid):
     latent, decoder = torch.randn(8, *grid), FULL.build(conv_source(*part(vae)), "fp32", cpu)
     assert np.abs(decoder(latent) - levels_of(vae, latent)).max() < 0.52
     assert decoder.report()["tiles"] == 4 and "4 tiles" in decoder.notice()
+
+
+def test_a_saved_vae_loads_alone(vae, tmp_path):
+    vae.save_pretrained(tmp_path)
+    latent = torch.randn(8, 1, 2, 2)
+    clip = load_decoder("full", tmp_path, family="ltx2", device="cpu")(latent)
+    assert np.abs(clip - levels_of(vae, latent)).max() < 0.52
 
 
 def test_a_picture_of_one_cell_decodes(vae, cpu):

@@ -1,19 +1,17 @@
 """LTX-2's audio VAE and vocoder, called from diffusers. Always fp32: the vocoder degrades in bf16."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...engine.borrowed import empty_module, filled, module_shapes
-from ...engine.checkpoint import Checkpoint
 from ...engine.device import Device
+from ...engine.headers import Part
 from ...engine.memory import Footprint
 from ..audio import Sound, fitted
 from .config import STATISTICS
 
-Part = tuple[dict[str, Any], Checkpoint]
 BYTES_A_LATENT = 3 * 2**20  # the vocoder's temporaries
 
 
