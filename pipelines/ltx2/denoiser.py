@@ -13,6 +13,7 @@ from ...engine.device import Device
 from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
+from ...engine.step_cache import StepCache
 from ..family import attention_facts, warn_of_streaming
 from ..live_preview import LivePreview
 from ..probe import Probe
@@ -81,6 +82,7 @@ class Denoiser:
         run.facts["attention"] = attention_facts([stage.attention for stage in job.stages], last.layout.rows)
         run.facts |= {"linears": dict(sampling.linears), "loras": last.parts.loras.record()}
         run.facts |= {"forwards": sampling.forwards, "graph_replays": sampling.replays}
+        run.facts["step_cache"] = {"threshold": float(job.plan.request.step_cache), "hits": sampling.hits}
         run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed)
         return _latent(rows.video, last).cpu(), rows.audio.unflatten(1, (channels, -1)).transpose(0, 1).cpu()
 
@@ -131,6 +133,7 @@ class _Sampling:
     done: int = 0  # steps
     forwards: int = 0
     replays: int = 0
+    hits: int = 0
     linears: Counter[str] = field(default_factory=Counter)
 
     def stage(self, number: int, transformer: Transformer, start: Streams) -> Streams:
@@ -143,10 +146,12 @@ class _Sampling:
         probe = self.probe if stage is job.stages[-1] else Probe()
         probe.work = forward_work(stage.parts, layout, job.text_rows, schedule.guides).amounts()
         attention = probe.watching(stage.attention, partial(attention_for, stage.parts))
+        threshold = job.plan.request.step_cache
+        cache = StepCache(threshold, transformer.device.ranks) if threshold else None
 
         def velocities(rows: Streams, sigma: float, step: int) -> list[tuple[Tensor, Tensor]]:
             self.forwards += len(passes)
-            return transformer(*rows, sigma, passes, context, attention, step)
+            return transformer(*rows, sigma, passes, context, attention, step, cache)
 
         transformer.linear_calls.clear()
         transformer.replays = 0
@@ -168,6 +173,7 @@ class _Sampling:
         probe.attention = attention_facts([stage.attention], layout.rows)
         self.linears += transformer.linear_calls
         self.replays += transformer.replays
+        self.hits += cache.hits if cache else 0
         return rows
 
 

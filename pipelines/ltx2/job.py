@@ -98,7 +98,7 @@ class Job:
         return Footprint(working=encoding), replace(stages[-1], working=working)
 
     def stage_footprint(self, stage: Stage) -> Footprint:
-        return transformer_footprint(stage.parts, stage.layout, stage.passes)
+        return transformer_footprint(stage.parts, stage.layout, stage.passes, cached=self.plan.request.step_cache > 0)
 
     def upsampling(self) -> Footprint:
         if self.upsampler is None:

@@ -22,11 +22,6 @@ components = cache(ltx2_models.tiny_components)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return cache(lambda version: ltx2_models.save(components(version), tmp_path_factory.mktemp("ltx2")))
-
-
-@pytest.fixture(scope="module")
 def photo(tmp_path_factory):
     """Taller than the canvas, and odd on both sides."""
     path = tmp_path_factory.mktemp("photo") / "fox.png"
@@ -35,10 +30,10 @@ def photo(tmp_path_factory):
 
 
 @pytest.fixture
-def generate(h3gen, folder):
+def generate(h3gen, ltx2_folder):
     def run(version, recipe, stages, image, *flags):
         done = h3gen(
-            *("--model", folder(version), "--prompt", PROMPT, "--seed", SEED, "--size", "{}x{}".format(*SIZE)),
+            *("--model", ltx2_folder(version), "--prompt", PROMPT, "--seed", SEED, "--size", "{}x{}".format(*SIZE)),
             *("--frames", FRAMES, "--recipe", recipe, "--stages", stages, *(("--first-frame", image) if image else ())),
             *(("--steps", DEV_STEPS) if recipe == "dev" else ()),
             *("--device", "cpu", "--save-latents", "latents.safetensors", "-o", "clip.mkv", *flags),

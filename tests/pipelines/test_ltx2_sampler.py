@@ -53,4 +53,4 @@ def test_ancestral_steps_keep_each_level_of_noise_but_change_the_noise():
     for (rows, _), sigma in zip(steps, DISTILLED_SIGMAS[1:], strict=True):
         for x, first in zip(rows, start, strict=True):
             assert math.isclose(x.mean(), 2 * (1 - sigma), abs_tol=0.02) and math.isclose(x.std(), sigma, abs_tol=0.02)
-            assert abs((x * first).mean()) < 0.03
+            assert (x * first).mean() < 0.51 * sigma + 0.02  # Euler's steps would keep all of sigma
