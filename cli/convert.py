@@ -7,6 +7,7 @@ from typer import Option
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path
 from ..pipelines.destination import require_writable
+from ..pipelines.request import RECIPES
 from . import flags
 from .console import print_name, progress_bars
 
@@ -20,6 +21,8 @@ def convert(
     transformer: flags.Transformer = None,
     qkv_layout: flags.QkvLayout = "auto",
     text_encoder: flags.TextEncoder = None,
+    connectors: flags.Connectors = None,
+    recipe: flags.Recipe = None,
     component: Annotated[
         str | None, Option(help=f"{' or '.join(COMPONENTS)}. Default: the transformer, unless only the other is given.")
     ] = None,
@@ -30,17 +33,20 @@ def convert(
     if component is None:
         component = "text-encoder" if text_encoder and not transformer else "transformer"
     component, precision = choice("--component", component, COMPONENTS), choice("--precision", precision, FORMATS)
+    own = {
+        "recipe": None if recipe is None else choice("--recipe", recipe, RECIPES),
+        "qkv_layout": None if qkv_layout.lower() == "auto" else qkv_layout,
+    }
     path = user_path(output)
     if path.suffix.lower() != ".safetensors":
         raise InputError(f"convert writes safetensors; give -o a name that ends in .safetensors, not {output!r}")
     require_writable(path)
 
     from ..engine.device import find_device
-    from ..pipelines.h3.convert import convert as write
-    from ..pipelines.h3.model import Model
+    from ..pipelines.convert import convert as write
 
-    given = {"transformer": transformer, "text_encoder": text_encoder}
-    source = Model(model, {name: user_path(place) for name, place in given.items() if place is not None}, qkv_layout)
+    given = {"transformer": transformer, "text_encoder": text_encoder, "connectors": connectors}
+    overrides = {name: user_path(place) for name, place in given.items() if place is not None}
     with progress_bars() as progress:
-        write(source, component, precision, path, find_device(device), progress)
+        write(model, overrides, own, component=component, precision=precision, output=path, device=find_device(device), progress=progress)
     print_name(output)

@@ -47,7 +47,7 @@ def open_gemma(path: Path, model_config: ConfigFinder) -> Gemma:
             raise InputError(f"the config of {path} is not that of Gemma {generation}; restore it, or remove it")
         stated = own or (shared if _describes(shared, generation) else RELEASED[generation])
         config = _measured(header, key_map, dict(stated.get("text_config", stated)), generation)
-        version = str(own.get("gemma_version") or "") if own else None
+        version = own.get("gemma_version", "") if own else None
         weights = header.present(gemma_shapes(config), key_map, spare=lambda key: not re.match("layers|blk", key))
     tokenizer = GgufTokenizer(weight_files(path, reads_gemma)[0]) if llama_cpp else tensor_tokenizer(file)
     gemma = Gemma(config, _GainsLessOne(weights) if llama_cpp and generation == 3 else weights, version, tokenizer)

@@ -1,0 +1,122 @@
+"""A transformer or a text encoder, from any layout, as one quantised file in ComfyUI's."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..engine.checkpoint import Checkpoint
+from ..engine.device import Device
+from ..engine.errors import InputError
+from ..engine.formats import MX_GROUP, Format, Operand, combine_rows
+from ..engine.numerics import require_finite
+from ..engine.quantised.writer import as_comfy, as_nf4, rounded, write_layers
+from ..engine.record import Progress, log
+from ..engine.weights import FORMAT_VERSION
+from .families import family_of, model_name
+from .own_flags import require_own
+from .roles import header_of, holds
+
+
+class Entry(NamedTuple):
+    weights: Checkpoint
+    key: str
+    names: tuple[str, ...]  # in the new file, each for an equal run of its rows
+    large: bool = False  # and so rounded
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: list[Entry]
+    metadata: dict[str, str] = field(default_factory=dict)
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+
+def convert(
+    name: str | None,
+    overrides: dict[str, Path],
+    flags: dict[str, Any],
+    *,
+    component: str,
+    precision: str,
+    output: Path,
+    device: Device,
+    progress: Progress,
+) -> None:
+    """`flags` are those that only one family takes."""
+    if precision == "nf4" and not find_spec("bitsandbytes"):
+        raise InputError("writing NF4 needs bitsandbytes; run `pip install bitsandbytes`")
+    lone = model_name(name) is None and overrides.keys() == {"text_encoder"}
+    is_gemma = lone and holds(header_of(overrides["text_encoder"]), "ltx2", "text_encoder")
+    family = "ltx2" if is_gemma else family_of(name, overrides)
+    own = import_module(f".{family}.convert", __package__)
+    model = own.source(name, overrides, flags)
+    require_own(family, model.name, overrides | flags)
+    if output.resolve() in {file.resolve() for file in model.weight_files()}:
+        raise InputError(f"{output} is one of the model's own files and would be overwritten; name another output")
+    contents = own.transformer(model) if component == "transformer" else own.text_encoder(model)
+    if component.replace("-", "_") not in overrides and model.defaults.notice:
+        contents.notices.append(model.defaults.notice)
+    _write(contents, precision, output, device, progress)
+
+
+def _write(contents: Contents, precision: str, output: Path, device: Device, progress: Progress) -> None:
+    """Under `auto`, a layer that is already in an 8-bit format is copied as it is."""
+    notices, targets, size = list(contents.notices), [], 0.0
+    for weights, key, _, large in contents.entries:
+        encoding, shape = weights.encodings.get(key), weights.shapes[key]
+        target = own = encoding.format.value if encoding and encoding.format else None
+        if large:
+            if shape[1] % MX_GROUP:
+                raise InputError(f"{key} is {shape[1]} wide, and quantising needs a multiple of 32; use it as it is")
+            target = (own or _best_for(device)) if precision == "auto" else precision
+            if encoding and own != target:
+                notices.append(f"the {encoding.name} weights of {weights.name} are rounded a second time")
+        targets.append(target)
+        size += math.prod(shape) * (2 if target is None else 0.5 if target == "nf4" else 1)
+    if size > (free := shutil.disk_usage(output.resolve().parent).free):
+        raise InputError(f"{output} needs about {size / 1e9:.1f} GB, and its disk has {free / 1e9:.1f}; make room")
+    for notice in dict.fromkeys(notices):
+        log.warning("%s", notice)
+
+    def layers() -> Iterator[dict[str, Tensor]]:
+        yield contents.extras
+        for done, (entry, target) in enumerate(zip(contents.entries, targets, strict=True), 1):
+            yield from _layers(entry, target, device.where)
+            progress("convert", done, len(targets))
+
+    metadata = {"format": "pt", "h3gen_format": FORMAT_VERSION, **contents.metadata}
+    write_layers(output, layers(), sum(len(entry.names) for entry in contents.entries) + 1, metadata)
+    formats = dict.fromkeys(filter(None, targets))
+    log.warning("wrote %.3g GB, with the large linears in %s", output.stat().st_size / 1e9, " and ".join(formats))
+
+
+def _best_for(device: Device) -> str:
+    """The format with this GPU's fastest GEMM. Every other GPU has one for INT8."""
+    return "mxfp8" if device.has_mxfp8 else "fp8" if device.has_fp8 else "int8"
+
+
+def _layers(entry: Entry, target: str | None, where: torch.device) -> Iterator[dict[str, Tensor]]:
+    weights, key, names, _ = entry
+    encoding = weights.encodings.get(key)
+    if encoding and encoding.format and encoding.format.value == target:
+        stored = weights.stored(key, where)
+        assert isinstance(stored, Operand)
+        for n, name in enumerate(names):
+            yield as_comfy(name, combine_rows([stored], lambda x, n=n: x.chunk(len(names))[n]), encoding.full_precision)
+        return
+    weight = weights.read(key, where)
+    require_finite(weight, f"{key} in {weights.name}", "download it again")
+    for name, part in zip(names, weight.chunk(len(names)), strict=True):
+        if target is None:
+            yield {name: part.bfloat16() if encoding else part}
+        else:
+            yield as_nf4(name, part) if target == "nf4" else as_comfy(name, rounded(part, Format(target)))
