@@ -62,7 +62,7 @@ def convert(
     require_own(family, model.name, overrides | flags)
     if output.resolve() in {file.resolve() for file in model.weight_files()}:
         raise InputError(f"{output} is one of the model's own files and would be overwritten; name another output")
-    contents = own.transformer(model) if component == "transformer" else own.text_encoder(model)
+    contents = own.transformer(model, flags) if component == "transformer" else own.text_encoder(model)
     if component.replace("-", "_") not in overrides and model.defaults.notice:
         contents.notices.append(model.defaults.notice)
     _write(contents, precision, output, device, progress)

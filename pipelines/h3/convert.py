@@ -20,7 +20,7 @@ def source(name: str | None, overrides: dict[str, Path], flags: dict[str, Any]) 
     return Model(name, overrides, flags["qkv_layout"] or "auto")
 
 
-def transformer(model: Model) -> Contents:
+def transformer(model: Model, flags: dict[str, Any]) -> Contents:
     config, weights = model.transformer
     metadata = {"qkv_layout": "stacked", "h3gen_config": json.dumps(asdict(config))}
     metadata |= {"partition": model.partition} if model.partition else {}

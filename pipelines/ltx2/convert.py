@@ -25,7 +25,7 @@ def source(name: str | None, overrides: dict[str, Path], flags: dict[str, Any]) 
     return model
 
 
-def transformer(model: Model) -> Contents:
+def transformer(model: Model, flags: dict[str, Any]) -> Contents:
     """With the connectors and the text projection, which are not rounded."""
     config, weights = model.transformer
     large = {f"transformer_blocks.{n}.{x}.weight" for n in range(config.layers) for x in config.block_linears}
@@ -36,7 +36,7 @@ def transformer(model: Model) -> Contents:
         "model_version": f"{model.version}.0",
         "gemma_source_checkpoint": model.gemma_version and json.dumps({"gemma_version": model.gemma_version}),
         "h3gen_config": json.dumps(asdict(config)),
-        "h3gen_recipe": model.recipe,
+        "h3gen_recipe": model.recipe or flags["recipe"],
         "h3gen_random": "true" if file is None else file.metadata.get("h3gen_random"),
     }
     metadata, notices = {name: value for name, value in stated.items() if value}, list(model.file_notices)
