@@ -21,8 +21,8 @@ def convert(
     transformer: flags.Transformer = None,
     qkv_layout: flags.QkvLayout = "auto",
     text_encoder: flags.TextEncoder = None,
-    connectors: flags.Connectors = None,
-    recipe: flags.Recipe = None,
+    connectors: Annotated[str | None, Option(metavar="PATH", help="LTX-2: the connectors to put in the file.")] = None,
+    recipe: Annotated[str | None, Option(help=f"LTX-2: whether the transformer is {' or '.join(RECIPES)}.")] = None,
     component: Annotated[
         str | None, Option(help=f"{' or '.join(COMPONENTS)}. Default: the transformer, unless only the other is given.")
     ] = None,
@@ -48,5 +48,14 @@ def convert(
     given = {"transformer": transformer, "text_encoder": text_encoder, "connectors": connectors}
     overrides = {name: user_path(place) for name, place in given.items() if place is not None}
     with progress_bars() as progress:
-        write(model, overrides, own, component=component, precision=precision, output=path, device=find_device(device), progress=progress)
+        write(
+            model,
+            overrides,
+            own,
+            component=component,
+            precision=precision,
+            output=path,
+            device=find_device(device),
+            progress=progress,
+        )
     print_name(output)

@@ -67,4 +67,6 @@ def text_encoder(model: Model) -> Contents:
 
 def _official(weights: Checkpoint, key: str, large: bool = False) -> Entry:
     names = map(in_official, in_diffusers(key).keys)
-    return Entry(weights, key, tuple(x if x.startswith(_PROJECTION) else f"model.diffusion_model.{x}" for x in names), large)
+    return Entry(
+        weights, key, tuple(x if x.startswith(_PROJECTION) else f"model.diffusion_model.{x}" for x in names), large
+    )

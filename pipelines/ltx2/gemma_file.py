@@ -17,6 +17,7 @@ from ...engine.weights import open_weights
 from ..language import ANCHORS, EMBEDDING, TO_LLAMA_CPP
 from ..tokenizers import GgufTokenizer, tensor_tokenizer
 from .gemma import MODEL_TYPES, RELEASED, Gemma, gemma_shapes
+from .places import reads_gemma
 
 ROLE = "LTX-2's Gemma text encoder"
 _TO_LLAMA_CPP = TO_LLAMA_CPP | {
@@ -26,10 +27,6 @@ _TO_LLAMA_CPP = TO_LLAMA_CPP | {
     "layer_scalar": "layer_output_scale.weight",
     "^norm": "output_norm",
 }
-
-
-def reads_gemma(key: str) -> bool:
-    return not re.search("vision|audio|multi_modal|lm_head", key)
 
 
 def open_gemma(path: Path, model_config: ConfigFinder) -> Gemma:

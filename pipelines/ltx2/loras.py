@@ -3,19 +3,16 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...engine.keymap import Stored
 from ...engine.lora_alpha import Alpha, stated_alpha
 from ..lora_files import LoraFile, Target, targets
 from ..loras import Loras
 from .keys import in_diffusers, in_official
-
-if TYPE_CHECKING:
-    from .model import Model
+from .model import Model
 
 
-def open_loras(files: Sequence[tuple[Path, float]], model: "Model") -> Loras:
+def open_loras(files: Sequence[tuple[Path, float]], model: Model) -> Loras:
     """From each file's path and strength. They are checked against the model from headers alone."""
     if not files:
         return Loras()

@@ -1,7 +1,6 @@
 """Prompts to the text that the transformer attends to: the tokenizer, Gemma and the connectors, behind one cache."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,10 +13,8 @@ from ..text_cache import Tensors, cached_texts
 from .connectors import STREAMS, Connectors
 from .gemma import RELEASED
 from .gemma_file import require_version
+from .model import Model
 from .transformer import Text
-
-if TYPE_CHECKING:
-    from .model import Model
 
 HOST_BYTES = 6 * GIB  # for Gemma's states of the prompts that share a pass over the weights
 GEMMA_BOS = 2
@@ -26,7 +23,7 @@ GEMMA_BOS = 2
 class TextPath:
     """Making one checks from headers that the parts belong together. Nothing stays on the device after a call."""
 
-    def __init__(self, model: "Model", loras: Loras, *, compat: bool) -> None:
+    def __init__(self, model: Model, loras: Loras, *, compat: bool) -> None:
         self.gemma, self.connectors = model.text_encoder, Connectors(*model.connectors, loras, model.text_length)
         self._require_fit(model)
         self._tokenizer, self._compat = model.tokenizer, compat
@@ -78,7 +75,7 @@ class TextPath:
         bos = self.gemma.config.get("bos_token_id", GEMMA_BOS) if bos is None else bos
         return ids if ids[:1] == [bos] else [bos, *ids]
 
-    def _require_fit(self, model: "Model") -> None:
+    def _require_fit(self, model: Model) -> None:
         gemma, connectors, wanted = self.gemma, self.connectors, 4 if model.version == "2.5" else 3
         if gemma.generation != wanted:
             raise InputError(
@@ -92,11 +89,6 @@ class TextPath:
                 f"{layers} of width {width}; give --text-encoder the Gemma {wanted} of that size"
             )
         require_version(gemma, model.gemma_version)
-        for (registers, width), expected in zip(connectors.registers, model.transformer[0].text_widths, strict=True):
-            if width != expected:
-                raise InputError(
-                    f"the connectors in {connectors.weights.name} give a width of {width}, and the transformer takes "
-                    f"{expected}; give --connectors those of LTX-{model.version}"
-                )
+        for registers, _ in connectors.registers:
             if connectors.length % registers:
                 raise InputError(f"the text_length in h3gen.json must be a multiple of {registers}; correct it")

@@ -21,7 +21,9 @@ def convert(h3gen):
     return lambda *flags, to=OUT: h3gen("convert", "--device", "cpu", "-o", to, *flags)
 
 
-@pytest.mark.parametrize(("version", "format", "precision"), [("2.0", "int8", "int8"), ("2.5", "mxfp8", "mxfp8-emulated")])
+@pytest.mark.parametrize(
+    ("version", "format", "precision"), [("2.0", "int8", "int8"), ("2.5", "mxfp8", "mxfp8-emulated")]
+)
 def test_a_converted_file_holds_what_loading_would_make(convert, ltx2_folder, version, format, precision):
     folder = ltx2_folder(version)
     assert convert("--model", folder, "--precision", format).code == 0
@@ -38,7 +40,9 @@ def test_a_converted_file_holds_what_loading_would_make(convert, ltx2_folder, ve
     assert convert("--transformer", OUT, to="again.safetensors").code == 0
     before, after = load_file(OUT), load_file("again.safetensors")
     assert before.keys() == after.keys()
-    assert all(torch.equal(x.flatten().view(torch.uint8), after[k].flatten().view(torch.uint8)) for k, x in before.items())
+    assert all(
+        torch.equal(x.flatten().view(torch.uint8), after[k].flatten().view(torch.uint8)) for k, x in before.items()
+    )
 
 
 def test_a_lone_transformer_is_given_its_recipe_and_lacks_connectors(convert, ltx2_folder):
@@ -51,7 +55,10 @@ def test_a_lone_transformer_is_given_its_recipe_and_lacks_connectors(convert, lt
 def test_gemma_as_nf4_keeps_its_tokenizer_and_projection(convert):
     functional = pytest.importorskip("bitsandbytes.functional")
     state = flat(tiny_gemma("2.5"))
-    others = {"tokenizer_json": torch.arange(7).byte(), "text_embedding_projection.video_aggregate_embed.weight": torch.randn(4, 96)}
+    others = {
+        "tokenizer_json": torch.arange(7).byte(),
+        "text_embedding_projection.video_aggregate_embed.weight": torch.randn(4, 96),
+    }
     save_file(state | others, "in.safetensors")
     assert convert("--text-encoder", "in.safetensors", "--precision", "nf4").code == 0
     gemma, weight = Model(None, {"text_encoder": OUT}).text_encoder, state["model.layers.1.mlp.up_proj.weight"]

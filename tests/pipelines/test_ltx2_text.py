@@ -41,7 +41,9 @@ def encode(ltx2_folder, cpu):
 def by_diffusers(components, prompts):
     from diffusers import LTX2Pipeline
 
-    pipeline = LTX2Pipeline(**{k: x for k, x in components.items() if k not in ("latent_upsampler", "diffusion_decoder")})
+    pipeline = LTX2Pipeline(
+        **{k: x for k, x in components.items() if k not in ("latent_upsampler", "diffusion_decoder")}
+    )
     states, mask, *_ = pipeline.encode_prompt(prompts, None, False, max_sequence_length=TEXT_LENGTH)
     return list(zip(*pipeline.connectors(states, mask)[:2], strict=True))
 
@@ -163,7 +165,9 @@ def write_llama_cpp(path, version, tokens=(), kinds=()):
 @pytest.mark.parametrize("version", ["2.3", "2.5"])
 def test_a_gguf_file(encode, ltx2_folder, tmp_path, version):
     file = write_llama_cpp(tmp_path / "gemma.gguf", version)
-    assert worst(encode(version, text_encoder=file, tokenizer=ltx2_folder(version) / "tokenizer"), encode(version)) < 1e-5
+    assert (
+        worst(encode(version, text_encoder=file, tokenizer=ltx2_folder(version) / "tokenizer"), encode(version)) < 1e-5
+    )
 
 
 def test_the_tokenizers_in_comfyuis_files_are_sentencepieces(pieces, tmp_path):
@@ -200,7 +204,9 @@ def test_the_released_gemma_4_opens_and_is_synthetics(test_data, tmp_path):
     config = json.loads((test_data / "manifests/ltx2/ltx-2.5.gemma4_config.json").read_text())
     with torch.device("meta"):
         model = transformers.Gemma4UnifiedForConditionalGeneration(transformers.Gemma4UnifiedConfig(**config))
-    write_hollow(tmp_path / "bare.safetensors", {k: {"dtype": "BF16", "shape": x.shape} for k, x in flat(model).items()})
+    write_hollow(
+        tmp_path / "bare.safetensors", {k: {"dtype": "BF16", "shape": x.shape} for k, x in flat(model).items()}
+    )
     bare = open_gemma(tmp_path / "bare.safetensors", lambda: None)
     assert bare.weights.shapes == gemma_shapes(RELEASED[4])
     guessed, stated = bare._empty("Gemma4UnifiedText", CPU).config, model.config.text_config
