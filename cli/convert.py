@@ -33,10 +33,7 @@ def convert(
     if component is None:
         component = "text-encoder" if text_encoder and not transformer else "transformer"
     component, precision = choice("--component", component, COMPONENTS), choice("--precision", precision, FORMATS)
-    own = {
-        "recipe": None if recipe is None else choice("--recipe", recipe, RECIPES),
-        "qkv_layout": None if qkv_layout.lower() == "auto" else qkv_layout,
-    }
+    own = {"qkv_layout": qkv_layout.lower(), "recipe": None if recipe is None else choice("--recipe", recipe, RECIPES)}
     path = user_path(output)
     if path.suffix.lower() != ".safetensors":
         raise InputError(f"convert writes safetensors; give -o a name that ends in .safetensors, not {output!r}")

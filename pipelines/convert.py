@@ -75,9 +75,9 @@ def _write(contents: Contents, precision: str, output: Path, device: Device, pro
         encoding, shape = weights.encodings.get(key), weights.shapes[key]
         target = own = encoding.format.value if encoding and encoding.format else None
         if large:
-            if shape[1] % MX_GROUP:
-                raise InputError(f"{key} is {shape[1]} wide, and quantising needs a multiple of 32; use it as it is")
             target = (own or _best_for(device)) if precision == "auto" else precision
+            if target != "nf4" and shape[1] % MX_GROUP:
+                raise InputError(f"{key} is {shape[1]} wide, and quantising needs a multiple of 32; use it as it is")
             if encoding and own != target:
                 notices.append(f"the {encoding.name} weights of {weights.name} are rounded a second time")
         targets.append(target)

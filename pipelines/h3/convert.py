@@ -17,7 +17,7 @@ _LARGE = re.compile(r"(blocks|model\.layers)\.\d+\.(attn|self_attn|mlp)\.(\w+_pr
 
 
 def source(name: str | None, overrides: dict[str, Path], flags: dict[str, Any]) -> Model:
-    return Model(name, overrides, flags["qkv_layout"] or "auto")
+    return Model(name, overrides, flags["qkv_layout"])
 
 
 def transformer(model: Model, flags: dict[str, Any]) -> Contents:
