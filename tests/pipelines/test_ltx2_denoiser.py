@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from h3gen.attention.interface import Attention
+from h3gen.engine.device import Device
 from h3gen.engine.errors import InputError, RunError
-from h3gen.engine.memory import Footprint
+from h3gen.engine.memory import CONTEXT_BYTES, GIB, SMALL_BYTES, Footprint
+from h3gen.engine.numerics import relative_error
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.live_preview import LivePreview
 from h3gen.pipelines.ltx2.transformer import Transformer
@@ -92,9 +95,51 @@ def test_streamed_stages_that_take_turns_give_the_same_latents(runner, ltx2_fold
     assert torch.equal(resident.video, streamed.video) and torch.equal(resident.audio, streamed.audio)
 
 
+def test_the_full_size_1080p_clip_fits_16_gib_and_loads_its_transformer_once(monkeypatch):
+    """A CPU poses as an H100, and stand-ins take the places of the two networks."""
+    built = []
+
+    class Still:
+        def __init__(self, parts, streamed, progress):
+            self.device, self.linear_calls, self.prepare = parts.device, Counter(), lambda *_, compat: None
+            built.append(streamed)
+
+        def __call__(self, video, audio, *_):
+            return [(video, audio)]
+
+    h100 = Device(torch.device("cpu"), "H100", "sm_90", 79 * GIB, kernels=True)
+    for name, stand_in in {
+        "psutil.virtual_memory": lambda: SimpleNamespace(available=128 * GIB),
+        "h3gen.pipelines.runner.find_device": lambda name: h100,
+        "h3gen.pipelines.ltx2.parts.tested": lambda route, *_, **__: route,
+        "h3gen.attention.providers.fault": lambda *_, **__: None,
+        "h3gen.pipelines.ltx2.text.TextPath.encode": lambda *_: [None],
+        "h3gen.pipelines.ltx2.denoiser.Transformer": Still,
+        "h3gen.pipelines.ltx2.denoiser.Upsampler": lambda *_: lambda x: x.repeat(1, 1, 2, 2),
+    }.items():
+        monkeypatch.setattr(name, stand_in)
+    overhead = (CONTEXT_BYTES + SMALL_BYTES) / GIB  # which only a real GPU takes off
+    runner = load("synthetic:ltx2", max_vram=16 - overhead)._runner
+    latents, record = denoised(runner, Request(prompt="a fox", size=(1920, 1088), frames=121, attention="sparse"))
+    assert latents.video.shape == (128, 16, 34, 60) and latents.audio.shape == (8, 126, 16)
+    assert record["forwards"] == 8 + 3 and len(built) == 1 and 0 < built[0] < 48
+
+
 def test_each_stage_has_a_step_cache_of_its_own(runner):
     _, record = denoised(runner, replace(TWO, step_cache=1e6))
     assert record["step_cache"]["hits"] == 7 + 2 and sum(record["attention"]["calls"].values()) == 2 * 3 + 7 + 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fields", [{}, {"recipe": "dev", "steps": 4}])
+def test_a_gpu_gives_the_cpus_latents(runner, ltx2_folder, tmp_path, fields):
+    """Loosely, since its convolutions round to TF32."""
+    Image.radial_gradient("L").save(tmp_path / "ball.png")
+    request = replace(TWO, size=(256, 128), first_frame=tmp_path / "ball.png", **fields)
+    want, _ = denoised(runner, request)
+    got, record = denoised(load(ltx2_folder(), precision="fp32")._runner, request)
+    assert relative_error(got.video, want.video) < 1e-2 and relative_error(got.audio, want.audio) < 1e-2
+    assert record["graph_replays"] > 0
 
 
 def test_a_nan_in_the_second_stage_stops_the_run_there(runner, monkeypatch):
