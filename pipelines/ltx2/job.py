@@ -90,12 +90,11 @@ class Job:
     def footprints(self) -> tuple[Footprint, Footprint]:
         """Of encoding, and of denoising. That has room for either stage and the upsampler, so nothing loads twice."""
         dtype = self.parts.wide.dtype
-        encoding = max(
-            self.text.footprint(dtype).working, self.first_frame.peak_bytes(dtype) if self.first_frame else 0
-        )
+        picturing = Footprint(working=self.first_frame.peak_bytes(dtype) if self.first_frame else 0)
+        encoding = max(self.text.footprint(dtype), picturing, key=Footprint.reserved)
         stages = [self.stage_footprint(stage) for stage in self.stages]
         working = max(self.upsampling().reserved(), *(stage.working for stage in stages))
-        return Footprint(working=encoding), replace(stages[-1], working=working)
+        return encoding, replace(stages[-1], working=working)
 
     def stage_footprint(self, stage: Stage) -> Footprint:
         return transformer_footprint(stage.parts, stage.layout, stage.passes, cached=self.plan.request.step_cache > 0)
