@@ -30,8 +30,8 @@ class Tiling(NamedTuple):
 
 TILINGS = Tiling(768, 80), Tiling(512, 80), Tiling(384, 56), Tiling(256, 40)  # the first is the released one
 OVERLAP = Tiling(64, 24)
-COPIES = 12  # of a stage's activations, at the peak of a block
-CLIPS = 3  # diffusers holds the blended tiles, and then joins them
+COPIES = 10  # of a stage's activations, at the peak of a block
+CLIPS = 2  # of pixels that diffusers holds while it decodes tiles, and twice as many while it joins them
 
 
 class DiffusionDecoder(TiledDecoder):
@@ -124,9 +124,10 @@ def _choose(
             )
     *early, features, last = (math.prod(cells) * wide for cells, wide in zip(grids, config.widths, strict=True))
     fixed, pixels = itemsize * sum(map(math.prod, weights.shapes.values())), frames * height * width
+    held = CLIPS * 3 * pixels
     for tiling in TILINGS:
         share = min(tiling.frames, frames) * min(tiling.pixels, height) * min(tiling.pixels, width) / pixels
-        values = max(COPIES * max(early), 2 * features, features + COPIES * share * last + CLIPS * 3 * pixels)
+        values = max(COPIES * max(early), features + held + max(COPIES * share * last, held))
         footprint = Footprint(fixed=fixed, working=round(itemsize * values))
         if footprint.reserved(LEAST_HEADROOM) <= budget:
             break
