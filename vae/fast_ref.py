@@ -30,6 +30,7 @@ class ReferenceDecoder(Decoder):
 
     name = "fast-ref"
     wide = Format.BF16
+    config: VideoConfig
 
     def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
         super().__init__(config, weights, route, device)

@@ -56,7 +56,7 @@ def _neighbours(
     stop = _start(t0 + BOX_T - 1, frames, side_t) + side_t
     wide = _start(x0 + BOX_X - 1, across, side_x) + side_x - left
     count = (_start(y0 + BOX_Y - 1, height, side_y) + side_y - top) * wide
-    frame_step = height.to(tl.int64) * across * heads * SIZE
+    frame_step = tl.cast(height, tl.int64) * across * heads * SIZE
 
     most, total = tl.full((ROWS,), UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, SIZE), tl.float32)

@@ -20,9 +20,9 @@ def twin(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int]) -> Tensor:
     axes = [_boxes(cells, side, q.device) for cells, side in zip(q.shape[:3], window, strict=True)]
     for boxes in product(*axes):
         queries, keys, (t, y, x) = zip(*boxes, strict=True)
-        parts = (part.flatten(0, 2).transpose(0, 1)[None] for part in (q[queries], k[keys], v[keys]))
+        box_q, box_k, box_v = (part.flatten(0, 2).transpose(0, 1)[None] for part in (q[queries], k[keys], v[keys]))
         seen = t[:, None, None, :, None, None] & y[:, None, None, :, None] & x[:, None, None, :]
-        mixed = F.scaled_dot_product_attention(*parts, seen.flatten(0, 2).flatten(1), scale=1.0)
+        mixed = F.scaled_dot_product_attention(box_q, box_k, box_v, seen.flatten(0, 2).flatten(1), scale=1.0)
         out[queries] = mixed[0].transpose(0, 1).unflatten(0, seen.shape[:3])
     return out
 
