@@ -85,7 +85,9 @@ class Clip:
     audio_shift: Annotated[float | None, Option(help="H3: of the sound's schedule. Default: as for --steps.")] = None
 
     recipe: Annotated[str | None, Option(help=f"LTX-2: {', '.join(RECIPES)}. Default: the file's.")] = None
-    stages: Annotated[int | None, Option(help="LTX-2: 1, or 2 to sample at half the size and then refine.")] = None
+    stages: Annotated[
+        int | None, Option(help="LTX-2: 2 samples at half the size, then refines. Default: 2 above 1280x768.")
+    ] = None
     fps: Annotated[float | None, Option(help="LTX-2: frames a second. Default: 24.")] = None
     negative_prompt: Annotated[str | None, Option(help="LTX-2 dev: what to steer away from.")] = None
     guidance: Annotated[float | None, Option(help="LTX-2 dev: the picture's CFG scale. Default: 3.")] = None

@@ -71,6 +71,10 @@ class Decoders(ABC):
     @abstractmethod
     def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial: ...
 
+    def lacks_sound(self) -> bool:
+        """Whether there is no trained audio VAE, and none was promised."""
+        return self.model.has_random_audio
+
     def reference(self, name: str) -> Choice:
         """A decoder that checks or previews another runs the ordinary way."""
         return name, "auto" if self.precision in FUSED_PRECISIONS else self.precision
@@ -117,7 +121,7 @@ class Decoders(ABC):
             run.warn(f"these latents were made by {maker}, and are decoded by {model.name}")
         if noise:
             run.warn(model.defaults.notice)
-        if latents.audio is not None and model.has_random_audio and not noise and not own:
+        if latents.audio is not None and self.lacks_sound() and not noise and not own:
             run.warn("there is no audio VAE, so the clip is silent; pass --audio-vae or --model for its sound")
             return replace(latents, audio=None)
         return latents

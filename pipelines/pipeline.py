@@ -16,7 +16,7 @@ from ..vae.limits import MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 from .delivery import Delivery, Result
 from .destination import Outputs, PathLike
-from .families import family_of
+from .families import family_of, model_name
 from .family import Family
 from .forecast import forecast
 from .latents import Latents
@@ -74,8 +74,8 @@ def load(
 
     name = None if model is None else os.fspath(model)
     family: Family = import_module(f".{family_of(name, overrides)}.family", __package__).FAMILY
+    require_own(family.name, model_name(name) or ("this" if overrides else "demo"), flags)
     opened = family.open(name, overrides, flags)
-    require_own(family.name, opened.name, flags)
     return Pipeline(Runner(family, opened, {"model": opened.name} | flags))
 
 
