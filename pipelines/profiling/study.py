@@ -51,6 +51,8 @@ class Study:
         self._rows, self._wishes = [Row(configuration) for configuration in configurations], wishes
         options = options | {"precision": "auto"}
         self._opened = runner_of(load(**options))
+        for configuration in configurations:
+            self._opened.require_own({"decoder": configuration.decoder})
         self.input_files = self._opened.input_files(request)
         self._ledger = Ledger(self._opened.device, options.get("max_vram"))
         self._runners: dict[str, Runner] = {}

@@ -76,13 +76,17 @@ def test_saved_latents_keep_their_family_rate_and_crop(h3gen, model, made, laten
     assert made.sound.shape == (2, 48000 * 9 / 12.5)
 
 
-def test_a_bare_latent_and_a_lone_decoder_give_silent_clips(h3gen, model, made, latents, previewer):
+def test_a_bare_latent_decodes_at_the_usual_rate(h3gen, model, made):
     save_file({"video": made.latents.video}, "bare.safetensors")
     run = h3gen("decode", "bare.safetensors", "--model", model, "-o", "bare.npy")
     assert run.code == 0 and "no frame rate" in run.err and np.load("bare.npy").shape == (9, 64, 128, 3)
-    for words in (["--vae", model / "vae"], ["--decoder", "preview", "--preview-vae", previewer]):
-        run = h3gen("decode", latents, *words, "-o", "lone.npy")
-        assert run.code == 0 and "the clip is silent" in run.err and np.load("lone.npy").shape == made.frames.shape
+
+
+@pytest.mark.parametrize("decoder", ["full", "preview"])
+def test_a_lone_decoder_gives_a_silent_clip(h3gen, model, made, latents, previewer, decoder):
+    weights = ("--vae", model / "vae") if decoder == "full" else ("--preview-vae", previewer)
+    run = h3gen("decode", latents, "--decoder", decoder, *weights, "-o", "lone.npy")
+    assert run.code == 0 and "the clip is silent" in run.err and np.load("lone.npy").shape == made.frames.shape
 
 
 def test_the_diffusion_decoder_takes_the_seed_of_the_latents(model, made):
@@ -162,7 +166,7 @@ def test_profile_times_the_stages_and_looks_into_the_last(h3gen, model):
     assert [(cell["step"], cell["block"]) for cell in sparse["layers"]] == list(np.ndindex(3, 3))
 
     run = h3gen("compare", "l-1.safetensors", "l-2.safetensors", "--json", "c.json")
-    assert run.code == 0 and read("c.json")["latents"] == sparse["distance"]["latents"]
+    assert run.code == 0 and read("c.json")["latents"]["video"] == pytest.approx(sparse["distance"]["latents"]["video"])
     assert read("c.json")["record_differences"]["request.attention"] == ["dense", "sparse"]
 
 

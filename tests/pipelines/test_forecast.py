@@ -21,13 +21,15 @@ ONE_STEP = Request(prompt="a" * 512, steps=1, dense_steps=0, dense_layers=0, tau
 @pytest.fixture
 def planned(monkeypatch):
     monkeypatch.setattr("h3gen.pipelines.runner.find_device", lambda name: H100)
-    monkeypatch.setattr("h3gen.pipelines.h3.parts.tested", lambda route, *_, **__: route)
+    for family in ("h3", "ltx2"):
+        monkeypatch.setattr(f"h3gen.pipelines.{family}.parts.tested", lambda route, *_, **__: route)
+    monkeypatch.setattr("h3gen.vae.ltx2.conv.self_test", lambda *_: None)
     monkeypatch.setattr("h3gen.vae.decoder.tested", lambda route, device: route)
     monkeypatch.setattr("h3gen.attention.grouped.self_test", lambda *_: None)
     monkeypatch.setattr("h3gen.attention.providers.fault", lambda *_, **__: None)
     monkeypatch.setattr("h3gen.attention.interface.provider_function", lambda *_: None)
     monkeypatch.setattr(Memory, "fit", lambda *_: None)  # this machine's host memory is not the H100's
-    return lambda request, **options: load("synthetic", **options).plan(request)
+    return lambda request, model="synthetic", **options: load(model, **options).plan(request)
 
 
 def measured(file, name):
@@ -79,6 +81,16 @@ def test_a_small_streamed_clip_waits_for_its_weights(planned):
     resident, capped = planned(small), planned(small, max_vram=6)
     copying = capped["memory"]["host_bytes"] / rates.H100["host_bytes"]
     assert capped["stages"]["denoise"]["seconds"] == copying > 2 * resident["stages"]["denoise"]["seconds"]
+
+
+def test_ltx2_at_1080p_streams_to_stay_under_16_gib(planned):
+    request = Request(prompt="a fox", size=(1920, 1080), stages=2, attention="sparse")
+    roomy, capped = (planned(request, "synthetic:ltx2", max_vram=cap) for cap in (None, 14.7))  # less the context
+    assert capped["peak_bytes"] < 14.7 * GIB < roomy["peak_bytes"]
+    assert roomy["memory"]["streamed_blocks"] == 0 < capped["memory"]["streamed_blocks"]
+    parts = {name: part["seconds"] for name, part in roomy["stages"]["denoise"]["parts"].items()}
+    assert parts["upsample"] < parts["stage_1"] < parts["stage_2"]
+    assert sum(parts.values()) == pytest.approx(roomy["stages"]["denoise"]["seconds"])
 
 
 def test_a_kernel_that_the_benchmarks_lack_needs_doctor(planned):
