@@ -21,7 +21,7 @@ def outlook(job: Job, model: Model, denoising: Footprint) -> Outlook:
         )
         for stage in job.stages
     ]
-    steps = {"stage_1": sampled[0].works}
+    steps: dict[str | None, list[Work]] = {"stage_1": sampled[0].works}
     if job.upsampler:
         upsampling, weights = Work(), sum(map(math.prod, job.upsampler[1].shapes.values()))
         rows = (job.stages[0].layout.rows + layout.rows) // 2  # half of it runs at each size
