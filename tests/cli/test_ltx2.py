@@ -83,7 +83,8 @@ def test_a_bare_latent_decodes_at_the_usual_rate(h3gen, model, made):
 
 
 @pytest.mark.parametrize("decoder", ["full", "preview"])
-def test_a_lone_decoder_gives_a_silent_clip(h3gen, model, made, latents, previewer, decoder):
+def test_a_lone_decoder_gives_a_silent_clip(h3gen, model, made, latents, previewer, decoder, monkeypatch):
+    monkeypatch.delenv("H3GEN_MODEL", raising=False)
     weights = ("--vae", model / "vae") if decoder == "full" else ("--preview-vae", previewer)
     run = h3gen("decode", latents, "--decoder", decoder, *weights, "-o", "lone.npy")
     assert run.code == 0 and "the clip is silent" in run.err and np.load("lone.npy").shape == made.frames.shape
@@ -128,6 +129,7 @@ def test_a_cap_that_is_too_low_names_one_that_works(h3gen, model):
 
 
 def test_validate_vae_fails_a_decoder_that_errs_in_16_bits(h3gen, model, latents, previewer, monkeypatch):
+    monkeypatch.delenv("H3GEN_MODEL", raising=False)
     Latents(video=Latents.load(latents).video[:, :1]).save("one.safetensors")
     words = "validate-vae", "one.safetensors", "--vae", model / "vae", "--repeat", 1, "--json", "v.json"
     assert h3gen(*words, "--preview-vae", previewer).code == 0
