@@ -123,7 +123,7 @@ def understood(path: Path, role: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
         raise InputError(
             f"the config of {path} is not that of {role} ({type(error).__name__}: {brief(error)}); "
             "give the one from the model's diffusers folder"

@@ -35,7 +35,7 @@ from .upsampler_file import open_upsampler
 T = TypeVar("T")
 
 DEFAULTS = Defaults(
-    size=(1536, 1024), frames=121, steps=8, trained_frames=(9, 481), trained_pixels=(256 * 256, 3840 * 2176)
+    size=(768, 512), frames=121, steps=8, trained_frames=(9, 481), trained_pixels=(256 * 256, 3840 * 2176)
 )
 _RANDOM_NOTICE = "the synthetic model has random weights: it is for timing, and draws noise"
 _LATENT_BOUND = "vae", "diffusion_vae"  # 2.0's latents are not those of later versions

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.checkpoint import Checkpoint, understood
-from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, count, own_config
 from ...engine.weights import open_weights
 from . import keys
@@ -54,8 +53,8 @@ def open_transformer(path: Path, model_config: ConfigFinder) -> TransformerFile:
         else:
             official = {_OFFICIAL_FIELDS.get(name, name): x for name, x in official_config(file.metadata).items()}
             config = TransformerConfig.from_diffusers(_measured(header, FIXED | (official or own)))
-        if config.layers != count(header.shapes, "transformer_blocks"):
-            raise InputError(f"{path} does not have the {config.layers} blocks that its config states; restore either")
+        for block in range(config.layers):  # before listing the tensors of however many it claims
+            header.sizes(f"transformer_blocks.{block}.scale_shift_table", 2)
         weights = header.present(config.shapes(), keys.in_diffusers, spare=_OTHER_COMPONENTS.match)
         gemma = dict(json.loads(file.metadata.get("gemma_source_checkpoint", "{}"))).get("gemma_version")
     layout = "original" if any("patchify_proj" in key for key in file.shapes) else "diffusers"
