@@ -134,7 +134,7 @@ class Components(components.Components):
         if header := self._header(place, "text_encoder" if "gemma" in name.lower() else "connectors"):
             return _has(header, pattern) or (trusted and not holds(header, "ltx2", "connectors"))
         if "learnable" in pattern:
-            return "projection" not in name if is_named else _is_file(place) and self.version() != "2.0"
+            return "projection" not in name if is_named else is_file(place) and self.version() != "2.0"
         return is_named or is_whole(str(place)) or "with-proj" in name
 
     def _own(self, component: str) -> Place | None:
@@ -145,7 +145,7 @@ class Components(components.Components):
         return super()._own(component)
 
     def _with(self, host: Place, component: str) -> Place | None:
-        if not _is_file(host):
+        if not is_file(host):
             return self._beside(host, "vocoder") if component == "vocoder" else None
         if header := self._header(host, component):
             return host if holds(header, "ltx2", component) else None
@@ -212,7 +212,7 @@ class Components(components.Components):
         return f"this LTX-2 model has no {component.replace('_', ' ')}; pass {flag(component)} {what}"
 
 
-def _is_file(place: Place) -> bool:
+def is_file(place: Place) -> bool:
     return place.is_file() if isinstance(place, Path) else place.lower().endswith(WEIGHT_SUFFIXES)
 
 

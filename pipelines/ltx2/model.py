@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
+from ...engine.files import user_path
 from ...engine.headers import ConfigFinder, Part
 from ...engine.record import log
 from ...vae.catalog import LTX2_KINDS
@@ -22,7 +23,7 @@ from ..places import flag
 from ..roles import in_role
 from ..tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
 from . import random_models
-from .components import Components
+from .components import Components, is_file
 from .config import TransformerConfig
 from .connectors_file import open_connectors
 from .gemma import Gemma
@@ -43,10 +44,12 @@ _LATENT_BOUND = "vae", "diffusion_vae"  # 2.0's latents are not those of later v
 
 class Model(AnyModel[Components, Synthetic]):
     def __init__(self, name: str | None, overrides: dict[str, Path]) -> None:
-        """With no name, flags give every component."""
-        name = model_name(name)
+        """With no name, or that of the transformer's file, flags give the components that it does not hold."""
+        name = folder = model_name(name)
         random = Synthetic() if name and name.lower() == random_models.NAME else None
-        components = Components(None if random else name, overrides, log.warning)
+        if name and (file := user_path(name)).is_file() and overrides.get("transformer", file) == file:
+            folder, overrides = None, overrides | {"transformer": file}
+        components = Components(None if random else folder, overrides, log.warning)
         super().__init__(name or str(overrides.get("transformer", "LTX-2")), components, random)
         self._opened: dict[Any, Any] = {}  # by place, since the files that go with one transformer may not suit another
 
@@ -217,6 +220,8 @@ class Model(AnyModel[Components, Synthetic]):
         components = self._components
         place = components.connectors()[1] if component == "connectors" and not self._drawn(component) else None
         place = place or components.place(component)
+        if isinstance(place, str) and not is_file(place):  # the folders of one model belong together
+            place = None
         return place, components.versions(place, component) if place else [], components.version()
 
 

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import save_file
 
-from .. import layouts
+from .. import layouts, ltx2_layouts
 from ..hub import serving
 
 OFFICIAL, COMFY = "MiniMaxAI/MiniMax-H3", "Comfy-Org/MiniMax-H3"
@@ -163,6 +163,7 @@ def test_a_hub_id_as_the_model_fetches_as_little_and_then_works_offline(h3gen, h
     ("words", "cause"),
     [
         (["--model", "nobody/nothing"], "nobody/nothing"),
+        (["--recipe", "dev"], "--recipe is LTX-2's"),
         (["--task", "t2v"], "t2va, fl2va, ref2va"),
         (["--only", "lora"], "text-encoder"),
         (["--transformer", "other.safetensors"], "other.safetensors"),
@@ -173,3 +174,72 @@ def test_a_hub_id_as_the_model_fetches_as_little_and_then_works_offline(h3gen, h
 def test_bad_input(h3gen, hub, words, cause):
     run = h3gen("download", *words)
     assert (run.code, len(run.err.splitlines())) == (2, 1) and cause in run.err and not hub.sent
+
+
+LTX_2_0, LTX_2_3, LTX_2_5 = "Lightricks/LTX-2", "Lightricks/LTX-2.3", "Lightricks/LTX-2.5"
+LTX_2_5_DIFFUSERS = f"{LTX_2_5}-Diffusers"
+SPLIT = "diffusion_models/ltx-2.5-22b-{}.safetensors"
+
+
+@pytest.fixture(scope="module")
+def ltx2_repositories(repositories, ltx2_folder, tmp_path_factory):
+    """With the released names. Files that no test opens hold their names alone."""
+
+    def named(*names):
+        return {f"{name}.safetensors": name.encode() for name in names}
+
+    old = contents(ltx2_folder("2.0", distilled=False))
+    old |= named(*(f"ltx-2-19b-{name}" for name in ("dev", "dev-fp8", "distilled", "distilled-lora-384")))
+    single = contents(ltx2_layouts.export_single(ltx2_folder("2.3"), tmp_path_factory.mktemp("single"), "2.3"))
+    single = {name: data for name, data in single.items() if "gemma" not in name}
+    single |= named("ltx-2.3-22b-dev", "ltx-2.3-spatial-upscaler-x1.5-1.0", "ltx-2.3-temporal-upscaler-x2-1.0")
+    split = contents(ltx2_layouts.export_split(ltx2_folder("2.5"), tmp_path_factory.mktemp("split")))
+    split |= named(SPLIT.format("dev-transformer-bf16")[:-12], "loras/ltx-2.5-22b-distilled-lora-450-bf16")
+    both = contents(ltx2_folder("2.5"))
+    both |= {name.replace("transformer/", "transformer_full/"): data for name, data in both.items()}
+    repositories |= {LTX_2_0: old, LTX_2_3: single, LTX_2_5: split, LTX_2_5_DIFFUSERS: both}
+
+
+def listed(h3gen, *words):
+    run = h3gen("download", "--dry-run", "--json", "report.json", *words)
+    assert run.code == 0 and "LTX-2's community licence" in run.err and "MiniMax" not in run.err, run.err
+    files = json.loads(Path("report.json").read_text())["files"]
+    return {name.split("/")[0] for group in files.values() for name in group} - {"h3gen.json", "scheduler"}, run.err
+
+
+def test_a_recipe_needs_a_part_of_ltx2s_repositories(h3gen, hub, ltx2_repositories):
+    rest = {"text_encoder", "tokenizer", "latent_upsampler"}
+    folders = rest | {"connectors", "vae", "audio_vae", "vocoder"}
+    assert listed(h3gen, "--model", LTX_2_5_DIFFUSERS)[0] == folders | {"transformer"}
+    names, notes = listed(h3gen, "--model", LTX_2_5_DIFFUSERS, "--recipe", "dev")
+    assert names == folders | {"transformer_full"} and "no distilled LoRA" in notes
+    assert listed(h3gen, "--model", LTX_2_0)[0] == folders | {"transformer", "ltx-2-19b-distilled-lora-384.safetensors"}
+    assert listed(h3gen, "--model", LTX_2_0, "--recipe", "distilled")[0] == rest | {"ltx-2-19b-distilled.safetensors"}
+    names, notes = listed(h3gen, "--model", LTX_2_3)
+    assert names == {"ltx-2.3-22b-distilled.safetensors", "ltx-2.3-spatial-upscaler-x2-1.0.safetensors"}
+    assert "no Gemma" in notes
+    assert "loras" in listed(h3gen, "--model", LTX_2_5, "--recipe", "dev")[0]
+    assert not any(name.endswith(".safetensors") for name in hub.files())
+
+
+def test_ltx2s_split_files_by_download_and_by_hub_id(h3gen, hub, ltx2_repositories, ltx2_folder):
+    assert h3gen("download", "--model", LTX_2_5, "--to", "models").code == 0
+    fetched = hub.files()
+    assert (
+        len(fetched) == 6
+        and not {SPLIT.format("dev-transformer-bf16"), "vae/ltx-2.5-video-vae-bf16.safetensors"} & fetched
+    )
+    hub.sent.clear()
+    for n, model in enumerate(["models", LTX_2_5, ltx2_folder("2.5")]):
+        run = h3gen("--model", model, "--prompt", "a fox", "--seed", 1, "--steps", 1, "--stages", 2, "-o", f"{n}.npy")
+        assert run.code == 0 and np.array_equal(np.load(f"{n}.npy"), np.load("0.npy")), run.err
+    assert hub.files() == fetched
+
+
+def test_a_repository_without_gemma_is_refused_before_any_weights_move(h3gen, hub, ltx2_repositories, ltx2_folder):
+    words = "--model", LTX_2_3, "--prompt", "a fox", "--steps", 1
+    run = h3gen(*words)
+    assert run.code == 2 and "--text-encoder Gemma" in run.err and not hub.files()
+    gemma = ltx2_folder("2.3")
+    assert h3gen(*words, "--text-encoder", gemma / "text_encoder", "--tokenizer", gemma / "tokenizer").code == 0
+    assert hub.files() == {"ltx-2.3-22b-distilled.safetensors", "h3gen.json"}

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import cache
 from pathlib import Path
 
 import gguf
@@ -29,19 +28,12 @@ CLASSES |= {"audio_vae": "AutoencoderKLLTX2Audio"}
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return cache(
-        lambda version: ltx2_models.save(ltx2_models.tiny_components(version), tmp_path_factory.mktemp("ltx2"))
-    )
-
-
-@pytest.fixture(scope="module")
-def crowded(tiny, tiny_model, tmp_path_factory):
+def crowded(ltx2_folder, tiny_model, tmp_path_factory):
     """A ComfyUI folder with all three versions, H3, and upsamplers that do not double a picture."""
     folder = layouts.export_comfy(tiny_model, tmp_path_factory.mktemp("crowded"))
-    export_comfy(tiny("2.0"), folder, "2.0")
-    export_comfy(tiny("2.3"), export_split(tiny("2.5"), folder), "2.3")
-    upsampler = states_of(tiny("2.5"))["latent_upsampler"]
+    export_comfy(ltx2_folder("2.0"), folder, "2.0")
+    export_comfy(ltx2_folder("2.3"), export_split(ltx2_folder("2.5"), folder), "2.3")
+    upsampler = states_of(ltx2_folder("2.5"))["latent_upsampler"]
     for name, shape in ("temporal", (64, 32, 3, 3, 3)), ("x1.5", (288, 32, 3, 3)):
         path = folder / f"latent_upscale_models/ltx-2.5-{name}.safetensors"
         write(path, upsampler | {"upsampler.0.weight": torch.ones(shape)})
@@ -74,8 +66,8 @@ def assert_same(model, folder):
 
 
 @pytest.mark.parametrize("version", ltx2_models.VERSIONS)
-def test_a_diffusers_folder_holds_what_was_saved(tiny, version):
-    model, state = Model(str(tiny(version)), {}), layouts.state_of(tiny(version) / "transformer")
+def test_a_diffusers_folder_holds_what_was_saved(ltx2_folder, version):
+    model, state = Model(str(ltx2_folder(version)), {}), layouts.state_of(ltx2_folder(version) / "transformer")
     assert (family_of(model.name, {}), model.version, model.text_length) == ("ltx2", version, ltx2_models.TEXT_LENGTH)
     for attention, parts in ("attn1", "qkv"), ("video_to_audio_attn", "kv"):
         name = f"transformer_blocks.1.{attention}.to_{{}}.bias"
@@ -84,23 +76,25 @@ def test_a_diffusers_folder_holds_what_was_saved(tiny, version):
 
 
 @pytest.mark.parametrize("version", ltx2_models.VERSIONS)
-def test_official_files(tiny, tmp_path, version):
-    export_split(tiny(version), tmp_path) if version == "2.5" else export_single(tiny(version), tmp_path, version)
+def test_official_files(ltx2_folder, tmp_path, version):
+    export_split(ltx2_folder(version), tmp_path) if version == "2.5" else export_single(
+        ltx2_folder(version), tmp_path, version
+    )
     model = Model(str(tmp_path), {})
     assert family_of(str(tmp_path), {}) == "ltx2" and model.tokenizer
-    assert_same(model, tiny(version))
+    assert_same(model, ltx2_folder(version))
 
 
 @pytest.mark.parametrize("version", ltx2_models.VERSIONS)
-def test_the_transformer_picks_its_companions_from_a_crowded_folder(tiny, crowded, version):
+def test_the_transformer_picks_its_companions_from_a_crowded_folder(ltx2_folder, crowded, version):
     (transformer,) = crowded.glob(f"diffusion_models/ltx-{version}*")
     overrides = {"transformer": Path(transformer.name)}
     assert family_of(str(crowded), overrides) == "ltx2"
-    assert_same(Model(str(crowded), overrides), tiny(version))
+    assert_same(Model(str(crowded), overrides), ltx2_folder(version))
 
 
 def test_the_family_of_a_crowded_folder_takes_a_flag(crowded):
-    with pytest.raises(InputError, match="both H3 and LTX-2.*--transformer"):
+    with pytest.raises(InputError, match=r"both H3 and LTX-2.*--transformer"):
         family_of(str(crowded), {})
     assert family_of(str(crowded), {"transformer": Path("minimax_h3_fl2va.safetensors")}) == "h3"
     assert family_of(str(crowded), {"vae": Path("LTX23_video_vae.safetensors")}) == "ltx2"
@@ -108,26 +102,26 @@ def test_the_family_of_a_crowded_folder_takes_a_flag(crowded):
     assert (family_of(None, {}), family_of("Synthetic:LTX2", {})) == ("h3", "ltx2")
 
 
-def test_a_whole_file_needs_no_model_and_brings_its_own_components(tiny, tmp_path):
-    (file,) = export_single(tiny("2.3"), tmp_path, "2.3").glob("*distilled*")
-    for name in None, str(tiny("2.5")):
+def test_a_whole_file_needs_no_model_and_brings_its_own_components(ltx2_folder, tmp_path):
+    (file,) = export_single(ltx2_folder("2.3"), tmp_path, "2.3").glob("*distilled*")
+    for name in None, str(ltx2_folder("2.5")):
         model = Model(name, {"transformer": file})
         parts = model.connectors[1] if name else None, model.decoder("full").weights, model.vocoder[1]
         assert {part.name for part in parts if part} == {str(file)}
 
 
-def test_the_names_map_both_ways(tiny):
-    states = states_of(tiny("2.5"))
+def test_the_names_map_both_ways(ltx2_folder):
+    states = states_of(ltx2_folder("2.5"))
     for name in "transformer", "connectors":
         names = [key.removeprefix(DIT) for key in states[name]]
-        assert list(map(keys.to_diffusers, names)) == list(layouts.state_of(tiny("2.5") / name))
+        assert list(map(keys.to_diffusers, names)) == list(layouts.state_of(ltx2_folder("2.5") / name))
         assert [keys.in_official(keys.to_diffusers(key)) for key in names] == names
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "nvfp4", "int8", "Q8_0"])
-def test_quantised_transformers(tiny, tmp_path, scheme):
+def test_quantised_transformers(ltx2_folder, tmp_path, scheme):
     """The last block stays plain, as in the official files, and only ComfyUI's INT8 has markers."""
-    state = load_file(export_split(tiny("2.5"), tmp_path) / TRANSFORMER)
+    state = load_file(export_split(ltx2_folder("2.5"), tmp_path) / TRANSFORMER)
     tensors, decoded = dict(state), dict(state)
     for key in having(state, r"blocks\.[01]\..*\.(to_[qkv]|to_out\.0|proj|net\.2)\.weight"):
         if scheme == "Q8_0":
@@ -170,13 +164,13 @@ def test_quantised_transformers(tiny, tmp_path, scheme):
         ("dev/developed", None),
     ],
 )
-def test_only_a_files_own_name_tells_dev_from_distilled(tiny, tmp_path, name, recipe):
-    path = write(tmp_path / f"{name}.safetensors", states_of(tiny("2.5"))["transformer"])
+def test_only_a_files_own_name_tells_dev_from_distilled(ltx2_folder, tmp_path, name, recipe):
+    path = write(tmp_path / f"{name}.safetensors", states_of(ltx2_folder("2.5"))["transformer"])
     assert Model(None, {"transformer": path}).recipe == recipe
 
 
-def test_a_folder_with_both_transformers_takes_the_recipes(tiny, tmp_path):
-    folder = shutil.copytree(tiny("2.5"), tmp_path / "both")
+def test_a_folder_with_both_transformers_takes_the_recipes(ltx2_folder, tmp_path):
+    folder = shutil.copytree(ltx2_folder("2.5"), tmp_path / "both")
     ltx2_models.tiny_scheduler(distilled=False).save_pretrained(folder / "scheduler")
     assert Model(str(folder), {}).recipe == "dev"
     shutil.copytree(folder / "transformer", folder / "transformer_full")
@@ -221,14 +215,16 @@ def test_a_wrong_file_is_named(crowded, component, file, cause):
         ({f"{DIT}transformer_blocks.9999.scale_shift_table": torch.ones(2)}, "transformer_blocks.3."),
     ],
 )
-def test_a_look_alike(tiny, tmp_path, changes, cause):
-    state = {key: x for key, x in (states_of(tiny("2.5"))["transformer"] | changes).items() if x is not None}
+def test_a_look_alike(ltx2_folder, tmp_path, changes, cause):
+    state = {key: x for key, x in (states_of(ltx2_folder("2.5"))["transformer"] | changes).items() if x is not None}
     with pytest.raises(InputError, match=cause):
         assert Model(None, {"transformer": write(tmp_path / "alike.safetensors", state)}).transformer
 
 
 @pytest.mark.parametrize("config", ['{"transformer": {"rope_type": "interleaved"}}', "[1]", "{"])
-def test_metadata_that_h3gen_cannot_follow(tiny, tmp_path, config):
-    path = write(tmp_path / "ltx.safetensors", states_of(tiny("2.5"))["transformer"], metadata={"config": config})
-    with pytest.raises(InputError, match="rope_type|config of"):
+def test_metadata_that_h3gen_cannot_follow(ltx2_folder, tmp_path, config):
+    path = write(
+        tmp_path / "ltx.safetensors", states_of(ltx2_folder("2.5"))["transformer"], metadata={"config": config}
+    )
+    with pytest.raises(InputError, match=r"rope_type|config of"):
         assert Model(None, {"transformer": path}).transformer

@@ -1,0 +1,84 @@
+"""LTX-2's files as people have them, through the command."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ..ltx2_layouts import export_comfy, export_single, export_split
+
+GENERATE = "--prompt", "a red fox", "--seed", 1, "--steps", 1, "--size", "64x64", "--frames", 9
+TRANSFORMER = "models/diffusion_models/ltx-2.5-22b-distilled-transformer-bf16.safetensors"
+
+
+def clip(h3gen, name, *words):
+    run = h3gen(*words, "-o", f"{name}.npy")
+    assert run.code == 0, run.err
+    return np.load(f"{name}.npy")
+
+
+@pytest.mark.parametrize(("version", "export"), [("2.0", export_comfy), ("2.3", export_single)])
+def test_another_layout_gives_the_same_clip(h3gen, ltx2_folder, version, export):
+    export(ltx2_folder(version), Path("models"), version)
+    ours = clip(h3gen, "ours", *GENERATE, "--stages", 2, "--model", "models", "--save-latents", "l.safetensors")
+    assert np.array_equal(ours, clip(h3gen, "folder", *GENERATE, "--stages", 2, "--model", ltx2_folder(version)))
+    assert np.array_equal(ours, clip(h3gen, "again", "decode", "l.safetensors", "--model", "models"))
+    model = json.loads(Path("ours.npy.json").read_text())["model"]
+    assert [model[key] for key in ("family", "version", "layout")] == ["ltx2", version, "original"]
+
+
+def test_one_file_and_gemma_are_a_model(h3gen, ltx2_folder):
+    (file,) = export_single(ltx2_folder("2.3"), Path("models"), "2.3").glob("*distilled*")
+    words = *GENERATE, "--text-encoder", "models/gemma-3-12b-it"
+    ours = clip(h3gen, "a", *words, "--transformer", file, "--save-latents", "l.safetensors")
+    assert np.array_equal(ours, clip(h3gen, "b", *words, "--model", file))
+    assert np.array_equal(ours, clip(h3gen, "c", "decode", "l.safetensors", "--vae", file))
+
+
+@pytest.fixture
+def refused(h3gen, ltx2_folder):
+    export_split(ltx2_folder("2.5"), Path("models"))
+
+    def check(*causes, words=()):
+        run = h3gen(*GENERATE, "--model", "models", *words)
+        assert (run.code, len(run.err.splitlines())) == (2, 1) and all(cause in run.err for cause in causes), run.err
+
+    return check
+
+
+def test_a_renamed_transformer_takes_a_recipe(h3gen, refused):
+    Path(TRANSFORMER).rename("models/diffusion_models/mine.safetensors")
+    refused("--recipe dev or --recipe distilled")
+    clip(h3gen, "clip", *GENERATE, "--model", "models", "--recipe", "distilled")
+
+
+def test_the_wrong_gemma(refused, ltx2_folder):
+    refused("Gemma", words=["--text-encoder", ltx2_folder("2.3") / "text_encoder"])
+
+
+def test_the_diffusion_vae_alone_also_encodes(h3gen, refused):
+    Path("models/vae/ltx-2.5-video-vae-conv-bf16.safetensors").unlink()
+    refused("--decoder diffusion")
+    clip(h3gen, "clip", *GENERATE, "--model", "models", "--decoder", "diffusion", "--stages", 2)
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"),
+    [("latent_upscale_models", "--upsampler"), ("text_encoders", "gemma4-12b-with-proj"), ("vae", "--vae")],
+)
+def test_a_missing_component(refused, folder, cause):
+    shutil.rmtree(f"models/{folder}")
+    refused(cause, words=["--stages", 2])
+
+
+@pytest.mark.parametrize("file", ["*transformer*", "gemma4*", "*conv*", "*audio*", "*upscaler*"])
+def test_a_download_that_was_cut_off(refused, file):
+    (path,) = Path("models").glob(f"*/{file}")
+    path.write_bytes(path.read_bytes()[:-9])
+    refused(path.name, "cut off", words=["--stages", 2])
+
+
+def test_no_output_replaces_a_weight_file(refused):
+    refused("is an input", words=["--save-latents", next(Path("models/latent_upscale_models").iterdir())])
