@@ -16,7 +16,7 @@ from ..pipelines.folders import Hub, reaching
 from ..pipelines.h3 import download as h3
 from ..pipelines.h3.places import OFFICIAL
 from ..pipelines.ltx2 import download as ltx2
-from ..pipelines.ltx2.places import RECIPES
+from ..pipelines.ltx2.marks import RECIPES
 from . import flags
 from .console import say
 from .report import checked_output

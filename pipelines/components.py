@@ -124,14 +124,14 @@ class Components:
         if folders and names[0] == folders[0]:
             return names[0]
         # A pickle is found only so that opening it can say why it is not read.
-        names = narrowed(names, lambda name: not name.lower().endswith(PICKLES), *self._wishes(component))
+        names = narrowed(names, lambda name: not name.lower().endswith(PICKLES), *self._wishes(component, names))
         return only(names, component)
 
     def _suits(self, name: str, component: str) -> bool:
         """Whether it was trained for the request at hand."""
         return True
 
-    def _wishes(self, component: str) -> list[Callable[[str], object]]:
+    def _wishes(self, component: str, names: list[str]) -> list[Callable[[str], object]]:
         """What decides among files that fit and suit, the weightiest first."""
         return []
 

@@ -11,7 +11,7 @@ from .ltx2.places import PLACES as LTX2
 from .roles import header_of, roles_of
 
 _BUILT_IN = {"demo": "h3", "synthetic": "h3", "synthetic:h3": "h3", "synthetic:ltx2": "ltx2"}
-_TELLING = "vae", "audio_vae", "diffusion_vae", "fast_vae", "connectors", "upsampler"
+_TELLING = "vae", "audio_vae", "diffusion_vae", "fast_vae", "preview_vae", "connectors", "upsampler"
 
 
 def model_name(name: str | None) -> str | None:

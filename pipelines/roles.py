@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,7 +21,7 @@ class Role(NamedTuple):
     family: str | None
     component: str
     words: str
-    pattern: str  # of a tensor's name
+    pattern: str  # of a tensor's name, or of "NAME of LENGTH" for a vector
 
 
 _LORA = Role(None, "lora", "a LoRA", r"lora_(A|down)\b")
@@ -41,6 +42,7 @@ _ALONE = (
     Role("h3", "text_encoder", "a Qwen text encoder", r"layers\.0\.self_attn\.q_norm\.weight$|^blk\.0\.attn_q_norm\."),
     Role("h3", "vae", "H3's full VAE", r"decoder\.transformer_blocks\.0\.scale1$"),
     Role("h3", "fast_vae", "H3's Fast VAE", r"(^|\.)blocks\.0\.scale1$"),
+    Role("ltx2", "preview_vae", "LTX-2's preview decoder", r"^decoder\.22\.bias of 48$"),
     Role("h3", "audio_vae", "H3's audio VAE", r"dec_in_proj\.weight$"),
 )
 
@@ -53,8 +55,10 @@ def header_of(path: Path, needed: Needed = bool) -> "Weights | None":
     return None
 
 
+@lru_cache(maxsize=32)
 def roles_of(header: "Weights | None") -> list[Role]:
-    names = "\n".join(header.shapes if header else ())
+    shapes = header.shapes if header else {}
+    names = "\n".join([*shapes, *(f"{key} of {shape[0]}" for key, shape in shapes.items() if len(shape) == 1)])
 
     def matching(*roles: Role) -> list[Role]:
         return [role for role in roles if re.search(role.pattern, names, re.MULTILINE)]
@@ -76,6 +80,8 @@ def in_role(path: Path, family: str, component: str) -> Iterator[None]:
         if holds(header, family, component) or not (roles := roles_of(header)):
             raise
         other, found, words, _ = roles[0]
+        if other == family and flag(found) == flag(component):
+            raise
         if other in (None, family):
             raise InputError(f"{path} is {words}; pass it as {flag(found)}, not as {flag(component)}") from error
         raise InputError(

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ...engine.errors import InputError
 from ...engine.files import read_json
@@ -14,11 +14,8 @@ from ..components import Place
 from ..folders import WEIGHT_SUFFIXES
 from ..places import flag
 from ..roles import holds
-from .places import PLACES, is_whole, reads_gemma, recipe_named, version_named
-
-if TYPE_CHECKING:
-    from ...engine.checkpoint import Shapes
-    from ...engine.weights import Weights
+from .marks import doubles_space, has, is_superseded, recipe_named, shares_latents, version_named, versions_of
+from .places import PLACES, is_whole, reads_gemma
 
 T = TypeVar("T")
 
@@ -28,14 +25,6 @@ _HOSTS = {
     "audio_vae": ("transformer", "vae"),
     "vocoder": ("audio_vae",),
     "diffusion_vae": ("vae",),
-}
-# The tensors that tell 2.3 and 2.5 from 2.0.
-_LATER = {
-    "transformer": r"to_gate_logits",
-    "connectors": r"to_gate_logits|video_aggregate_embed|video_text_proj_in",
-    "vae": r"decoder\.up_blocks\.(8|3\.resnets)\.",
-    "diffusion_vae": r"",
-    "vocoder": r"bwe_generator",
 }
 _GEMMA_WIDTH = 3840
 
@@ -86,26 +75,15 @@ class Components(components.Components):
             return "dev" if path and read_json(path).get("use_dynamic_shifting") else "distilled"
         return None
 
-    def versions(self, place: Place, component: str) -> list[str]:
-        """Those that it may be of, by its tensors, and among them by its metadata or its file's name."""
+    def versions(self, place: Place, component: str) -> tuple[str, ...]:
         return self._remembered(self._versions, place, component)
 
-    def _versions(self, place: Place, component: str) -> list[str]:
-        header, name = self._header(place, component), self._local(place).name
-        versions = ["2.0", "2.3", "2.5"]
-        if component == "text_encoder":
-            is_fourth = _has(header, "layer_scalar|layer_output_scale") if header else re.search("gemma.?4", name)
-            return versions[2:] if is_fourth else versions[:2]
-        if header and holds(header, "ltx2", "transformer"):
-            component = "transformer"
-        elif component == "audio_vae" and holds(header, "ltx2", "vocoder"):
-            component = "vocoder"
-        if header and component in _LATER:
-            versions = versions[1:] if _has(header, _LATER[component]) else versions[:1]
-        if header and component == "transformer" and len(versions) > 1:
-            return ["2.3" if _has(header, r"transformer_blocks\.0\.ff\.net\.2\.bias") else "2.5"]
-        stated = (header.metadata.get("model_version", "")[:3] if header else "") or version_named(name)
-        return [stated] if stated in versions else versions
+    def _versions(self, place: Place, component: str) -> tuple[str, ...]:
+        header = self._header(place, component)
+        if not header and component == "transformer" and (path := self.find(f"{place}/config.json")):  # on the hub
+            config = read_json(path)
+            return ("2.0" if not config.get("gated_attn") else "2.3" if config.get("ff_bias", True) else "2.5",)
+        return versions_of(self._local(place).name, header, component)
 
     def connectors(self) -> tuple[Place, Place]:
         """The places of their blocks and of the text projection, which are often kept apart."""
@@ -132,7 +110,7 @@ class Components(components.Components):
         name = self._local(place).name
         is_named = trusted or name == "connectors" or self.places.is_named_for(name, "connectors")
         if header := self._header(place, "text_encoder" if "gemma" in name.lower() else "connectors"):
-            return _has(header, pattern) or (trusted and not holds(header, "ltx2", "connectors"))
+            return has(header, pattern) or (trusted and not holds(header, "ltx2", "connectors"))
         if "learnable" in pattern:
             return "projection" not in name if is_named else is_file(place) and self.version() != "2.0"
         return is_named or is_whole(str(place)) or "with-proj" in name
@@ -175,36 +153,43 @@ class Components(components.Components):
         header = self._header(name, component) if component == "upsampler" else None
         return super()._fits(name, component) and (not header or doubles_space(header.shapes))
 
-    def _wishes(self, component: str) -> list[Callable[[str], object]]:
+    def _wishes(self, component: str, names: list[str]) -> list[Callable[[str], object]]:
+        def is_newest(name: str) -> bool:
+            return not is_superseded(name, names)
+
         if component == "transformer":
-            return [lambda name: self.recipe_of(name) == self.recipe] if self.recipe else [self._is_not_dev]
-        version = self.version()
-        wishes: list[Callable[[str], object]] = [
-            lambda name: any((x == "2.0") == (version == "2.0") for x in self.versions(name, component)),
-            lambda name: version in self.versions(name, component),
-        ] * bool(version)
-        wishes.append(lambda name: not holds(self._header(name, component), "ltx2", "transformer"))
+            return [
+                lambda name: self.recipe_of(name) == self.recipe if self.recipe else self.recipe_of(name) != "dev",
+                is_newest,
+            ]
+        header, version = partial(self._header, component=component), self.version()
+        wishes: list[Callable[[str], object]] = []
+        if version:
+            wishes.append(lambda name: shares_latents(version, self.versions(name, component)))
+            wishes.append(lambda name: version in self.versions(name, component))
+        wishes.append(lambda name: not holds(header(name), "ltx2", "transformer"))
         if component == "connectors" and (transformer := self.place("transformer")):
             wishes.append(lambda name: recipe_named(name) == self.recipe_of(transformer))
         if component == "text_encoder":
-            wishes.append(lambda name: holds(self._header(name, component), "ltx2", "connectors"))
-            wishes.append(
-                lambda name: (x := self._header(name, component)) and components.text_width(x) == _GEMMA_WIDTH
-            )
-        return wishes
-
-    def _is_not_dev(self, name: str) -> bool:
-        return self.recipe_of(name) != "dev"
+            wishes.append(lambda name: holds(header(name), "ltx2", "connectors"))
+            wishes.append(lambda name: (found := header(name)) and components.text_width(found) == _GEMMA_WIDTH)
+        return [*wishes, is_newest]
 
     def _lack(self, component: str) -> str:
         later = self.version() == "2.5"
         gemma = "gemma4-12b-with-proj-ltx-2.5" if later else "google/gemma-3-12b-it-qat-q4_0-unquantized"
         if component == "vae" and self._folder and self.place("diffusion_vae"):
             return "the only video VAE has the diffusion decoder; use --decoder diffusion, or give --vae the conv one"
+        if component == "connectors" and later:
+            place = self.required("text_encoder")
+            return (
+                f"LTX-2.5's text projection comes in its own Gemma, {gemma}, and {place} lacks it; "
+                "pass that Gemma as --text-encoder, or the projection as --connectors"
+            )
         what = {
             "text_encoder": f"Gemma ({gemma})",
             "tokenizer": "Gemma's tokenizer folder",
-            "connectors": f"the file with the connectors or the text projection{f' ({gemma} has it)' * later}",
+            "connectors": "the file with its connectors or its text projection",
             "vocoder": "a file that has both the audio VAE and the vocoder",
             "upsampler": "the spatial x2 upscaler of its version, or use --stages 1",
             "preview_vae": "taeltx_2 (for 2.0) or taeltx2_3",
@@ -214,13 +199,3 @@ class Components(components.Components):
 
 def is_file(place: Place) -> bool:
     return place.is_file() if isinstance(place, Path) else place.lower().endswith(WEIGHT_SUFFIXES)
-
-
-def _has(header: "Weights", pattern: str) -> bool:
-    return any(re.search(pattern, key) for key in header.shapes)
-
-
-def doubles_space(shapes: "Shapes") -> bool:
-    """The same network also comes as x1.5, and for time."""
-    found = (x for key, x in shapes.items() if key.endswith(("upsampler.0.weight", "upsampler.conv.weight")))
-    return any(len(shape) == 4 and shape[0] == 4 * shape[1] for shape in found)

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.checkpoint import understood
-from ...engine.errors import InputError
 from ...engine.headers import Header, Part, count, own_config
 from ...engine.keymap import Joined
 from ...engine.weights import open_weights
-from .config import TransformerConfig
 from .connectors import connector_shapes
 from .keys import in_official, to_diffusers
 from .transformer_file import count_heads, official_config
@@ -22,9 +20,7 @@ _BLOCKS = ("video_connector.learnable_registers",)
 _PROJECTIONS = "video_text_proj_in.weight", "text_proj_in.weight"
 
 
-def open_connectors(
-    of_blocks: Path, of_projection: Path, transformer: TransformerConfig, text_width: Callable[[], int]
-) -> Part:
+def open_connectors(of_blocks: Path, of_projection: Path, text_width: Callable[[], int]) -> Part:
     """`text_width` gives Gemma's, which the shape of a projection of another size than the released does not tell."""
     files = {path: open_weights(path) for path in (of_blocks, of_projection)}
     blocks, projection = (
@@ -42,9 +38,6 @@ def open_connectors(
         header.present({key: x for key, x in shapes.items() if mark in key}, spare=lambda key, x=mark: x not in key)
         for header, mark in ((blocks, "_connector."), (projection, "text_proj_in."))
     ]
-    widths = tuple(blocks.sizes(f"{stream}_connector.learnable_registers", 2)[1] for stream in ("video", "audio"))
-    if widths != transformer.text_widths:
-        raise InputError(f"{of_blocks} holds connectors for another version of LTX-2; give --connectors this one's")
     return config, Joined(*parts)
 
 

@@ -12,9 +12,8 @@ from ...engine.headers import ConfigFinder, Part
 from ...engine.record import log
 from ...vae.catalog import LTX2_KINDS
 from ...vae.ltx2.audio_files import open_audio_vae, open_vocoder
-from ...vae.ltx2.config import conv_source, diffusion_source
-from ...vae.ltx2.files import open_decoder, open_diffusion_decoder, open_encoder
-from ...vae.sources import Source, open_ltx2_preview
+from ...vae.ltx2.files import open_encoder
+from ...vae.sources import Source
 from ..components import Place
 from ..defaults import Defaults
 from ..families import model_name
@@ -28,6 +27,7 @@ from .config import TransformerConfig
 from .connectors_file import open_connectors
 from .gemma import Gemma
 from .gemma_file import open_gemma
+from .marks import shares_latents
 from .places import reads_gemma
 from .random_models import Synthetic
 from .transformer_file import TransformerFile, open_transformer
@@ -39,7 +39,7 @@ DEFAULTS = Defaults(
     size=(768, 512), frames=121, steps=8, trained_frames=(9, 481), trained_pixels=(256 * 256, 3840 * 2176)
 )
 _RANDOM_NOTICE = "the synthetic model has random weights: it is for timing, and draws noise"
-_LATENT_BOUND = "vae", "diffusion_vae"  # 2.0's latents are not those of later versions
+_LATENT_BOUND = "vae", "diffusion_vae"
 
 
 class Model(AnyModel[Components, Synthetic]):
@@ -121,16 +121,21 @@ class Model(AnyModel[Components, Synthetic]):
 
     @property
     def connectors(self) -> Part:
-        if random := self._drawn("connectors"):
-            return self._once(("connectors",), lambda: random.part("connectors"))
-        places = self._components.connectors()
+        random = self._drawn("connectors")
+        places = () if random else self._components.connectors()
 
         def opened() -> Part:
+            if random:
+                return random.part("connectors")
             blocks, projection = map(self._components.fetched, places)
             with in_role(blocks, "ltx2", "connectors"):
-                return open_connectors(blocks, projection, self.transformer[0], lambda: self.text_encoder.width)
+                return open_connectors(blocks, projection, lambda: self.text_encoder.width)
 
-        return self._once(("connectors", *places), opened)
+        config, weights = self._once(("connectors", *places), opened)
+        widths = tuple(weights.shapes[f"{stream}_connector.learnable_registers"][1] for stream in ("video", "audio"))
+        if widths != self.transformer[0].text_widths:
+            raise InputError(f"{weights.name} has the connectors of another version; give --connectors this one's")
+        return config, weights
 
     @property
     def upsampler(self) -> Part:
@@ -173,7 +178,7 @@ class Model(AnyModel[Components, Synthetic]):
 
     def decoder(self, name: str) -> Source:
         component = LTX2_KINDS[name].component
-        return self._component(component, _SOURCES[name], lambda random: random.decoder(component))
+        return self._component(component, LTX2_KINDS[name].open, lambda random: random.decoder(component))
 
     @property
     def _transformer_file(self) -> TransformerFile:
@@ -202,7 +207,7 @@ class Model(AnyModel[Components, Synthetic]):
         used = {name for name, *_ in self._opened}
         for name in used & {*_LATENT_BOUND} if "transformer" in used else ():
             place, versions, version = self._versions(name)
-            if place and version and all((other == "2.0") != (version == "2.0") for other in versions):
+            if place and version and not shares_latents(version, versions):
                 raise InputError(
                     f"{place} cannot decode the latents of LTX-{version}; give {flag(name)} that version's"
                 )
@@ -215,18 +220,11 @@ class Model(AnyModel[Components, Synthetic]):
             )
         return None
 
-    def _versions(self, component: str) -> tuple[Place | None, list[str], str | None]:
+    def _versions(self, component: str) -> tuple[Place | None, tuple[str, ...], str | None]:
         """A component's place and what it may be of, and the transformer's version."""
         components = self._components
         place = components.connectors()[1] if component == "connectors" and not self._drawn(component) else None
         place = place or components.place(component)
         if isinstance(place, str) and not is_file(place):  # the folders of one model belong together
             place = None
-        return place, components.versions(place, component) if place else [], components.version()
-
-
-_SOURCES: dict[str, Callable[[Path, ConfigFinder], Source]] = {
-    "full": lambda path, _: conv_source(*open_decoder(path)),
-    "diffusion": lambda path, _: diffusion_source(*open_diffusion_decoder(path)),
-    "preview": open_ltx2_preview,
-}
+        return place, components.versions(place, component) if place else (), components.version()

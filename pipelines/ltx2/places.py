@@ -1,11 +1,9 @@
-"""Where LTX-2's layouts keep each component, and what their names tell. Needs no torch."""
+"""Where LTX-2's layouts keep each component. Needs no torch."""
 
 import re
 
 from ..folders import TOP
 from ..places import Places
-
-RECIPES = "distilled", "dev"
 
 _LTX = r"(?<!tae)ltx[-_v]*2"
 _DIFFUSION_VAE = r"\.5-video-vae-bf16"
@@ -42,15 +40,3 @@ def reads_gemma(key: str) -> bool:
 def is_whole(name: str) -> bool:
     """Whether it is named like the official files of 2.0 and 2.3, which hold everything but Gemma."""
     return bool(re.search(_WHOLE, name, re.IGNORECASE))
-
-
-def recipe_named(name: str) -> str | None:
-    """Dev and distilled transformers have the same tensors and metadata. A blend names both, and so neither."""
-    found = {"distilled": "distill" in name.lower(), "dev": re.search(r"(?<![a-z])dev(?![a-z])", name.lower())}
-    recipes = [recipe for recipe in RECIPES if found[recipe]]
-    return recipes[0] if len(recipes) == 1 else None
-
-
-def version_named(name: str) -> str | None:
-    found = re.search(r"ltx[-_v]*2(?:[._-]?([035])(?![\db]))?", name.lower())
-    return f"2.{found[1] or 0}" if found else None

@@ -8,7 +8,7 @@ from ...engine.checkpoint import Shapes, understood
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, Part, count
 from ...engine.weights import open_weights
-from .components import doubles_space
+from .marks import doubles_space
 
 ROLE = "LTX-2's latent upsampler"
 RELEASED_UPSAMPLER: dict[str, Any] = {"in_channels": 128, "use_rational_resampler": False}

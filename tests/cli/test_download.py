@@ -193,6 +193,7 @@ def ltx2_repositories(repositories, ltx2_folder, tmp_path_factory):
     single = contents(ltx2_layouts.export_single(ltx2_folder("2.3"), tmp_path_factory.mktemp("single"), "2.3"))
     single = {name: data for name, data in single.items() if "gemma" not in name}
     single |= named("ltx-2.3-22b-dev", "ltx-2.3-spatial-upscaler-x1.5-1.0", "ltx-2.3-temporal-upscaler-x2-1.0")
+    single |= {"ltx-2.3-spatial-upscaler-x2-1.1.safetensors": single["ltx-2.3-spatial-upscaler-x2-1.0.safetensors"]}
     split = contents(ltx2_layouts.export_split(ltx2_folder("2.5"), tmp_path_factory.mktemp("split")))
     split |= named(SPLIT.format("dev-transformer-bf16")[:-12], "loras/ltx-2.5-22b-distilled-lora-450-bf16")
     both = contents(ltx2_folder("2.5"))
@@ -216,7 +217,7 @@ def test_a_recipe_needs_a_part_of_ltx2s_repositories(h3gen, hub, ltx2_repositori
     assert listed(h3gen, "--model", LTX_2_0)[0] == folders | {"transformer", "ltx-2-19b-distilled-lora-384.safetensors"}
     assert listed(h3gen, "--model", LTX_2_0, "--recipe", "distilled")[0] == rest | {"ltx-2-19b-distilled.safetensors"}
     names, notes = listed(h3gen, "--model", LTX_2_3)
-    assert names == {"ltx-2.3-22b-distilled.safetensors", "ltx-2.3-spatial-upscaler-x2-1.0.safetensors"}
+    assert names == {"ltx-2.3-22b-distilled.safetensors", "ltx-2.3-spatial-upscaler-x2-1.1.safetensors"}
     assert "no Gemma" in notes
     assert "loras" in listed(h3gen, "--model", LTX_2_5, "--recipe", "dev")[0]
     assert not any(name.endswith(".safetensors") for name in hub.files())
