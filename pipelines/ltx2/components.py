@@ -1,6 +1,5 @@
 """LTX-2's choice among a model's files. One file may hold several components, and a folder several versions."""
 
-import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -111,9 +110,11 @@ class Components(components.Components):
         is_named = trusted or name == "connectors" or self.places.is_named_for(name, "connectors")
         if header := self._header(place, "text_encoder" if "gemma" in name.lower() else "connectors"):
             return has(header, pattern) or (trusted and not holds(header, "ltx2", "connectors"))
+        if is_whole(str(place)):
+            return True
         if "learnable" in pattern:
             return "projection" not in name if is_named else is_file(place) and self.version() != "2.0"
-        return is_named or is_whole(str(place)) or "with-proj" in name
+        return is_named or "with-proj" in name
 
     def _own(self, component: str) -> Place | None:
         for host in _HOSTS.get(component, ()):
