@@ -23,7 +23,7 @@ from .model import Model
 from .vision import PICTURE_PIXELS, VIDEO_PIXELS, Sight, VisionTower
 
 SEEN_FPS = 2  # of a video, by the text encoder
-PROMPTS_A_PASS = 256  # over the text encoder's weights
+ROWS_A_PASS = 2**16  # over the text encoder's weights; a picture's row takes 90 kB of host memory meanwhile
 MAX_USED_SECONDS = 30  # of a reference, whose frames are held in memory; twice the trained length
 
 
@@ -190,4 +190,5 @@ def encode_texts(
         return [{"states": states, "pictured": pictured} for states, (_, pictured) in zip(encoded, read, strict=True)]
 
     keyed = {(item[0]._text_key(item[1]), where.type, dtype): item for item in prompts}
-    return cached_texts(keyed.items(), encode, PROMPTS_A_PASS, run)
+    longest = max(conditioning.vision_rows + len(prompt) for conditioning, prompt in prompts)
+    return cached_texts(keyed.items(), encode, 1 + ROWS_A_PASS // (1 + longest), run)

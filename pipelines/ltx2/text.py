@@ -7,6 +7,7 @@ import torch
 from ...engine.errors import InputError
 from ...engine.memory import GIB, Footprint
 from ...engine.numerics import require_finite
+from ...engine.random_weights import RandomWeights
 from ...engine.record import Run
 from ..loras import Loras
 from ..text_cache import Tensors, cached_texts
@@ -28,7 +29,8 @@ class TextPath:
         self._require_fit(model)
         self._tokenizer, self._compat = model.tokenizer, compat
         self.notices = []
-        if self.gemma.generation == 4 and not self.gemma.version and self.gemma.width == RELEASED[4]["hidden_size"]:
+        full_size = self.gemma.width == RELEASED[4]["hidden_size"] and not isinstance(self.gemma.weights, RandomWeights)
+        if full_size and self.gemma.generation == 4 and not self.gemma.version:
             self.notices.append(
                 f"nothing in {self.gemma.weights.name} says that it is LTX-2.5's own Gemma; a stock Gemma 4 will not do"
             )
