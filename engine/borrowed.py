@@ -6,8 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .checkpoint import Checkpoint, Shapes
+
+
+class _NoWeights(TorchFunctionMode):
+    """Only layers' weights go to the meta device, where a vocoder would take seconds to compute its filters."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
 def diffusers_class(name: str) -> Any:
@@ -21,8 +29,9 @@ def empty_module(name: str, config: dict[str, Any]) -> Any:
     """That class of diffusers', on the meta device."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # for torch's older kind of weight norm
         module_class = diffusers_class(name)
-        with torch.device("meta"):
-            return module_class.from_config(config).eval().requires_grad_(False)
+        with _NoWeights():
+            module = module_class.from_config(config)
+    return module.to("meta").eval().requires_grad_(False)
 
 
 def module_shapes(module: Any, wanted: Callable[[str], bool] = lambda key: True) -> Shapes:
