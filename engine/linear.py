@@ -133,7 +133,7 @@ class Linear:
         if swiglu or self.route.gemm == "triton":
             from .kernels.gemm import matmul
 
-            return matmul(x, weight, bias, dtype, self._device, side=side, swiglu=swiglu)
+            return matmul(x, weight, bias, dtype, self._device, side=side, swiglu=swiglu, few_rows=self.route.few_rows)
         if side and self.route.gemm == "scaled_mm":
             x, weight = gemm.widened(x, side[0]), gemm.widened(weight, side[1])
         elif side:

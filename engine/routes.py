@@ -26,6 +26,7 @@ class Route:
     notice: str | None = None
     swiglu_epilogue: bool = False  # SwiGLU layers use our Triton GEMM, even if the others do not
     as_stored: bool = False  # the weights stay as a quantised file holds them
+    few_rows: bool = False  # it is given about a hundred, so our GEMM takes small tiles to keep the GPU busy
 
     @property
     def fuses_swiglu(self) -> bool:

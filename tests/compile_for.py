@@ -103,6 +103,9 @@ def ltx2_rows(device, rows):
     into = Format.FP8 if device.has_fp8 else Format.INT8
     Stream(x[:, 0].flatten(1), device).norm(Norm(table, None, table), into)
     row_ops(device, into).gate_heads(x[:, 2].flatten(1), empty(rows, 32, dtype=x.dtype), into)
+    route = replace(choose_route(into.value, device, []), few_rows=True)
+    for lora in (None, Factors(empty(128, 2048), empty(2048, 128))):
+        Linear(empty(2048, 2048), route, device, lora=lora)(empty(rows, 2048, dtype=x.dtype))
     row_ops(device, into).gelu(empty(rows, 16384, dtype=x.dtype), into)
 
 

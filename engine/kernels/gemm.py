@@ -38,10 +38,13 @@ HOPPER_SHALLOW_FP8 = Tiling(256, 64, 128, warps=8, stages=4, band=8)
 HOPPER_INT8 = Tiling(128, 64, 128, warps=4, stages=3, per_processor=2)
 # A LoRA's down-projection has few columns, and only waits for memory.
 HOPPER_NARROW = Tiling(128, 64, 128, warps=8, stages=5)
+HOPPER_FEW_ROWS = Tiling(64, 32, 128, warps=4, stages=8)
 PORTABLE = Tiling(128, 64, 64, warps=4, stages=3)  # fits 64 KB of shared memory
 
 
-def _hopper_tiling(dtype: torch.dtype, n: int, k: int, swiglu: bool) -> Tiling:
+def _hopper_tiling(dtype: torch.dtype, n: int, k: int, swiglu: bool, few_rows: bool) -> Tiling:
+    if few_rows:
+        return HOPPER_FEW_ROWS
     if dtype == torch.int8:
         return HOPPER_INT8
     if n <= 384 and not swiglu:
@@ -62,6 +65,7 @@ def matmul(
     *,
     side: tuple[Operand, Operand] | None = None,
     swiglu: bool = False,
+    few_rows: bool = False,
 ) -> Tensor:
     """x @ weight.T + bias for 16-bit or row-scaled 8-bit operands; with `swiglu`, SwiGLU of that.
 
@@ -71,7 +75,7 @@ def matmul(
     if k % 32 or n % 32 or weight.values.shape[1] != k or not x.values.is_contiguous():
         raise ValueError(f"cannot multiply {[rows, k]} by {list(weight.values.shape)}: needs dense multiples of 32")
     hopper = device.capability == 90
-    tiling = _hopper_tiling(x.values.dtype, n, k, swiglu) if hopper else PORTABLE
+    tiling = _hopper_tiling(x.values.dtype, n, k, swiglu, few_rows) if hopper else PORTABLE
     depth, half = tiling.depth_bytes // x.values.itemsize, tiling.half
     out = x.values.new_empty((rows, n // 2 if swiglu else n), dtype=dtype)
     column_tiles = triton.cdiv(n, 2 * half)

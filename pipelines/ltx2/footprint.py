@@ -8,7 +8,7 @@ from .layout import Layout
 from .parts import Parts
 
 TEXT_ROWS = 1024
-GRAPH_ROWS = 9000  # under this, an H100 runs a forward about as fast as Python can launch it
+GRAPH_ROWS = 6000  # under this, an H100 waits for Python long enough that a few replays repay their capture
 
 
 def launches_dominate(parts: Parts, rows: int) -> bool:

@@ -1,6 +1,7 @@
 """How the noise level reaches LTX-2's blocks: embeddings that all share, added to a table in each."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -56,8 +57,11 @@ class Modulator:
         steps = torch.arange(TIME_FEATURES // 2, device=parts.device.where)
         self._frequencies = torch.exp(-math.log(10000) * steps / len(steps))
 
-    def __call__(self, sigmas: Tensor, *, exchange_by_kind: bool) -> tuple[list[Modulation], Norm]:
-        """Each block's, and the last norm, for rows of these noise levels [kinds]. The first level is the step's."""
+    def __call__(self, sigmas: Tensor, *, exchange_by_kind: bool) -> tuple[Iterator[Modulation], Norm]:
+        """Each block's, and the last norm, for rows of these noise levels [kinds]. The first level is the step's.
+
+        A block's is put together when it is asked for, while the device runs the block before.
+        """
         eps, step = self._config.eps, sigmas[:1].expand_as(sigmas)
         embedded, own = self._embedded("own", sigmas)
         exchange = torch.cat(
@@ -67,10 +71,10 @@ class Modulator:
         own[:, 1::3] += 1  # its rows are shift, scale and gate, for each sub-layer
         exchange[:, :4:2] += 1  # scale and shift, for each direction, and then the gate
         ones = torch.ones_like(embedded)
-        texts = [Norm(ones, None)] * len(own)
+        texts: Iterable[Norm] = [Norm(ones, None)] * len(own)
         if self._config.modulates_text:
             text = self._tables["text"][:, :, None] + self._embedded("text", step)[1]
-            texts = [Norm(gain, None, shift) for shift, gain in zip(text[:, 0], text[:, 1] + 1, strict=True)]
+            texts = (Norm(gain, None, shift) for shift, gain in zip(text[:, 0], text[:, 1] + 1, strict=True))
 
         def block(own: tuple[Tensor, ...], exchange: tuple[Tensor, ...], text: Norm) -> Modulation:
             reading = (Norm(own[7], eps, own[6]), own[8]) if own[6:] else (Norm(ones, eps), None)
@@ -79,7 +83,7 @@ class Modulator:
             return Modulation(itself, own[2], *reading, text, *directions, exchange[4], feed_forward, own[5])
 
         shift, scale = self._final[:, None] + embedded
-        blocks = [block(a.unbind(), b.unbind(), c) for a, b, c in zip(own, exchange, texts, strict=True)]
+        blocks = (block(a.unbind(), b.unbind(), c) for a, b, c in zip(own, exchange, texts, strict=True))
         return blocks, Norm(scale + 1, 1e-6, shift, centred=True)
 
     def _embedded(self, role: str, sigmas: Tensor) -> tuple[Tensor, Tensor]:

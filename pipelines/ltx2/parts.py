@@ -1,5 +1,6 @@
 """What a transformer is built from: its weights, the route of each linear of its blocks, and the request's LoRAs."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from ..loras import Loras
 from .config import TransformerConfig
 
 GATE = "to_gate_logits"
+OF_AUDIO_ROWS = r"audio_attn1|audio_ff|audio_attn2\.to_(q|out)|to_audio_attn\.to_(q|out)|to_video_attn\.to_kv"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Parts:
         keys = [key for n in range(config.layers) for key in _keys(config, n) if GATE not in key]
         routes = choose_routes(precision, device, weights, keys)
         routes |= {key: beside_lora(routes[key], device) for key in keys if loras.branch_bytes(key, routes[key])}
+        routes |= {key: replace(routes[key], few_rows=True) for key in keys if re.search(OF_AUDIO_ROWS, key)}
         routes = {key: tested(route, device, with_lora=bool(loras.identity)) for key, route in routes.items()}
         return cls(config, weights, routes, loras, device)
 

@@ -126,13 +126,14 @@ class Transformer:
         branches = Branches(passes, lambda: self._embed(video, audio, context))
         if cache:
             cache.before(branches.rows())
-        for layer, (linears, gains) in enumerate(zip(self._blocks, self._gains, strict=True)):
+        layers = zip(self._blocks, self._gains, video_tables, audio_tables, strict=True)
+        for layer, (linears, gains, video_table, audio_table) in enumerate(layers):
             named = dict(zip(self.config.block_linears, linears, strict=True))
             block, attend = Block(self.config, named, gains, self._cross, self.device), partial(attention, layer=layer)
             for one, (seen, heard) in branches.at(layer):
                 texts, rotaries = self._texts(one.text, context), context.rotaries
-                picture = Side("", seen, texts[0], video_tables[layer], *rotaries[0], attend, len(video))
-                sound = Side("audio_", heard, texts[1], audio_tables[layer], *rotaries[1], self._cross)
+                picture = Side("", seen, texts[0], video_table, *rotaries[0], attend, len(video))
+                sound = Side("audio_", heard, texts[1], audio_table, *rotaries[1], self._cross)
                 with label(f"block {layer}"):
                     block(picture, sound, perturbed=layer in one.perturbed, isolated=one.isolated)
             if cache and layer == 0 and (rest := cache.skips(branches.rows())):
