@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,12 +17,14 @@ from ..engine.errors import InputError, brief
 from ..engine.files import user_path
 from ..pipelines.batch import Job
 from ..pipelines.destination import Outputs
+from ..pipelines.takes import explained
 from . import flags
 from .takes import Seeded, tagged
 
 MAX_BYTES = 64 * 2**20
 MAX_JOBS = 10_000
 _RIVALS = ({"prompt", "prompt_file"}, {"frames", "seconds"})  # a job's own puts the command line's other one aside
+_SYNTAX = "write one whole object on a line, in straight double quotes, with commas only between its keys"
 _FILES = "output", "save_latents", "preview"
 _TYPES: dict[str, TypeAdapter[Any]] = {
     **{flag.name: TypeAdapter(flag.type) for group in (Seeded, flags.Loading) for flag in fields(group)},
@@ -52,8 +54,8 @@ class JobFile:
         for name, line in self._lines():
             try:
                 jobs += self._jobs(name, self._values(_parsed(line)))
-            except InputError as error:
-                refuse(name, str(error))
+            except Exception as error:  # a line can hold what no command line can, such as a path with a null byte
+                refuse(name, explained(error))
             _require_few(len(jobs))
         return jobs
 
@@ -95,7 +97,7 @@ class JobFile:
         if not all(isinstance(item, str | int | float) and not isinstance(item, bool) for item in items):
             raise InputError(f"{key} must be text or a number")
         words = [str(int(item) if isinstance(item, float) and item.is_integer() else item) for item in items]
-        if isinstance(value, list) and not (flag.multiple or (items and all(type(item) is int for item in items))):
+        if isinstance(value, list) and not (flag.multiple or key == "seed"):
             raise InputError(f"{key} takes one value, not a list")
         try:
             return _TYPES[str(flag.name)].validate_python(words if flag.multiple else ",".join(words))
@@ -106,7 +108,7 @@ class JobFile:
         aside = {key: None for rivals in _RIVALS if rivals & own.keys() for key in rivals}
         values = self._context.params | aside | own
         clip, loading = _group(Seeded, values), _group(flags.Loading, values)
-        tag = self._tag(own)
+        tag = self._tag(asdict(clip) | {"model": loading.model, "output": own.get("output")})
         values["output"] = values["output"] or f"{self._path.stem}.mp4"
         files = [own.get(key, values[key] and tagged(values[key], tag)) for key in _FILES]
         takes = clip.takes(*files)
@@ -115,9 +117,10 @@ class JobFile:
         self._claim(name, [user_path(path).resolve() for path in read], [path for x in checked for path in _paths(x)])
         return [(loading, Job(name if len(takes) == 1 else f"{name}, seed {x.request.seed}", x)) for x in takes]
 
-    def _tag(self, own: dict[str, Any]) -> str:
+    def _tag(self, settings: dict[str, Any]) -> str:
         """For the files that a job does not name. It stays the same when lines are added or moved."""
-        tag = hashlib.sha256(ascii(sorted(own.items())).encode()).hexdigest()[:8]
+        given = sorted((key, str(value)) for key, value in settings.items() if value not in (None, (), []))
+        tag = hashlib.sha256(ascii(given).encode()).hexdigest()[:8]
         self._tags[tag] += 1
         return tag if self._tags[tag] == 1 else f"{tag}-take{self._tags[tag]}"
 
@@ -138,7 +141,7 @@ def _parsed(line: str) -> list[tuple[str, Any]]:
     try:
         pairs = json.loads(line.removesuffix(","), object_pairs_hook=tuple, strict=False)
     except json.JSONDecodeError as error:
-        advice = "write a backslash as \\\\" if "escape" in error.msg else "write one object, in straight double quotes"
+        advice = "write a backslash as \\\\" if "escape" in error.msg else _SYNTAX
         raise InputError(
             f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}); {advice}"
         ) from error

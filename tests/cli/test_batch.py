@@ -85,6 +85,7 @@ def test_bad_lines_are_named_and_the_others_run(h3gen):
         '{"prompt": "a", "frames": 2.5}': "frames",
         '{"prompt": "a", "seed": [1, 1]}': "different",
         '{"prompt": "a", "output": "C:\\clips\\a.mp4"}': "backslash",
+        '{"prompt": "a", "first_frame": "a\\u0000"}': "null",
         '{"seed": 1}': "prompt is empty",
         '{"prompt": "a", "output": "./good.npy"}': "line 1 uses it",
         '{"prompt": "a", "save_latents": "first.png"}': "line 1 uses it",
@@ -208,7 +209,7 @@ def test_several_seeds_are_several_takes(h3gen):
     assert (run.code, run.out.split()) == (0, ["take-1.npy", "take-2.npy"])
     h3gen(*words, "--seed", 2, "-o", "fresh.npy", "--save-latents", "fresh.safetensors")
     assert [same_latents(f"take-{n}.safetensors", "fresh.safetensors") for n in (1, 2)] == [False, True]
-    write({"prompt": "a fox", "seed": [2, 3], "output": "job.npy"})
+    write({"prompt": "a fox", "seed": [2.0, "3"], "output": "job.npy"})
     assert h3gen("batch", "jobs.jsonl", *SMALL).out.split() == ["job-2.npy", "job-3.npy"]
     assert np.array_equal(np.load("job-2.npy"), np.load("fresh.npy"))
     for bad in ["--seed", "1,,2"], ["--seed", "1,-1"], ["--seed", "1,2", "--lora", "absent"]:
