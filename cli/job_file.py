@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import typer
 from pydantic import TypeAdapter, ValidationError
@@ -27,8 +27,8 @@ _RIVALS = ({"prompt", "prompt_file"}, {"frames", "seconds"})  # a job's own puts
 _SYNTAX = "write one whole object on a line, in straight double quotes, with commas only between its keys"
 _FILES = "output", "save_latents", "preview"
 _TYPES: dict[str, TypeAdapter[Any]] = {
-    **{flag.name: TypeAdapter(flag.type) for group in (Seeded, flags.Loading) for flag in fields(group)},
-    **dict.fromkeys(_FILES, TypeAdapter(str)),
+    name: TypeAdapter(kind)
+    for name, kind in (get_type_hints(Seeded) | get_type_hints(flags.Loading) | dict.fromkeys(_FILES, str)).items()
 }
 
 Group = TypeVar("Group")
@@ -110,7 +110,7 @@ class JobFile:
         clip, loading = _group(Seeded, values), _group(flags.Loading, values)
         tag = self._tag(asdict(clip) | {"model": loading.model, "output": own.get("output")})
         values["output"] = values["output"] or f"{self._path.stem}.mp4"
-        files = [own.get(key, values[key] and tagged(values[key], tag)) for key in _FILES]
+        files: list[Any] = [own.get(key, values[key] and tagged(values[key], tag)) for key in _FILES]
         takes = clip.takes(*files)
         read = [*takes[0].request.files, *filter(None, [clip.prompt_file])]
         checked = [Outputs.checked(take.output, take.save_latents, take.preview, inputs=read) for take in takes]

@@ -23,18 +23,17 @@ if TYPE_CHECKING:
     from ..pipelines.runner import Runner
 
 MAX_SEEDS = 1000
+Seeds = Annotated[
+    str | None,
+    Option(metavar="N[,N...]", help="Equal seeds give equal clips. Default, or -1: random. Several: a take of each."),
+]
 
 
 @dataclass(frozen=True)
 class Seeded(flags.Clip):
     """A clip's flags, where `--seed` may be a list."""
 
-    seed: Annotated[  # type: ignore[assignment]
-        str | None,
-        Option(
-            metavar="N[,N...]", help="Equal seeds give equal clips. Default, or -1: random. Several: a take of each."
-        ),
-    ] = None
+    seed: Seeds = None  # type: ignore[assignment]
 
     def takes(self, output: str, save_latents: str | None, preview: str | None) -> list[Take]:
         request, files = replace(self, seed=None).request(), (output, save_latents, preview)

@@ -37,7 +37,7 @@ class _Object(BaseModel):
 
 
 class Target(_Object):
-    short_edge: int | None = Field(None, ge=1, le=MAX_SIDE)
+    short_edge: int | None = Field(default=None, ge=1, le=MAX_SIDE)
     aspect_ratio: str | None = None
     duration_seconds: float | None = None
 
@@ -53,29 +53,29 @@ class ExtraParams(_Object):
     task: Task | None = None
     duration: float | None = None
     audio_flow_shift: float | None = None
-    frame_indices: list[int] | None = Field(None, max_length=2)
+    frame_indices: list[int] | None = Field(default=None, max_length=2)
 
 
 class Body(_Object):
     """MiniMax's, SGLang's, vLLM-Omni's and OpenAI's names, some of which mean the same."""
 
     prompt: str
-    model: str | None = Field(None, max_length=4096)
+    model: str | None = Field(default=None, max_length=4096)
     task: Task | None = None
     seed: int | None = None
-    n: int = Field(1, ge=1, le=MAX_VARIANTS)
-    size: str | None = Field(None, max_length=64)
+    n: int = Field(default=1, ge=1, le=MAX_VARIANTS)
+    size: str | None = Field(default=None, max_length=64)
     width: int | None = None
     height: int | None = None
     seconds: float | None = None
     num_frames: int | None = None
     fps: float | None = None
-    num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    num_inference_steps: int | None = Field(default=None, ge=1, le=MAX_STEPS)
     flow_shift: float | None = None
     audio_flow_shift: float | None = None
     target: Nested[Target] = Target()
-    conditions: Nested[list[Condition]] = Field([], max_length=MAX_FILES)
-    input_reference: list[Source] = Field([], max_length=MAX_FILES)
+    conditions: Nested[list[Condition]] = Field(default=[], max_length=MAX_FILES)
+    input_reference: list[Source] = Field(default=[], max_length=MAX_FILES)
     extra_params: Nested[ExtraParams] = ExtraParams()
 
     @field_validator("input_reference", mode="before")

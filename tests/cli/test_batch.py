@@ -73,6 +73,21 @@ def test_each_job_equals_a_fresh_generate_and_weights_load_once(h3gen, component
         assert np.array_equal(np.load(f"{n}.npy"), np.load("fresh.npy"))
 
 
+def test_a_job_may_name_a_model_of_the_other_family(h3gen, ltx2_folder, monkeypatch):
+    model = {"model": str(ltx2_folder()), "seed": 2}
+    jobs = [model | {"prompt": "a fox", "fps": 30}, model | {"prompt": "a red dog runs", "stages": 1}]
+    write(
+        *(job | {"save_latents": f"{n}.st"} for n, job in enumerate(jobs)),
+        {"prompt": "a", "size": "32x32", "frames": 5, "steps": 1},
+    )
+    assert "3 made" in h3gen("batch", "jobs.jsonl").err
+    monkeypatch.setenv("H3GEN_CACHE", "fresh cache")
+    h3gen(*as_flags(jobs[1]), "--save-latents", "fresh.st")
+    assert same_latents("1.st", "fresh.st")
+    write(asked(h3gen("batch", "jobs.jsonl").out.split()[1]) | {"save_latents": "again.st"})
+    assert h3gen("batch", "jobs.jsonl").code == 0 and same_latents("1.st", "again.st")
+
+
 def test_bad_lines_are_named_and_the_others_run(h3gen):
     picture(Path("first.png"), 64, 32)
     faults = {

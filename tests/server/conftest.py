@@ -1,3 +1,4 @@
+import base64
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -9,6 +10,10 @@ from benchmarks.server_load import connect, serving
 from ..media import picture
 
 KEY = "a-key"
+
+
+def data_uri(path):
+    return f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
 @contextmanager

@@ -1,4 +1,3 @@
-import base64
 import io
 import shutil
 import socket
@@ -13,15 +12,11 @@ from benchmarks import server_load
 from benchmarks.server_load import connect, wait
 from h3gen.server.admission import _aspect, _canvas
 
-from .conftest import KEY
+from .conftest import KEY, data_uri
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 FOX = {"prompt": "a fox"}
 LONG = FOX | {"num_inference_steps": 1000, "size": "256x256"}
-
-
-def data_uri(path):
-    return f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
 def pixels(content):

@@ -1,18 +1,20 @@
+import io
 import shutil
 import socket
 import sys
 
+import av
 import pytest
 
 from benchmarks.server_load import wait
 
-from .conftest import started
+from .conftest import data_uri, started
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 SMALL = {"prompt": "a fox", "size": "64x32", "num_frames": 22, "num_inference_steps": 2}
 
 
-def test_finished_clips_survive_a_restart_and_unfinished_jobs_say_so(server, media, tmp_path):
+def test_finished_clips_survive_a_restart_and_unfinished_jobs_say_so(server, media, ltx2_folder, tmp_path):
     reply = server.http.post("/v1/videos/sync", json=SMALL)
     long = SMALL | {"num_inference_steps": 1000, "size": "256x256"}
     running, queued = (server.http.post("/v1/videos", json=long).json()["id"] for _ in range(2))
@@ -21,13 +23,20 @@ def test_finished_clips_survive_a_restart_and_unfinished_jobs_say_so(server, med
     for video_id in queued, running:
         server.client.videos.delete(video_id)
 
-    with started(tmp_path / "videos", "--model", "demo") as server:
+    with started(tmp_path / "videos", "--model", ltx2_folder()) as server:
         listed = [(video.id, video.status) for video in server.client.videos.list(order="asc")][-3:]
         assert listed == [(reply.headers["x-video-id"], "completed"), (running, "failed"), (queued, "failed")]
         assert server.client.videos.download_content(listed[0][0]).read() == reply.content
         assert server.client.videos.retrieve(queued).error.code == "server_stopped"
 
-        # This one has neither a key nor a media folder.
+        # This one serves LTX-2, and has neither a key nor a media folder.
+        fields = {"size": "128x64", "seconds": 0.25, "fps": 29.97, "input_reference": data_uri(media / "a fox.png")}
+        video = server.client.videos.create(prompt="a fox", extra_body=fields)
+        assert wait(server.client, video.id).status == "completed"
+        with av.open(io.BytesIO(server.client.videos.download_content(video.id).read())) as clip:
+            assert float(clip.streams.video[0].average_rate) == pytest.approx(29.97)
+            assert clip.streams.video[0].frames == video.num_frames == 9
+        assert server.http.get(f"/v1/videos/{video.id}/record").json()["forwards"] == video.forwards
         for headers in {"Origin": "http://page.invalid"}, {"Host": "page.invalid"}:
             assert server.http.post("/v1/videos", json=SMALL, headers=headers).status_code == 403
         named = SMALL | {"input_reference": str(media / "a fox.png")}
