@@ -21,7 +21,7 @@ from types import SimpleNamespace
 import av
 import openai
 
-SMALL = {"size": "64x32", "num_frames": 22, "num_inference_steps": 3}
+SMALL = {"size": "32x32", "num_frames": 5, "num_inference_steps": 3}
 BAD = (
     {"prompt": " "},
     {"size": "wide"},

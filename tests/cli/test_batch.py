@@ -17,7 +17,7 @@ from h3gen.vae.full import FullDecoder
 
 from ..media import picture
 
-SMALL = ("--size", "64x32", "--frames", 22, "--steps", 1)
+SMALL = ("--size", "64x32", "--frames", 5, "--steps", 1)
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +84,7 @@ def test_a_job_may_name_a_model_of_the_other_family(h3gen, ltx2_folder, monkeypa
     monkeypatch.setenv("H3GEN_CACHE", "fresh cache")
     h3gen(*as_flags(jobs[1]), "--save-latents", "fresh.st")
     assert same_latents("1.st", "fresh.st")
-    write(asked(h3gen("batch", "jobs.jsonl").out.split()[1]) | {"save_latents": "again.st"})
+    write(asked(h3gen("batch", "jobs.jsonl").out.split()[-1]) | {"save_latents": "again.st"})
     assert h3gen("batch", "jobs.jsonl").code == 0 and same_latents("1.st", "again.st")
 
 

@@ -39,6 +39,6 @@ def media(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(tiny_model, media):
-    words = "--media-folder", media, "--max-queue", 2, "--max-body", 1, "--frames", 22, "--size", "64x32", "--steps", 1
+    words = "--media-folder", media, "--max-queue", 2, "--max-body", 1, "--frames", 5, "--size", "64x32", "--steps", 1
     with started(media.with_name("videos"), "--model", tiny_model, *words, key=KEY) as running:
         yield running

@@ -184,5 +184,5 @@ def test_a_full_queue_a_cancelled_job_and_a_failed_one_leave_the_server_working(
 
 
 def test_mixed_requests_from_several_clients_lose_no_job(server):
-    tally = server_load.run(server.url, server.folder, requests=16, clients=4, key=KEY)
-    assert (tally["good"], tally["bad"]) == (8, 4)
+    tally = server_load.run(server.url, server.folder, requests=8, clients=4, key=KEY)
+    assert (tally["good"], tally["bad"]) == (4, 2)

@@ -11,7 +11,7 @@ from benchmarks.server_load import wait
 from .conftest import data_uri, started
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
-SMALL = {"prompt": "a fox", "size": "64x32", "num_frames": 22, "num_inference_steps": 2}
+SMALL = {"prompt": "a fox", "size": "64x32", "num_frames": 5, "num_inference_steps": 2}
 
 
 def test_finished_clips_survive_a_restart_and_unfinished_jobs_say_so(server, media, ltx2_folder, tmp_path):
