@@ -62,3 +62,14 @@ def test_a_side_product_starts_afresh_in_each_of_many_tiles(fp8_device, format, 
     x, weight, side = operand(9001, 512), operand(4096, 512), (operand(9001, 384), operand(4096, 384))
     got = matmul(x, weight, None, torch.bfloat16, fp8_device, side=side, swiglu=swiglu)
     assert relative_error(got, twin(x, weight, None, swiglu, side)) < 4e-3
+
+
+@pytest.mark.parametrize("format", [Format.FP8, Format.INT8])
+@pytest.mark.parametrize(("n", "rank"), [(32, 0), (160, 128)])
+def test_small_tiles_give_what_large_ones_do(fp8_device, format, n, rank):
+    shapes = [(126, 256), (n, 256), (126, rank), (n, rank)][: 4 if rank else 2]
+    x, weight, *side = (quantize(torch.randn(shape, device=fp8_device.where), format) for shape in shapes)
+    small, large = (
+        matmul(x, weight, None, torch.bfloat16, fp8_device, side=tuple(side), few_rows=few) for few in (True, False)
+    )
+    assert relative_error(small, large) < 1e-3
