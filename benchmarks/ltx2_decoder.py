@@ -44,6 +44,7 @@ def stock(model, device, tiled):
 
 def ours(model, device, grid, name, precision, gib=math.inf):
     kind, source, budget = LTX2_KINDS[name], model.decoder(name), float(gib) * GIB
+    torch.cuda.set_per_process_memory_fraction(min(budget / device.memory, 1.0))
     estimate = kind.footprint(source, precision, device, grid, budget).peak / GIB
     return name, kind.build(source, precision, device, budget=budget).stream, {"estimated_gib": estimate}
 
@@ -62,6 +63,7 @@ def difference(clip, reference, where):
 
 
 def run(configuration, model, device, latent, references, options):
+    torch.cuda.set_per_process_memory_fraction(1.0)
     if configuration == "sound":
         weights, stream, figures = sound(model, device, latent.shape[1:])
     elif configuration.startswith("stock"):

@@ -68,6 +68,7 @@ class Decoder(ABC):
     name: str
     wide: Format  # its 16-bit format
     config: Geometry
+    shares_tiles = False  # if so, every one of the device's ranks must make each decode
 
     def __init__(self, config: Any, weights: Checkpoint, route: Route, device: Device) -> None:
         self.config, self.device = config, device

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,8 @@ def _batch_size(tiles: int) -> int:
 class FullDecoder(FusedDecoder[Tensor]):
     name = "full"
     wide = Format.FP16  # the released decoder's own, with three more bits than bf16
+    shares_tiles = True
+    _decoded = 0  # tiles, by this rank
 
     @staticmethod
     def _working_bytes(config: VideoConfig, grid: Grid, row: int, itemsize: int) -> int:
@@ -46,6 +49,7 @@ class FullDecoder(FusedDecoder[Tensor]):
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         self.reset_counts()
+        self._decoded = 0
         left = frame_count(latent.shape[1])
         for levels in self._runs(latent):
             if left > 0:
@@ -72,7 +76,21 @@ class FullDecoder(FusedDecoder[Tensor]):
         patch = self.config.patch
         down, across = (Axis.of(cells, patch) for cells in latent.shape[2:])
         tiles = [latent[:, :, y : y + down.size, x : x + across.size] for y in down.starts for x in across.starts]
-        return stitch(self.tiles(tiles), down, across, patch)
+        return stitch(self._shared(tiles), down, across, patch)
+
+    def _shared(self, tiles: list[Tensor]) -> list[Tensor]:
+        """Each rank decodes its share, which may be none, and gets them all."""
+        ranks = self.device.ranks
+        own = tiles[ranks.span(len(tiles))]
+        self._decoded += len(own)
+        if not ranks.joined:
+            return self.tiles(own)
+        size = WINDOW_LATENTS * FRAMES_A_LATENT, *(cells * self.config.patch for cells in tiles[0].shape[2:]), 3
+        none = tiles[0].new_empty((0, *size), dtype=self.network.levels_dtype)
+        return list(ranks.gather(torch.stack(self.tiles(own)) if own else none, len(tiles)))
+
+    def report(self) -> dict[str, Any]:
+        return super().report() | {"tiles": self._decoded}
 
     def tiles(self, tiles: list[Tensor]) -> list[Tensor]:
         """Unblended levels. Batches are equal, the last padded if need be, so that one graph serves them all."""

@@ -88,6 +88,7 @@ class Network:
         weight = read("proj_out.weight").unflatten(0, (3, -1)).transpose(0, 1) * colour_std[:, None]
         bias = read("proj_out.bias").view(3, -1).T * colour_std + colour_mean
         head_route = plain_route(Format.FP32 if route.outputs is Format.FP32 else Format.FP16)
+        self.levels_dtype = head_route.outputs.dtype
         self._head = Linear(weight.flatten(0, 1), head_route, device, bias=bias.flatten())
         self._head_norm = Norm(read("norm_out.weight")[None], config.eps, read("norm_out.bias")[None], centred=True)
 

@@ -1,9 +1,15 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from h3gen.engine.metrics import compare_frames
+from h3gen.engine.ranks import Ranks
 from h3gen.vae import full, load_decoder
+from h3gen.vae.catalog import KINDS
 from h3gen.vae.network import PIXEL_MEAN, PIXEL_STD
 from h3gen.vae.tiling import Axis
 
@@ -30,6 +36,24 @@ def test_frames_are_diffusers(components, tiny_model, shape, monkeypatch):
 @pytest.mark.parametrize(("latent_frames", "frames"), [(1, 1), (2, 5)])
 def test_clips_too_short_for_diffusers(tiny_model, latent_frames, frames):
     assert load_decoder("full", tiny_model / "vae")(torch.randn(24, latent_frames, 2, 3)).shape == (frames, 32, 48, 3)
+
+
+def test_ranks_share_the_tiles_even_if_one_has_none(tiny_model, cpu, monkeypatch):
+    barrier, posted = threading.Barrier(3, timeout=60), {}
+
+    def gather(ranks, rows, total):
+        posted[ranks.rank] = rows
+        barrier.wait()
+        assert len({part.dtype for part in posted.values()}) == 1
+        return torch.cat([posted[rank] for rank in range(3)])
+
+    monkeypatch.setattr(Ranks, "gather", gather)
+    source, latent = KINDS["full"].open(tiny_model / "vae", lambda: None), torch.randn(24, 7, 1, 17)
+    alone = KINDS["full"].build(source, "bf16", cpu)
+    decoders = [KINDS["full"].build(source, "bf16", replace(cpu, ranks=Ranks(n, 3, joined=True))) for n in range(3)]
+    clips = list(ThreadPoolExecutor(3).map(lambda decoder: decoder(latent), decoders))
+    assert all(compare_frames(clip, alone(latent), ssim=False).worst_region.psnr > 55 for clip in clips)
+    assert [decoder.report()["tiles"] for decoder in (*decoders, alone)] == [1, 1, 0, 2]
 
 
 @pytest.mark.gpu

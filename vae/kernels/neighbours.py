@@ -11,9 +11,9 @@ from torch import Tensor
 from ...engine.kernels.casts import dot, narrow
 from ...engine.kernels.launch import launch
 
-BOX = 4, 4, 8  # with a window of 11, its keys in one frame are 14 x 18, which is four tiles
+BOX = 4, 4, 4  # on an H100, a quarter faster than a box twice as wide
 KEYS = 64
-WARPS, STAGES = 8, 3
+WARPS, STAGES = 4, 3
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a query may see nothing of its first tiles
 LOG2_E = tl.constexpr(math.log2(math.e))
 

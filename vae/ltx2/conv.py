@@ -107,32 +107,34 @@ class ConvDecoder(TiledDecoder):
 
     def _stage(self, stage: Stage, runs: Iterator[Raw], frames: int) -> Iterator[Raw]:
         """Each convolution lags one frame behind the one before it, until the clip's last frame brings all out."""
-        last, ring = len(stage.names) - 1, None
-        seen, past = Counter[int](), dict[int, Tensor]()
+        last, seen, pad = len(stage.names) - 1, Counter[int](), int(self.config.reflect)
         for raw in runs:
-            if ring is None:
-                ring = raw.values.new_empty((min(tiles.RUN + last, frames), *raw.shape[1:]))
+            if not seen:  # what lasts is made once, so that it does not splinter the allocator's large pieces
+                _, height, width, channels = raw.shape
+                ring = raw.values.new_empty((min(tiles.RUN + last, frames), height, width, channels))
+                past = raw.values.new_empty((last + 1, 2, height + 2 * pad, width + 2 * pad, channels))
             for n, name in enumerate(stage.names):
                 residual = Residual(ring, seen[n], adds=n > 0) if last and n % 2 == 0 else None
+                begins = not seen[n]
                 seen[n] += raw.shape[0]
-                ends = seen[n] == frames
-                window = self._window(raw, residual, n < last or name == "conv_out", past.pop(n, None), ends)
-                del raw
-                if not ends:
-                    past[n] = window[-2:].clone()
+                window = self._window(raw, residual, n < last or name == "conv_out", past[n], begins, seen[n] == frames)
+                del raw, residual
                 if len(window) < 3:
                     break
                 raw = self._convolve(name, window)
                 del window
             else:
+                if seen[last] == frames:
+                    del ring, past
                 yield raw
                 del raw
 
-    def _window(self, raw: Raw, residual: Residual | None, normed: bool, past: Tensor | None, ends: bool) -> Tensor:
-        """A convolution's padded input: the frames that it kept, then these. The clip's two ends are repeated."""
-        (frames, height, width, channels), pad = raw.shape, int(self.config.reflect)
-        head = 1 if past is None else 2
-        window = raw.values.new_empty((head + frames + ends, height + 2 * pad, width + 2 * pad, channels))
+    def _window(
+        self, raw: Raw, residual: Residual | None, normed: bool, past: Tensor, begins: bool, ends: bool
+    ) -> Tensor:
+        """A convolution's padded input: the two frames that it kept, then these. The clip's ends are repeated."""
+        (frames, height, width, _), pad, head = raw.shape, int(self.config.reflect), 1 if begins else 2
+        window = past.new_empty((head + frames + ends, *past.shape[1:]))
         new = window[head : head + frames]
         between(raw, residual, normed, new[:, pad : pad + height, pad : pad + width], self.device)
         self._calls[provider(self.device, window.dtype)] += 1
@@ -140,9 +142,11 @@ class ConvDecoder(TiledDecoder):
             for lines in (new.transpose(0, 1), new.movedim(2, 0)):
                 inward = min(2, len(lines) - 2)  # a picture one cell wide is its own mirror image
                 lines[0], lines[-1] = lines[inward], lines[-1 - inward]
-        window[:head] = new[:1] if past is None else past
+        window[:head] = new[:1] if begins else past
         if ends:
             window[-1] = new[-1]
+        else:
+            past.copy_(window[-2:])
         return window
 
     def _convolve(self, name: str, window: Tensor) -> Raw:

@@ -68,9 +68,8 @@ def _needs(config: ConvConfig, grid: Grid, tile: Tile, itemsize: int) -> tuple[i
     for stage, (frames, _, _), rows, columns in zip(config.stages, config.grids(grid), *tile, strict=False):
         cells, depth = len(rows) * len(columns) * spread, len(stage.names)
         run, last_run = min(RUN, frames), min(RUN + depth, frames)  # the last brings out the frames that lag
-        kept = 2 * depth * stage.width if frames > 1 else 0
-        held += cells * (last_run * stage.width + max(kept + run * stage.out, last_run * stage.out))
-        passing = max(passing, cells * 2 * (run + 2) * stage.width)
+        held += cells * max((2 * depth + last_run) * stage.width + run * stage.out, last_run * stage.out)
+        passing = max(passing, cells * (run + last_run + 2) * stage.width)
         largest = max(largest, cells * (last_run + 2) * max(stage.width, stage.out))
         spread = math.prod(stage.stride[1:])
     levels = cells * run * stage.out * 10  # fp32 twice, and two runs of bytes
