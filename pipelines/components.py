@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from ..engine.errors import InputError
 from ..engine.weight_files import PICKLES
 from .folders import WEIGHT_SUFFIXES, Folder, Hub, Needed, check_model, open_folder
+from .own_flags import TITLES
 from .places import Places, flag, narrowed, only
-from .roles import NAMES, header_of, holds
+from .roles import header_of, holds
 
 if TYPE_CHECKING:
     from ..engine.weights import Weights
@@ -153,7 +154,7 @@ class Components:
 
     def _lack(self, component: str) -> str:
         return (
-            f"the model {self._model or ''} has no {component} folder or file of {NAMES[self.places.family]}'s; "
+            f"the model {self._model or ''} has no {component} folder or file of {TITLES[self.places.family]}'s; "
             f"pass {flag(component)}, or a --model that has one"
         )
 

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..engine.errors import InputError
 from .folders import Needed
+from .own_flags import TITLES
 from .places import flag
 
 if TYPE_CHECKING:
     from ..engine.weights import Weights
-
-NAMES = {"h3": "H3", "ltx2": "LTX-2"}
 
 
 class Role(NamedTuple):
@@ -85,5 +84,5 @@ def in_role(path: Path, family: str, component: str) -> Iterator[None]:
         if other in (None, family):
             raise InputError(f"{path} is {words}; pass it as {flag(found)}, not as {flag(component)}") from error
         raise InputError(
-            f"{path} is {words}, and the model is {NAMES[family]}; give {flag(component)} that family's file"
+            f"{path} is {words}, and the model is {TITLES[family]}; give {flag(component)} that family's file"
         ) from error

@@ -70,8 +70,8 @@ class Components(components.Components):
         if self._beside(place, "transformer_full"):
             return "distilled"
         if scheduler := self._beside(place, "scheduler/scheduler_config.json"):
-            path = scheduler if isinstance(scheduler, Path) else self.find(scheduler)
-            return "dev" if path and read_json(path).get("use_dynamic_shifting") else "distilled"
+            config = scheduler if isinstance(scheduler, Path) else self.find(scheduler)
+            return "dev" if config and read_json(config).get("use_dynamic_shifting") else "distilled"
         return None
 
     def versions(self, place: Place, component: str) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...engine.checkpoint import understood
+from ...engine.checkpoint import Checkpoint, understood
 from ...engine.headers import Header, Part, count, own_config
 from ...engine.keymap import Joined
 from ...engine.weights import open_weights
@@ -29,16 +29,15 @@ def open_connectors(of_blocks: Path, of_projection: Path, text_width: Callable[[
     )
     metadata = files[of_blocks].metadata
     with understood(of_blocks, ROLE):
-        config = json.loads(metadata.get("h3gen_connectors", "{}")) or own_config(
-            of_blocks, ROLE, "text_proj_in_factor"
-        )
+        config = json.loads(metadata.get("h3gen_connectors", "{}"))
+        config = config or own_config(of_blocks, ROLE, "text_proj_in_factor")
         config = config or _measured(blocks, projection, official_config(metadata), text_width)
         shapes = connector_shapes(config)
-    parts = [
-        header.present({key: x for key, x in shapes.items() if mark in key}, spare=lambda key, x=mark: x not in key)
-        for header, mark in ((blocks, "_connector."), (projection, "text_proj_in."))
-    ]
-    return config, Joined(*parts)
+
+    def part(header: Header, mark: str) -> Checkpoint:
+        return header.present({key: x for key, x in shapes.items() if mark in key}, spare=lambda key: mark not in key)
+
+    return config, Joined(part(blocks, "_connector."), part(projection, "text_proj_in."))
 
 
 def _measured(

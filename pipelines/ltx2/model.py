@@ -51,6 +51,7 @@ class Model(AnyModel[Components, Synthetic]):
             folder, overrides = None, overrides | {"transformer": file}
         components = Components(None if random else folder, overrides, log.warning)
         super().__init__(name or str(overrides.get("transformer", "LTX-2")), components, random)
+        self.named = name is not None
         self._opened: dict[Any, Any] = {}  # by place, since the files that go with one transformer may not suit another
 
     def select(self, recipe: str | None) -> None:

@@ -27,8 +27,8 @@ _EITHER: dict[str, Any] = {
     "temporal_compression_ratio": 8,
 }
 # What each has beyond diffusers' defaults.
-_EARLIER = _EITHER | {"upsample_factor": [2, 2, 2]}
-RELEASED = _EITHER | {
+_EARLIER: dict[str, Any] = _EITHER | {"upsample_factor": [2, 2, 2]}
+RELEASED: dict[str, Any] = _EITHER | {
     "block_out_channels": [256, 512, 1024, 1024],
     "layers_per_block": [4, 6, 4, 2, 2],
     "decoder_block_out_channels": [256, 512, 512, 1024],
