@@ -186,8 +186,8 @@ def _distilled_lora(request: Request, model: Model, notices: list[str | None]) -
 
 
 def _described(stage: Stage) -> dict[str, Any]:
-    schedule, attention = stage.schedule, stage.attention
-    taus = [attention.policy.tau_at(step) for step in range(stage.steps)]
+    schedule, attention, policy = stage.schedule, stage.attention, stage.attention.policy
+    taus = [policy.tau_at(step) if step >= policy.dense_steps else None for step in range(stage.steps)]
     return {
         "grid": list(stage.layout.grid),
         "sampler": "ancestral" if schedule.ancestral else "euler",

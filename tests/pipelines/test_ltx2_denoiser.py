@@ -59,6 +59,7 @@ def test_the_sparse_policy_of_each_stage(runner, monkeypatch, fields, sage, taus
     _, record = denoised(runner, replace(ONE, attention="sparse", **fields))
     assert seen == {None: sage, **taus}
     assert Counter(record["attention"]["calls"]) == Counter({"sage:torch": sage, "sparse:torch": sum(taus.values())})
+    assert {tau for stage in record["sampling"] for tau in stage["taus"]} == {None, *taus}
     assert ("no call is sparse" in str(record["warnings"])) == (not taus)
 
 
