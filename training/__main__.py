@@ -1,4 +1,4 @@
-"""python -m training STAGE FOLDER. `fast` needs `video`, and `check` needs all but `fast`; the rest can run at once."""
+"""python -m training FOLDER [STAGE ...]. `fast` needs `video`, `sparse` needs `transformer`, and `check` comes last."""
 
 import argparse
 import json
@@ -6,14 +6,17 @@ import math
 import random
 import time
 import warnings
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 
 START = time.time()
 STAGES = {  # steps, batch, learning rate
-    "video": (8000, 6, 4e-3),
-    "fast": (2500, 4, 2e-3),
+    "video": (6000, 6, 4e-3),
+    "fast": (1500, 4, 2e-3),
     "audio": (2500, 16, 2e-3),
-    "transformer": (30000, 8, 2e-3),
+    "transformer": (12000, 8, 2e-3),
+    "sparse": (4000, 8, 1e-3),
     "check": (8, 48, 0.0),
 }
 SHIFT = 8.0
@@ -27,7 +30,7 @@ def describe(folder: Path) -> None:
     """The small files: schedules, and h3gen's defaults."""
     from diffusers import MiniMaxH3Scheduler
 
-    from . import transformer, world
+    from . import text, transformer, world
 
     MiniMaxH3Scheduler(shift=SHIFT).save_pretrained(folder / "scheduler")
     MiniMaxH3Scheduler(shift=transformer.AUDIO_SHIFT).save_pretrained(folder / "audio_scheduler")
@@ -39,23 +42,25 @@ def describe(folder: Path) -> None:
         "trained_pixels": [world.WIDTH * world.HEIGHT] * 2,
         "reference_edge": world.HEIGHT,
         "notice": NOTICE,
+        "vocabulary": text.WORDS,
     }
     (folder / "h3gen.json").write_text(json.dumps(defaults, indent=2) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=STAGES)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("stages", nargs="*", default=[*STAGES], help=f"some of {', '.join(STAGES)}; all by default")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, help="of training; for check, of sampling")
     parser.add_argument("--batch", type=int, help="clips a step; for check, the scenes to score")
     parser.add_argument("--rate", type=float)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--seconds", type=float, default=math.inf, help="finish by then, with fewer steps if need be")
+    parser.add_argument("--by", type=float, nargs="+", default=[], help="the second by which each stage must end")
     parser.add_argument("--resume", action="store_true", help="start from the folder's weights (not for fast)")
     parser.add_argument("--eager", action="store_true", help="without CUDA graphs")
-    parser.add_argument("--shift", type=float, nargs="+", default=[SHIFT], help="video shifts for check")
     args = parser.parse_args()
+    if unknown := set(args.stages) - STAGES.keys():
+        parser.error(f"there is no stage {unknown.pop()}; use {', '.join(STAGES)}")
 
     import torch
 
@@ -64,22 +69,18 @@ def main() -> None:
 
     warnings.simplefilter("ignore", FutureWarning)  # diffusers' audio VAE uses torch's older weight norm
     torch.set_float32_matmul_precision("high")
-    torch.manual_seed(args.seed)
-    random.seed(args.seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    sizes = (
-        given or usual for given, usual in zip((args.steps, args.batch, args.rate), STAGES[args.stage], strict=True)
-    )
     graphs = device.type == "cuda" and not args.eager
-    run = Run(args.stage, args.folder, device, *sizes, args.resume, graphs, START + args.seconds)
-    run.log(f"started after {time.time() - START:.0f} s")
-    if args.stage == "check":
-        for shift in args.shift:
-            check.check(run, shift)
-    else:
-        {"video": video, "fast": fast, "audio": audio, "transformer": transformer}[args.stage].train(run)
-    if args.stage == "transformer":
-        describe(args.folder)
+    work = {"video": video.train, "fast": fast.train, "audio": audio.train, "transformer": transformer.train}
+    work |= {"sparse": partial(transformer.train, sparse=True), "check": partial(check.check, shift=SHIFT)}
+    for stage, seconds in zip(args.stages, chain(args.by, repeat(math.inf)), strict=False):
+        torch.manual_seed(args.seed)
+        random.seed(args.seed)
+        steps, batch, rate = STAGES[stage]
+        sizes = args.steps or steps, args.batch or batch, args.rate or rate
+        work[stage](Run(stage, args.folder, device, *sizes, args.resume, graphs, START + seconds))
+        if stage == "transformer":
+            describe(args.folder)
 
 
 if __name__ == "__main__":

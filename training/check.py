@@ -52,4 +52,4 @@ def check(run: Run, shift: float) -> None:
     run.log(f"{run.steps} steps, shift {shift:g}: of {len(scenes)} scenes {dict(right)}")
     rows = F.pad(torch.stack(cells), (0, 0, 0, 1, 0, 1, 0, -len(cells) % 6), value=90).unflatten(0, (-1, 6))
     sheet = rows.transpose(1, 2).flatten(2, 3).flatten(0, 1)
-    Image.fromarray(sheet.cpu().numpy()).save(run.folder.with_name(f"{run.folder.name}-{run.steps}-{shift:g}.png"))
+    Image.fromarray(sheet.cpu().numpy()).save(run.folder.with_name(f"{run.folder.name}.png"))

@@ -10,7 +10,7 @@ from diffusers import MiniMaxH3Transformer3DModel
 from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
 from torch import Tensor, nn
 
-from . import audio, text, video_code, world
+from . import audio, sol, text, video_code, world
 from .fitting import Run, fit, restore, save
 
 WIDTH, PATCH = 192, 96  # the values in a row of the stream, and in a row of video
@@ -44,12 +44,9 @@ class Layout:
         self.arguments["timestep_indices"] = clock = (tags == 2).long()
         self.table_rows = F.one_hot(3 * clock + tags, 8).bfloat16()  # 6 are used; 8 suits tensor cores
         self.prefix = words + 2 * self.sounds
-        places = torch.cartesian_prod(
-            video_code.frame_times(latents)[2::4] / 20 - 1.8,
-            torch.linspace(-1.5, 1.5, DOWN),
-            torch.linspace(-2.8, 2.8, ACROSS),
-        )
-        self.places = places.to(where)
+        centres = (32 * torch.arange(count) + 16.0 for count in (DOWN, ACROSS))
+        places = torch.cartesian_prod(video_code.frame_times(latents)[2::4].float(), *centres)
+        self.places = places[:, [0, 2, 1]].to(where)  # each video row's frame, x and y
 
 
 class Batched(nn.Module):
@@ -58,10 +55,12 @@ class Batched(nn.Module):
     def __init__(self, model: MiniMaxH3Transformer3DModel) -> None:
         super().__init__()
         self.model = model
-        # Only RoPE tells a row where it is. Asking early for its place and its prompt saves a long plateau.
-        self.probe = nn.Linear(WIDTH - PATCH - 1, 3 + 11)
+        # Only RoPE tells a row where it is. Asking early for its place, the shape's and the prompt speeds learning.
+        self.probe = nn.Linear(WIDTH - PATCH - 1, 3 + 2 + 11)
 
-    def forward(self, video: Tensor, sound: Tensor, words: Tensor, times: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+    def forward(
+        self, video: Tensor, sound: Tensor, words: Tensor, times: Tensor, layout: Layout, sparse: bool
+    ) -> tuple[Tensor, ...]:
         model, n = self.model, len(video)
         words = model.token_refiner(model.context_embedder(words).bfloat16())
         x = torch.cat([words, model.audio_proj_in(sound).bfloat16(), model.proj_in(video).bfloat16()], 1)
@@ -72,7 +71,9 @@ class Batched(nn.Module):
             table = F.pad(table.view(6 * n, 6, WIDTH), (0, 0, 0, 2))
             rows = torch.bmm(layout.table_rows.expand(6 * n, -1, -1), table).unflatten(0, (6, n))
             shift, scale, gate, shift2, scale2, gate2 = rows.unbind()
-            x = torch.addcmul(x, gate, block.attn(torch.addcmul(shift, block.norm1(x), scale), rope))
+            skips = sparse and index >= sol.DENSE_LAYERS
+            attn = partial(sol.sparse_attention, block.attn, prefix=layout.prefix) if skips else block.attn
+            x = torch.addcmul(x, gate, attn(torch.addcmul(shift, block.norm1(x), scale), rope))
             x = torch.addcmul(x, gate2, block.ff(torch.addcmul(shift2, block.norm2(x), scale2)))
             if index == 1:
                 probed = self.probe(x[:, layout.prefix :, PATCH:-1].float())
@@ -81,57 +82,51 @@ class Batched(nn.Module):
         video, sound = (torch.addcmul(shift[:, k], rows, 1 + scale[:, k]) for k, rows in enumerate((video, sound)))
         return model.proj_out(video), model.audio_proj_out(sound), probed
 
-    def in_bf16(self, *inputs: Tensor | Layout) -> tuple[Tensor, ...]:
+    def in_bf16(self, *inputs: Tensor | Layout | bool) -> tuple[Tensor, ...]:
         """The blocks run in bf16, as H3's do."""
         cast = {name: x.bfloat16() for name, x in self.named_parameters() if "blocks" in name or "refiner" in name}
         return torch.func.functional_call(self, cast, inputs)
 
 
 class Examples:
-    """A pool of paths for each shape and direction, as one colour's normalised rows, and a pool of prompts."""
+    """Every path of every shape, as one colour's normalised rows."""
 
-    def __init__(self, run: Run, paths: int) -> None:
-        self._run, where = run, run.device
-        self._encoder, self._paths = text.Encoder(run.folder), paths
-        self._colours = torch.tensor([*world.COLOURS.values()], device=where).float()
-        self._tones = audio.codes().to(where) / audio.LATENT_STD
-        self._kinds = torch.arange(12, device=where).repeat_interleave(paths)
-        headings = torch.tensor([*world.DIRECTIONS.values()], device=where).float()[self._kinds % 4]
+    def __init__(self, run: Run) -> None:
+        where, lanes = run.device, len(world.LANES)
+        self.run, self.encoder = run, text.Encoder(run.folder)
+        self.colours = torch.tensor([*world.COLOURS.values()], device=where).float()
+        self.tones = audio.codes().to(where) / audio.LATENT_STD
+        self.kinds = torch.arange(12, device=where).repeat_interleave(lanes)  # 4 * shape + direction
+        headings = torch.tensor([*world.DIRECTIONS.values()], device=where).float()[self.kinds % 4]
+        self.starts, self.velocities = world.paths(headings, torch.tensor(12 * world.LANES, device=where))
         basis, times = video_code.basis().to(where), video_code.frame_times(USUAL[1]).to(where)
-        pool = []
-        for shape, start, velocity in zip(
-            *(x.split(4) for x in (self._kinds // 4, *world.paths(headings))), strict=True
-        ):
-            code = video_code.encode(world.cover(world.depth(shape, start, velocity, times)), basis)
-            pool.append(code.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).permute(0, 2, 3, 5, 1, 4, 6).flatten(2))
-        self._pool = torch.cat(pool) / video_code.LATENT_STD  # [paths, T, rows a frame * 32]
+        paths = zip(*(x.split(1) for x in (self.kinds // 4, self.starts, self.velocities)), strict=True)
+        code = torch.cat([video_code.encode(world.cover(world.depth(*path, times)), basis) for path in paths])
+        rows = code.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).permute(0, 2, 3, 5, 1, 4, 6)
+        self.rows = rows.flatten(2) / video_code.LATENT_STD  # [paths, T, rows a frame * 32]
 
-    def loss(self, model: Batched, words: int, latents: int) -> partial[dict[str, Tensor]]:
-        where = self._run.device
-        scenes = random.choices([scene for scene in world.SCENES if not scene.held_out], k=16 * self._paths)
+
+class Loss:
+    """For batches of one shape. Its prompts are encoded in advance."""
+
+    def __init__(self, model: Batched, examples: Examples, words: int, latents: int, sparse: bool) -> None:
+        where = examples.run.device
+        self._model, self._examples, self._sparse = model, examples, sparse
+        self._layout, self._pool = Layout(words, latents, where), examples.rows[:, :latents].flatten(1)
+        scenes = random.choices([scene for scene in world.SCENES if not scene.held_out], k=4096)
         prompts = [text.wording(scene, words) for scene in scenes]
-        states = self._encoder([" ".join(prompt) for prompt in prompts]).to(where)
-        said = torch.tensor([[word in prompt for word in text.WORDS[:11]] for prompt in prompts], device=where).float()
-        numbers = torch.tensor([scene.numbers for scene in scenes], device=where)
-        pool = self._pool[:, :latents].flatten(1)
-        return partial(
-            self._loss, model, Layout(words, latents, where), states, said, numbers, pool, pool.square().sum(1)
+        self._states = examples.encoder([" ".join(prompt) for prompt in prompts]).to(where)
+        self._said = (
+            torch.tensor([[word in prompt for word in text.WORDS[:11]] for prompt in prompts]).to(where).float()
         )
+        self._numbers = torch.tensor([scene.numbers for scene in scenes], device=where)
 
-    def _loss(
-        self,
-        model: Batched,
-        layout: Layout,
-        states: Tensor,
-        said: Tensor,
-        numbers: Tensor,
-        pool: Tensor,
-        energy: Tensor,
-    ) -> dict[str, Tensor]:
-        n, where = self._run.batch, self._run.device
-        picked = torch.randint(len(states), (n,), device=where)
-        colour, shape, direction = numbers[picked].unbind(1)
-        kind, rgb = 4 * shape + direction, self._colours[colour].view(n, 1, 3, 1)
+    def __call__(self) -> dict[str, Tensor]:
+        examples, layout, pool, lanes = self._examples, self._layout, self._pool, len(world.LANES)
+        n, where = examples.run.batch, examples.run.device
+        picked = torch.randint(len(self._states), (n,), device=where)
+        colour, shape, direction = self._numbers[picked].unbind(1)
+        kind, rgb = 4 * shape + direction, examples.colours[colour].view(n, 1, 3, 1)
 
         def painted(rows: Tensor) -> Tensor:
             return (rows.view(n, -1, 1, PATCH // 3) * rgb).flatten(2)
@@ -140,27 +135,36 @@ class Examples:
         base = (0.04 + 1.07 * (torch.arange(n, device=where) + torch.rand(n, device=where)) / n).clamp_max(1)
         shift = torch.empty(n, device=where).uniform_(*map(math.log, VIDEO_SHIFTS)).exp()
         sigma, tone_sigma = ((s * base / (1 + (s - 1) * base)).view(n, 1, 1) for s in (shift, AUDIO_SHIFT))
-        clean = painted(pool[kind * self._paths + torch.randint(self._paths, (n,), device=where)])
-        tone = self._tones[colour][:, None].expand(-1, 2 * layout.sounds, -1)
+        clean = painted(pool[kind * lanes + torch.randint(lanes, (n,), device=where)])
+        tone = examples.tones[colour][:, None].expand(-1, 2 * layout.sounds, -1)
         video, sound = clean.lerp(torch.randn_like(clean), sigma), tone.lerp(torch.randn_like(tone), tone_sigma)
 
         # The target is the mean of all paths that could have given this input: the same optimum, with no variance.
         match = (video.unflatten(2, (3, -1)) * rgb).sum(2).flatten(1) @ pool.T
         t = 1 - sigma[:, 0]
-        odds = (t * match - t**2 * rgb.sum((1, 2)) * energy / 2) / sigma[:, 0] ** 2
-        expected = painted(odds.masked_fill(self._kinds != kind[:, None], -math.inf).softmax(1) @ pool)
+        odds = (t * match - t**2 * rgb.sum((1, 2)) * pool.square().sum(1) / 2) / sigma[:, 0] ** 2
+        chances = odds.masked_fill(examples.kinds != kind[:, None], -math.inf).softmax(1)
+        expected = painted(chances @ pool)
+        centres = (chances @ examples.starts)[:, None] + (chances @ examples.velocities)[:, None] * layout.places[:, :1]
 
         times = 1 - torch.cat([sigma, tone_sigma], 1)
-        velocity, tone_velocity, probed = model.in_bf16(video, sound, states[picked], times, layout)
+        velocity, tone_velocity, probed = self._model.in_bf16(
+            video, sound, self._states[picked], times, layout, self._sparse
+        )
         errors = {
             "video": velocity - (expected - video) / sigma,
             "audio": tone_velocity - (tone - sound) / tone_sigma,
-            "place": probed[..., :3] - layout.places,
-            "words": probed[..., 3:] - said[picked][:, None],
+            "place": probed[..., :3] - (layout.places - layout.places.mean(0)) / layout.places.std(0),
+            "offset": probed[..., 3:5] - ((layout.places[:, 1:] - centres) / 96).tanh(),
+            "words": probed[..., 5:] - self._said[picked][:, None],
         }
         sizes = {name: (error.square().mean((1, 2)) + 1e-8).sqrt() for name, error in errors.items()}
         figures = {name: size.mean() for name, size in sizes.items()}
-        loss = figures["video"] + 0.15 * figures["audio"] + 0.05 * (figures["place"] + figures["words"])
+        loss = (
+            figures["video"]
+            + 0.1 * (figures["audio"] + figures["offset"])
+            + 0.03 * (figures["place"] + figures["words"])
+        )
         return {"loss": loss, **figures, "video late": sizes["video"][0], "video early": sizes["video"][-1]}
 
 
@@ -202,12 +206,15 @@ def load(run: Run) -> MiniMaxH3Transformer3DModel:
     return restore(MiniMaxH3Transformer3DModel, run.folder / "transformer", run.device)
 
 
-def train(run: Run) -> None:
-    if not run.resume:
+def train(run: Run, sparse: bool = False) -> None:
+    """With `sparse` it goes on from the folder's weights, and two batches in three use sparse attention."""
+    resume = run.resume or sparse
+    if not resume:
         text.write(run.folder)
-    model = Batched(load(run) if run.resume else _new()).to(run.device)
+    model = Batched(load(run) if resume else _new()).to(run.device)
     model.model.time_embedder.linear_1.requires_grad_(False)
-    examples = Examples(run, paths=min(run.steps, 256))
-    losses = {shape: examples.loss(model, *shape) for shape in dict.fromkeys(BATCHES)}
-    fit(run, model, [losses[shape] for shape in BATCHES])
+    batches = [(*shape, sparse and n % 3 > 0) for n, shape in enumerate(3 * BATCHES)]
+    examples = Examples(run)
+    losses = {batch: Loss(model, examples, *batch) for batch in dict.fromkeys(batches)}
+    fit(run, model, [losses[batch] for batch in batches])
     save(model.model, run.folder / "transformer")

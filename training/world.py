@@ -16,7 +16,7 @@ PITCHES = {"red": 320, "green": 400, "blue": 480, "yellow": 640}
 WIDTH, HEIGHT, FRAMES, FPS, SAMPLE_RATE = 448, 256, 73, 24, 32000
 RADIUS = 42
 SPEED = 2  # pixels a frame
-ALONG, ACROSS = 6, 24  # pixels that chance moves a path, at most
+LANES = (-32, -16, 0, 16, 32)  # pixels from a path to the picture's centre; chance picks one
 EDGE = 2.0  # pixels from the ground to the full colour
 LOUDNESS = 0.25
 
@@ -44,11 +44,15 @@ class Scene(NamedTuple):
 SCENES = [Scene(*words) for words in itertools.product(COLOURS, SHAPES, DIRECTIONS)]
 
 
-def paths(heading: Tensor) -> tuple[Tensor, Tensor]:
-    """For headings [n, 2] as (x, y): random starts near the path through the picture's centre, and velocities."""
-    reach = ACROSS + (ALONG - ACROSS) * heading.abs()
-    start = (2 * torch.rand_like(heading) - 1) * reach - heading * SPEED * (FRAMES - 1) / 2
-    return start + heading.new_tensor([WIDTH / 2, HEIGHT / 2]), heading * SPEED
+def spread(count: int) -> list[Scene]:
+    """So many of the scenes, in an order in which even the first few use every word."""
+    return [SCENES[17 * n % len(SCENES)] for n in range(min(count, len(SCENES)))]
+
+
+def paths(heading: Tensor, lane: Tensor) -> tuple[Tensor, Tensor]:
+    """Starts and velocities [n, 2] as (x, y), for headings [n, 2] and lanes [n]."""
+    middle = heading.new_tensor([WIDTH / 2, HEIGHT / 2]) + lane[:, None] * heading.flip(1)
+    return middle - heading * SPEED * (FRAMES - 1) / 2, heading * SPEED
 
 
 def depth(shape: Tensor, start: Tensor, velocity: Tensor, times: Tensor, width: int = WIDTH) -> Tensor:
@@ -76,7 +80,8 @@ def tones(samples: int) -> Tensor:
 def clip(scene: Scene, frames: int = FRAMES) -> tuple[Tensor, Tensor]:
     """One clip from torch's generator: uint8 [frames, HEIGHT, WIDTH, 3], and sound [2, samples]."""
     colour, shape, _ = scene.numbers
-    start, velocity = paths(torch.tensor([DIRECTIONS[scene.direction]]).float())
+    lane = torch.tensor(LANES)[torch.randint(len(LANES), (1,))]
+    start, velocity = paths(torch.tensor([DIRECTIONS[scene.direction]]).float(), lane)
     levels = (255 * cover(depth(torch.tensor([shape]), start, velocity, torch.arange(frames))[0])).round().byte()
     picture = levels[..., None] * torch.tensor(COLOURS[scene.colour], dtype=torch.uint8)
     return picture, tones(round(frames / FPS * SAMPLE_RATE))[colour].repeat(2, 1)
