@@ -89,7 +89,7 @@ def test_help_and_plain_mistakes_do_not_wait_for_torch(words):
 def test_a_nan_stops_the_run_and_writes_nothing(h3gen, monkeypatch):
     forward = Transformer.__call__
 
-    def poisoned(self, video, audio, context, table, attention, step):
+    def poisoned(self, video, audio, context, table, attention, step, cache):
         return forward(self, video, audio * torch.nan if step == 1 else audio, context, table, attention, step)
 
     monkeypatch.setattr(Transformer, "__call__", poisoned)
