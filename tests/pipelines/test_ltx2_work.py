@@ -4,7 +4,7 @@ import torch
 from h3gen.engine.device import Device
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.engine.routes import choose_route
-from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
