@@ -110,7 +110,7 @@ class JobFile:
         clip, loading = _group(Seeded, values), _group(flags.Loading, values)
         tag = self._tag(asdict(clip) | {"model": loading.model, "output": own.get("output")})
         values["output"] = values["output"] or f"{self._path.stem}.mp4"
-        files: list[Any] = [own.get(key, values[key] and tagged(values[key], tag)) for key in _FILES]
+        files: list[Any] = [own.get(key, values[key] and tagged(str(values[key]), tag)) for key in _FILES]
         takes = clip.takes(*files)
         read = [*takes[0].request.files, *filter(None, [clip.prompt_file])]
         checked = [Outputs.checked(take.output, take.save_latents, take.preview, inputs=read) for take in takes]
