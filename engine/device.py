@@ -1,7 +1,6 @@
 """Facts about the device a run uses. Everything that depends on hardware is selected from these."""
 
 import functools
-import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ import torch
 
 from .errors import InputError, brief
 from .ranks import Ranks
+from .torchrun import place
 
 ALONE = Ranks()
 
@@ -69,7 +69,8 @@ def find_device(name: str | torch.device = "auto") -> Device:
     match = re.fullmatch(r"cuda(?::(\d{1,4}))?", name)
     if not match:
         raise InputError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
-    index, count = int(match[1] or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    own = place()
+    index, count = int(match[1] or (own.gpu if own else 0)), torch.cuda.device_count()
     if not match[1] and index >= count > 0:
         raise InputError(f"torchrun started more processes than there are GPUs; pass it --nproc-per-node {count}")
     if index >= count:

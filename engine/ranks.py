@@ -2,15 +2,17 @@
 
 import atexit
 import math
-import os
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .errors import InputError
+from .torchrun import place
 
+PATIENCE = timedelta(days=7)  # a rank may wait out another's download or jobs; torchrun ends them all if one fails
 T = TypeVar("T")
 
 
@@ -67,12 +69,12 @@ def join(where: torch.device) -> Ranks:
     if not distributed.is_available():
         raise InputError(f"torch {torch.__version__} was built without torch.distributed; run h3gen without torchrun")
     if not distributed.is_initialized():
-        if "WORLD_SIZE" not in os.environ:
+        if place() is None:
             raise InputError("several processes share a clip only under torchrun; start the program with it")
         if where.type == "cuda":
             torch.cuda.set_device(where)
-            distributed.init_process_group("nccl", device_id=where)
+            distributed.init_process_group("nccl", device_id=where, timeout=PATIENCE)
         else:
-            distributed.init_process_group("gloo")
+            distributed.init_process_group("gloo", timeout=PATIENCE)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     return Ranks(distributed.get_rank(), distributed.get_world_size(), joined=True)

@@ -77,10 +77,18 @@ class Modulator:
             texts = (Norm(gain, None, shift) for shift, gain in zip(text[:, 0], text[:, 1] + 1, strict=True))
 
         def block(own: tuple[Tensor, ...], exchange: tuple[Tensor, ...], text: Norm) -> Modulation:
-            reading = (Norm(own[7], eps, own[6]), own[8]) if own[6:] else (Norm(ones, eps), None)
-            directions = Norm(exchange[0], eps, exchange[1]), Norm(exchange[2], eps, exchange[3])
-            itself, feed_forward = Norm(own[1], eps, own[0]), Norm(own[4], eps, own[3])
-            return Modulation(itself, own[2], *reading, text, *directions, exchange[4], feed_forward, own[5])
+            return Modulation(
+                itself=Norm(own[1], eps, own[0]),
+                itself_gate=own[2],
+                reading=Norm(own[7], eps, own[6]) if own[6:] else Norm(ones, eps),
+                reading_gate=own[8] if own[6:] else None,
+                text=text,
+                to_video=Norm(exchange[0], eps, exchange[1]),
+                to_audio=Norm(exchange[2], eps, exchange[3]),
+                exchange_gate=exchange[4],
+                feed_forward=Norm(own[4], eps, own[3]),
+                feed_forward_gate=own[5],
+            )
 
         shift, scale = self._final[:, None] + embedded
         blocks = (block(a.unbind(), b.unbind(), c) for a, b, c in zip(own, exchange, texts, strict=True))

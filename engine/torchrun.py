@@ -1,0 +1,18 @@
+"""What torchrun tells each process that it starts. Imports no torch."""
+
+import os
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+    gpu: int  # its number on this machine
+
+
+def place() -> Place | None:
+    """None for a process that torchrun did not start."""
+    try:
+        return Place(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+    except (KeyError, ValueError):
+        return None
