@@ -18,6 +18,7 @@ from .download import download
 from .generate import generate
 from .plan import plan
 from .profile import profile
+from .ranks import require_shareable, speaker
 from .serve import serve
 from .validate_vae import validate_vae
 
@@ -47,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         words.insert(0, "generate")
     command = typer.main.get_command(app)
     try:
+        require_shareable(words[0])
         with _signals_interrupt(), showing_warnings(), command.make_context("h3gen", words) as context:
             command.invoke(context)
     except typer.Exit as stop:
@@ -87,5 +89,5 @@ def _signals_interrupt() -> Iterator[None]:
 
 
 def _fail(code: int, message: str, error: BaseException) -> int:
-    say("; ".join([message, *getattr(error, "__notes__", [])]))
+    say(speaker() + "; ".join([message, *getattr(error, "__notes__", [])]))
     return code

@@ -4,12 +4,12 @@ import gc
 from dataclasses import replace
 from typing import Annotated
 
-from typer import Argument, Context, Exit
+from typer import Argument, Context
 
 from ..engine.errors import InputError
 from ..pipelines.batch import Job, run_batch
 from . import flags
-from .console import say
+from .ranks import dealt, leads
 from .takes import Seeded, Tally, open_runner
 
 
@@ -30,7 +30,7 @@ def batch(
     (replace(clip, prompt="any") if unprompted else clip).takes("any", None, None)  # a bad flag is no one line's fault
     tally = Tally()
     by_model: dict[flags.Loading, list[Job]] = {loading: []}
-    for own, job in JobFile(jobs, context).read(tally.failed):
+    for own, job in dealt(JobFile(jobs, context).read(tally.failed if leads() else lambda name, fault: None)):
         by_model.setdefault(own, []).append(job)
     for own, share in by_model.items():
         try:
@@ -42,6 +42,4 @@ def batch(
                 raise
             for job in share:
                 tally.failed(job.name, str(error))
-    say(", ".join(f"{count} {fate}" for fate, count in tally.counts.items()))
-    if tally.counts["failed"]:
-        raise Exit(1)
+    tally.finish()

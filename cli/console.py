@@ -38,7 +38,7 @@ def showing_warnings() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+def progress_bars(*, shown: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     """A bar for each stage on a terminal. In a log, a line as each stage starts and for each denoising step."""
     console = Console(stderr=True)
     columns = "{task.description:8}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
@@ -46,6 +46,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     tasks: dict[str, TaskID] = {}
 
     def report(stage: str, done: int, total: int) -> None:
+        if not shown:
+            return
         if bars.disable and (stage not in tasks or stage == "denoise"):
             say(f"{stage} {done}/{total}")
         if stage not in tasks:

@@ -3,7 +3,8 @@
 from ..pipelines import Request
 from ..pipelines.destination import Outputs, default_output
 from . import flags
-from .console import progress_bars, summarise
+from .console import summarise
+from .ranks import leads, one_clip
 
 
 @flags.grouped
@@ -17,9 +18,9 @@ def decode(
     """Turn saved latents into a clip."""
     output = str(default_output()) if output is None else output
     Outputs.checked(output)
-    pipeline = loading.open()
-    with progress_bars() as progress:
-        result = pipeline.decode(
+    with one_clip() as (distributed, progress):
+        result = loading.open(distributed=distributed).decode(
             latents, decoder=decoder, min_psnr_full=min_psnr_full, output=output, keep_frames=False, progress=progress
         )
-    summarise(result.record, output)
+    if leads():
+        summarise(result.record, output)

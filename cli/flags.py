@@ -124,11 +124,11 @@ class Decoding:
     preview_vae: Annotated[str | None, _component("tiny preview decoder")] = None
     audio_vae: Annotated[str | None, _component("audio VAE")] = None
 
-    def open(self) -> "Pipeline":
+    def open(self, *, distributed: bool = False) -> "Pipeline":
         """The first thing to import torch, so check what can be checked before calling it."""
         from ..pipelines import load
 
-        return load(**asdict(self))
+        return load(**asdict(self), distributed=distributed)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """`h3gen generate`."""
 
-from typer import Exit
-
 from ..pipelines.batch import Job, checked, run_jobs
 from ..pipelines.destination import Outputs, default_output
 from . import flags
-from .console import progress_bars, summarise
+from .console import summarise
+from .ranks import dealt, leads, one_clip
 from .takes import Seeded, Tally, open_runner
 
 
@@ -22,16 +21,17 @@ def generate(
     takes = clip.takes(output, save_latents, preview)
     for take in takes:
         Outputs.checked(take.output, take.save_latents, take.preview, inputs=filter(None, [clip.prompt_file]))
-    runner = open_runner(loading)
     if len(takes) == 1:
         files = {"output": output, "save_latents": save_latents, "preview": preview}
-        with progress_bars() as progress:
+        with one_clip() as (distributed, progress):
+            runner = open_runner(loading, distributed=distributed)
             finish = runner.start(takes[0].request, keep_frames=False, progress=progress, **files)
-        summarise(finish().record, output)
+        if leads():
+            summarise(finish().record, output)
         return
+    runner = open_runner(loading)
     for take in takes:
         checked(runner, take)
     tally = Tally()
-    run_jobs(runner, [Job(f"seed {take.request.seed}", take) for take in takes], tally, tally.made)
-    if tally.counts["failed"]:
-        raise Exit(1)
+    run_jobs(runner, [Job(f"seed {take.request.seed}", take) for take in dealt(takes)], tally, tally.made)
+    tally.finish()

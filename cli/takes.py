@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from ..engine.errors import InputError
 from ..pipelines.batch import Job
@@ -18,6 +18,7 @@ from ..pipelines.destination import FILE_KINDS
 from ..pipelines.takes import Record, Take
 from . import flags
 from .console import print_name, progress_bars, say
+from .ranks import leads, total
 
 if TYPE_CHECKING:
     from ..pipelines.runner import Runner
@@ -48,10 +49,10 @@ class Seeded(flags.Clip):
         ]
 
 
-def open_runner(loading: flags.Loading) -> "Runner":
+def open_runner(loading: flags.Loading, *, distributed: bool = False) -> "Runner":
     from ..pipelines.pipeline import runner_of
 
-    return runner_of(loading.open())
+    return runner_of(loading.open(distributed=distributed))
 
 
 def tagged(name: str, tag: object) -> str:
@@ -84,7 +85,7 @@ class Tally:
     @contextmanager
     def watching(self, what: str) -> Iterator[Callable[[str, int, int], None]]:
         say(what)
-        with progress_bars() as progress:
+        with progress_bars(shown=leads()) as progress:
             yield progress
 
     def skipped(self, job: Job) -> None:
@@ -100,6 +101,14 @@ class Tally:
 
     def warn(self, message: str) -> None:
         say(f"note: {message}")
+
+    def finish(self) -> None:
+        """Under torchrun this waits for every rank, because one that exits with an error ends them all."""
+        counts = dict(zip(self.counts, total(list(self.counts.values())), strict=True))
+        if leads():
+            say(", ".join(f"{count} {fate}" for fate, count in counts.items()))
+        if counts["failed"]:
+            raise Exit(1)
 
     def _tell(self, fate: str, job: Job, detail: str) -> None:
         self.counts[fate] += 1

@@ -33,6 +33,8 @@ class Ranks:
         return slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
     def share(self, rows: Tensor) -> Tensor:
+        if len(rows) < self.size:
+            raise InputError(f"{self.size} processes cannot share {len(rows)} rows; start fewer, or raise --size")
         return rows[self.span(len(rows))].clone() if self.joined else rows
 
     def gather(self, rows: Tensor, total: int) -> Tensor:
@@ -78,3 +80,8 @@ def join(where: torch.device) -> Ranks:
             distributed.init_process_group("gloo", timeout=PATIENCE)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     return Ranks(distributed.get_rank(), distributed.get_world_size(), joined=True)
+
+
+def summed(counts: list[int]) -> list[int]:
+    """Over the processes of torchrun, where they share nothing else."""
+    return join(torch.device("cpu")).total(torch.tensor(counts)).tolist()

@@ -3,19 +3,22 @@
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import torch
 
+from ..engine.device import find_device
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path
+from ..engine.ranks import join
 from ..engine.record import Progress
 from ..vae.decoder import Frames
 from ..vae.limits import MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 from .delivery import Delivery, Result
-from .destination import Outputs, PathLike
+from .destination import PathLike
 from .families import family_of, model_name
 from .family import Family
 from .forecast import forecast
@@ -46,10 +49,12 @@ def load(
     precision: str = "auto",
     decoder_precision: str = "auto",
     device: str | torch.device = "auto",
+    distributed: bool = False,
 ) -> "Pipeline":
     """Open a folder, a hub id, `demo` or `synthetic[:h3|ltx2]`; by default H3GEN_MODEL, else `demo`.
 
     The family is read from the files. Weights are read when a request first needs them, and then kept.
+    With `distributed`, the processes of torchrun share each clip: all make the same calls, and the first gets it.
     """
     given = {
         "transformer": transformer,
@@ -76,7 +81,9 @@ def load(
     family: Family = import_module(f".{family_of(name, overrides)}.family", __package__).FAMILY
     require_own(family.name, model_name(name) or ("this" if overrides else "demo"), flags)
     opened = family.open(name, overrides, flags)
-    return Pipeline(Runner(family, opened, {"model": opened.name} | flags))
+    found = find_device(device)
+    found = replace(found, ranks=join(found.where)) if distributed else found
+    return Pipeline(Runner(family, opened, {"model": opened.name} | flags, found))
 
 
 def runner_of(pipeline: "Pipeline") -> Runner:
@@ -122,7 +129,7 @@ class Pipeline:
         """Latents, or their file, to the clip that `generate` would have made of them."""
         runner, decoders = self._runner, self._runner.decoders
         file = None if isinstance(latents, Latents) else os.fspath(latents)
-        outputs = Outputs.checked(output, inputs=[*runner.input_files(), *filter(None, [file])])
+        outputs = runner.outputs(output, inputs=[*runner.input_files(), *filter(None, [file])])
         decoder = choice("--decoder", decoder, DECODERS)
         require_limit("--min-psnr-full", min_psnr_full)
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)

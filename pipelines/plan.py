@@ -77,9 +77,13 @@ def make_plan(request: Request, defaults: Defaults, *, fps: float, cell: int, mu
         notices.append(f"{frames.saying}: rounding {asked} up to {count}")
     notices += _outside_training(defaults, canvas, count)
 
-    seed = secrets.randbits(32) if request.seed is None or request.seed == -1 else int(request.seed)
+    seed = drawn_seed(request)
     grid = frames.latents(count), canvas[1] // cell, canvas[0] // cell
     return Plan(request, seed, (width, height), count, plain(fps), int(request.steps or defaults.steps), grid, notices)
+
+
+def drawn_seed(request: Request) -> int:
+    return secrets.randbits(32) if request.seed is None or request.seed == -1 else int(request.seed)
 
 
 def plain(fps: float) -> float:

@@ -1,10 +1,12 @@
 """A model on a device, with what it keeps between requests, and the stages of a request on it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from ..engine.device import find_device
+from ..engine.device import Device
 from ..engine.ledger import Ledger
 from ..engine.memory import Footprint, Memory
 from ..engine.record import Progress, Run
@@ -15,6 +17,7 @@ from .family import Family, Job, Model
 from .latents import Latents
 from .live_preview import LivePreview
 from .own_flags import require_own
+from .plan import drawn_seed
 from .probe import Probe
 from .request import Request
 from .rescue import Rescue
@@ -25,11 +28,13 @@ Footprints = dict[str, Footprint]  # by stage
 class Runner:
     """Behind a `Pipeline`. The commands that measure or queue requests use it directly."""
 
-    def __init__(self, family: Family, model: Model, flags: dict[str, Any], ledger: Ledger | None = None) -> None:
+    def __init__(
+        self, family: Family, model: Model, flags: dict[str, Any], device: Device, ledger: Ledger | None = None
+    ) -> None:
         """`flags` are the options of `load`, as the record repeats them."""
         if (flags["precision"], flags["decoder_precision"]) == ("fp32", "auto"):
             flags = flags | {"decoder_precision": "fp32"}
-        self.family, self.model, self.flags, self.device = family, model, flags, find_device(flags["device"])
+        self.family, self.model, self.flags, self.device = family, model, flags, device
         self.memory = ledger or Memory(self.device, flags.get("max_vram"))
         self._foreign_bytes = ledger.foreign_bytes if ledger else int
         self._denoiser = family.denoiser(model, flags, self.device, self.memory)
@@ -46,14 +51,17 @@ class Runner:
         progress: Progress | None = None,
     ) -> Callable[[], Result]:
         """As far as the last decoded frame. What it returns finishes the files, and may run beside the next request."""
-        outputs = Outputs.checked(output, save_latents, preview, inputs=self.input_files(request))
+        outputs = self.outputs(output, save_latents, preview, inputs=self.input_files(request))
         if outputs.clip and request.width_and_height:  # now, because planning may start a download
             outputs.clip.require_fit(*request.width_and_height)
         with self.running(progress) as run:
             with run.planning():
+                request = replace(request, seed=self.device.ranks.agree(drawn_seed(request)))
                 job, footprints = self._plan(request, bool(outputs.preview), run)
                 deliver = Delivery(job.plan.size, job.plan.frames, job.plan.fps, outputs.clip, keep_frames)
             latents = self._latents(job, footprints, outputs.preview, Probe(), run)
+            if self.device.ranks.rank:
+                return self.decode(latents, request.decoder, request.min_psnr_full, deliver, run)
             rescue = Rescue(latents, outputs, run)
             with rescue.guarding():
                 finish = self.decode(latents, request.decoder, request.min_psnr_full, deliver, run)
@@ -86,9 +94,25 @@ class Runner:
     def decode(
         self, latents: Latents, decoder: str, min_psnr_full: float, deliver: Delivery, run: Run
     ) -> Callable[[], Result]:
+        """Of several ranks, the first delivers. The others only decode tiles for it."""
+        ranks, kind = self.device.ranks, self.decoders.kinds.get(decoder)
+        shares = kind is not None and kind.decoder.shares_tiles
+        if ranks.rank:
+            if shares:
+                deque(self.decoders.video(decoder, latents, min_psnr_full, run).shared(ranks).stream(latents.video), 0)
+            nothing = Result(
+                frames=None, fps=deliver.fps, sound=None, sample_rate=None, latents=latents, record=run.record()
+            )
+            return lambda: nothing
+        if ranks.size > 1 and not shares:
+            run.warn(f"this {decoder} decoder has no tiles to share out, so the first rank decodes alone")
         seconds = deliver.frames / deliver.fps
         sound = None if latents.audio is None else self.decoders.sound(latents.audio, seconds, run)
-        return deliver(latents, self.decoders.video(decoder, latents, min_psnr_full, run), sound, run)
+        return deliver(latents, self.decoders.video(decoder, latents, min_psnr_full, run).shared(ranks), sound, run)
+
+    def outputs(self, *paths: PathLike | None, inputs: Iterable[PathLike]) -> Outputs:
+        """The clip, the latents and the preview. Only the first rank writes."""
+        return Outputs.checked(None) if self.device.ranks.rank else Outputs.checked(*paths, inputs=inputs)
 
     def job(self, request: Request, preview: bool, run: Run) -> Job:
         """Check everything but memory, and note in the record what will run."""
@@ -117,7 +141,7 @@ class Runner:
 
     def sharing(self, ledger: Ledger, precision: str) -> "Runner":
         """The same model at another precision. Runners on one ledger share their decoders, and take turns to fit."""
-        return Runner(self.family, self.model, self.flags | {"precision": precision}, ledger)
+        return Runner(self.family, self.model, self.flags | {"precision": precision}, self.device, ledger)
 
     @contextmanager
     def running(self, progress: Progress | None) -> Iterator[Run]:
@@ -126,6 +150,7 @@ class Runner:
 
     def _run(self, run: Run) -> Run:
         run.facts["model"] = {"name": self.model.name, "family": self.family.name}
+        run.facts["ranks"] = self.device.ranks.size
         run.warn(*self.model.name_notices)
         if self.device.kernel_fault:
             run.warn(f"our Triton kernels cannot run ({self.device.kernel_fault}); slower torch code runs instead")

@@ -17,6 +17,7 @@ from ..engine.errors import InputError, RunError
 from ..engine.formats import Format
 from ..engine.linear import tested
 from ..engine.memory import Footprint
+from ..engine.ranks import Ranks
 from ..engine.routes import Route, plain_route
 from .names import FUSED_PRECISIONS
 
@@ -68,7 +69,7 @@ class Decoder(ABC):
     name: str
     wide: Format  # its 16-bit format
     config: Geometry
-    shares_tiles = False  # if so, every one of the device's ranks must make each decode
+    shares_tiles = False
 
     def __init__(self, config: Any, weights: Checkpoint, route: Route, device: Device) -> None:
         self.config, self.device = config, device
@@ -99,6 +100,10 @@ class Decoder(ABC):
 
     def seeded(self, seed: int) -> "Decoder":
         """The same decoder, drawing its noise from that seed if it draws any."""
+        return self
+
+    def shared(self, ranks: Ranks) -> "Decoder":
+        """The same decoder, dealing out its tiles if it `shares_tiles`. Every rank must then make each decode."""
         return self
 
     def __call__(self, latent: Tensor) -> Frames:

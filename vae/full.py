@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from copy import copy
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..attention.grouped import Groups
 from ..engine.formats import Format
 from ..engine.graphs import Program
+from ..engine.ranks import Ranks
 from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig, frame_count
 from .decoder import Chunk, Grid
 from .fused import FusedDecoder
@@ -38,6 +40,7 @@ class FullDecoder(FusedDecoder[Tensor]):
     name = "full"
     wide = Format.FP16  # the released decoder's own, with three more bits than bf16
     shares_tiles = True
+    _ranks = Ranks()
     _decoded = 0  # tiles, by this rank
 
     @staticmethod
@@ -46,6 +49,11 @@ class FullDecoder(FusedDecoder[Tensor]):
         rows = _batch_size(len(down.starts) * len(across.starts)) * WINDOW_LATENTS * down.size * across.size
         levels = WINDOW_LATENTS * FRAMES_A_LATENT * math.prod(grid[1:]) * config.patch**2 * 3
         return rows * (4 * config.width + row) + levels * (4 + itemsize)
+
+    def shared(self, ranks: Ranks) -> "FullDecoder":
+        other = copy(self)
+        other._ranks = ranks
+        return other
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         self.reset_counts()
@@ -80,7 +88,7 @@ class FullDecoder(FusedDecoder[Tensor]):
 
     def _shared(self, tiles: list[Tensor]) -> list[Tensor]:
         """Each rank decodes its share, which may be none, and gets them all."""
-        ranks = self.device.ranks
+        ranks = self._ranks
         own = tiles[ranks.span(len(tiles))]
         self._decoded += len(own)
         if not ranks.joined:

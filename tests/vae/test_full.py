@@ -1,6 +1,5 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,7 +49,7 @@ def test_ranks_share_the_tiles_even_if_one_has_none(tiny_model, cpu, monkeypatch
     monkeypatch.setattr(Ranks, "gather", gather)
     source, latent = KINDS["full"].open(tiny_model / "vae", lambda: None), torch.randn(24, 7, 1, 17)
     alone = KINDS["full"].build(source, "bf16", cpu)
-    decoders = [KINDS["full"].build(source, "bf16", replace(cpu, ranks=Ranks(n, 3, joined=True))) for n in range(3)]
+    decoders = [KINDS["full"].build(source, "bf16", cpu).shared(Ranks(n, 3, joined=True)) for n in range(3)]
     clips = list(ThreadPoolExecutor(3).map(lambda decoder: decoder(latent), decoders))
     assert all(compare_frames(clip, alone(latent), ssim=False).worst_region.psnr > 55 for clip in clips)
     assert [decoder.report()["tiles"] for decoder in (*decoders, alone)] == [1, 1, 0, 2]

@@ -1,0 +1,150 @@
+"""Real processes under torchrun, against one process."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from h3gen.engine.numerics import relative_error
+
+from .. import ltx2_models
+from ..conftest import HAS_GPU
+
+# Starting three processes is the slow part, so they run several commands.
+SCRIPT = """
+import json, sys
+from h3gen.cli import main
+codes = [main(words) for words in json.loads(open(sys.argv[1]).read())]
+sys.exit(max(codes))
+"""
+
+
+ATTENDING = """
+import torch
+from h3gen.attention import Attention
+from h3gen.attention.heads import HeadTransform, Rope
+from h3gen.attention.ulysses import across_ranks
+from h3gen.engine.ranks import join
+ranks, rows = join(torch.device("cpu")), 1001
+torch.manual_seed(0)
+transform = HeadTransform(1e-5, torch.rand(64) + 1, Rope.from_angles(torch.randn(rows, 16), 64, torch.float32))
+options = {"q_transform": transform, "k_transform": transform, "prefix": 70}
+for method, heads in ("dense", 4), ("sage", 4), ("sparse", 4), ("sparse", 2):
+    attention = Attention(method, device="cpu", head_size=64, dtype=torch.float32)
+    qkv = torch.randn(3, 1, rows, heads, 64)
+    want = attention(*qkv, **options)[:, ranks.span(rows)]
+    got = across_ranks(attention, ranks, rows)(*qkv[:, :, ranks.span(rows)], **options)
+    assert (got - want).norm() < 1e-6 * want.norm() and (attention.density or 0) < 0.6, method
+    print(".", end="", flush=True)
+"""
+
+
+def torchrun(count, folder, *commands, script=SCRIPT):
+    (folder / "script.py").write_text(script)
+    (folder / "commands.json").write_text(json.dumps([[str(word) for word in words] for words in commands]))
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    words = [*launcher, "--nproc-per-node", str(count), "script.py", "commands.json"]
+    return subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=900)
+
+
+def kept(name):
+    return ["-o", f"{name}.npy", "--save-latents", f"{name}.safetensors"]
+
+
+def record(folder, name):
+    return json.loads((folder / f"{name}.npy.json").read_text())
+
+
+def assert_same_clip(folder, name, other, limit=1e-4):
+    got, want = (load_file(folder / f"{x}.safetensors") for x in (name, other))
+    assert max(relative_error(got[key], want[key]) for key in want) < limit
+    got, want = (np.load(folder / f"{x}.npy").astype(int) for x in (name, other))
+    assert np.abs(got - want).max() <= 1
+
+
+def test_three_ranks_make_the_clips_that_one_does(h3gen, tiny_model, tmp_path):
+    ltx2_models.save(ltx2_models.tiny_components("2.5", distilled=False), tmp_path / "ltx")
+    Image.effect_noise((160, 64), 50).save(tmp_path / "first.png")
+    common = ["--prompt", "a red fox", "--device", "cpu"]
+    h3 = [*common, "--model", tiny_model, "--size", "288x96", "--frames", 39, "--steps", 3]
+    ltx = [*common, "--model", "ltx", "--recipe", "dev", "--size", "160x64", "--frames", 9, "--steps", 2]
+    cases = {
+        "dense": [*h3, "--attention", "dense"],
+        "sage": [*h3, "--attention", "sage", "--seed", 1],
+        "sparse": [*h3, "--attention", "sparse", "--seed", 1, "--dense-steps", 0, "--dense-layers", 0],
+        "cached": [*h3, "--step-cache", 100],
+        "guided": [*ltx, "--first-frame", "first.png"],
+    }
+    again = ["decode", "dense.safetensors", "--model", tiny_model, "--device", "cpu", "-o", "again.npy"]
+    done = torchrun(3, tmp_path, *([*words, *kept(name)] for name, words in cases.items()), again)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == [f"{name}.npy" for name in (*cases, "again")]
+    assert done.stderr.count("first rank decodes alone") == 1
+
+    for name, words in cases.items():
+        shared = record(tmp_path, name)  # a random seed had to be the same on all three
+        assert h3gen(*words, "--seed", shared["request"]["seed"], *kept("alone")).code == 0
+        alone = record(tmp_path, "alone")
+        # A GEMM's last bit depends on its row count, and can tip an 8-bit rounding. The next test leaves that out.
+        assert_same_clip(tmp_path, name, "alone", 1e-3 if name in ("sage", "sparse") else 1e-5)
+        assert (shared["ranks"], alone["ranks"]) == (3, 1) and shared["attention"]["rows"] % 3
+        assert shared["attention"]["calls"] == alone["attention"]["calls"]
+        assert shared["step_cache"]["hits"] == alone["step_cache"]["hits"] == 2 * (name == "cached")
+        assert name == "guided" or shared["decoder"]["tiles"] < alone["decoder"]["tiles"]
+    assert np.array_equal(np.load(tmp_path / "again.npy"), np.load(tmp_path / "dense.npy"))
+
+
+def test_shared_attention_is_the_same_with_uneven_rows_and_heads(tmp_path):
+    done = torchrun(3, tmp_path, script=ATTENDING)
+    assert done.returncode == 0 and done.stdout == "." * 12, done.stderr
+
+
+def test_each_rank_of_a_batch_takes_its_own_jobs_and_outlasts_a_bad_one(h3gen, tiny_model, tmp_path):
+    lines = [{"prompt": "a fox", "seed": n, "output": f"{n}.npy", "save_latents": f"{n}.safetensors"} for n in range(4)]
+    lines[1]["first_frame"] = lines[3]["first_frame"] = "missing.png"  # all that the second rank has
+    (tmp_path / "jobs.jsonl").write_text("\n".join([*map(json.dumps, lines), "{"]))
+    flags = ["--model", tiny_model, "--device", "cpu", "--size", "64x64", "--frames", 5, "--steps", 2]
+    done = torchrun(2, tmp_path, ["batch", "jobs.jsonl", *flags])
+    assert done.returncode == 1 and sorted(done.stdout.split()) == ["0.npy", "2.npy"]
+    assert done.stderr.count("2 made, 0 skipped, 3 failed") == done.stderr.count("line 5") == 1
+    assert h3gen("--prompt", "a fox", "--seed", 2, *flags, *kept("alone")).code == 0
+    assert_same_clip(tmp_path, "2", "alone")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(HAS_GPU and not torch.distributed.is_nccl_available(), reason="needs NCCL")
+def test_nccl_at_world_size_one(h3gen, tiny_model, tmp_path):
+    ltx2_models.save(ltx2_models.tiny_components("2.5"), tmp_path / "ltx")
+    h3 = ["--model", tiny_model, "--size", "288x96", "--frames", 39, "--steps", 3, "--dense-layers", 0]
+    cases = {method: [*h3, "--attention", method] for method in ("dense", "sage", "sparse")}
+    cases |= {"cached": [*h3, "--step-cache", 100], "ltx": ["--model", "ltx", "--size", "160x64"]}
+    cases = {name: [*words, "--prompt", "a red fox", "--seed", 1] for name, words in cases.items()}
+    done = torchrun(1, tmp_path, *([*words, *kept(name)] for name, words in cases.items()))
+    assert done.returncode == 0, done.stderr
+    for name, words in cases.items():
+        assert h3gen(*words, *kept("alone")).code == 0
+        assert_same_clip(tmp_path, name, "alone")
+
+
+def test_other_commands_refuse_several_processes(h3gen, monkeypatch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    done = h3gen("serve")
+    assert done.code == 2 and done.err.startswith("rank 1: error:") and "without torchrun" in done.err
+
+
+def test_one_process_needs_no_torch_distributed(h3gen, tiny_model, monkeypatch):
+    for name in ("is_initialized", "init_process_group", "all_reduce", "all_to_all_single", "broadcast_object_list"):
+        monkeypatch.delattr(torch.distributed, name)
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    words = ["--model", tiny_model, "--prompt", "a", "--size", "64x64", "--frames", 5, "--steps", 2, "-o", "a.npy"]
+    assert h3gen(*words, "--step-cache", 0.1, "--seed", "1,2").code == 0
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    done = h3gen(*words)
+    assert done.code == 2 and "built without torch.distributed" in done.err
