@@ -63,7 +63,7 @@ class PreviewDecoder(Decoder):
         growth = math.prod(operator.floordiv(*shapes[f"decoder.{first + 4}.conv.weight"][:2]) for first in STAGES)
         cells = growth * min(cls.block, grid[0]) * math.prod(grid[1:]) * 4 ** len(STAGES)
         last = cells * max(shapes["decoder.20.weight"][:2])
-        working = max(3 * itemsize * last, cells * shapes["decoder.22.bias"][0] * (10 + itemsize))
+        working = max(3 * itemsize * last, cells * shapes["decoder.22.bias"][0] * (12 + itemsize))
         return Footprint(fixed=itemsize * sum(map(math.prod, shapes.values())), working=working)
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
