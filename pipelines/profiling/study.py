@@ -141,7 +141,7 @@ class Study:
             decoded = result.record | {
                 "stages": with_peaks(result.record["stages"], self._first_decodes[_decoder(row)])
             }
-            record = joined(record, decoded, sum(self._ledger.held.get(name, 0) for name in kept))
+            record = joined(record, decoded, sum(self._ledger.held.get(name, 0) for name in set(kept)))
             if outputs.clip:
                 write_json(outputs.clip.record, record)
         row.records.append(record)
