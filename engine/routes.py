@@ -80,6 +80,12 @@ def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route
 
 def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Collection[str]) -> dict[str, Route]:
     """A route for each of these linears, from headers alone. A quantised file's formats may differ by layer."""
+    ragged = {key for key in keys if is_ragged(weights.shapes[key])}
+    if precision not in ("auto", "fp32", "bf16") and 0 < len(ragged) < len(keys):
+        notice = ragged_notice(len(ragged), len(keys))
+        kept = choose_routes(wide_format(device).value, device, weights, ragged)
+        routes = choose_routes(precision, device, weights, [key for key in keys if key not in ragged])
+        return {key: replace(kept[key], notice=notice) if key in ragged else routes[key] for key in keys}
     widths = {width for key in keys for width in weights.shapes[key]}
     quantised = any(key in weights.encodings for key in keys)
     asked = choose_route(wide_format(device).value if quantised and precision == "auto" else precision, device, widths)
@@ -101,6 +107,15 @@ def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Col
         return replace(asked, notice="; ".join(filter(None, [again, asked.notice])))
 
     return {key: route(key) for key in keys}
+
+
+def is_ragged(shape: Iterable[int]) -> bool:
+    """No 8-bit GEMM takes a weight of such a shape."""
+    return any(side % MX_GROUP for side in shape)
+
+
+def ragged_notice(ragged: int, linears: int) -> str:
+    return f"{ragged} of {linears} large linears are not rounded to 8 bits, which needs sides that are multiples of 32"
 
 
 def beside_lora(route: Route, device: Device) -> Route:
@@ -132,7 +147,7 @@ def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> Rou
     if encoding.full_precision:
         notice = f"the file marks some {encoding.name} layers as full precision, so they multiply in {wide.value}"
         return replace(_storage_route(encoding, wide), notice=notice)
-    if format and (format is Format.INT8 or device.has_fp8) and not any(width % MX_GROUP for width in widths):
+    if format and (format is Format.INT8 or device.has_fp8) and not is_ragged(widths):
         return replace(choose_route(format.value, device, ()), as_stored=True)
     return _storage_route(encoding, wide)
 

@@ -105,7 +105,8 @@ class Components:
 
     def weight_files(self) -> list[Path]:
         """Those on this machine, found without a download, with their configs and the tokenizer's."""
-        paths = [path for given in self.overrides.values() for path in (given, *filter(_is_part, given.glob("*")))]
+        places = [place for name in self.overrides if isinstance(place := self.place(name), Path)]
+        paths = [path for given in places for path in (given, *filter(_is_part, given.glob("*")))]
         if self._is_local and (folder := self._folder):
             for component in *self.places.shared, "tokenizer":
                 names = self.places.candidates(folder, component)

@@ -15,10 +15,11 @@ from torch import Tensor
 from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.errors import InputError
-from ..engine.formats import MX_GROUP, Format, Operand, combine_rows
+from ..engine.formats import Format, Operand, combine_rows
 from ..engine.numerics import require_finite
 from ..engine.quantised.writer import as_comfy, as_nf4, rounded, write_layers
 from ..engine.record import Progress, log
+from ..engine.routes import is_ragged, ragged_notice
 from ..engine.weights import FORMAT_VERSION
 from .families import family_of, model_name
 from .own_flags import require_own
@@ -71,13 +72,16 @@ def convert(
 def _write(contents: Contents, precision: str, output: Path, device: Device, progress: Progress) -> None:
     """Under `auto`, a layer that is already in an 8-bit format is copied as it is."""
     notices, targets, size = list(contents.notices), [], 0.0
+    linears = {entry.key: entry.weights.shapes[entry.key] for entry in contents.entries if entry.large}
+    ragged = {key for key, shape in linears.items() if precision != "nf4" and is_ragged(shape)}
+    if ragged == linears.keys():
+        raise InputError("8 bits need sides that are multiples of 32, and no large linear has those; use it as it is")
+    notices += [ragged_notice(len(ragged), len(linears))] * bool(ragged)
     for weights, key, _, large in contents.entries:
         encoding, shape = weights.encodings.get(key), weights.shapes[key]
         target = own = encoding.format.value if encoding and encoding.format else None
-        if large:
+        if large and key not in ragged:
             target = (own or _best_for(device)) if precision == "auto" else precision
-            if target != "nf4" and shape[1] % MX_GROUP:
-                raise InputError(f"{key} is {shape[1]} wide, and quantising needs a multiple of 32; use it as it is")
             if encoding and own != target:
                 notices.append(f"the {encoding.name} weights of {weights.name} are rounded a second time")
         targets.append(target)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..engine.errors import InputError
 from ..engine.files import user_path
-from .folders import Folder, Hub, open_folder
+from .folders import WEIGHT_SUFFIXES, Folder, Hub, open_folder
 from .h3.places import PLACES as H3
 from .ltx2.places import PLACES as LTX2
 from .roles import header_of, roles_of
@@ -23,12 +23,11 @@ def family_of(name: str | None, overrides: dict[str, Path]) -> str:
     name = model_name(name)
     if name and name.lower() in _BUILT_IN:
         return _BUILT_IN[name.lower()]
-    if (
-        name
-        and (file := user_path(name)).is_file()
-        and "ltx2" in _of_file(Folder(file.parent), file.name, "transformer")
-    ):
-        return "ltx2"  # one of its files may be most of a model
+    if name and (file := user_path(name)).is_file() and file.name.lower().endswith(WEIGHT_SUFFIXES):
+        from ..engine.weights import open_weights  # and so torch
+
+        if any(role.family == "ltx2" for role in roles_of(open_weights(file))):
+            return "ltx2"  # one of its files may be most of a model
     folder = None if name is None else open_folder(name, lambda message: None)
     if len(families := _of_flags(folder, overrides, "transformer")) == 1:
         return families.pop()

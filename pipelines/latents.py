@@ -24,6 +24,7 @@ class Latents:
     video: Tensor  # [C, T, h, w]
     audio: Tensor | None = None  # H3's [2, C, A], or LTX-2's [C, L, mel bins]
     family: str | None = None  # "h3" or "ltx2"; None leaves it to the model
+    version: str | None = None  # LTX-2's, since those of 2.0 have the later ones' shape and need another decoder
     request: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -42,7 +43,7 @@ class Latents:
     def save(self, path: PathLike) -> None:
         tensors = {name: x.contiguous() for name, x in (("video", self.video), ("audio", self.audio)) if x is not None}
         metadata = {"format": str(LATENTS_FORMAT), "request": json.dumps(self.request)}
-        metadata |= {"family": self.family} if self.family else {}
+        metadata |= {name: x for name, x in (("family", self.family), ("version", self.version)) if x}
         with atomic(user_path(path)) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
@@ -69,4 +70,5 @@ class Latents:
             return x.to(torch.float32, copy=True)
 
         audio = read("audio") if "audio" in names else None
-        return cls(video=read("video"), audio=audio, family=metadata.get("family"), request=request)
+        family, version = metadata.get("family"), metadata.get("version")
+        return cls(video=read("video"), audio=audio, family=family, version=version, request=request)

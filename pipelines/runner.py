@@ -173,4 +173,5 @@ class Runner:
                 previewer = self.decoders.kept(self.decoders.reference("preview"), job.plan.grid)
             live = LivePreview(preview, previewer, job.plan.fps, run)
         video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], live, run, probe)
-        return Latents(video=video, audio=audio, family=self.family.name, request=run.facts["request"])
+        version = run.facts["model"].get("version")
+        return Latents(video=video, audio=audio, family=self.family.name, version=version, request=run.facts["request"])

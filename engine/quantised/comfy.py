@@ -30,6 +30,7 @@ NVFP4_GROUP = 16
 _E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 # An input scale is one number for all rows. Ours are per row and measured at each call, so it is not needed.
 _UNUSED = {"comfy_quant", "input_scale", "scale_input"}
+_LIGHTRICKS = {"model_version", "config"}  # of the metadata; its oldest files have only the second
 
 Loader = Callable[[torch.device], Held]
 
@@ -70,7 +71,7 @@ def _marker(raw: RawTensors, layer: str, stated: dict[str, Any]) -> dict[str, An
         marker = next((stated[name] for name in names if name in stated), None)
     dtype = raw.dtypes[f"{layer}.weight"]
     # Other quantisers give NVFP4 these names too, with another order of nibbles and scales.
-    if marker is None and "model_version" in raw.metadata and f"{layer}.weight_scale_2" in raw.shapes:
+    if marker is None and raw.metadata.keys() & _LIGHTRICKS and f"{layer}.weight_scale_2" in raw.shapes:
         marker = "nvfp4"
     if marker is None and not (dtype in FP8_TYPES and len(raw.shapes[f"{layer}.weight"]) == 2):
         return None

@@ -11,7 +11,7 @@ from ...engine.files import read_json
 from .. import components
 from ..components import Place
 from ..folders import WEIGHT_SUFFIXES
-from ..places import flag
+from ..places import flag, narrowed
 from ..roles import holds
 from .marks import doubles_space, has, is_superseded, recipe_named, shares_latents, version_named, versions_of
 from .places import PLACES, is_whole, reads_gemma
@@ -40,7 +40,13 @@ class Components(components.Components):
         return {}
 
     def place(self, component: str) -> Place | None:
-        return self._remembered(super().place, component)
+        """A flag may name a saved pipeline, as upsamplers are often published, in place of the folder inside it."""
+        place = self._remembered(super().place, component)
+        if isinstance(place, Path) and (place / "model_index.json").is_file():
+            inside = [place / name for name in self.places.folders.get(component, (component,))]
+            suited = narrowed([str(x) for x in inside if x.is_dir()], lambda name: self._suits(Path(name), component))
+            return Path(suited[0]) if suited else place
+        return place
 
     def _remembered(self, ask: Callable[..., T], *about: Hashable) -> T:
         if (key := (ask.__name__, self.recipe, *about)) not in self._answers:
@@ -97,7 +103,7 @@ class Components(components.Components):
             for find in lambda: given, lambda: transformer, lambda: beside, *others, lambda: self._own("connectors"):
                 if (place := find()) and self._is_source(place, pattern, trusted=place == given):
                     return place
-            raise InputError(self._lack("connectors"))
+            raise InputError(self._lack("connectors" if "learnable" in pattern else "text_projection"))
 
         def gemma() -> Place | None:
             return self.place("text_encoder") if self.version() == "2.5" else None
@@ -143,7 +149,7 @@ class Components(components.Components):
                 return found[0]
         return None
 
-    def _suits(self, name: str, component: str) -> bool:
+    def _suits(self, name: Place, component: str) -> bool:
         return component != "transformer" or self.recipe is None or self.recipe_of(name) in (self.recipe, None)
 
     def _fits(self, name: str, component: str) -> bool:
@@ -181,7 +187,9 @@ class Components(components.Components):
         gemma = "gemma4-12b-with-proj-ltx-2.5" if later else "google/gemma-3-12b-it-qat-q4_0-unquantized"
         if component == "vae" and self._folder and self.place("diffusion_vae"):
             return "the only video VAE has the diffusion decoder; use --decoder diffusion, or give --vae the conv one"
-        if component == "connectors" and later:
+        if component == "text_projection" and not later:
+            return self._lack("connectors")
+        if component == "text_projection":
             place = self.required("text_encoder")
             return (
                 f"LTX-2.5's text projection comes in its own Gemma, {gemma}, and {place} lacks it; "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.checkpoint import Checkpoint, understood
-from ...engine.headers import Header, Part, count, own_config
+from ...engine.headers import ConfigFinder, Header, Part, count, own_config
 from ...engine.keymap import Joined
 from ...engine.weights import open_weights
 from .connectors import connector_shapes
@@ -16,11 +16,14 @@ from .transformer_file import count_heads, official_config
 ROLE = "LTX-2's connectors"
 
 _WIDTH, _STATES = 3840, 49  # of Gemma 12B
+_HEAD_SIZE = 128
 _BLOCKS = ("video_connector.learnable_registers",)
 _PROJECTIONS = "video_text_proj_in.weight", "text_proj_in.weight"
 
 
-def open_connectors(of_blocks: Path, of_projection: Path, text_width: Callable[[], int]) -> Part:
+def open_connectors(
+    of_blocks: Path, of_projection: Path, text_width: Callable[[], int], model_config: ConfigFinder
+) -> Part:
     """`text_width` gives Gemma's, which the shape of a projection of another size than the released does not tell."""
     files = {path: open_weights(path) for path in (of_blocks, of_projection)}
     blocks, projection = (
@@ -31,7 +34,7 @@ def open_connectors(of_blocks: Path, of_projection: Path, text_width: Callable[[
     with understood(of_blocks, ROLE):
         config = json.loads(metadata.get("h3gen_connectors", "{}"))
         config = config or own_config(of_blocks, ROLE, "text_proj_in_factor")
-        config = config or _measured(blocks, projection, official_config(metadata), text_width)
+        config = config or _measured(blocks, projection, official_config(metadata), text_width, model_config)
         shapes = connector_shapes(config)
 
     def part(header: Header, mark: str) -> Checkpoint:
@@ -41,7 +44,11 @@ def open_connectors(of_blocks: Path, of_projection: Path, text_width: Callable[[
 
 
 def _measured(
-    blocks: Header, projection: Header, official: dict[str, Any], text_width: Callable[[], int]
+    blocks: Header,
+    projection: Header,
+    official: dict[str, Any],
+    text_width: Callable[[], int],
+    model_config: ConfigFinder,
 ) -> dict[str, Any]:
     apart = _PROJECTIONS[0] in projection.shapes
     name = _PROJECTIONS[0 if apart else 1]
@@ -55,11 +62,11 @@ def _measured(
         "rope_type": official.get("rope_type", "split"),
         "connector_rope_base_seq_len": official.get("connector_positional_embedding_max_pos", [4096])[0],
     }
-    size = official.get("connector_attention_head_dim", 128)
     for stream in "video", "audio":
         connector, attention = f"{stream}_connector", f"{stream}_connector.transformer_blocks.0.attn1"
         registers, width = blocks.sizes(f"{connector}.learnable_registers", 2)
-        heads = count_heads(blocks, attention, official.get(f"{connector}_attention_head_dim", size))
+        stated = {f"{connector}_attention_head_dim": official.get("connector_attention_head_dim")} | official
+        heads = count_heads(blocks, attention, f"{connector}_", stated, model_config, _HEAD_SIZE)
         config |= {
             f"{connector}_num_attention_heads": heads,
             f"{connector}_attention_head_dim": width // heads,

@@ -16,6 +16,7 @@ from ..latents import Latents
 from ..plan import Plan, plain
 from ..request import RANGES
 from .job import AUDIO_ROWS_A_SECOND, FPS
+from .marks import VERSIONS
 from .model import Model
 
 # Row work is counted in passes: one reads or writes each value once.
@@ -38,6 +39,11 @@ class Ltx2Decoders(Decoders):
                 f"these latents state a frame rate that is not from {least} to {most}; generate them again"
             )
         return plain(fps)
+
+    def adopt(self, latents: Latents, name: str, run: Run) -> Latents:
+        if latents.version in VERSIONS:
+            self.model.require_decoder_for(name, latents.version)
+        return super().adopt(latents, name, run)
 
     def lacks_sound(self) -> bool:
         return super().lacks_sound() or not (self.model.named or self.model.has("audio_vae"))

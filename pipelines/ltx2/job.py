@@ -112,13 +112,15 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
     notices: list[str | None] = []
     stage_count = int(request.stages or _usual_stages(request, model, notices))
     recipe = choose_recipe(request, model.version, model.recipe, config, stage_count)
-    multiple, defaults = recipe.stages * cell, model.defaults
+    multiple, defaults = recipe.stages * cell, model.defaults_for(recipe.stages, recipe.usual_steps)
     size = canvas_like(image.size, defaults.size, multiple) if image else defaults.size
-    defaults = replace(defaults, size=size, steps=recipe.usual_steps)
+    defaults = replace(defaults, size=size)
     plan = make_plan(request, defaults, fps=request.fps or FPS, cell=cell, multiple=multiple, frames=FRAMES)
     whole = Layout(plan.grid, max(round(plan.frames / plan.fps * AUDIO_ROWS_A_SECOND), 1), plan.fps, image is not None)
     require_rows(whole.rows + whole.audio_rows)
     upsampler = model.upsampler if recipe.stages == 2 else None
+    if recipe.stages == 1 and "upsampler" in model.overrides:
+        notices.append("--upsampler is not used; --stages 2 would use it")
     parts = parts_for(0, request.lora_files)
     notices += [*plan.notices, *recipe.notices]
 

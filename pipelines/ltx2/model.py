@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -94,7 +95,12 @@ class Model(AnyModel[Components, Synthetic]):
 
     @property
     def defaults(self) -> Defaults:
-        return replace(DEFAULTS, notice=_RANDOM_NOTICE) if self._random else self._stated(DEFAULTS)
+        return self.defaults_for(stages=1, steps=DEFAULTS.steps)
+
+    def defaults_for(self, stages: int, steps: int) -> Defaults:
+        """A recipe's, where the model states none of its own. The first of two stages has the size of a lone one."""
+        usual = replace(DEFAULTS, size=(stages * DEFAULTS.size[0], stages * DEFAULTS.size[1]), steps=steps)
+        return replace(usual, notice=_RANDOM_NOTICE) if self._random else self._stated(usual)
 
     @property
     def text_length(self) -> int:
@@ -130,7 +136,8 @@ class Model(AnyModel[Components, Synthetic]):
                 return random.part("connectors")
             blocks, projection = map(self._components.fetched, places)
             with in_role(blocks, "ltx2", "connectors"):
-                return open_connectors(blocks, projection, lambda: self.text_encoder.width)
+                model_config = partial(self._components.config, "connectors")
+                return open_connectors(blocks, projection, lambda: self.text_encoder.width, model_config)
 
         config, weights = self._once(("connectors", *places), opened)
         widths = tuple(weights.shapes[f"{stream}_connector.learnable_registers"][1] for stream in ("video", "audio"))
@@ -181,6 +188,11 @@ class Model(AnyModel[Components, Synthetic]):
         component = LTX2_KINDS[name].component
         return self._component(component, LTX2_KINDS[name].open, lambda random: random.decoder(component))
 
+    def require_decoder_for(self, decoder: str, version: str) -> None:
+        """Of latents that this version made."""
+        if (component := LTX2_KINDS[decoder].component) in _LATENT_BOUND:
+            self._require_latents_of(component, version)
+
     @property
     def _transformer_file(self) -> TransformerFile:
         return self._component("transformer", open_transformer, Synthetic.transformer_file)
@@ -207,11 +219,16 @@ class Model(AnyModel[Components, Synthetic]):
     def _require_one_latent_space(self) -> None:
         used = {name for name, *_ in self._opened}
         for name in used & {*_LATENT_BOUND} if "transformer" in used else ():
-            place, versions, version = self._versions(name)
-            if place and version and not shares_latents(version, versions):
-                raise InputError(
-                    f"{place} cannot decode the latents of LTX-{version}; give {flag(name)} that version's"
-                )
+            place, _, version = self._versions(name)
+            if place and version:
+                self._require_latents_of(name, version)
+
+    def _require_latents_of(self, component: str, version: str) -> None:
+        place = self._components.place(component)
+        if place and not shares_latents(version, self._components.versions(place, component)):
+            raise InputError(
+                f"{place} cannot decode the latents of LTX-{version}; give {flag(component)} that version's"
+            )
 
     def _mismatch(self, component: str) -> str | None:
         place, versions, version = self._versions(component)

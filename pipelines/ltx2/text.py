@@ -44,9 +44,10 @@ class TextPath:
         texts = dict(zip(dict.fromkeys(prompts), self.cached(prompts, where, dtype, run), strict=True))
         counts, length = [int(texts[prompt]["tokens"]) for prompt in prompts], self.connectors.length
         run.facts["text"]["tokens"] = min(counts[0], length)
-        run.warn(
-            *(f"a prompt has {n} tokens, and the model reads only its first {length}" for n in counts if n > length)
-        )
+        for number, count in enumerate(counts):
+            if count > length:
+                name = "negative prompt" if number else "prompt"
+                run.warn(f"the {name} has {count} tokens, and the model reads only its first {length}")
         return [Text(*(texts[prompt][stream] for stream in STREAMS)) for prompt in prompts]
 
     def cached(self, prompts: Sequence[str], where: torch.device, dtype: torch.dtype, run: Run) -> Iterator[Tensors]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.checkpoint import Checkpoint, understood
-from ...engine.headers import ConfigFinder, Header, count, own_config
+from ...engine.headers import ConfigFinder, Header, count, own_config, shared_config
 from ...engine.weights import open_weights
 from . import keys
 from .config import FIXED, TransformerConfig
@@ -52,7 +52,7 @@ def open_transformer(path: Path, model_config: ConfigFinder) -> TransformerFile:
             config = TransformerConfig.from_diffusers(own)
         else:
             official = {_OFFICIAL_FIELDS.get(name, name): x for name, x in official_config(file.metadata).items()}
-            config = TransformerConfig.from_diffusers(_measured(header, FIXED | (official or own)))
+            config = TransformerConfig.from_diffusers(_measured(header, FIXED | (official or own), model_config))
         for block in range(config.layers):  # before listing the tensors of however many it claims
             header.sizes(f"transformer_blocks.{block}.scale_shift_table", 2)
         weights = header.present(config.shapes(), keys.in_diffusers, spare=_OTHER_COMPONENTS.match)
@@ -62,7 +62,7 @@ def open_transformer(path: Path, model_config: ConfigFinder) -> TransformerFile:
     return TransformerFile(config, weights, gemma, {"transformer": str(path), "layout": layout}, notices)
 
 
-def _measured(header: Header, stated: dict[str, Any]) -> dict[str, Any]:
+def _measured(header: Header, stated: dict[str, Any], model_config: ConfigFinder) -> dict[str, Any]:
     """`stated`, with what the tensors tell, under diffusers' names."""
     gated, captioned = f"{BLOCK}.attn1.to_gate_logits.weight" in header.shapes, "caption_projection.linear_1.weight"
     config = stated | {
@@ -77,13 +77,21 @@ def _measured(header: Header, stated: dict[str, Any]) -> dict[str, Any]:
     }
     for stream, usual in ("", TransformerConfig.head_size), ("audio_", TransformerConfig.audio_head_size):
         width, config[f"{stream}in_channels"] = header.sizes(f"{stream}proj_in.weight", 2)
-        heads = count_heads(header, f"{BLOCK}.{stream}attn1", stated.get(f"{stream}attention_head_dim", usual))
+        heads = count_heads(header, f"{BLOCK}.{stream}attn1", stream, stated, model_config, usual)
         config |= {f"{stream}num_attention_heads": heads, f"{stream}attention_head_dim": width // heads}
     return config
 
 
-def count_heads(header: Header, attention: str, size: int) -> int:
-    """Each has a gate, since 2.3. Before that only their size tells."""
+def count_heads(
+    header: Header, attention: str, prefix: str, stated: dict[str, Any], model_config: ConfigFinder, usual: int
+) -> int:
+    """Each has a gate, since 2.3. Before that only their size tells: the file's, the model's, or the usual."""
     if (gates := f"{attention}.to_gate_logits.weight") in header.shapes:
         return header.sizes(gates, 2)[0]
-    return header.sizes(f"{attention}.to_q.weight", 2)[0] // size
+    width, field = header.sizes(f"{attention}.to_q.weight", 2)[0], f"{prefix}attention_head_dim"
+    if not (size := stated.get(field)):
+        shared = shared_config(model_config)  # which may be of another version
+        size = shared[field] if shared.get(field, 0) * shared.get(f"{prefix}num_attention_heads", 0) == width else usual
+    if width % size:
+        raise ValueError(f"a width of {width} cannot have heads of {size}")
+    return width // size

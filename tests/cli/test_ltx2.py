@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import signal
 from dataclasses import replace
 from fractions import Fraction
@@ -213,3 +214,19 @@ def test_latents_that_are_not_this_models(h3gen, model, made, changes, cause):
     replace(made.latents, **changes).save("other.safetensors")
     run = h3gen("decode", "other.safetensors", "--model", model)
     assert (run.code, run.err.count("\n")) == (2, 1) and cause in run.err
+
+
+@pytest.mark.parametrize(
+    ("stated", "words", "size", "steps"),
+    [
+        ({}, "", "768x512", 8),
+        ({}, "--stages 2 --recipe dev", "1536x1024", 30),
+        ({"size": "128x64", "steps": 3}, "--stages 2", "128x64", 3),
+        ({"steps": 3}, "--recipe dev", "768x512", 3),
+    ],
+)
+def test_the_usual_clip_is_the_recipes_unless_the_model_states_one(h3gen, model, stated, words, size, steps):
+    shutil.copytree(model, "model")
+    Path("model/h3gen.json").write_text(json.dumps(stated))
+    assert h3gen("plan", "--model", "model", *words.split(), "--json", "plan.json").code == 0
+    assert [read("plan.json")["request"][name] for name in ("size", "steps")] == [size, steps]

@@ -82,3 +82,37 @@ def test_a_download_that_was_cut_off(refused, file):
 
 def test_no_output_replaces_a_weight_file(refused):
     refused("is an input", words=["--save-latents", next(Path("models/latent_upscale_models").iterdir())])
+
+
+def test_a_model_file_that_was_cut_off_is_named_as_such(refused):
+    Path("mine.safetensors").write_bytes(Path(TRANSFORMER).read_bytes()[:-100])
+    refused("cut off", words=["--model", "mine.safetensors"])
+
+
+def test_a_folder_without_connectors(refused, ltx2_folder):
+    shutil.copytree(ltx2_folder("2.5"), "folder", ignore=shutil.ignore_patterns("connectors"))
+    refused("has no connectors", words=["--model", "folder"])
+
+
+def test_a_flag_may_name_a_saved_pipeline(h3gen, ltx2_folder):
+    shutil.copytree(ltx2_folder("2.3"), "model")
+    want = clip(h3gen, "want", *GENERATE, "--model", "model", "--stages", 2)
+    Path("pipeline").mkdir()
+    Path("pipeline/model_index.json").write_text("{}")
+    for name in "latent_upsampler", "transformer":
+        Path("model", name).rename(Path("pipeline", name))
+    flags = "--upsampler", "pipeline", "--transformer", "pipeline", "--recipe", "distilled"
+    assert np.array_equal(want, clip(h3gen, "ours", *GENERATE, "--model", "model", "--stages", 2, *flags))
+
+
+def test_an_upsampler_that_is_not_used_is_named(h3gen, ltx2_folder):
+    run = h3gen(*GENERATE, "--model", ltx2_folder(), "--upsampler", ltx2_folder() / "latent_upsampler", "-o", "a.npy")
+    assert run.code == 0 and "--upsampler is not used" in run.err
+
+
+@pytest.mark.parametrize(("maker", "other"), [("2.0", "2.3"), ("2.5", "2.0")])
+def test_saved_latents_refuse_the_vae_of_another_latent_space(h3gen, ltx2_folder, maker, other):
+    clip(h3gen, "made", *GENERATE, "--model", ltx2_folder(maker), "--save-latents", "l.safetensors")
+    for words in ("decode", "--model", ltx2_folder(other)), ("validate-vae", "--vae", ltx2_folder(other) / "vae"):
+        run = h3gen(*words, "l.safetensors")
+        assert (run.code, len(run.err.splitlines())) == (2, 1) and f"latents of LTX-{maker}" in run.err, run.err

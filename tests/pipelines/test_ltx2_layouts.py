@@ -151,6 +151,8 @@ def test_quantised_transformers(ltx2_folder, tmp_path, scheme):
     assert len(encodings) == 40 and not having(encodings, r"blocks\.2")
     assert {x.format for x in encodings.values()} == {{"fp8": Format.FP8, "int8": Format.INT8}.get(scheme)}
     if scheme == "nvfp4":
+        oldest = write(tmp_path / "oldest.safetensors", tensors, metadata={"config": "{}"})  # as 2.0's
+        assert Model(None, {"transformer": oldest}).transformer[1].encodings == encodings
         with pytest.raises(InputError, match="nothing to say how"):
             Model(None, {"transformer": write(tmp_path / "others.safetensors", tensors)}).transformer  # noqa: B018
 

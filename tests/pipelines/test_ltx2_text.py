@@ -70,7 +70,7 @@ def test_the_text_is_diffusers(encode, version):
     assert worst(encode(version), by_diffusers(tiny_components(version), PROMPTS)) < 1e-5
     record = encode.last.record()
     assert record["text"] == {"cached": False, "tokens": 8}
-    assert record["warnings"] == [f"a prompt has {TEXT_LENGTH + 1} tokens, and the model reads only its first 32"]
+    assert record["warnings"] == ["the negative prompt has 33 tokens, and the model reads only its first 32"]
 
 
 @pytest.mark.parametrize("version", ["2.0", "2.5"])
