@@ -16,8 +16,8 @@ from h3gen.engine.device import find_device
 from h3gen.engine.formats import Format, Operand
 from h3gen.engine.linear import Linear
 from h3gen.engine.numerics import relative_error
-from h3gen.vae.config import RELEASED
-from h3gen.vae.fast import FastDecoder
+from h3gen.vae.h3.config import RELEASED
+from h3gen.vae.h3.fast import FastDecoder
 
 ROWS = 20165  # one block of a 1344x768 clip
 LAYERS = {"qkv": (6144, 2048), "out": (2048, 2048), "swiglu": (16384, 2048), "down": (2048, 8192)}

@@ -17,8 +17,8 @@ from h3gen.engine.metrics import psnr
 from h3gen.engine.timing import compile_clock
 from h3gen.pipelines.h3.random_models import SYNTHETIC
 from h3gen.vae.catalog import KINDS
-from h3gen.vae.keys import in_diffusers
-from h3gen.vae.network import PIXEL_MEAN, PIXEL_STD
+from h3gen.vae.h3.keys import in_diffusers
+from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
 
 DEFAULT = "fast-ref/fp32 fast-ref/auto fast/auto fast/auto/eager fast/fp8 fast/int8 stock full/auto full/fp8 full/int8"
 

@@ -26,10 +26,10 @@ from h3gen.engine.routes import choose_route
 from h3gen.engine.rows import Norm
 from h3gen.engine.stream import Stream, row_ops
 from h3gen.pipelines.h3.random_models import SYNTHETIC
-from h3gen.vae.fast import FastDecoder
-from h3gen.vae.kernels import between, neighbours
-from h3gen.vae.keys import decoder_shapes
+from h3gen.vae.h3.fast import FastDecoder
+from h3gen.vae.h3.keys import decoder_shapes
 from h3gen.vae.ltx2.between import Raw, Residual
+from h3gen.vae.ltx2.kernels import between, neighbours
 
 compiled = {}
 

@@ -14,14 +14,16 @@ from ..engine.files import user_path
 from ..engine.headers import ConfigFinder
 from ..engine.memory import Footprint
 from .decoder import Decoder, Grid, Source, TiledDecoder
-from .fast import FastDecoder
-from .fast_ref import ReferenceDecoder
-from .full import FullDecoder
+from .h3.fast import FastDecoder
+from .h3.fast_ref import ReferenceDecoder
+from .h3.full import FullDecoder
+from .h3.preview import PreviewDecoder, open_preview
+from .h3.sources import open_fast, open_full
 from .ltx2.conv import ConvDecoder
 from .ltx2.diffusion import DiffusionDecoder
+from .ltx2.preview import Ltx2PreviewDecoder, open_ltx2_preview
+from .ltx2.sources import open_conv, open_diffusion
 from .names import DECODER_PRECISIONS
-from .preview import Ltx2PreviewDecoder, PreviewDecoder
-from .sources import open_conv, open_diffusion, open_fast, open_full, open_ltx2_preview, open_preview
 
 
 class Kind(NamedTuple):

@@ -12,9 +12,9 @@ from torch import Tensor
 from ..engine.checkpoint import Checkpoint, Shapes
 from ..engine.device import Device
 from ..engine.formats import Format
+from ..engine.headers import Header
 from ..engine.memory import Footprint
 from ..engine.routes import Route
-from .config import BLOCK_LATENTS
 from .decoder import Chunk, Decoder, Geometry, Grid
 
 RELEASED_WIDTHS = (256, 128, 64, 64)
@@ -24,15 +24,13 @@ STAGES = 3, 9, 15
 GROUP = 64  # channels, in the 3x3 convolutions of a wide block
 
 
-def preview_shapes(channels: int, widths: tuple[int, ...] = RELEASED_WIDTHS) -> Shapes:
-    return _shapes(channels, widths, growths=(1, 2, 2), pixels=2, wide=False)
+def tiny_sizes(header: Header) -> tuple[int, tuple[int, ...]]:
+    """The latent's channels, and each stage's width."""
+    width, channels, _, _ = header.sizes("decoder.1.weight", 4)
+    return channels, (width, *(header.sizes(f"decoder.{first + 5}.weight", 4)[0] for first in STAGES))
 
 
-def ltx2_preview_shapes(channels: int, widths: tuple[int, ...] = RELEASED_WIDTHS, wide: bool = False) -> Shapes:
-    return _shapes(channels, widths, growths=(2, 2, 2), pixels=4, wide=wide)
-
-
-def _shapes(channels: int, widths: tuple[int, ...], growths: tuple[int, ...], pixels: int, wide: bool) -> Shapes:
+def tiny_shapes(channels: int, widths: tuple[int, ...], growths: tuple[int, ...], pixels: int, wide: bool) -> Shapes:
     biased = {"1": (widths[0], channels, 3), "22": (3 * pixels**2, widths[-1], 3)}
     shapes: dict[str, tuple[int, ...]] = {}
     for first, growth, width, after in zip(STAGES, growths, widths, widths[1:], strict=False):
@@ -47,10 +45,10 @@ def _shapes(channels: int, widths: tuple[int, ...], growths: tuple[int, ...], pi
     return shapes
 
 
-class PreviewDecoder(Decoder):
+class TinyDecoder(Decoder):
     name = "preview"
     wide = Format.FP16
-    block = BLOCK_LATENTS  # latent frames that it takes at once
+    block: int  # latent frames that it takes at once
 
     def __init__(self, config: Geometry, weights: Checkpoint, route: Route, device: Device) -> None:
         super().__init__(config, weights, route, device)
@@ -100,7 +98,3 @@ class PreviewDecoder(Decoder):
 
     def report(self) -> dict[str, Any]:
         return {"name": self.name, "precision": self._format.value}
-
-
-class Ltx2PreviewDecoder(PreviewDecoder):
-    block = 1

@@ -8,13 +8,13 @@ from ...attention import cost
 from ...engine.memory import Footprint
 from ...engine.rates import Work
 from ...engine.record import Run
-from ...vae import auto, full, windows
-from ...vae.audio import AudioDecoder
 from ...vae.catalog import KINDS
-from ...vae.config import BLOCK_LATENTS, FRAMES_A_LATENT
 from ...vae.decoder import Decoder, Grid
+from ...vae.h3 import auto, full, windows
+from ...vae.h3.audio import AudioDecoder
+from ...vae.h3.config import BLOCK_LATENTS, FRAMES_A_LATENT
+from ...vae.h3.tiling import Axis
 from ...vae.limits import MIN_PSNR
-from ...vae.tiling import Axis
 from ..decoding import Choice, Decoders, Trial
 from ..latents import Latents
 from ..plan import Plan

@@ -10,9 +10,9 @@ from ...engine.borrowed import empty_module, filled, module_shapes
 from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
 from ...engine.numerics import require_finite
 from ...engine.record import Progress
-from ...vae.config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED
-from ...vae.network import PIXEL_MEAN, PIXEL_STD
-from ...vae.tiling import TILE_PIXELS
+from ...vae.h3.config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED
+from ...vae.h3.network import PIXEL_MEAN, PIXEL_STD
+from ...vae.h3.tiling import TILE_PIXELS
 
 SAMPLE_SEED = 42  # the same for every picture and request
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...attention.heads import Rope
-from ...vae.config import BLOCK_LATENTS, FRAMES_A_LATENT, frame_count
+from ...vae.h3.config import BLOCK_LATENTS, FRAMES_A_LATENT, frame_count
 from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH, TransformerConfig
 
 Grid = tuple[int, int, int]  # a video latent's T, h, w

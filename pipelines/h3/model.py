@@ -9,9 +9,10 @@ from ...engine.errors import InputError, choice
 from ...engine.files import read_json
 from ...engine.headers import Part
 from ...engine.record import log
-from ...vae.audio_file import audio_shapes, open_audio
 from ...vae.catalog import KINDS
-from ...vae.sources import Source, open_encoder
+from ...vae.decoder import Source
+from ...vae.h3.audio_file import audio_shapes, open_audio
+from ...vae.h3.sources import open_encoder
 from ..defaults import Defaults
 from ..families import model_name
 from ..model import Model as AnyModel

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...attention.methods import SparsePolicy
-from ...vae.config import BLOCK_FRAMES, BLOCK_LATENTS, frame_count
+from ...vae.h3.config import BLOCK_FRAMES, BLOCK_LATENTS, frame_count
 from .. import plan as common
 from ..defaults import Defaults
 from ..request import Request

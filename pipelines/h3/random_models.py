@@ -7,11 +7,12 @@ import torch
 
 from ...engine.checkpoint import Checkpoint, Shapes
 from ...engine.random_weights import RandomWeights
-from ...vae.audio_file import RELEASED_AUDIO
-from ...vae.config import RELEASED, RELEASED_CONFIG, VideoConfig
-from ...vae.keys import decoder_shapes
-from ...vae.preview import RELEASED_WIDTHS, preview_shapes
-from ...vae.sources import Source
+from ...vae.decoder import Source
+from ...vae.h3.audio_file import RELEASED_AUDIO
+from ...vae.h3.config import RELEASED, RELEASED_CONFIG, VideoConfig
+from ...vae.h3.keys import decoder_shapes
+from ...vae.h3.preview import preview_shapes
+from ...vae.preview import RELEASED_WIDTHS
 from ..defaults import Defaults
 from .config import DEFAULTS, TransformerConfig
 from .keys import transformer_shapes

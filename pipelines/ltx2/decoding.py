@@ -10,7 +10,7 @@ from ...vae.catalog import LTX2_KINDS
 from ...vae.decoder import Grid
 from ...vae.limits import MIN_PSNR_CONV
 from ...vae.ltx2.audio import AudioChain
-from ...vae.preview import Ltx2PreviewDecoder
+from ...vae.ltx2.preview import Ltx2PreviewDecoder
 from ..decoding import Choice, Decoders, Trial
 from ..latents import Latents
 from ..plan import Plan, plain

@@ -12,9 +12,9 @@ from ...engine.files import user_path
 from ...engine.headers import ConfigFinder, Part
 from ...engine.record import log
 from ...vae.catalog import LTX2_KINDS
+from ...vae.decoder import Source
 from ...vae.ltx2.audio_files import open_audio_vae, open_vocoder
 from ...vae.ltx2.files import open_encoder
-from ...vae.sources import Source
 from ..components import Place
 from ..defaults import Defaults
 from ..families import model_name

@@ -8,10 +8,11 @@ import torch
 from ...engine.checkpoint import Checkpoint, Shapes
 from ...engine.headers import Part
 from ...engine.random_weights import RandomWeights
+from ...vae.decoder import Source
 from ...vae.ltx2 import audio_files, files
-from ...vae.ltx2.config import ConvConfig, conv_source, diffusion_source
-from ...vae.preview import ltx2_preview_shapes
-from ...vae.sources import Source, ltx2_preview_source
+from ...vae.ltx2.config import ConvConfig
+from ...vae.ltx2.preview import ltx2_preview_shapes, ltx2_preview_source
+from ...vae.ltx2.sources import conv_source, diffusion_source
 from . import gemma
 from .config import TransformerConfig
 from .connectors import connector_shapes

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from h3gen.vae.decoder import Chunk
-from h3gen.vae.fast import FastDecoder
-from h3gen.vae.preview import preview_shapes
+from h3gen.vae.h3.fast import FastDecoder
+from h3gen.vae.h3.preview import preview_shapes
 
 
 @pytest.fixture

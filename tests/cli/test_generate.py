@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from h3gen.pipelines.h3.transformer import Transformer
-from h3gen.vae.full import FullDecoder
+from h3gen.vae.h3.full import FullDecoder
 
 SMALL = ("--size", "64x32", "--frames", 22, "--steps", 2)
 

@@ -21,7 +21,7 @@ from h3gen.pipelines import Latents, Request, load
 from h3gen.pipelines.delivery import Delivery
 from h3gen.vae.decoder import Chunk
 from h3gen.vae.ltx2.conv import ConvDecoder
-from h3gen.vae.preview import ltx2_preview_shapes
+from h3gen.vae.ltx2.preview import ltx2_preview_shapes
 
 from ..ltx2_models import CHANNELS
 

@@ -20,7 +20,7 @@ from h3gen.pipelines.live_preview import LivePreview
 from h3gen.pipelines.ltx2.transformer import Transformer
 from h3gen.pipelines.ltx2.upsampler import Upsampler
 from h3gen.pipelines.probe import Probe
-from h3gen.vae.preview import ltx2_preview_shapes
+from h3gen.vae.ltx2.preview import ltx2_preview_shapes
 
 from ..ltx2_models import CHANNELS
 

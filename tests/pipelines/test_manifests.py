@@ -17,7 +17,7 @@ from h3gen.pipelines.h3.model import Model
 from h3gen.pipelines.h3.random_models import SYNTHETIC
 from h3gen.pipelines.h3.text import text_shapes
 from h3gen.pipelines.h3.vision import vision_shapes
-from h3gen.vae.audio_file import audio_shapes
+from h3gen.vae.h3.audio_file import audio_shapes
 
 from ..headers import write_hollow
 

@@ -5,8 +5,8 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from h3gen.engine.metrics import compare_frames
 from h3gen.vae import load_decoder
-from h3gen.vae.auto import AutoDecoder
 from h3gen.vae.decoder import Chunk, Decoder
+from h3gen.vae.h3.auto import AutoDecoder
 from h3gen.vae.limits import MIN_PSNR, MIN_PSNR_FULL, faults
 
 

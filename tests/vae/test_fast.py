@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from h3gen.engine.device import find_device
 from h3gen.engine.metrics import compare_frames
 from h3gen.vae import load_decoder
-from h3gen.vae.fast import FastDecoder
-from h3gen.vae.network import PIXEL_MEAN, PIXEL_STD
-from h3gen.vae.sources import open_fast
+from h3gen.vae.h3.fast import FastDecoder
+from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
+from h3gen.vae.h3.sources import open_fast
 
 
 def psnr(a, b):

@@ -7,10 +7,11 @@ import torch
 
 from h3gen.engine.metrics import compare_frames
 from h3gen.engine.ranks import Ranks
-from h3gen.vae import full, load_decoder
+from h3gen.vae import load_decoder
 from h3gen.vae.catalog import KINDS
-from h3gen.vae.network import PIXEL_MEAN, PIXEL_STD
-from h3gen.vae.tiling import Axis
+from h3gen.vae.h3 import full
+from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
+from h3gen.vae.h3.tiling import Axis
 
 
 def test_tiles_start_where_diffusers_puts_them(components):

@@ -16,7 +16,8 @@ from h3gen.vae import load_decoder
 from h3gen.vae.catalog import LTX2_KINDS
 from h3gen.vae.ltx2 import between, neighbours, tiles
 from h3gen.vae.ltx2.audio import AudioChain
-from h3gen.vae.ltx2.config import ConvConfig, conv_source, diffusion_source
+from h3gen.vae.ltx2.config import ConvConfig
+from h3gen.vae.ltx2.sources import conv_source, diffusion_source
 
 from .. import ltx2_models
 from ..conftest import OWN_ARCH, kernel_device_for

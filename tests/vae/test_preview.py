@@ -10,8 +10,8 @@ from h3gen.engine.errors import InputError
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.vae import load_decoder
 from h3gen.vae.catalog import LTX2_KINDS
-from h3gen.vae.preview import ltx2_preview_shapes, preview_shapes
-from h3gen.vae.sources import ltx2_preview_source
+from h3gen.vae.h3.preview import preview_shapes
+from h3gen.vae.ltx2.preview import ltx2_preview_shapes, ltx2_preview_source
 
 
 def whole_clip(weights, latent, pixels):

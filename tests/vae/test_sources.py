@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from h3gen.engine import InputError
 from h3gen.engine.metrics import compare_frames
 from h3gen.vae import load_decoder
-from h3gen.vae.config import RELEASED
-from h3gen.vae.sources import open_fast
+from h3gen.vae.h3.config import RELEASED
+from h3gen.vae.h3.sources import open_fast
 
 from ..headers import write_hollow
 

@@ -56,7 +56,7 @@ def provider(device: Device, dtype: torch.dtype) -> str:
 def between(raw: Raw, residual: Residual | None, normed: bool, out: Tensor, device: Device) -> Tensor:
     if provider(device, out.dtype) == "torch":
         return twin(raw, residual, normed, out)
-    from ..kernels.between import between as kernel
+    from .kernels.between import between as kernel
 
     return kernel(raw, residual, normed, out)
 

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint, Shapes, require_shapes, understood
+from ...engine.checkpoint import Checkpoint, Shapes
 from ...engine.errors import InputError
-from ..decoder import Grid, Source
+from ..decoder import Grid
 
-ROLE = "LTX-2's video VAE"
 STATISTICS = "latents_mean", "latents_std"
 TAPS = 3, 3, 3
 
@@ -166,16 +164,3 @@ class DiffusionConfig(LatentConfig):
         """Without the overlap of tiles. A block has 16 square matrices' worth of weights."""
         stages = zip(self.grids(grid), self.widths, self.depths, self.windows, strict=True)
         return sum(math.prod(cells) * n * w * (32 * w + 4 * math.prod(window)) for cells, w, n, window in stages)
-
-
-def conv_source(config: dict[str, Any], weights: Checkpoint) -> Source:
-    with understood(Path(weights.name), ROLE):
-        sizes = ConvConfig.from_diffusers(config)
-    others = {key: shape for key, shape in weights.shapes.items() if not key.startswith("decoder.")}
-    require_shapes(weights, {**others, **sizes.shapes()}, ROLE)
-    return Source.of(sizes, weights)
-
-
-def diffusion_source(config: dict[str, Any], weights: Checkpoint) -> Source:
-    with understood(Path(weights.name), "LTX-2.5's diffusion decoder"):
-        return Source.of(DiffusionConfig.from_diffusers(config), weights)

@@ -15,6 +15,7 @@ from ...engine.headers import ConfigFinder, Header, Part, count, own_config, ren
 from ...engine.weights import open_weights
 
 ROLE = "LTX-2's video VAE"
+DIFFUSION_ROLE = "LTX-2.5's diffusion decoder"
 STATISTICS = {
     r"per_channel_statistics\.mean-of-means$": "latents_mean",
     r"per_channel_\w+\.std-of-means$": "latents_std",
@@ -73,7 +74,7 @@ def open_encoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
         return config, header.present(encoder_shapes(config), spare=_outside("encoder."))
 
 
-def open_decoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
+def open_decoder(path: Path) -> Part:
     """The convolutional one. Its tensors are checked by whoever builds it."""
     header = _header(open_weights(path), "decoder.up_blocks")
     with understood(path, ROLE):
@@ -82,8 +83,8 @@ def open_decoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
     return config, header.present(shapes)
 
 
-def open_diffusion_decoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
-    file, role = open_weights(path), "LTX-2.5's diffusion decoder"
+def open_diffusion_decoder(path: Path) -> Part:
+    file, role = open_weights(path), DIFFUSION_ROLE
     header = Header(
         file, role, "decoder.conv_in_x_t.weight", rename=lambda x: renamed(x, STATISTICS | _DIFFUSION_NAMES)
     )

@@ -45,7 +45,7 @@ def provider(device: Device, head_size: int, dtype: torch.dtype) -> str:
 def attend(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int], device: Device) -> Tensor:
     if provider(device, q.shape[4], q.dtype) == "sdpa":
         return twin(q, k, v, window)
-    from ..kernels.neighbours import attend as kernel
+    from .kernels.neighbours import attend as kernel
 
     return kernel(q, k, v, window)
 

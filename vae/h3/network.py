@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..attention import grouped
-from ..attention.grouped import Groups
-from ..attention.heads import HeadTransform, Rope
-from ..engine.checkpoint import Checkpoint
-from ..engine.device import Device
-from ..engine.formats import Format
-from ..engine.linear import Linear
-from ..engine.residency import Linears, Residency
-from ..engine.routes import Route, plain_route
-from ..engine.rows import Norm
-from ..engine.stream import Stream
+from ...attention import grouped
+from ...attention.grouped import Groups
+from ...attention.heads import HeadTransform, Rope
+from ...engine.checkpoint import Checkpoint
+from ...engine.device import Device
+from ...engine.formats import Format
+from ...engine.linear import Linear
+from ...engine.residency import Linears, Residency
+from ...engine.routes import Route, plain_route
+from ...engine.rows import Norm
+from ...engine.stream import Stream
 from .config import FRAMES_A_LATENT, VideoConfig
 
 PIXEL_MEAN = (0.485, 0.456, 0.406)

@@ -1,13 +1,13 @@
-"""`ltx2/between.py` in one pass over memory. A program takes some neighbouring cells of one row."""
+"""`../between.py` in one pass over memory. A program takes some neighbouring cells of one row."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...engine.kernels.casts import narrow
-from ...engine.kernels.launch import launch
-from ..ltx2 import between as twins
-from ..ltx2.between import Raw, Residual
+from ....engine.kernels.casts import narrow
+from ....engine.kernels.launch import launch
+from .. import between as twins
+from ..between import Raw, Residual
 
 EPS = tl.constexpr(twins.EPS)
 VALUES = 2048  # a program's

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention.grouped import Group
+from ...attention.grouped import Group
 from .config import BLOCK_LATENTS
 
 WINDOW = (BLOCK_LATENTS, 16, 16)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.checkpoint import Checkpoint, Shapes, require_shapes, understood
-from ..engine.errors import InputError
-from ..engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed
-from ..engine.weights import open_weights
+from ...engine.checkpoint import Checkpoint, Shapes, require_shapes, understood
+from ...engine.errors import InputError
+from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed
+from ...engine.weights import open_weights
 from .sources import latent_statistics
 
 ROLE = "H3's audio VAE"

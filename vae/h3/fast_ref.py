@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.checkpoint import Checkpoint
-from ..engine.device import Device
-from ..engine.formats import Format
-from ..engine.memory import Footprint
-from ..engine.routes import Route
+from ...engine.checkpoint import Checkpoint
+from ...engine.device import Device
+from ...engine.formats import Format
+from ...engine.memory import Footprint
+from ...engine.routes import Route
+from ..decoder import Chunk, Decoder, Grid
 from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
-from .decoder import Chunk, Decoder, Grid
 from .network import PIXEL_MEAN, PIXEL_STD, rope_angles
 from .windows import SHIFTS, WINDOW, cells_in_window, spans
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from ..engine.checkpoint import Shapes
-from ..engine.headers import renamed
-from ..engine.keymap import KeyMap, Stored, stack_heads, swap_halves
+from ...engine.checkpoint import Shapes
+from ...engine.headers import renamed
+from ...engine.keymap import KeyMap, Stored, stack_heads, swap_halves
 from .config import FRAMES_A_LATENT, VideoConfig
 
 _TO_DIFFUSERS = {

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.metrics import Picture, compare_frames
+from ...engine.metrics import Picture, compare_frames
+from ..decoder import Chunk, Decoder
+from ..limits import faults
 from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, frame_count
-from .decoder import Chunk, Decoder
 from .full import FullDecoder, window_at, window_starts
-from .limits import faults
 from .tiling import Axis
 
 SAMPLES = 6  # of 196 tiles at the usual size

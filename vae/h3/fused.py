@@ -5,16 +5,16 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Generic
 
-from ..attention import grouped
-from ..engine.checkpoint import Checkpoint
-from ..engine.device import Device
-from ..engine.errors import InputError
-from ..engine.formats import MX_GROUP
-from ..engine.graphs import GraphCache, Output
-from ..engine.memory import Footprint, swiglu_bytes
-from ..engine.routes import Route, choose_route, plain_route
+from ...attention import grouped
+from ...engine.checkpoint import Checkpoint
+from ...engine.device import Device
+from ...engine.errors import InputError
+from ...engine.formats import MX_GROUP
+from ...engine.graphs import GraphCache, Output
+from ...engine.memory import Footprint, swiglu_bytes
+from ...engine.routes import Route, choose_route, plain_route
+from ..decoder import Decoder, Grid
 from .config import VideoConfig
-from .decoder import Decoder, Grid
 from .network import Network
 
 

@@ -1,4 +1,4 @@
-"""The video VAEs' weights from any layout, opened and checked from their headers."""
+"""H3's video VAEs from any layout, opened and checked from their headers."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,18 +6,15 @@ from typing import Any
 
 import torch
 
-from ..engine.checkpoint import Checkpoint, understood
-from ..engine.errors import InputError
-from ..engine.files import read_json
-from ..engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
-from ..engine.keymap import KeyMap
-from ..engine.weights import open_weights
+from ...engine.checkpoint import Checkpoint, understood
+from ...engine.errors import InputError
+from ...engine.files import read_json
+from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
+from ...engine.keymap import KeyMap
+from ...engine.weights import open_weights
+from ..decoder import Source
 from . import keys
 from .config import RELEASED_CONFIG, VideoConfig
-from .decoder import Source as Source
-from .ltx2.config import LatentConfig, conv_source, diffusion_source
-from .ltx2.files import open_decoder, open_diffusion_decoder
-from .preview import STAGES, ltx2_preview_shapes, preview_shapes
 
 ROLE = "H3's video VAE"
 ANCHOR = "post_quant_conv.weight"
@@ -73,37 +70,6 @@ def open_fast(path: Path, model_config: ConfigFinder) -> Source:
         config = VideoConfig.from_diffusers(RELEASED_CONFIG | (own or latent_statistics(header, model_config)))
         config = _measured(config, header, prefix, "blocks")  # a config's sizes are the full decoder's
         return _decoder(config, header, keys.in_fused_file(config.heads, prefix, "blocks."))
-
-
-def open_preview(path: Path, model_config: ConfigFinder) -> Source:
-    header = Header(open_weights(path), "the tiny preview decoder, taeh3", "decoder.1.weight")
-    channels, widths = _preview_sizes(header)
-    weights = header.present(preview_shapes(channels, widths))
-    return Source(VideoConfig(mean=(0.0,) * channels, std=(1.0,) * channels), weights)  # it takes latents normalised
-
-
-def open_conv(path: Path, model_config: ConfigFinder) -> Source:
-    return conv_source(*open_decoder(path))
-
-
-def open_diffusion(path: Path, model_config: ConfigFinder) -> Source:
-    return diffusion_source(*open_diffusion_decoder(path))
-
-
-def open_ltx2_preview(path: Path, model_config: ConfigFinder | None = None) -> Source:
-    return ltx2_preview_source(open_weights(path))
-
-
-def ltx2_preview_source(stored: Checkpoint) -> Source:
-    header = Header(stored, "the tiny preview decoder, taeltx", "decoder.1.weight")
-    channels, widths = _preview_sizes(header)
-    shapes = ltx2_preview_shapes(channels, widths, wide="decoder.3.conv.6.weight" in header.shapes)
-    return Source(LatentConfig(channels=channels), header.present(shapes))
-
-
-def _preview_sizes(header: Header) -> tuple[int, tuple[int, ...]]:
-    width, channels, _, _ = header.sizes("decoder.1.weight", 4)
-    return channels, (width, *(header.sizes(f"decoder.{first + 5}.weight", 4)[0] for first in STAGES))
 
 
 def latent_statistics(header: Header, model_config: ConfigFinder) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`ltx2/neighbours.py`. A program takes one head of a box of queries, and walks the box of keys that they see."""
+"""`../neighbours.py`. A program takes one head of a box of queries, and walks the box of keys that they see."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...engine.kernels.casts import dot, narrow
-from ...engine.kernels.launch import launch
+from ....engine.kernels.casts import dot, narrow
+from ....engine.kernels.launch import launch
 
 BOX = 4, 4, 4  # on an H100, a quarter faster than a box twice as wide
 KEYS = 64

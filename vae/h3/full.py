@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention.grouped import Groups
-from ..engine.formats import Format
-from ..engine.graphs import Program
-from ..engine.ranks import Ranks
+from ...attention.grouped import Groups
+from ...engine.formats import Format
+from ...engine.graphs import Program
+from ...engine.ranks import Ranks
+from ..decoder import Chunk, Grid
 from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig, frame_count
-from .decoder import Chunk, Grid
 from .fused import FusedDecoder
 from .tiling import Axis, fade_in, stitch
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..engine.errors import InputError
+from ...engine.errors import InputError
 
 # Every 5 latent frames (a block) give 17 frames: each gives 4, less the first 3 of the block.
 BLOCK_LATENTS = 5

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention.grouped import Groups
-from ..attention.heads import HeadTransform
-from ..engine.formats import Format
-from ..engine.graphs import Program
-from ..engine.stream import Stream
+from ...attention.grouped import Groups
+from ...attention.heads import HeadTransform
+from ...engine.formats import Format
+from ...engine.graphs import Program
+from ...engine.stream import Stream
+from ..decoder import Chunk, Grid
 from . import windows
 from .config import BLOCK_LATENTS, DROPPED, VideoConfig
-from .decoder import Chunk, Grid
 from .fused import FusedDecoder
 from .network import Layer
 

@@ -1,0 +1,29 @@
+"""`taeltx`, the preview decoder of LTX-2's latents."""
+
+from pathlib import Path
+
+from ...engine.checkpoint import Checkpoint, Shapes
+from ...engine.headers import ConfigFinder, Header
+from ...engine.weights import open_weights
+from ..decoder import Source
+from ..preview import RELEASED_WIDTHS, TinyDecoder, tiny_shapes, tiny_sizes
+from .config import LatentConfig
+
+
+class Ltx2PreviewDecoder(TinyDecoder):
+    block = 1
+
+
+def ltx2_preview_shapes(channels: int, widths: tuple[int, ...] = RELEASED_WIDTHS, wide: bool = False) -> Shapes:
+    return tiny_shapes(channels, widths, growths=(2, 2, 2), pixels=4, wide=wide)
+
+
+def open_ltx2_preview(path: Path, model_config: ConfigFinder) -> Source:
+    return ltx2_preview_source(open_weights(path))
+
+
+def ltx2_preview_source(stored: Checkpoint) -> Source:
+    header = Header(stored, "the tiny preview decoder, taeltx", "decoder.1.weight")
+    channels, widths = tiny_sizes(header)
+    shapes = ltx2_preview_shapes(channels, widths, wide="decoder.3.conv.6.weight" in header.shapes)
+    return Source(LatentConfig(channels=channels), header.present(shapes))

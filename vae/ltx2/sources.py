@@ -1,0 +1,31 @@
+"""LTX-2's video VAEs as their decoders take them."""
+
+from pathlib import Path
+from typing import Any
+
+from ...engine.checkpoint import Checkpoint, require_shapes, understood
+from ...engine.headers import ConfigFinder
+from ..decoder import Source
+from .config import ConvConfig, DiffusionConfig
+from .files import DIFFUSION_ROLE, ROLE, open_decoder, open_diffusion_decoder
+
+
+def open_conv(path: Path, model_config: ConfigFinder) -> Source:
+    return conv_source(*open_decoder(path))
+
+
+def open_diffusion(path: Path, model_config: ConfigFinder) -> Source:
+    return diffusion_source(*open_diffusion_decoder(path))
+
+
+def conv_source(config: dict[str, Any], weights: Checkpoint) -> Source:
+    with understood(Path(weights.name), ROLE):
+        sizes = ConvConfig.from_diffusers(config)
+    others = {key: shape for key, shape in weights.shapes.items() if not key.startswith("decoder.")}
+    require_shapes(weights, {**others, **sizes.shapes()}, ROLE)
+    return Source.of(sizes, weights)
+
+
+def diffusion_source(config: dict[str, Any], weights: Checkpoint) -> Source:
+    with understood(Path(weights.name), DIFFUSION_ROLE):
+        return Source.of(DiffusionConfig.from_diffusers(config), weights)
