@@ -1,5 +1,6 @@
 """The one owner of CUDA Graphs."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from .device import Device
 
 Output = TypeVar("Output")
 Output_co = TypeVar("Output_co", covariant=True)
+NO_CAPTURE = threading.Lock()  # another thread holds it to use the device: a wait for the device would void a capture
 
 
 class Program(Protocol[Output_co]):
@@ -66,7 +68,7 @@ class GraphCache(Generic[Output]):
             counter.clear()
         graph = torch.cuda.CUDAGraph()
         pool: Any = next((entry.graph.pool() for entry in self._entries.values()), None)
-        with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
+        with NO_CAPTURE, torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
             output = program(x, False)
         counts = [counter.copy() for counter in self._counters]
         for counter, earlier in zip(self._counters, before, strict=True):

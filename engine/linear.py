@@ -15,6 +15,7 @@ from . import gemm, rows
 from .device import Device
 from .errors import InputError, brief
 from .formats import Format, Operand, combine_rows, fold_exponents, quantize
+from .graphs import NO_CAPTURE
 from .lora import Factors, side_branch, with_headroom
 from .numerics import relative_error
 from .packed import Held, Packed, derived
@@ -145,7 +146,8 @@ class Linear:
 def tested(route: Route, device: Device, with_lora: bool = False) -> Route:
     """The route, once it has passed a test here. Torch's Windows builds lack a row-wise FP8 GEMM: ours stands in."""
     try:
-        _self_test(route, device, with_lora)
+        with NO_CAPTURE:  # the server checks a request, which may need a new route, while a job runs
+            _self_test(route, device, with_lora)
     except InputError:
         if (route.gemm, route.inputs) != ("scaled_mm", Format.FP8) or not device.kernels:
             raise

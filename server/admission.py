@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ..engine.errors import InputError
 from ..pipelines.destination import Destination
-from ..pipelines.media.images import probe_image
+from ..pipelines.media.images import probe_image, read_image
 from ..pipelines.request import Request, parse_size
 from ..pipelines.runner import Runner
 from .body import Body, Source
@@ -103,6 +103,8 @@ class Admission:
             if frame is not None and (frame not in _KEYFRAMES or _KEYFRAMES[frame] in media):
                 raise InputError("a clip has at most two keyframes, one at frame index 0 and one at -1")
             path = local_file(source, folder / f"input-{number}", self._media_folder)
+            if probe_image(path, still=frame is not None):
+                read_image(path)  # a cut-off upload has a whole header
             if frame is None:
                 media["references"].append(path)
             else:

@@ -2,13 +2,15 @@
 
 import codecs
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import parse_qsl
 
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json
-from starlette.datastructures import FormData, UploadFile
+from starlette.datastructures import UploadFile
 from starlette.types import Message
 
 from ..engine.errors import InputError
@@ -65,8 +67,8 @@ class Body(_Object):
     seed: int | None = None
     n: int = Field(default=1, ge=1, le=MAX_VARIANTS)
     size: str | None = Field(default=None, max_length=64)
-    width: int | None = None
-    height: int | None = None
+    width: int | None = Field(default=None, ge=1, le=MAX_SIDE)
+    height: int | None = Field(default=None, ge=1, le=MAX_SIDE)
     seconds: float | None = None
     num_frames: int | None = None
     fps: float | None = None
@@ -91,16 +93,24 @@ class Body(_Object):
 async def read_body(request: Request, most_bytes: int) -> Body:
     request = _limited(request, most_bytes)
     kind = request.headers.get("content-type", "").lower()
-    text = None if kind.startswith("multipart/") else (await request.body()).removeprefix(codecs.BOM_UTF8)
-    # curl calls its data a form unless it is told otherwise.
-    if text is None or ("urlencoded" in kind and not text.lstrip().startswith(b"{")):
+    content: object
+    if kind.startswith("multipart/"):
         form = await request.form(max_files=MAX_FILES, max_fields=MAX_FORM_FIELDS, max_part_size=most_bytes)
-        return await run_in_threadpool(_validated, _unflattened(form))
-    try:
-        content = await run_in_threadpool(from_json, text)
-    except ValueError as error:
-        raise InputError(f"the body is not JSON in UTF-8 ({error}); send that, or multipart/form-data") from error
+        content = _unflattened(form.multi_items())
+    else:
+        content = await run_in_threadpool(_parsed, (await request.body()).removeprefix(codecs.BOM_UTF8), kind)
     return await run_in_threadpool(_validated, content)
+
+
+def _parsed(text: bytes, kind: str) -> object:
+    """curl calls its data a form unless it is told otherwise, and escapes none of it."""
+    try:
+        if "urlencoded" not in kind or text.lstrip().startswith((b"{", b"[")):
+            return from_json(text)
+        items = parse_qsl(text.decode(), strict_parsing=True, errors="strict", max_num_fields=MAX_FORM_FIELDS)
+    except ValueError as error:
+        raise InputError(f"the body is not JSON or a form in UTF-8 ({str(error)[:200]}); send one of those") from error
+    return _unflattened(items)
 
 
 def _limited(request: Request, most_bytes: int) -> Request:
@@ -120,22 +130,41 @@ def _limited(request: Request, most_bytes: int) -> Request:
     return Request(request.scope, receive)
 
 
-def _unflattened(form: FormData) -> dict[str, Any]:
+def _unflattened(items: Iterable[tuple[str, Source]]) -> dict[str, Any]:
     """The OpenAI client spells an object's members `name[member]`, and a list's items `name[]`."""
     content: dict[str, Any] = {}
-    for key, value in form.multi_items():
-        parts = re.fullmatch(r"(\w+)\[(\w*)\]", key)
-        name, member = parts.groups() if parts else (key, "")
-        if value == "":
-            continue
-        if name == "input_reference":
-            content.setdefault(name, []).append({member: value} if member else value)
-            continue
-        holder = content.setdefault(name, {}) if member else content
-        if not isinstance(holder, dict) or (member or name) in holder:
+    for key, value in items:
+        parts = re.fullmatch(r"(\w+)((?:\[\w*\]){1,2})", key)
+        path = [parts[1], *parts[2][1:-1].split("][")] if parts else [key]
+        if path[0] == "input_reference" and path[1:2] != [""]:  # repeatable as it is
+            path.insert(1, "")
+        if value != "" and not _put(content, path, value):
             raise InputError(f"the form gives {key[:80]} twice; give it once")
-        holder[member or name] = value
+    conditions = content.get("conditions")
+    if isinstance(conditions, list) and len({frozenset(x) for x in conditions if isinstance(x, dict)}) > 1:
+        raise InputError(
+            "a form cannot say which condition lacks a field; give each the same fields, or send JSON text"
+        )
     return content
+
+
+def _put(holder: object, path: list[str], value: Source) -> bool:
+    """False if that place is taken. In a list of objects, a member goes to the first one that lacks it."""
+    name, *rest = path
+    if isinstance(holder, list) and not name:
+        if not rest:
+            holder.append(value)
+        elif not any(_put(item, rest, value) for item in holder):
+            holder.append({rest[0]: value})
+        return True
+    if not isinstance(holder, dict):
+        return False
+    if rest:
+        return _put(holder.setdefault(name, {} if rest[0] else []), rest, value)
+    if name in holder:
+        return False
+    holder[name] = value
+    return True
 
 
 def _validated(content: object) -> Body:

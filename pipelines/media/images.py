@@ -1,6 +1,7 @@
 """Still images, through Pillow: upright, 8-bit RGB, and laid over white."""
 
 import io
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from .files import MAX_IMAGE_PIXELS, Media, require_pixels
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM")
 MOVING_FORMATS = ("GIF", "PNG")  # those whose animations also open as videos
+_READING = threading.RLock()  # Pillow's limit is one for all threads, and the server reads on several
 
 
 def probe_image(path: Path, *, still: bool) -> Media | None:
@@ -64,13 +66,13 @@ def over_white(image: Image.Image) -> Image.Image:
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Under our limit on pixels, since Pillow's own refuses a large photo, and without its remarks on metadata."""
-    usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with _READING, warnings.catch_warnings(action="ignore", category=UserWarning):
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
             yield
-    except InputError:
-        raise
-    except Exception as error:  # Pillow's readers raise all kinds
-        raise InputError(f"cannot read the image {path} ({brief(error)}); copy or save it again") from error
-    finally:
-        Image.MAX_IMAGE_PIXELS = usual
+        except InputError:
+            raise
+        except Exception as error:  # Pillow's readers raise all kinds
+            raise InputError(f"cannot read the image {path} ({brief(error)}); copy or save it again") from error
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual

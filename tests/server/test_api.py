@@ -7,6 +7,7 @@ from pathlib import Path
 import av
 import openai
 import pytest
+from PIL import Image
 
 from benchmarks import server_load
 from benchmarks.server_load import connect, wait
@@ -75,6 +76,34 @@ def test_each_way_to_give_a_keyframe_makes_the_same_clip(server, media):
     assert "last_frame" in asked and "first_frame" not in asked
 
 
+def test_the_openai_client_sends_lists_in_its_form(server, media):
+    def asked(**fields):
+        video = server.client.videos.create(prompt="a fox", extra_body=fields)
+        assert wait(server.client, video.id).status == "completed"
+        request = server.http.get(f"/v1/videos/{video.id}/record").json()["request"]
+        return [Path(request.get(name, "")).name for name in ("first_frame", "last_frame")]
+
+    inline = data_uri(media / "a fox.png")
+    both = [{"uri": "a fox.png", "frame_index": -1}, {"frame_index": 0, "uri": inline}]
+    assert asked(conditions=both) == ["input-2", "a fox.png"]
+    assert asked(input_reference="a fox.png", extra_params={"frame_indices": [-1]}) == ["", "a fox.png"]
+    with pytest.raises(openai.BadRequestError, match="same fields"):
+        asked(conditions=[{"uri": inline}, both[1]])
+
+
+def test_a_form_as_curl_sends_it_keeps_its_text_or_is_refused(server):
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert made(server, content="prompt=狐 caf%C3%A9&seed=".encode(), headers=headers)[1]["prompt"] == "狐 café"
+    for content in b"prompt=caf%E9", b"prompt=caf\xe9", b"prompt=salt & pepper":
+        assert "a form in UTF-8" in refused(server, content=content, headers=headers)
+
+
+def test_a_picture_that_is_cut_off_is_refused_before_it_queues(server):
+    whole = io.BytesIO()
+    Image.effect_noise((64, 64), 50).save(whole, "JPEG")
+    assert "cannot read the image" in refused(server, data=FOX, files={"input_reference": whole.getvalue()[:-500]})
+
+
 @pytest.mark.parametrize(("ratio", "size"), [("16:9", "1344x768"), ("21:9", "1536x672"), ("3:4", "768x1024")])
 def test_a_target_has_minimaxs_size(ratio, size):
     assert "{}x{}".format(*_canvas(_aspect(ratio), 768)) == size
@@ -100,6 +129,7 @@ def test_variants_count_up_from_a_recorded_random_seed(server):
         ({"size": "63x33"}, "even sides"),
         ({"size": "8192x8192", "num_frames": 9000}, "num_frames"),
         ({"width": 64}, "height"),
+        ({"width": 10**400, "height": 32, "target": {"short_edge": 32}}, "width"),
         ({"size": "64x32", "width": 32, "height": 32}, "two fields"),
         ({"seconds": 1, "num_frames": 22}, "only one"),
         ({"seconds": "nan"}, "seconds"),

@@ -1,0 +1,37 @@
+"""What the check of a request shares with the job that runs beside it."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from threading import Event
+
+from PIL import Image
+
+from h3gen.engine import linear
+from h3gen.engine.formats import Format
+from h3gen.engine.graphs import NO_CAPTURE
+from h3gen.engine.routes import plain_route
+from h3gen.pipelines.media.images import reading
+
+
+def test_a_route_is_tested_while_no_graph_can_be_captured(cpu, monkeypatch):
+    held = []
+    monkeypatch.setattr(linear, "_self_test", lambda *_: held.append(NO_CAPTURE.locked()))
+    linear.tested.__wrapped__(plain_route(Format.FP32), cpu)
+    assert held == [True] and not NO_CAPTURE.locked()
+
+
+def test_two_threads_that_read_pictures_leave_each_other_pillows_limit():
+    usual = Image.MAX_IMAGE_PIXELS
+
+    def read():
+        with reading(Path("second.png")):
+            first_done.wait(60)
+            return Image.MAX_IMAGE_PIXELS
+
+    first_done = Event()
+    with ThreadPoolExecutor(1) as other:
+        with reading(Path("first.png")):
+            second = other.submit(read)
+            wait([second], 0.1)
+        first_done.set()
+    assert (second.result(), Image.MAX_IMAGE_PIXELS) == (None, usual)
