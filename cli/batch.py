@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Context
 
-from ..engine.errors import InputError
 from ..pipelines.batch import Job, run_batch
+from ..pipelines.takes import explained
 from . import flags
 from .ranks import dealt, leads
 from .takes import Seeded, Tally, open_runner
@@ -29,17 +29,16 @@ def batch(
     unprompted = clip.prompt is None and clip.prompt_file is None
     (replace(clip, prompt="any") if unprompted else clip).takes("any", None, None)  # a bad flag is no one line's fault
     tally = Tally()
-    by_model: dict[flags.Loading, list[Job]] = {loading: []}
+    by_model: dict[flags.Loading, list[Job]] = {}
     for own, job in dealt(JobFile(jobs, context).read(tally.failed if leads() else lambda name, fault: None)):
         by_model.setdefault(own, []).append(job)
     for own, share in by_model.items():
         try:
-            if share:
-                run_batch(open_runner(own), share, tally)
-                gc.collect()  # the next model's budget is what is free
-        except InputError as error:
-            if own == loading:
+            run_batch(open_runner(own), share, tally)
+        except Exception as error:
+            if own == loading and len(by_model) == 1:  # the flags' fault, and nothing can run
                 raise
             for job in share:
-                tally.failed(job.name, str(error))
+                tally.failed(job.name, explained(error))
+        gc.collect()  # the next model's budget is what is free
     tally.finish()

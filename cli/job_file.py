@@ -25,6 +25,7 @@ MAX_BYTES = 64 * 2**20
 MAX_JOBS = 10_000
 _RIVALS = ({"prompt", "prompt_file"}, {"frames", "seconds"})  # a job's own puts the command line's other one aside
 _SYNTAX = "write one whole object on a line, in straight double quotes, with commas only between its keys"
+_BACKSLASH = "write a backslash as \\\\"
 _FILES = "output", "save_latents", "preview"
 _TYPES: dict[str, TypeAdapter[Any]] = {
     name: TypeAdapter(kind)
@@ -97,6 +98,8 @@ class JobFile:
         if not all(isinstance(item, str | int | float) and not isinstance(item, bool) for item in items):
             raise InputError(f"{key} must be text or a number")
         words = [str(int(item) if isinstance(item, float) and item.is_integer() else item) for item in items]
+        if not key.endswith("prompt") and any(re.search(r"[\b\f\n\r\t]", word.strip(" ")) for word in words):
+            raise InputError(f"{key} {','.join(words)[:80]!r} holds a control character; {_BACKSLASH}")
         if isinstance(value, list) and not (flag.multiple or key == "seed"):
             raise InputError(f"{key} takes one value, not a list")
         try:
@@ -108,7 +111,8 @@ class JobFile:
         aside = {key: None for rivals in _RIVALS if rivals & own.keys() for key in rivals}
         values = self._context.params | aside | own
         clip, loading = _group(Seeded, values), _group(flags.Loading, values)
-        tag = self._tag(asdict(clip) | {"model": loading.model, "output": own.get("output")})
+        named = {key: own.get(key) for key in (*asdict(loading), "output")}
+        tag = self._tag(asdict(clip) | named | {"model": loading.model})
         values["output"] = values["output"] or f"{self._path.stem}.mp4"
         files: list[Any] = [own.get(key, values[key] and tagged(str(values[key]), tag)) for key in _FILES]
         takes = clip.takes(*files)
@@ -141,7 +145,7 @@ def _parsed(line: str) -> list[tuple[str, Any]]:
     try:
         pairs = json.loads(line.removesuffix(","), object_pairs_hook=tuple, strict=False)
     except json.JSONDecodeError as error:
-        advice = "write a backslash as \\\\" if "escape" in error.msg else _SYNTAX
+        advice = _BACKSLASH if "escape" in error.msg else _SYNTAX
         raise InputError(
             f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}); {advice}"
         ) from error

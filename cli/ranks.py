@@ -1,6 +1,7 @@
 """The commands under torchrun: its processes share one clip, or each take some of many."""
 
 import logging
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -32,8 +33,15 @@ def one_clip() -> Iterator[tuple[bool, Callable[[str, int, int], None]]]:
     """Whether it is shared, and where its progress goes. All ranks have the same to say, so only the first does."""
     if not leads():
         logging.getLogger("h3gen").setLevel(logging.ERROR)
-    with progress_bars(shown=leads()) as progress:
-        yield place() is not None, progress
+    try:
+        with progress_bars(shown=leads()) as progress:
+            yield place() is not None, progress
+    except BaseException:
+        if place():
+            from ..engine.ranks import desert
+
+            desert()
+        raise
 
 
 def dealt(jobs: list[T]) -> list[T]:
@@ -47,4 +55,10 @@ def total(counts: list[int]) -> list[int]:
         return counts
     from ..engine.ranks import summed
 
-    return summed(counts)
+    # Python's handlers would wait for torch, and so for the other ranks. This one has nothing left to save.
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        return summed(counts)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -14,6 +14,7 @@ from .device import Device
 from .errors import InputError
 from .residency import SLOTS, spread
 from .routes import Route
+from .torchrun import processes_here
 
 GIB = 2**30
 CONTEXT_BYTES = GIB  # what a process holds on a GPU outside torch's allocator: the context, and kernels' code
@@ -85,7 +86,8 @@ class Memory:
     def __init__(self, device: Device, max_vram: float | None = None) -> None:
         self._device, self._max_vram = device, math.inf if max_vram is None else max_vram
         self._tenants: dict[Hashable, _Tenant] = {}
-        self._host = HOST_SHARE * psutil.virtual_memory().available  # now, before any of it holds our weights
+        available = psutil.virtual_memory().available  # now, before any of it holds our weights
+        self._host = HOST_SHARE * available / processes_here()
         self._allowed, self._free = self._max_vram * GIB, math.inf
         if device.where.type == "cuda":
             torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -9,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .errors import InputError
+from .errors import InputError, RunError, brief
 from .torchrun import place
 
 PATIENCE = timedelta(days=7)  # a rank may wait out another's download or jobs; torchrun ends them all if one fails
@@ -73,13 +74,28 @@ def join(where: torch.device) -> Ranks:
     if not distributed.is_initialized():
         if place() is None:
             raise InputError("several processes share a clip only under torchrun; start the program with it")
-        if where.type == "cuda":
-            torch.cuda.set_device(where)
-            distributed.init_process_group("nccl", device_id=where, timeout=PATIENCE)
-        else:
-            distributed.init_process_group("gloo", timeout=PATIENCE)
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        try:
+            if where.type == "cuda":
+                torch.cuda.set_device(where)
+                distributed.init_process_group("nccl", device_id=where, timeout=PATIENCE)
+            else:
+                distributed.init_process_group("gloo", timeout=PATIENCE)
+        except RuntimeError as error:
+            raise RunError(
+                f"the processes cannot join ({brief(error)}); GPUs need NCCL, and a --device each, as auto gives"
+            ) from error
+        atexit.register(_leave)
     return Ranks(distributed.get_rank(), distributed.get_world_size(), joined=True)
+
+
+def desert() -> None:
+    """After a failure, exit without leaving the group. NCCL would wait for ranks that are waiting for this one."""
+    atexit.unregister(_leave)
+
+
+def _leave() -> None:
+    if torch.distributed.is_initialized() and not hasattr(sys, "last_value"):  # an uncaught error deserts too
+        torch.distributed.destroy_process_group()
 
 
 def summed(counts: list[int]) -> list[int]:

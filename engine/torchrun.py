@@ -16,3 +16,8 @@ def place() -> Place | None:
         return Place(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
     except (KeyError, ValueError):
         return None
+
+
+def processes_here() -> int:
+    """Those that share this machine's memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if place() else 1

@@ -74,7 +74,7 @@ def run_jobs(runner: "Runner", jobs: Sequence[Job], listener: Listener, made: Ca
 def checked(runner: "Runner", take: Take) -> tuple[Outputs, Record]:
     """Refuse what `generate` would refuse."""
     outputs = Outputs.checked(take.output, take.save_latents, take.preview, inputs=runner.input_files(take.request))
-    return outputs, runner.check(take.request, outputs.clip)
+    return outputs, runner.check(take.request, outputs.clip, preview=bool(outputs.preview))
 
 
 def _encoder_passes(jobs: Sequence[Job]) -> Iterator[list[Job]]:

@@ -4,12 +4,13 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ..engine.errors import RunError
 from ..engine.record import Run
+from .delivery import Result
 from .destination import FOLDER, Destination, Outputs, unused_name
 from .latents import Latents
 from .request import Request, flag
@@ -26,14 +27,25 @@ _DECODE_FLAGS = {  # and their defaults
 
 
 class Rescue:
-    def __init__(self, latents: Latents, outputs: Outputs, run: Run) -> None:
-        """Saves the latents now if that was asked for."""
+    def __init__(self, latents: Latents, outputs: Outputs, run: Run, *, shared: bool) -> None:
+        """Saves the latents now if that was asked for, or if `shared`: waiting on a failed rank ends in a kill."""
         self._latents, self._destination = latents, outputs.clip
         self._saved: Path | None = None
+        self._spare: Path | None = None
         if outputs.latents:
             with self.guarding(), run.stage("write"):
                 latents.save(outputs.latents)
             self._saved = outputs.latents
+        elif shared:
+            with self.guarding(), run.stage("write"):
+                self._saved = self._spare = _save_somewhere(latents, outputs.clip)
+
+    def finished(self, finish: Callable[[], Result]) -> Result:
+        with self.guarding():
+            result = finish()
+        if self._spare:
+            self._spare.unlink(missing_ok=True)
+        return result
 
     @contextmanager
     def guarding(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..engine.device import Device
@@ -62,16 +63,16 @@ class Runner:
             latents = self._latents(job, footprints, outputs.preview, Probe(), run)
             if self.device.ranks.rank:
                 return self.decode(latents, request.decoder, request.min_psnr_full, deliver, run)
-            rescue = Rescue(latents, outputs, run)
+            rescue = Rescue(latents, outputs, run, shared=self.device.ranks.size > 1)
             with rescue.guarding():
                 finish = self.decode(latents, request.decoder, request.min_psnr_full, deliver, run)
-        return rescue.guarding()(finish)
+        return partial(rescue.finished, finish)
 
-    def check(self, request: Request, clip: Destination | None = None) -> dict[str, Any]:
+    def check(self, request: Request, clip: Destination | None = None, *, preview: bool = False) -> dict[str, Any]:
         """Refuse what `start` would refuse, and give the record so far. It disturbs no run of another `Runner`."""
         run = self._run(Run(self.device, aside=True))
         with self.device.current(), run.stage("plan"):
-            job, _ = self._plan(request, False, run)
+            job, _ = self._plan(request, preview, run)
             if clip:
                 clip.require_fit(*job.plan.size)
         return run.record() | {"forwards": job.forwards}

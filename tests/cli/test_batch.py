@@ -84,7 +84,7 @@ def test_a_job_may_name_a_model_of_the_other_family(h3gen, ltx2_folder, monkeypa
     monkeypatch.setenv("H3GEN_CACHE", "fresh cache")
     h3gen(*as_flags(jobs[1]), "--save-latents", "fresh.st")
     assert same_latents("1.st", "fresh.st")
-    write(asked(h3gen("batch", "jobs.jsonl").out.split()[-1]) | {"save_latents": "again.st"})
+    write(asked(h3gen("batch", "jobs.jsonl").out.split()[1]) | {"save_latents": "again.st"})
     assert h3gen("batch", "jobs.jsonl").code == 0 and same_latents("1.st", "again.st")
 
 
@@ -100,6 +100,7 @@ def test_bad_lines_are_named_and_the_others_run(h3gen):
         '{"prompt": "a", "frames": 2.5}': "frames",
         '{"prompt": "a", "seed": [1, 1]}': "different",
         '{"prompt": "a", "output": "C:\\clips\\a.mp4"}': "backslash",
+        '{"prompt": "a", "output": "takes\\new.mp4"}': "backslash",
         '{"prompt": "a", "first_frame": "a\\u0000"}': "null",
         '{"seed": 1}': "prompt is empty",
         '{"prompt": "a", "output": "./good.npy"}': "line 1 uses it",
@@ -133,6 +134,19 @@ def test_a_fault_of_the_whole_batch_is_one_line(h3gen, content, words, named):
     Path("jobs.jsonl").write_text(content)
     run = h3gen("batch", "jobs.jsonl", *words)
     assert run.code == 2 and named in run.err and run.err.count("\n") == 1
+
+
+def test_a_model_that_cannot_open_spares_the_jobs_of_another(h3gen, tiny_model):
+    write({"prompt": "a fox"}, {"prompt": "a fox", "model": str(tiny_model), "output": "a.npy"})
+    run = h3gen("batch", "jobs.jsonl", *SMALL, "--model", "./absent")
+    assert (run.code, run.out) == (1, "a.npy\n") and "error: line 1:" in run.err
+
+
+def test_jobs_that_differ_only_in_loading_keep_their_names_when_moved(h3gen):
+    jobs = [{"prompt": "a fox", "precision": precision} for precision in ("fp32", "bf16")]
+    for lines, told in (jobs, "2 made"), (jobs[::-1], "2 skipped"):
+        write(*lines)
+        assert told in h3gen("batch", "jobs.jsonl", *SMALL, "-o", "a.npy").err
 
 
 def test_a_job_overrides_the_flags_in_a_file_as_windows_saves_it(h3gen):
@@ -227,6 +241,10 @@ def test_several_seeds_are_several_takes(h3gen):
     write({"prompt": "a fox", "seed": [2.0, "3"], "output": "job.npy"})
     assert h3gen("batch", "jobs.jsonl", *SMALL).out.split() == ["job-2.npy", "job-3.npy"]
     assert np.array_equal(np.load("job-2.npy"), np.load("fresh.npy"))
-    for bad in ["--seed", "1,,2"], ["--seed", "1,-1"], ["--seed", "1,2", "--lora", "absent"]:
+    for bad in (
+        ["--seed", "1,,2"],
+        ["--seed", "1,-1"],
+        *(["--seed", "1,2", flag, "absent.gif"] for flag in ("--lora", "--preview")),
+    ):
         run = h3gen(*words, *bad)
         assert run.code == 2 and run.err.count("\n") == 1

@@ -1,15 +1,22 @@
 """Real processes under torchrun, against one process."""
 
 import json
+import signal
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from h3gen.cli.ranks import total
+from h3gen.engine.device import find_device
+from h3gen.engine.memory import GIB, Demand, DoesNotFit, Footprint, Memory
 from h3gen.engine.numerics import relative_error
 
 from .. import ltx2_models
@@ -21,6 +28,24 @@ import json, sys
 from h3gen.cli import main
 codes = [main(words) for words in json.loads(open(sys.argv[1]).read())]
 sys.exit(max(codes))
+"""
+
+
+# As under NCCL, leaving the group waits for the others, and a rank that waits for a failed one can only be killed.
+FAILING = """
+import os, signal, time, torch
+from h3gen.engine.errors import RunError
+from h3gen.vae.full import FullDecoder
+def tiles(*_):
+    if os.environ["RANK"] == "0":
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        open("waiting", "w").close()
+        time.sleep(100)
+    while not os.path.exists("waiting"):
+        time.sleep(0.1)
+    raise RunError("the device is lost")
+FullDecoder.tiles = tiles
+torch.distributed.destroy_process_group = lambda: open("left", "w").close()
 """
 
 
@@ -52,6 +77,11 @@ def torchrun(count, folder, *commands, script=SCRIPT):
     return subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=900)
 
 
+def pose_as(monkeypatch, rank, size):
+    for name, value in {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}.items():
+        monkeypatch.setenv(name, str(value))
+
+
 def kept(name):
     return ["-o", f"{name}.npy", "--save-latents", f"{name}.safetensors"]
 
@@ -81,9 +111,11 @@ def test_three_ranks_make_the_clips_that_one_does(h3gen, tiny_model, tmp_path):
         "guided": [*ltx, "--first-frame", "first.png"],
     }
     again = ["decode", "dense.safetensors", "--model", tiny_model, "--device", "cpu", "-o", "again.npy"]
-    done = torchrun(3, tmp_path, *([*words, *kept(name)] for name, words in cases.items()), again)
+    unsaved = [*h3, "--steps", 1, "-o", "unsaved.npy"]
+    done = torchrun(3, tmp_path, *([*words, *kept(name)] for name, words in cases.items()), again, unsaved)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == [f"{name}.npy" for name in (*cases, "again")]
+    assert done.stdout.split() == [f"{name}.npy" for name in (*cases, "again", "unsaved")]
+    assert not list(tmp_path.glob("*-latents*"))
     assert done.stderr.count("first rank decodes alone") == 1
 
     for name, words in cases.items():
@@ -116,6 +148,39 @@ def test_each_rank_of_a_batch_takes_its_own_jobs_and_outlasts_a_bad_one(h3gen, t
     assert_same_clip(tmp_path, "2", "alone")
 
 
+def test_a_rank_that_fails_waits_for_no_other_and_the_latents_outlive_it(h3gen, tiny_model, tmp_path):
+    model = ["--model", tiny_model, "--device", "cpu"]
+    words = [*model, "--prompt", "a fox", "--size", "288x32", "--frames", 5, "--steps", 1]
+    done = torchrun(2, tmp_path, [*words, "-o", "a.npy"], script=FAILING + SCRIPT)
+    assert done.returncode == 1 and "rank 1: error: the device is lost" in done.stderr
+    assert not (tmp_path / "left").exists() and not (tmp_path / "a.npy").exists()
+    assert h3gen("decode", "a-latents.safetensors", *model, "-o", "a.npy").code == 0
+
+
+def test_a_rank_that_waits_for_the_others_jobs_ends_at_a_signal(monkeypatch):
+    pose_as(monkeypatch, rank=1, size=2)
+    numbers = signal.SIGINT, signal.SIGTERM
+    monkeypatch.setattr("h3gen.engine.ranks.summed", lambda _: [*map(signal.getsignal, numbers)])
+    usual = [*map(signal.getsignal, numbers)]
+    assert total([]) == [signal.SIG_DFL] * 2 and [*map(signal.getsignal, numbers)] == usual
+
+
+def test_processes_that_cannot_join_say_so(h3gen, tiny_model, monkeypatch):
+    pose_as(monkeypatch, rank=0, size=2)
+    monkeypatch.setattr(torch.distributed, "init_process_group", Mock(side_effect=RuntimeError("Duplicate GPU")))
+    done = h3gen("--model", tiny_model, "--prompt", "a", "--device", "cpu")
+    assert done.code == 1 and "Duplicate GPU" in done.err and done.err.count("\n") == 1
+
+
+def test_the_processes_of_a_machine_share_its_memory(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=16 * GIB, total=16 * GIB))
+    demand = Demand(Footprint(working=0, fixed=4 * GIB), "denoising", "")
+    Memory(find_device("cpu")).fit(demand)
+    pose_as(monkeypatch, rank=0, size=4)
+    with pytest.raises(DoesNotFit, match=r"3\.6 can be spared"):
+        Memory(find_device("cpu")).fit(demand)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(HAS_GPU and not torch.distributed.is_nccl_available(), reason="needs NCCL")
 def test_nccl_at_world_size_one(h3gen, tiny_model, tmp_path):
@@ -132,8 +197,7 @@ def test_nccl_at_world_size_one(h3gen, tiny_model, tmp_path):
 
 
 def test_other_commands_refuse_several_processes(h3gen, monkeypatch):
-    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}.items():
-        monkeypatch.setenv(name, value)
+    pose_as(monkeypatch, rank=1, size=2)
     done = h3gen("serve")
     assert done.code == 2 and done.err.startswith("rank 1: error:") and "without torchrun" in done.err
 
@@ -144,7 +208,6 @@ def test_one_process_needs_no_torch_distributed(h3gen, tiny_model, monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
     words = ["--model", tiny_model, "--prompt", "a", "--size", "64x64", "--frames", 5, "--steps", 2, "-o", "a.npy"]
     assert h3gen(*words, "--step-cache", 0.1, "--seed", "1,2").code == 0
-    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}.items():
-        monkeypatch.setenv(name, value)
+    pose_as(monkeypatch, rank=0, size=2)
     done = h3gen(*words)
     assert done.code == 2 and "built without torch.distributed" in done.err
