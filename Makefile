@@ -4,9 +4,21 @@ READY := .venv/ready
 
 .PHONY: demo test lint
 
+DEMO := --model demo --prompt "a red circle moving right" --seed 1
+
 demo: $(READY)
-	mkdir -p out
-	$(BIN)/h3gen --model demo --prompt "a fox in the snow" --seed 1 --attention sparse -o out/demo.mp4
+	@mkdir -p out
+	$(BIN)/h3gen $(DEMO) --attention sparse --save-latents out/demo.safetensors -o out/demo.mp4
+	$(BIN)/h3gen validate-vae out/demo.safetensors --model demo --repeat 1 --report out/decoders.html
+	$(BIN)/h3gen profile $(DEMO) --frames 22 --attention dense,sparse --decoder fast --repeat 1 --report out/profile.html
+	@printf '%s\n' '' \
+		'The clip:              out/demo.mp4' \
+		'The decoders compared: out/decoders.html' \
+		'The profile:           out/profile.html' \
+		"They come from a toy that shares H3's architecture and none of its weights, and say nothing certain about H3." \
+		'For the real model, on a GPU:' \
+		'  $(BIN)/h3gen download --to h3' \
+		'  $(BIN)/h3gen --model h3 --prompt "A fox trots through snow" --attention sparse'
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal

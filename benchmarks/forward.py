@@ -122,7 +122,12 @@ def run_ours(workload, report, options, reference, precision, variant, methods):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configurations", nargs="*", default=["bf16/dense", "fp8/dense", "fp8/sage", "fp8/sparse"])
-    parser.add_argument("--model", choices=["synthetic", "demo"], default="synthetic", help="demo needs --no-stock")
+    parser.add_argument(
+        "--model",
+        choices=["synthetic", "synthetic:tiny"],
+        default="synthetic",
+        help="tiny needs --no-stock",
+    )
     parser.add_argument("--size")
     parser.add_argument("--frames", type=int)
     parser.add_argument("--tau", type=float, default=0.9, help="0.9 gives random weights real H3's density")

@@ -112,7 +112,7 @@ def run(url, folder, requests, clients, key="none"):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="demo")
+    parser.add_argument("--model", default="synthetic:tiny")
     parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--max-queue", type=int, default=4, help="under --clients, so that the queue fills")

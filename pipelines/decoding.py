@@ -71,10 +71,6 @@ class Decoders(ABC):
     @abstractmethod
     def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial: ...
 
-    def lacks_sound(self) -> bool:
-        """Whether there is no trained audio VAE, and none was promised."""
-        return self.model.has_random_audio
-
     def reference(self, name: str) -> Choice:
         """A decoder that checks or previews another runs the ordinary way."""
         return name, "auto" if self.precision in FUSED_PRECISIONS else self.precision
@@ -115,13 +111,14 @@ class Decoders(ABC):
         model, maker = self.model, str(latents.request.get("model", ""))
         noise = model.draws_noise(self.choices(name)[0][0])
         own = os.path.normpath(maker) == os.path.normpath(model.name)
-        if maker and not own and (noise or model.named):
+        own_decoder = noise or not model.overrides
+        if maker and not own and (own_decoder or model.named):
             if not model.named:
                 raise InputError(f"these latents were made by {maker}; pass that as --model")
             run.warn(f"these latents were made by {maker}, and are decoded by {model.name}")
-        if noise:
+        if own_decoder:
             run.warn(model.defaults.notice)
-        if latents.audio is not None and self.lacks_sound() and not noise and not own:
+        if latents.audio is not None and model.lacks_sound and not noise and not own:
             run.warn("there is no audio VAE, so the clip is silent; pass --audio-vae or --model for its sound")
             return replace(latents, audio=None)
         return latents

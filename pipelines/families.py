@@ -10,7 +10,7 @@ from .h3.places import PLACES as H3
 from .ltx2.places import PLACES as LTX2
 from .roles import header_of, roles_of
 
-_BUILT_IN = {"demo": "h3", "synthetic": "h3", "synthetic:h3": "h3", "synthetic:ltx2": "ltx2"}
+_BUILT_IN = dict.fromkeys(("demo", "synthetic", "synthetic:h3", "synthetic:tiny"), "h3") | {"synthetic:ltx2": "ltx2"}
 _TELLING = "vae", "audio_vae", "diffusion_vae", "fast_vae", "preview_vae", "connectors", "upsampler"
 
 

@@ -39,8 +39,9 @@ class Model(Generic[Found, Random]):
         return self._drawn("transformer") is not None
 
     @property
-    def has_random_audio(self) -> bool:
-        return self._drawn("audio_vae") is not None
+    def lacks_sound(self) -> bool:
+        """Whether the audio VAE is random, or the model is only the files that flags name, and none is that."""
+        return self._drawn("audio_vae") is not None or not (self.named or self._components.place("audio_vae"))
 
     def weight_files(self) -> list[Path]:
         return self._components.weight_files()

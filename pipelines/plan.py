@@ -61,6 +61,7 @@ class Plan:
 def make_plan(request: Request, defaults: Defaults, *, fps: float, cell: int, multiple: int, frames: FrameRule) -> Plan:
     """A latent cell is `cell` pixels each way, and the canvas's sides divide by `multiple`."""
     notices = [defaults.notice] if defaults.notice else []
+    notices += defaults.vocabulary_notices(request.prompt)
 
     width, height = map(int, request.width_and_height or defaults.size)
     canvas = width + -width % multiple, height + -height % multiple

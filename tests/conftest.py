@@ -25,7 +25,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path_factory):
     """No test sees the user's model, cache or network, or another test's random state."""
-    monkeypatch.delenv("H3GEN_MODEL", raising=False)
+    monkeypatch.setenv("H3GEN_MODEL", "synthetic:tiny")
     monkeypatch.setenv("H3GEN_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -17,9 +17,9 @@ STAGES = {  # steps, batch, learning rate
     "audio": (2500, 16, 2e-3),
     "transformer": (12000, 8, 2e-3),
     "sparse": (4000, 8, 1e-3),
-    "check": (8, 48, 0.0),
+    "check": (5, 48, 0.0),
 }
-SHIFT = 8.0
+SHIFT = 4.0
 NOTICE = (
     "the demo model is a toy that shares H3's architecture and none of its weights; "
     'it draws prompts like "a red circle moving right"'

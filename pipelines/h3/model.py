@@ -28,16 +28,22 @@ from .text_file import open_text_encoder, open_vision_tower
 from .transformer_file import QKV_LAYOUTS, TransformerFile, open_transformer
 from .vision import vision_shapes
 
+DEMO = Path(__file__).with_name("demo")
+
 
 class Model(AnyModel[Components, RandomModel]):
     def __init__(self, name: str | None, overrides: dict[str, Path], qkv_layout: str = "auto") -> None:
         self._qkv_layout = choice("--qkv-layout", qkv_layout, QKV_LAYOUTS)
         given = model_name(name)
-        name = "demo" if given is None else given
+        # The demo never fills in for files that flags name: its configs would be taken for theirs.
+        chosen = "demo" if given is None and not overrides else given
+        name = str(next(iter(overrides.values()))) if chosen is None else chosen
         random = RANDOM_MODELS.get(name.lower())
-        super().__init__(name, Components(None if random else name, overrides, log.warning), random)
+        folder = None if random else str(DEMO) if name.lower() == "demo" else chosen
+        super().__init__(name, Components(folder, overrides, log.warning), random)
         self.named = given is not None
-        self.name_notices += [] if self.named else ["there is no --model and no H3GEN_MODEL, so the model is demo"]
+        if chosen != given:
+            self.name_notices.append("there is no --model and no H3GEN_MODEL, so the model is demo")
         self._transformer: TransformerFile | None = None
         self._place: Path | str | None = None  # of the transformer
         self._decoders: dict[str, Source] = {}
@@ -99,7 +105,7 @@ class Model(AnyModel[Components, RandomModel]):
     def text_encoder(self) -> TextEncoder:
         if random := self._drawn("text_encoder"):
             return TextEncoder.checked(random.text_encoder, random.weights(text_shapes(random.text_encoder)))
-        self._components.text_width = self.transformer[0].text_width
+        self._components.text_width = self._text_width
         encoder, doubt = self._open("text_encoder", open_text_encoder, places.reads_text)
         if doubt and self._is_full_size:
             self.name_notices.append(f"{encoder.weights.name} {doubt}, so it may be another Qwen; check --text-encoder")
@@ -109,7 +115,7 @@ class Model(AnyModel[Components, RandomModel]):
     def vision_tower(self) -> Part:
         if random := self._drawn("text_encoder"):
             return random.vision_tower, random.weights(vision_shapes(random.vision_tower))
-        self._components.text_width = self.transformer[0].text_width
+        self._components.text_width = self._text_width
         return self._open("text_encoder", open_vision_tower, places.in_vision_tower)
 
     @cached_property
@@ -153,9 +159,14 @@ class Model(AnyModel[Components, RandomModel]):
         return self._decoders[component]
 
     @property
+    def _text_width(self) -> int | None:
+        """What the transformer takes. A text encoder may be converted without one."""
+        return self.transformer[0].text_width if self.named or self._components.place("transformer") else None
+
+    @property
     def _is_full_size(self) -> bool:
         """A small model may differ from the released one as it likes."""
-        return self.transformer[0].text_width == TransformerConfig.text_width
+        return self._text_width == TransformerConfig.text_width
 
     def _transformer_file(self) -> TransformerFile:
         if self._transformer is None:

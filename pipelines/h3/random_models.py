@@ -1,4 +1,4 @@
-"""The models that need no files: `synthetic`, at the released size for timing, and the tiny `demo`."""
+"""The models that need no files: `synthetic`, at the released size for timing, and a tiny one for tests."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -64,8 +64,8 @@ SYNTHETIC = RandomModel(
     portable=False,
 )
 
-DEMO = RandomModel(
-    name="demo",
+TINY = RandomModel(
+    name="synthetic:tiny",
     transformer=TransformerConfig(
         layers=4, refiner_layers=1, width=128, heads=2, hidden=256, text_width=64, time_hidden=64, time_width=64
     ),
@@ -88,9 +88,9 @@ DEMO = RandomModel(
         trained_frames=(1, DEFAULTS.trained_frames[1]),
         trained_pixels=(1, DEFAULTS.trained_pixels[1]),
         reference_edge=192,
-        notice="the demo model is tiny and has random weights: it runs every stage, but draws noise",
+        notice="the tiny synthetic model has random weights: it runs every stage, but draws noise",
     ),
     portable=True,
 )
 
-RANDOM_MODELS = {"demo": DEMO, "synthetic": SYNTHETIC, "synthetic:h3": SYNTHETIC}
+RANDOM_MODELS = {"synthetic": SYNTHETIC, "synthetic:h3": SYNTHETIC, TINY.name: TINY}

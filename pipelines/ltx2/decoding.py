@@ -45,9 +45,6 @@ class Ltx2Decoders(Decoders):
             self.model.require_decoder_for(name, latents.version)
         return super().adopt(latents, name, run)
 
-    def lacks_sound(self) -> bool:
-        return super().lacks_sound() or not (self.model.named or self.model.has("audio_vae"))
-
     def audio_shape(self) -> tuple[int, int | None, int]:
         channels, bins = AudioChain.latent_shape(self.model.audio_vae)
         return channels, None, bins

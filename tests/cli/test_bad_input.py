@@ -154,7 +154,8 @@ def test_a_damaged_model(refused, tiny_model, pattern, damage, cause):
         ({"video": torch.zeros(24, 2, 2, 2)}, {"request": '{"model": "models/h3"}'}, "made by models/h3"),
     ],
 )
-def test_bad_latents(refused, command, tensors, metadata, cause):
+def test_bad_latents(refused, command, tensors, metadata, cause, monkeypatch):
+    monkeypatch.delenv("H3GEN_MODEL")
     save_file(tensors, "l.safetensors", metadata)
     refused(cause, command, "l.safetensors")
 

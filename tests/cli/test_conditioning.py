@@ -92,9 +92,9 @@ def test_the_text_cache_goes_by_the_pixels(generate):
     assert not first.latents["video"].equal(changed.latents["video"])
 
 
-def test_demo_takes_a_video_with_sound(generate):
+def test_random_weights_take_a_video_with_sound(generate):
     path = media.footage("a.mkv", [media.pattern(32, 32)] * 13, sound=media.tones(32000, 0.5, 2))
-    run = generate("demo", "--size", "32x32", "--reference", path, "--precision", "bf16")
+    run = generate("synthetic:tiny", "--size", "32x32", "--reference", path, "--precision", "bf16")
     clip, video, sound = 7 + 2 * 37, 2 * 36, 2 * 20
     assert run.record["attention"]["rows"] == run.record["text"]["tokens"] + clip + video + sound
 

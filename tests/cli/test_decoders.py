@@ -19,7 +19,8 @@ def latents(tmp_path):
 
 
 @pytest.fixture
-def fast_file(test_data, tmp_path):
+def fast_file(test_data, tmp_path, monkeypatch):
+    monkeypatch.delenv("H3GEN_MODEL")
     return shutil.copy(test_data / "golden/fast-vae/vae_fast/fast_h3_vae_noncausal_24l.safetensors", tmp_path)
 
 
@@ -79,10 +80,10 @@ def test_a_nan_fails_validation_at_any_limit(h3gen, latents, monkeypatch):
     assert run.code == 1 and "fast gave non-finite values" in run.out and not read("v.json")["passed"]
 
 
-def test_a_real_picture_never_gets_the_demos_noise_as_its_sound(h3gen, fast_file):
+def test_a_real_picture_never_gets_the_demos_tone_as_its_sound(h3gen, fast_file):
     save_file({"video": torch.randn(24, 2, 2, 2), "audio": torch.randn(2, 32, 8)}, "l.safetensors")
     run = h3gen("decode", "l.safetensors", "--decoder", "fast", "--fast-vae", fast_file, "-o", "frames")
-    assert run.code == 0 and "the clip is silent" in run.err and "draws noise" not in run.err
+    assert run.code == 0 and "the clip is silent" in run.err and "demo" not in run.err
     assert {path.suffix for path in Path("frames").iterdir()} == {".png"}
 
 
@@ -90,7 +91,8 @@ def test_weights_that_go_unused_are_pointed_out(h3gen, latents, fast_file, tiny_
     assert "--decoder fast would use it" in h3gen("decode", latents, "--model", tiny_model, "--fast-vae", fast_file).err
 
 
-def test_a_preview_file_alone_decodes_another_models_latents(h3gen):
+def test_a_preview_file_alone_decodes_another_models_latents(h3gen, monkeypatch):
+    monkeypatch.delenv("H3GEN_MODEL")
     weights = {key: torch.randn(shape) / 9 for key, shape in preview_shapes(24, (8, 8, 8, 8)).items()}
     save_file(weights, "taeh3.safetensors")
     save_file({"video": torch.randn(24, 2, 2, 2)}, "l.safetensors", {"request": '{"model": "models/h3"}'})

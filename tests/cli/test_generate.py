@@ -23,9 +23,9 @@ def record(output):
     return json.loads(Path(f"{output}.json").read_text())
 
 
-def test_the_demo_with_every_default(h3gen):
+def test_the_tiny_model_with_every_default(h3gen):
     run = h3gen("--prompt", "*:<>?/ [bold] " + "狐" * 300, "--attention", "sparse")
-    assert run.code == 0 and "demo model" in run.err and "draws noise" in run.err
+    assert run.code == 0 and "draws noise" in run.err
     output = run.out.strip()
     with av.open(output) as clip:
         assert (clip.streams.video[0].frames, clip.streams.audio[0].codec_context.name) == (56, "aac")

@@ -214,19 +214,20 @@ def test_a_random_model_passes_through_a_few_tensors_at_a_time(convert, generate
 
     with monkeypatch.context() as patch:
         patch.setattr(RandomWeights, "read", counting)
-        assert convert(model="demo").code == 0
+        assert convert(model="synthetic:tiny").code == 0
     assert len(counts) > 50 and max(counts) <= 4  # q, k and v, and the tensor just written
-    run = generate("--transformer", "out.safetensors", model="demo")
+    run = generate("--transformer", "out.safetensors", model="synthetic:tiny")
     assert run.linears == {"int8": 2 * 4 * 4} and "out.safetensors has random weights" in run.err
 
 
-def test_convert_says_only_what_is_true_of_its_source(h3gen, state):
+def test_convert_says_only_what_is_true_of_its_source(h3gen, state, monkeypatch):
+    monkeypatch.delenv("H3GEN_MODEL")
     save_file(state, "h3_ref2va.safetensors")
     ended = h3gen("convert", "--transformer", "h3_ref2va.safetensors", "-o", "out.safetensors")
     assert "read as stacked" in ended.err
     assert "demo" not in ended.err and "quality" not in ended.err
     assert open_weights(Path("out.safetensors")).metadata["partition"] == "ref2va"
-    assert "random weights" in h3gen("convert", "-o", "out.safetensors").err
+    assert "is a toy" in h3gen("convert", "-o", "out.safetensors").err
 
 
 def test_a_failed_conversion_leaves_the_old_file(convert, state):

@@ -77,7 +77,7 @@ def test_pruned_under_diffusers_names(tiny_model, tmp_path):
         state[f"{theirs}.folded_bias"] = curve[f"{ours}.linear.bias"]
     state |= {"time_embedder.table": curve["adaln_t_table"], "adaln_mean": curve["adaln_mean"]}
     files = write(tmp_path / "a.safetensors", state), write(tmp_path / "b.safetensors", curve)
-    assert same_weights(*(Model("demo", {"transformer": file}).transformer[1] for file in files))
+    assert same_weights(*(Model(None, {"transformer": file}).transformer[1] for file in files))
 
 
 def test_the_encoders_are_the_same_from_single_files(tiny_model, tmp_path):
@@ -150,7 +150,7 @@ def test_row_norms_tell_the_order_where_q_k_and_v_differ_in_scale(tiny_model, tm
             state[key] = (stacked.transpose(0, 1) if interleaved else stacked).flatten(0, 2).clone()
         elif "out_proj" in key:
             state[key] = torch.randn(64, heads * 128)
-    model = Model("demo", {"transformer": write(tmp_path / "file.safetensors", state)})
+    model = Model(None, {"transformer": write(tmp_path / "file.safetensors", state)})
     telling = len(set(scales)) > 1
     assert ("norms" in model.facts["qkv_evidence"]) == telling
     read = model.transformer[1].read("blocks.1.attn.qkv_proj.weight", CPU)

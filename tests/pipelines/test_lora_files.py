@@ -11,12 +11,12 @@ from h3gen.engine.routes import choose_route
 from h3gen.pipelines.h3.config import TransformerConfig
 from h3gen.pipelines.h3.keys import transformer_shapes
 from h3gen.pipelines.h3.loras import Loras
-from h3gen.pipelines.h3.random_models import DEMO
+from h3gen.pipelines.h3.random_models import TINY
 from h3gen.pipelines.h3.sampler import Schedule
 
 from ..headers import write_hollow
 
-FULL = DEMO.transformer
+FULL = TINY.transformer
 PRUNED = replace(FULL, curve_points=9, time_width=8)
 DOWN = "transformer_blocks.0.ff.net.2"
 ADALN = "blocks.0.adaln_proj.linear"

@@ -40,7 +40,7 @@ def cramped(monkeypatch):
 
 @pytest.fixture
 def lora(tmp_path):
-    shapes, tensors = Model("demo", {}).transformer[1].shapes, {}
+    shapes, tensors = Model("synthetic:tiny", {}).transformer[1].shapes, {}
     for key in (*linear_keys("blocks.1"), *linear_keys("blocks.2")):
         rows, columns = shapes[key]
         tensors[key.replace("weight", "lora_A.weight")] = torch.randn(4, columns) / 16
@@ -53,9 +53,9 @@ def lora(tmp_path):
 def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lora, precision, decoder):
     plain = replace(SMALL, attention="sparse", decoder=decoder)
     requests = [replace(plain, loras=[lora]), replace(plain, loras=[lora]), plain]
-    roomy = load("demo", precision=precision)
+    roomy = load("synthetic:tiny", precision=precision)
     expected = [roomy.generate(request) for request in requests]
-    pipeline = cramped("demo", precision=precision)
+    pipeline = cramped("synthetic:tiny", precision=precision)
     for request, resident in zip(requests, expected, strict=True):
         streamed = pipeline.generate(request)
         assert torch.equal(streamed.latents.video, resident.latents.video)
@@ -71,9 +71,9 @@ def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lor
 @pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-5), ("int8", 1e-2), ("mxfp8-emulated", 1e-2)])
 def test_groups_of_heads_and_chunks_of_rows_give_the_whole(monkeypatch, lora, precision, most):
     request = replace(SMALL, size=(320, 320), steps=1, loras=[lora], decoder="preview")
-    whole = load("demo", precision=precision).generate(request)
+    whole = load("synthetic:tiny", precision=precision).generate(request)
     monkeypatch.setattr(footprint, "PIECE_BYTES", 250_000)
-    split = load("demo", precision=precision).generate(request)
+    split = load("synthetic:tiny", precision=precision).generate(request)
     assert split.record["memory"]["head_groups"] == 2 and split.record["memory"]["row_chunks"] > 2
     assert sum(split.record["attention"]["calls"].values()) == 2 * sum(whole.record["attention"]["calls"].values())
     assert relative_error(split.latents.video, whole.latents.video) < most
