@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .call import Call
 from .interface import Attention
 
 
@@ -18,11 +19,11 @@ class Audit:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, step: int, layer: int, **options: Any) -> Tensor:
         attention = self._attention
-        call = attention.call(q, k, v, sparse=attention.method == "sparse", step=step, **options)
+        call = Call(q, k, v, tau=attention.policy.tau_at(step) if attention.method == "sparse" else None, **options)
         generated = slice(call.prefix, None)
         exact = self._exact(q, k, v, **options)[:, generated]
         size = torch.linalg.vector_norm(exact, dtype=torch.float32)
-        out, density = attention.answer(call)
+        out, density = attention._answer(call)
         error = torch.linalg.vector_norm(exact.sub_(out[:, generated]), dtype=torch.float32)
         self._figures[step, layer].append(torch.stack([error, size, size.new_ones(()) if density is None else density]))
         del exact

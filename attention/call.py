@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..engine.device import Device
-from .heads import HeadTransform
+from .heads import UNCHANGED, HeadTransform
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class Call:
     q: Tensor
     k: Tensor
     v: Tensor
-    q_transform: HeadTransform
-    k_transform: HeadTransform
+    q_transform: HeadTransform = UNCHANGED
+    k_transform: HeadTransform = UNCHANGED
     tau: float | None = None  # None attends to every block
     prefix: int = 0  # leading rows that stay exact, as queries and as keys
 

@@ -6,7 +6,6 @@ from torch.nn.attention import SDPBackend
 
 from ..engine.device import Device
 from .call import Call
-from .heads import HeadTransform
 from .sdpa import ANY_BACKEND, attend_by
 from .selftest import fault
 
@@ -23,4 +22,4 @@ class CrossAttention:
         """Over [batch, rows, heads, size]."""
         cudnn = self._has_cudnn and q.shape[1] >= LEAST_CUDNN_QUERIES and k.shape[1] > 1
         backends = [SDPBackend.CUDNN_ATTENTION] if cudnn else ANY_BACKEND
-        return attend_by(Call(q, k, v, HeadTransform(), HeadTransform()), self._device, backends)
+        return attend_by(Call(q, k, v), self._device, backends)

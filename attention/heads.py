@@ -59,3 +59,6 @@ class HeadTransform:
         else:
             out[:, slice(None) if places is None else places] = self(x).to(x.dtype)
         return out
+
+
+UNCHANGED = HeadTransform()

@@ -1,12 +1,12 @@
 """Our attention as a backend of diffusers' attention dispatcher."""
 
 import copy
-import warnings
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..engine.errors import InputError
+from ..engine.record import log
 from .triage import Triage
 
 
@@ -17,11 +17,8 @@ def switchable(model: nn.Module) -> list[Any]:
     if any(getattr(layer.processor, "_parallel_config", None) is not None for layer in found):
         raise InputError(f"{type(model).__name__} is context-parallel, which h3gen's attention is not; load it whole")
     if 0 < len(found) < len(layers):
-        warnings.warn(
-            f"{len(layers) - len(found)} of {len(layers)} attention layers have processors that take no backend, "
-            "so they are neither switched nor counted",
-            stacklevel=3,
-        )
+        left = f"{len(layers) - len(found)} of {len(layers)} attention layers"
+        log.warning("%s have processors that take no backend, so they are neither switched nor counted", left)
     return found
 
 

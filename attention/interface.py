@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from ..engine.device import Device, find_device
+from ..engine.errors import InputError
+from ..engine.record import log
 from .call import Answer, Call
-from .heads import HeadTransform
+from .heads import UNCHANGED, HeadTransform
 from .methods import SparsePolicy, parse_attention
 from .providers import choose_provider
 from .selftest import provider_function
 
 MAX_ROWS = 2**21  # routes number the blocks in 16 bits
-_UNCHANGED = HeadTransform()
 
 
 class Attention:
@@ -38,6 +39,10 @@ class Attention:
         self.provider, self.notices = choose_provider(self.method, named, self._device, head_size, dtype)
         self._attend = provider_function(self.method, self.provider)
         self._density_sum: Tensor | float = 0.0
+        self._sparse_calls = 0
+        if not isinstance(device, Device):  # a pipeline gives its own notices, once its whole plan has passed
+            for notice in self.notices:
+                log.warning("%s", notice)
 
     def __call__(
         self,
@@ -45,8 +50,8 @@ class Attention:
         k: Tensor,
         v: Tensor,
         *,
-        q_transform: HeadTransform = _UNCHANGED,
-        k_transform: HeadTransform = _UNCHANGED,
+        q_transform: HeadTransform = UNCHANGED,
+        k_transform: HeadTransform = UNCHANGED,
         prefix: int = 0,
         step: int = 0,
         layer: int = 0,
@@ -55,45 +60,36 @@ class Attention:
 
         For `sparse`, the first `prefix` rows stay exact, and the policy may send this `step` and `layer` to `sage`.
         """
-        sparse = self.policy.method_at(self.method, step, layer) == "sparse"
-        return self.answer(self.call(q, k, v, q_transform, k_transform, prefix, sparse=sparse, step=step)).out
-
-    def call(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        q_transform: HeadTransform = _UNCHANGED,
-        k_transform: HeadTransform = _UNCHANGED,
-        prefix: int = 0,
-        *,
-        sparse: bool,
-        step: int = 0,
-    ) -> Call:
-        if q.ndim != 4 or not q.shape == k.shape == v.shape or any(x.stride(3) != 1 for x in (q, k, v)):
-            raise ValueError(
-                "q, k and v must share one [batch, rows, heads, size] shape with a last stride of 1, "
-                f"not {[list(x.shape) for x in (q, k, v)]}"
-            )
-        if any(x.device != self._device.where for x in (q, k, v)):
-            raise ValueError(f"q, k and v must be on {self._device.where}, not {q.device}; give Attention their device")
-        if prefix < 0 or q.shape[1] > MAX_ROWS:
-            raise ValueError(
-                f"needs a prefix of 0 or more and at most {MAX_ROWS:,} rows, not {prefix} and {q.shape[1]:,}"
-            )
-        return Call(q, k, v, q_transform, k_transform, self.policy.tau_at(step) if sparse else None, prefix)
-
-    def answer(self, call: Call) -> Answer:
-        with self._device.current():
-            out, density = self._attend(call, self._device)
-        if density is not None:
-            self._density_sum = self._density_sum + density
-        ran = "sparse" if density is not None else "dense" if self.method == "dense" else "sage"
-        self.calls[f"{ran}:{self.provider}"] += 1
-        return Answer(out, density)
+        tau = self.policy.tau_at(step) if self.policy.method_at(self.method, step, layer) == "sparse" else None
+        return self._answer(Call(q, k, v, q_transform, k_transform, tau, prefix)).out
 
     @property
     def density(self) -> float | None:
         """The share of block pairs that the sparse calls computed exactly, or None if there were none."""
-        calls = self.calls[f"sparse:{self.provider}"]
-        return float(self._density_sum) / calls if calls else None
+        return float(self._density_sum) / self._sparse_calls if self._sparse_calls else None
+
+    def _answer(self, call: Call) -> Answer:
+        _require_valid(call, self._device.where)
+        with self._device.current():
+            out, density = self._attend(call, self._device)
+        if density is not None:
+            self._density_sum, self._sparse_calls = self._density_sum + density, self._sparse_calls + 1
+        ran = "sparse" if density is not None else "dense" if self.method == "dense" else "sage"
+        self.calls[f"{ran}:{self.provider}"] += 1
+        return Answer(out, density)
+
+
+def _require_valid(call: Call, where: torch.device) -> None:
+    """The kernels check none of this, and would read outside their tensors."""
+    q, parts = call.q, (call.q, call.k, call.v)
+    if q.ndim != 4 or not q.numel() or any(x.shape != q.shape or x.stride(3) != 1 for x in parts):
+        raise InputError(
+            "q, k and v must share one [batch, rows, heads, size] shape with no empty side and a last stride of 1, "
+            f"not {[list(x.shape) for x in parts]}"
+        )
+    if astray := [x.device for x in parts if x.device != where]:
+        raise InputError(f"q, k and v must be on {where}, not {astray[0]}; give Attention their device")
+    if call.prefix < 0 or q.shape[1] > MAX_ROWS:
+        raise InputError(
+            f"attention needs a prefix of 0 or more and at most {MAX_ROWS:,} rows, not {call.prefix} and {q.shape[1]:,}"
+        )

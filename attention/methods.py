@@ -56,15 +56,13 @@ class SparsePolicy:
     dense_layers: int = 0
 
     def __post_init__(self) -> None:
-        if not math.fabs(self.tau) <= MAX_TAU:
-            raise InputError(f"tau must be a finite number such as 1.0, not {self.tau}")
+        for name, value in (("tau", self.tau), ("tau_rise", self.tau_rise)):
+            if not math.fabs(value) <= MAX_TAU:
+                raise InputError(f"{name} must be a finite number such as 1.0, not {value}")
 
     def tau_at(self, step: int) -> float:
         return self.tau + self.tau_rise * step
 
-    def is_sparse(self, step: int, layer: int) -> bool:
-        return step >= self.dense_steps and layer >= self.dense_layers
-
     def method_at(self, method: str, step: int, layer: int) -> str:
         """What runs there when `method` is asked for."""
-        return "sage" if method == "sparse" and not self.is_sparse(step, layer) else method
+        return "sage" if method == "sparse" and (step < self.dense_steps or layer < self.dense_layers) else method

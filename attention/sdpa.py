@@ -32,8 +32,7 @@ def attend_short(
 def attend_by(call: Call, device: Device, backends: list[SDPBackend]) -> Tensor:
     def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backends):
-            return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(
-                1, 2
-            )
+            mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return mixed.transpose(1, 2)
 
     return through(exact, call, device)

@@ -1,7 +1,6 @@
 """Which of a foreign model's attention calls our methods can take, and the count of where each one went."""
 
 import math
-import warnings
 from collections import Counter
 
 import torch
@@ -58,7 +57,5 @@ class Triage:
         if (where, size, dtype) not in self._chosen:
             attention = Attention(self._spec, device=where, head_size=size, dtype=dtype, policy=self._policy)
             attention.calls = self.calls
-            for notice in attention.notices:
-                warnings.warn(notice, stacklevel=2)
             self._chosen[where, size, dtype] = attention
         return self._chosen[where, size, dtype]

@@ -1,6 +1,5 @@
 """One call that puts our 8-bit linears into any torch module."""
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from .device import Device, find_device
 from .errors import InputError, choice
 from .formats import MX_GROUP
 from .linear import Linear, tested
+from .record import log
 from .routes import Route, choose_route
 
 _PRECISIONS = ("auto", "int8", "fp8", "mxfp8", "mxfp8-emulated")
@@ -82,7 +82,7 @@ def swap_linears(
     devices = [find_device(device or model.get_parameter(f"{names[0]}.weight").device) for names in chosen]
     routes = {place: _route(precision, place) for place in set(devices)}
     for notice in {route.notice for route in routes.values() if route.notice}:
-        warnings.warn(notice, stacklevel=2)
+        log.warning("%s", notice)
 
     calls: Counter[str] = Counter()
     for names, place in zip(chosen, devices, strict=True):  # by name, so each old weight is freed as we go

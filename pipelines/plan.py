@@ -99,7 +99,8 @@ def require_rows(rows: int) -> None:
 
 def never_sparse(request: Request, policy: SparsePolicy, steps: int, layers: int) -> list[str]:
     """The notice for a sparse request whose policy leaves every call dense."""
-    if parse_attention(request.attention)[0] != "sparse" or policy.is_sparse(steps - 1, layers - 1):
+    method, _ = parse_attention(request.attention)
+    if policy.method_at(method, steps - 1, layers - 1) == method:
         return []
     return [
         f"no call is sparse: {policy.dense_steps} of {steps} steps and {policy.dense_layers} of {layers} layers "

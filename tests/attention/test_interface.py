@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from h3gen.attention import Attention, SparsePolicy, adapter, providers, sdpa, twin
+from h3gen.attention import Attention, SparsePolicy, adapter, interface, providers, sdpa, twin
 from h3gen.attention.call import Answer
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
@@ -38,16 +38,36 @@ def test_a_named_provider_that_cannot_run_is_an_error(cpu, spec, advice):
         Attention(spec, device=cpu)
 
 
-@pytest.mark.parametrize(("where", "prefix", "cause"), [("cpu", -200, "prefix of 0"), ("meta", 0, "must be on cpu")])
-def test_a_call_that_would_leave_its_memory_is_refused(cpu, where, prefix, cause):
-    with pytest.raises(ValueError, match=cause):
-        Attention("sparse", device=cpu)(*torch.zeros(3, 1, 9, 1, 128, device=where), prefix=prefix)
+@pytest.mark.parametrize(
+    ("rows", "where", "prefix", "cause"),
+    [(9, "cpu", -200, "prefix of 0"), (9, "meta", 0, "must be on cpu, not meta"), (0, "cpu", 0, "no empty side")],
+)
+def test_a_call_that_would_leave_its_memory_is_refused(cpu, rows, where, prefix, cause):
+    q = torch.zeros(1, rows, 1, 128)
+    with pytest.raises(InputError, match=cause):
+        Attention("sparse", device=cpu)(q, q, q.to(where), prefix=prefix)
 
 
-def test_a_bare_method_says_what_it_passed_over(cpu):
-    attention = Attention("sage", device=replace(cpu, arch="sm_89", kernel_fault="no C compiler"))
-    assert attention.provider == "torch"
-    assert "no C compiler" in attention.notices[0] and "sage:torch runs instead" in attention.notices[0]
+@pytest.mark.parametrize("field", ["tau", "tau_rise"])
+def test_a_threshold_must_be_a_number(field):
+    with pytest.raises(InputError, match=f"{field} must be a finite"):
+        SparsePolicy(**{field: torch.nan})
+
+
+def test_clearing_the_counts_leaves_the_density_a_share(cpu):
+    attention, qkv = Attention("sparse", device=cpu), torch.randn(3, 1, 9, 1, 128)
+    for _ in range(2):
+        attention.calls.clear()
+        attention(*qkv)
+    assert attention.density == 1
+
+
+def test_a_bare_method_says_what_it_passed_over(cpu, monkeypatch, caplog):
+    gpu = replace(cpu, arch="sm_89", kernel_fault="no C compiler")
+    monkeypatch.setattr(interface, "find_device", lambda name: gpu)
+    planned, alone = Attention("sage", device=gpu), Attention("sage", device="cuda")
+    assert planned.provider == alone.provider == "torch" and caplog.messages == planned.notices
+    assert "no C compiler" in caplog.messages[0] and "sage:torch runs instead" in caplog.messages[0]
 
 
 def test_a_provider_that_gives_noise_is_never_chosen(cpu, monkeypatch):

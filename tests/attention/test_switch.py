@@ -166,9 +166,9 @@ def test_a_model_that_masks_for_sdpa_alone_is_refused():
         switch_attention(model, "sage")
 
 
-def test_layers_left_behind_are_reported():
-    with pytest.warns(UserWarning, match="1 of 3 attention layers"):
-        switch_attention(torch.nn.ModuleList([flux(), LegacyAttention(8)]), "sage")
+def test_layers_left_behind_are_reported(caplog):
+    switch_attention(torch.nn.ModuleList([flux(), LegacyAttention(8)]), "sage")
+    assert "1 of 3 attention layers" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def watch(monkeypatch, owner, name, note):
 )
 def test_the_sparse_policy_of_each_stage(runner, monkeypatch, fields, sage, taus):
     seen = Counter()
-    watch(monkeypatch, Attention, "answer", lambda self, call: seen.update([call.tau] * (self.method == "sparse")))
+    watch(monkeypatch, Attention, "_answer", lambda self, call: seen.update([call.tau] * (self.method == "sparse")))
     _, record = denoised(runner, replace(ONE, attention="sparse", **fields))
     assert seen == {None: sage, **taus}
     assert Counter(record["attention"]["calls"]) == Counter({"sage:torch": sage, "sparse:torch": sum(taus.values())})
