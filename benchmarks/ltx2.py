@@ -20,7 +20,8 @@ from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
-from h3gen.pipelines.ltx2.transformer import Pass, Text, Transformer
+from h3gen.pipelines.ltx2.passes import Pass, Text
+from h3gen.pipelines.ltx2.transformer import Transformer
 from h3gen.pipelines.request import parse_size
 
 SIGMA, FPS, LATENT_FRAMES, AUDIO_ROWS, TEXT_ROWS = 0.725, 24.0, 16, 126, 1024  # 121 frames

@@ -2,13 +2,12 @@
 
 import importlib
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .checkpoint import Checkpoint, Shapes
+from .checkpoint import Checkpoint, KeyTest, Shapes, anything
 
 
 class _NoWeights(TorchFunctionMode):
@@ -34,7 +33,7 @@ def empty_module(name: str, config: dict[str, Any]) -> Any:
     return module.to("meta").eval().requires_grad_(False)
 
 
-def module_shapes(module: Any, wanted: Callable[[str], bool] = lambda key: True) -> Shapes:
+def module_shapes(module: Any, wanted: KeyTest = anything) -> Shapes:
     return {key: tuple(x.shape) for key, x in module.state_dict().items() if wanted(key)}
 
 

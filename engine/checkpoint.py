@@ -20,6 +20,7 @@ from .transfer import Extent
 from .weight_files import container, weight_files
 
 Shapes = Mapping[str, tuple[int, ...]]
+KeyTest = Callable[[str], object]  # true for the tensors that are meant
 FLOAT_TYPES = ("F64", "F32", "BF16", "F16")
 DTYPES = {
     "F64": torch.float64,
@@ -35,6 +36,14 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+
+
+def anything(key: str) -> bool:
+    return True
+
+
+def nothing(key: str) -> bool:
+    return False
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,7 @@ class RawTensors(Checkpoint):
 class Safetensors(RawTensors):
     """One safetensors file, or a folder with one file or an index of shards."""
 
-    def __init__(self, path: Path, needed: Callable[[str], bool] = lambda key: True) -> None:
+    def __init__(self, path: Path, needed: KeyTest = anything) -> None:
         files = weight_files(path, needed)
         self.name, self.dtypes, self.metadata, self.extents = str(path), {}, {}, {}
         shapes = {}
@@ -130,8 +139,8 @@ def understood(path: Path, role: str) -> Iterator[None]:
         ) from error
 
 
-def require_shapes(checkpoint: Checkpoint, expected: Shapes, role: str, *, others_allowed: bool = False) -> None:
-    """Refuse a checkpoint that lacks a tensor, has one of another shape, or has one that nothing would use."""
+def require_shapes(checkpoint: Checkpoint, expected: Shapes, role: str, *, spare: KeyTest = nothing) -> None:
+    """Refuse a checkpoint that lacks a tensor, has one of another shape, or has an unused one that is not `spare`."""
     advice = f"check that it is {role}, and that its config belongs to it"
     for key, shape in expected.items():
         if key not in checkpoint.shapes:
@@ -140,5 +149,5 @@ def require_shapes(checkpoint: Checkpoint, expected: Shapes, role: str, *, other
             raise InputError(
                 f"{key} in {checkpoint.name} is {list(checkpoint.shapes[key])}, not {list(shape)}; {advice}"
             )
-    if not others_allowed and (unused := sorted(checkpoint.shapes.keys() - expected.keys())):
+    if unused := sorted(key for key in checkpoint.shapes if key not in expected and not spare(key)):
         raise InputError(f"{checkpoint.name} has a tensor that h3gen would ignore, {unused[0]}; {advice}")

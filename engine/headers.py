@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import Checkpoint, Shapes
+from .checkpoint import Checkpoint, KeyTest, Shapes, anything
 from .errors import InputError
 from .files import read_json
-from .keymap import KeyMap, Remapped, Stored, stored_shapes
+from .keymap import KeyMap, Remapped, Stored
 
 ConfigFinder = Callable[[], Path | None]  # the model's config for a component that came from elsewhere
 Part = tuple[dict[str, Any], Checkpoint]  # a library's config, and weights under its names
@@ -62,18 +62,12 @@ class Header:
             raise InputError(f"{self._source.name} has no {dimensions}-d tensor {key}; check that it is {self._role}")
         return self.shapes[key]
 
-    def present(
-        self, canonical: Shapes, key_map: KeyMap = as_named, *, spare: Callable[[str], object] = lambda key: True
-    ) -> Checkpoint:
+    def present(self, canonical: Shapes, key_map: KeyMap = as_named, *, spare: KeyTest = anything) -> Checkpoint:
         """These tensors under canonical names. Any other is refused, unless it is known to be `spare`."""
 
         def prefixed(name: str) -> Stored:
             stored = key_map(name)
             return stored._replace(keys=tuple(self._keys.get(key, self._prefix + key) for key in stored.keys))
 
-        weights = Remapped(self._source, canonical, prefixed, self._role, others_allowed=True)
-        if unused := sorted(key for key in self.shapes.keys() - stored_shapes(canonical, key_map) if not spare(key)):
-            raise InputError(
-                f"{self._source.name} has a tensor that h3gen would ignore, {unused[0]}; check that it is {self._role}"
-            )
-        return weights
+        refused = {key for name, key in self._keys.items() if not spare(name)}
+        return Remapped(self._source, canonical, prefixed, self._role, spare=lambda key: key not in refused)

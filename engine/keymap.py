@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .checkpoint import Checkpoint, Encoding, Shapes, require_shapes
+from .checkpoint import Checkpoint, Encoding, KeyTest, Shapes, nothing, require_shapes
 from .formats import Operand, combine_rows
 from .packed import Held, derived
 
@@ -45,9 +45,9 @@ def stored_shapes(canonical: Shapes, key_map: KeyMap) -> Shapes:
 
 class Remapped(Checkpoint):
     def __init__(
-        self, source: Checkpoint, canonical: Shapes, key_map: KeyMap, role: str, *, others_allowed: bool = False
+        self, source: Checkpoint, canonical: Shapes, key_map: KeyMap, role: str, *, spare: KeyTest = nothing
     ) -> None:
-        require_shapes(source, stored_shapes(canonical, key_map), role, others_allowed=others_allowed)
+        require_shapes(source, stored_shapes(canonical, key_map), role, spare=spare)
         self.name, self.identity, self.shapes = source.name, source.identity, canonical
         self._source, self._key_map = source, key_map
         self.encodings = {name: encoding for name in canonical if (encoding := self._encoding(name))}

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from .formats import Format, Operand, quantize
 
-__all__ = ["Norm", "Update", "add", "gate_heads", "gelu", "norm", "quantize", "swiglu"]
-
 
 @dataclass(frozen=True)
 class Norm:

@@ -13,7 +13,7 @@ _PICKLE_STARTS = (b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range
 _NO_PICKLES = "pickles can run code, so h3gen never reads them; use the .safetensors version"
 
 
-def weight_files(path: Path, needed: Callable[[str], bool]) -> list[Path]:
+def weight_files(path: Path, needed: Callable[[str], object]) -> list[Path]:
     """The file itself, a folder's one file, or those of its shards that hold a needed tensor."""
     if re.search(r"(-\d+-of-(?!0*1\.)\d+\.safetensors|\.index\.json)$", path.name.lower()):
         raise InputError(f"{path} is one file of a sharded checkpoint; give its folder")
@@ -60,7 +60,7 @@ def container(path: Path) -> Literal["safetensors", "gguf"]:
     return "safetensors"
 
 
-def _shards(index: Path, needed: Callable[[str], bool]) -> list[Path]:
+def _shards(index: Path, needed: Callable[[str], object]) -> list[Path]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise InputError(f"{index} does not list the shards; download it again")

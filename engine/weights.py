@@ -1,12 +1,11 @@
 """The one way to open weights: safetensors or GGUF, plain or quantised."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .checkpoint import FLOAT_TYPES, Checkpoint, Quantised, RawTensors, Safetensors
+from .checkpoint import FLOAT_TYPES, Checkpoint, KeyTest, Quantised, RawTensors, Safetensors, anything
 from .errors import InputError
 from .packed import Held, as_packed
 from .quantised import bnb, comfy
@@ -45,7 +44,7 @@ class Weights(Checkpoint):
         return self._quantised[key].load(where) if key in self._quantised else self._raw.read(key, where)
 
 
-def open_weights(path: Path, needed: Callable[[str], bool] = lambda key: True) -> Weights:
+def open_weights(path: Path, needed: KeyTest = anything) -> Weights:
     """A file or a folder. Shards that hold no `needed` tensor may be absent."""
     files = weight_files(path, needed)
     if len(files) == 1 and container(files[0]) == "gguf":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...engine.borrowed import empty_module, filled, module_shapes
-from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
+from ...engine.checkpoint import Checkpoint, Shapes, anything, require_shapes
 from ...engine.numerics import require_finite
 from ...engine.record import Progress
 from ...vae.h3.config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED
@@ -35,7 +35,7 @@ class _Encoder:
         self._config, self._weights = config, weights
         self._template = empty_module(self._class, config)
         shapes = _encoder_shapes(self._template)
-        require_shapes(weights, shapes, f"{self._role} with its encoder", others_allowed=True)
+        require_shapes(weights, shapes, f"{self._role} with its encoder", spare=anything)
         self._parameters = sum(map(math.prod, shapes.values()))
 
     def _loaded(self, where: torch.device, **changes: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint, Shapes, require_shapes
+from ...engine.checkpoint import Checkpoint, Shapes, anything, require_shapes
 from ...engine.errors import InputError
 from ...engine.numerics import require_finite
 from ...engine.record import Progress
@@ -27,7 +27,7 @@ class TextEncoder(LanguageModel):
     @classmethod
     def checked(cls, config: dict[str, Any], weights: Checkpoint) -> Self:
         config = config.get("text_config", config)
-        require_shapes(weights, text_shapes(config), "H3's Qwen3-VL text encoder", others_allowed=True)
+        require_shapes(weights, text_shapes(config), "H3's Qwen3-VL text encoder", spare=anything)
         return cls(config, weights)
 
     def peak_bytes(self, rows: int, dtype: torch.dtype) -> int:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint, Shapes, require_shapes, understood
+from ...engine.checkpoint import Checkpoint, Shapes, anything, require_shapes, understood
 from ...engine.files import read_json
 
 
@@ -50,7 +50,7 @@ class VisionTower:
     def __init__(self, config: dict[str, Any], weights: Checkpoint) -> None:
         model = _empty_model(config)
         shapes, full = _shapes(model), model.config
-        require_shapes(weights, shapes, "H3's text encoder with its vision tower", others_allowed=True)
+        require_shapes(weights, shapes, "H3's text encoder with its vision tower", spare=anything)
         self._parameters = sum(map(math.prod, shapes.values()))
         self._config, self._weights = config, weights
         self.identity = weights.identity, config

@@ -27,8 +27,6 @@ from .modulation import Modulator
 from .parts import Parts
 from .passes import Branches, Pass, Text
 
-__all__ = ["Context", "Pass", "Text", "Transformer"]
-
 STREAMS = ("", "audio_")
 Velocities = list[tuple[Tensor, Tensor]]
 

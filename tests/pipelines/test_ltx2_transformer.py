@@ -11,7 +11,8 @@ from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
-from h3gen.pipelines.ltx2.transformer import Pass, Text, Transformer
+from h3gen.pipelines.ltx2.passes import Pass, Text
+from h3gen.pipelines.ltx2.transformer import Transformer
 
 from ..ltx2_models import tiny_transformer
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.borrowed import empty_module, module_shapes
-from ...engine.checkpoint import Shapes, understood
+from ...engine.checkpoint import Shapes, nothing, understood
 from ...engine.headers import ConfigFinder, Header, Part, count, own_config, renamed
 from ...engine.weights import open_weights
 from .files import STATISTICS
@@ -45,7 +45,7 @@ def open_vocoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
                 config |= {f"bwe_{name}": x for name, x in _measured_generator(header, "bwe_generator.").items()}
             else:
                 config = _measured_generator(header, "")
-        return config, header.present(vocoder_shapes(config), spare=lambda key: False)
+        return config, header.present(vocoder_shapes(config), spare=nothing)
 
 
 def audio_shapes(config: dict[str, Any]) -> Shapes:
