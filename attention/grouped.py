@@ -3,7 +3,6 @@
 Such scores cannot pass sqrt(head size), so the kernel needs no running maximum. No group is padded or masked.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,9 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.device import Device
-from ..engine.errors import InputError, brief
-from ..engine.numerics import relative_error
-from .heads import HeadTransform, Rope
+from .heads import HeadTransform
 
 QUERY_TILE = 64
 RUN = 64  # consecutive keys that the kernel copies as one piece
@@ -62,25 +59,6 @@ def attend(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: 
 
         return kernel(q, q_transform, k, v, groups, device)
     return twin(q, q_transform, k, v, groups)
-
-
-@functools.cache
-def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
-    """Refuse a kernel that raises or disagrees with its twin on this device."""
-    if provider(device, head_size, dtype) != "h3gen":
-        return
-    generator, advice = torch.Generator().manual_seed(0), "use --decoder-precision fp32 or --decoder fast-ref"
-    q, k, v = torch.randn(3, 150, 2, head_size, generator=generator).to(device.where, dtype)
-    angles = torch.randn(150, head_size // 4, generator=generator).to(device.where)
-    transform = HeadTransform(1e-5, rope=Rope.from_angles(angles, head_size, dtype))
-    groups = Groups.of([(torch.arange(150), [range(150)])], device.where)
-    try:
-        actual = attend(q, transform, transform.applied(k[None], device)[0], v, groups, device)
-        error = relative_error(actual, twin(q, transform, transform(k[None])[0], v.float(), groups))
-    except Exception as fault:
-        raise InputError(f"the decoder's attention does not run on {device.name} ({brief(fault)}); {advice}") from fault
-    if not error < 0.02:
-        raise InputError(f"the decoder's attention is wrong on {device.name} (error {error:.2g}); {advice}")
 
 
 def twin(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups) -> Tensor:

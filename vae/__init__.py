@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 from ..engine.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .catalog import load_decoder
-    from .decoder import Decoder
+    from .alone import VideoDecoder, load_decoder
 
-__all__ = ["Decoder", "load_decoder"]
-__getattr__ = lazy_exports(__name__, {"Decoder": "decoder", "load_decoder": "catalog"})
+__all__ = ["VideoDecoder", "load_decoder"]
+__getattr__ = lazy_exports(__name__, {"VideoDecoder": "alone", "load_decoder": "alone"})

@@ -1,18 +1,14 @@
 """The decoders by name."""
 
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
-from ..engine.device import Device, find_device
-from ..engine.errors import choice
-from ..engine.files import user_path
+from ..engine.device import Device
 from ..engine.headers import ConfigFinder
 from ..engine.memory import Footprint
+from ..engine.routes import Route
 from .decoder import Decoder, Grid, Source, TiledDecoder
 from .h3.fast import FastDecoder
 from .h3.fast_ref import ReferenceDecoder
@@ -23,7 +19,6 @@ from .ltx2.conv import ConvDecoder
 from .ltx2.diffusion import DiffusionDecoder
 from .ltx2.preview import Ltx2PreviewDecoder, open_ltx2_preview
 from .ltx2.sources import open_conv, open_diffusion
-from .names import DECODER_PRECISIONS
 
 
 class Kind(NamedTuple):
@@ -31,9 +26,12 @@ class Kind(NamedTuple):
     open: Callable[[Path, ConfigFinder], Source]
     decoder: type[Decoder]
 
+    def route(self, source: Source, precision: str, device: Device) -> Route:
+        return self.decoder.tested_route(precision, source.config, device)
+
     def footprint(self, source: Source, precision: str, device: Device, grid: Grid, budget: float) -> Footprint:
         """With as many tiles, or streamed layers, as the budget calls for."""
-        made_of = source.config, source.weights, self.decoder.tested_route(precision, source.config, device), device
+        made_of = source.config, source.weights, self.route(source, precision, device), device
         if issubclass(self.decoder, TiledDecoder):
             return self.decoder.footprint(*made_of, grid, budget)
         return self.decoder.footprint(*made_of, grid).within(budget)
@@ -41,7 +39,7 @@ class Kind(NamedTuple):
     def build(
         self, source: Source, precision: str, device: Device, streamed: int = 0, budget: float = math.inf
     ) -> Decoder:
-        route = self.decoder.tested_route(precision, source.config, device)
+        route = self.route(source, precision, device)
         if issubclass(self.decoder, TiledDecoder):
             return self.decoder(source.config, source.weights, route, device, budget)
         return self.decoder(source.config, source.weights, route, device, **{"streamed": streamed} if streamed else {})
@@ -58,19 +56,3 @@ LTX2_KINDS = {
     "diffusion": Kind("diffusion_vae", open_diffusion, DiffusionDecoder),
     "preview": Kind("preview_vae", open_ltx2_preview, Ltx2PreviewDecoder),
 }
-
-
-def load_decoder(
-    name: str,
-    weights: str | os.PathLike[str],
-    *,
-    family: str = "h3",
-    precision: str = "auto",
-    device: str | torch.device = "auto",
-) -> Decoder:
-    """A decoder of `h3` or `ltx2`, from the file or folder that its flag would take."""
-    kinds = {"h3": KINDS, "ltx2": LTX2_KINDS}[choice("family", family, ("h3", "ltx2"))]
-    kind, found = kinds[choice("decoder", name, kinds)], find_device(device)
-    source = kind.open(user_path(weights), lambda: None)
-    with found.current():
-        return kind.build(source, choice("precision", precision, DECODER_PRECISIONS), found)

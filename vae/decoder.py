@@ -72,7 +72,7 @@ class Decoder(ABC):
     shares_tiles = False
 
     def __init__(self, config: Any, weights: Checkpoint, route: Route, device: Device) -> None:
-        self.config, self.device = config, device
+        self.config, self.device, self._format = config, device, route.outputs
 
     @classmethod
     def footprint(cls, config: Any, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
@@ -114,22 +114,24 @@ class Decoder(ABC):
         """The clip in runs of frames. The device decodes the next run while the caller handles this one."""
         if latent.ndim != 4 or len(latent) != self.config.channels or not latent.numel():
             raise InputError(f"the latent must be [{self.config.channels}, T, h, w], not {list(latent.shape)}")
-        with self.device.current():
-            waiting: _Transfer | None = None
-            for chunk in self.chunks(latent.detach().to(self.device.where, torch.float32)):
-                arrived, waiting = waiting, _Transfer(chunk)
-                if arrived:
-                    yield arrived.frames(self.name)
-            if waiting:
-                yield waiting.frames(self.name)
+        chunks = self.chunks(latent.detach().to(self.device.where, torch.float32))
+
+        def advance() -> _Transfer | None:
+            with self.device.current():  # never across a yield, where the caller's own device is current
+                return _Transfer(chunk) if (chunk := next(chunks, None)) else None
+
+        waiting = advance()
+        while waiting:
+            arrived, waiting = waiting, advance()
+            yield arrived.frames(self.name)
 
     @abstractmethod
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         """The same on the device, from an fp32 latent there. A chunk may be overwritten by the next decode."""
 
-    @abstractmethod
     def report(self) -> dict[str, Any]:
         """What the last decode ran, for the run record."""
+        return {"name": self.name, "precision": self._format.value}
 
     def notice(self) -> str | None:
         """What the user must be told about the last decode."""

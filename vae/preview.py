@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +51,6 @@ class TinyDecoder(Decoder):
 
     def __init__(self, config: Geometry, weights: Checkpoint, route: Route, device: Device) -> None:
         super().__init__(config, weights, route, device)
-        self._format = route.outputs
         self._weights = {key: weights.read(key, device.where).to(self._format.dtype) for key in weights.shapes}
 
     @classmethod
@@ -95,6 +93,3 @@ class TinyDecoder(Decoder):
     def _convolve(self, name: str, x: Tensor) -> Tensor:
         weight, bias = self._weights[f"decoder.{name}.weight"], self._weights.get(f"decoder.{name}.bias")
         return F.conv2d(x, weight, bias, padding=weight.shape[-1] // 2, groups=x.shape[1] // weight.shape[1])
-
-    def report(self) -> dict[str, Any]:
-        return {"name": self.name, "precision": self._format.value}

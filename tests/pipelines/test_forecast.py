@@ -25,7 +25,7 @@ def planned(monkeypatch):
         monkeypatch.setattr(f"h3gen.pipelines.{family}.parts.tested", lambda route, *_, **__: route)
     monkeypatch.setattr("h3gen.vae.ltx2.conv.self_test", lambda *_: None)
     monkeypatch.setattr("h3gen.vae.decoder.tested", lambda route, device: route)
-    monkeypatch.setattr("h3gen.attention.grouped.self_test", lambda *_: None)
+    monkeypatch.setattr("h3gen.vae.h3.fused.self_test", lambda *_: None)
     monkeypatch.setattr("h3gen.attention.providers.fault", lambda *_, **__: None)
     monkeypatch.setattr("h3gen.attention.interface.provider_function", lambda *_: None)
     monkeypatch.setattr(Memory, "fit", lambda *_: None)  # this machine's host memory is not the H100's

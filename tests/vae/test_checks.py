@@ -1,12 +1,19 @@
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
+from h3gen.attention import grouped
+from h3gen.engine import InputError
+from h3gen.engine.device import Device
 from h3gen.engine.metrics import compare_frames
-from h3gen.vae import load_decoder
+from h3gen.vae.catalog import KINDS
 from h3gen.vae.decoder import Chunk, Decoder
+from h3gen.vae.h3 import fused
 from h3gen.vae.h3.auto import AutoDecoder
+from h3gen.vae.h3.sources import open_full
 from h3gen.vae.limits import MIN_PSNR, MIN_PSNR_FULL, faults
 
 
@@ -60,9 +67,13 @@ class Altered(Decoder):
         return {"name": self.name}
 
 
+@pytest.fixture
+def full(tiny_model, cpu):
+    return KINDS["full"].build(open_full(tiny_model / "vae", lambda: None), "auto", cpu)
+
+
 @pytest.mark.parametrize("shape", [(12, 17, 29), (1, 2, 2), (8, 2, 2)])
-def test_auto_compares_exactly_what_the_full_decoder_shows(tiny_model, shape):
-    full = load_decoder("full", tiny_model / "vae", device="cpu")
+def test_auto_compares_exactly_what_the_full_decoder_shows(full, shape):
     auto = AutoDecoder(lambda: Altered(full, lambda x: x), lambda: full, MIN_PSNR_FULL)
     auto(torch.randn(24, *shape))
     assert auto.report()["name"] == "fast" and auto.notice() is None
@@ -70,8 +81,28 @@ def test_auto_compares_exactly_what_the_full_decoder_shows(tiny_model, shape):
 
 
 @pytest.mark.parametrize(("change", "cause"), [(lambda x: x + 6, "colour"), (lambda x: x * torch.nan, "non-finite")])
-def test_auto_falls_back_and_says_why(tiny_model, change, cause):
-    full, latent = load_decoder("full", tiny_model / "vae", device="cpu"), torch.randn(24, 7, 4, 4)
+def test_auto_falls_back_and_says_why(full, change, cause):
+    latent = torch.randn(24, 7, 4, 4)
     auto = AutoDecoder(lambda: Altered(full, change), lambda: full, MIN_PSNR_FULL)
     assert np.array_equal(auto(latent), full(latent))
     assert auto.report()["name"] == "full" and cause in auto.notice()
+
+
+def test_the_callers_device_is_current_between_runs(full, monkeypatch):
+    entered = []
+
+    @contextmanager
+    def current(device):
+        entered.append(device)
+        yield
+        entered.pop()
+
+    monkeypatch.setattr(Device, "current", current)
+    assert [len(entered) for _ in full.stream(torch.randn(24, 12, 2, 2))] == [0, 0, 0]
+
+
+def test_an_attention_kernel_that_gives_noise_is_refused(kernel_device, monkeypatch):
+    fused.self_test.__wrapped__(kernel_device, 64, torch.float16)
+    monkeypatch.setattr(grouped, "attend", lambda q, *_: torch.randn_like(q))
+    with pytest.raises(InputError, match="kernel is wrong"):
+        fused.self_test.__wrapped__(kernel_device, 64, torch.float16)

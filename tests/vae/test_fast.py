@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from h3gen.engine.device import find_device
 from h3gen.engine.metrics import compare_frames
 from h3gen.vae import load_decoder
+from h3gen.vae.catalog import KINDS
 from h3gen.vae.h3.fast import FastDecoder
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
 from h3gen.vae.h3.sources import open_fast
@@ -20,7 +21,8 @@ def psnr(a, b):
 @pytest.mark.parametrize("case", ["a", "b"])
 @pytest.mark.parametrize("name", ["fast-ref", "fast"])
 def test_golden_pixels_in_fp32(golden, name, case):
-    stored, decoder = load_file(golden / f"case_{case}.safetensors"), load_decoder(name, golden, precision="fp32")
+    stored = load_file(golden / f"case_{case}.safetensors")
+    decoder = KINDS[name].build(open_fast(golden, lambda: None), "fp32", find_device())
     latent = stored["latent"].to(decoder.device.where)
     if name == "fast":
         pixels = (decoder.levels(latent).cpu() / 255 - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)

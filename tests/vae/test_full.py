@@ -38,6 +38,11 @@ def test_clips_too_short_for_diffusers(tiny_model, latent_frames, frames):
     assert load_decoder("full", tiny_model / "vae")(torch.randn(24, latent_frames, 2, 3)).shape == (frames, 32, 48, 3)
 
 
+def test_a_decoder_alone_says_when_it_runs_another_route(tiny_model, caplog):
+    decoder = load_decoder("full", tiny_model / "vae", precision="fp8", device="cpu")
+    assert decoder.report()["precision"] == "fp8-storage" and "no FP8 GEMM" in caplog.text
+
+
 def test_ranks_share_the_tiles_even_if_one_has_none(tiny_model, cpu, monkeypatch):
     barrier, posted = threading.Barrier(3, timeout=60), {}
 

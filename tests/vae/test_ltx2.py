@@ -12,7 +12,7 @@ from h3gen.engine.memory import GIB
 from h3gen.engine.metrics import psnr
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.random_weights import RandomWeights
-from h3gen.vae import load_decoder
+from h3gen.vae import VideoDecoder, load_decoder
 from h3gen.vae.catalog import LTX2_KINDS
 from h3gen.vae.ltx2 import between, neighbours, tiles
 from h3gen.vae.ltx2.audio import AudioChain
@@ -88,11 +88,12 @@ def test_tiles_leave_no_seam(vae, cpu, monkeypatch, grid):
     assert decoder.report()["tiles"] == 4 and "4 tiles" in decoder.notice()
 
 
-def test_a_saved_vae_loads_alone(vae, tmp_path):
+def test_a_saved_vae_loads_alone_and_says_when_it_tiles(vae, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tiles, "MOST_VALUES", 0)
     vae.save_pretrained(tmp_path)
-    latent = torch.randn(8, 1, 2, 2)
+    latent = torch.randn(8, 1, 2, 9)
     clip = load_decoder("full", tmp_path, family="ltx2", device="cpu")(latent)
-    assert np.abs(clip - levels_of(vae, latent)).max() < 0.52
+    assert np.abs(clip - levels_of(vae, latent)).max() < 0.52 and "2 tiles" in caplog.text
 
 
 def test_a_picture_of_one_cell_decodes(vae, cpu):
@@ -195,7 +196,7 @@ def diffusion_model():
 
 def test_the_diffusion_decoder_is_diffusers_with_the_same_seed(diffusion_model, cpu):
     decoder, latent = DIFFUSION.build(diffusion_source(*part(diffusion_model)), "fp32", cpu), torch.randn(8, 2, 2, 2)
-    clip = decoder.seeded(5)(latent)
+    clip = VideoDecoder(decoder)(latent, seed=5)
     expected = levels_of(diffusion_model, latent, generator=torch.Generator().manual_seed(5))
     assert clip.std() > 20 and np.abs(clip - expected).max() < 0.52
     assert not np.array_equal(decoder(latent), clip) and decoder.notice() is None

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +33,6 @@ class ReferenceDecoder(Decoder):
 
     def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
         super().__init__(config, weights, route, device)
-        self._format = route.outputs
         self._weights = {
             key: weights.read(key, device.where).to(
                 route.outputs.dtype if ".attn." in key or ".ff." in key else torch.float32
@@ -115,9 +113,6 @@ class ReferenceDecoder(Decoder):
     def _linear(self, name: str, x: Tensor) -> Tensor:
         weight = self._weights[f"{name}.weight"].flatten(1)
         return F.linear(x.to(weight.dtype), weight, self._weights[f"{name}.bias"])
-
-    def report(self) -> dict[str, Any]:
-        return {"name": self.name, "precision": self._format.value}
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

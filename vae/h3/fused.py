@@ -1,11 +1,16 @@
 """What the two decoders built on `Network` have in common: the choice of route, the graphs and the report."""
 
+import functools
 from abc import abstractmethod
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Generic
 
+import torch
+from torch import Tensor
+
 from ...attention import grouped
+from ...attention.heads import HeadTransform, Rope
 from ...engine.checkpoint import Checkpoint
 from ...engine.device import Device
 from ...engine.errors import InputError
@@ -14,6 +19,7 @@ from ...engine.graphs import GraphCache, Output
 from ...engine.memory import Footprint, swiglu_bytes
 from ...engine.routes import Route, choose_route, plain_route
 from ..decoder import Decoder, Grid
+from ..kernel_check import require_agreement
 from .config import VideoConfig
 from .network import Network
 
@@ -69,7 +75,7 @@ class FusedDecoder(Decoder, Generic[Output]):
     @classmethod
     def tested_route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
         route = super().tested_route(precision, config, device)
-        grouped.self_test(device, config.head_size, route.outputs.dtype)
+        self_test(device, config.head_size, route.outputs.dtype)
         return route
 
     def reset_counts(self) -> None:
@@ -85,3 +91,19 @@ class FusedDecoder(Decoder, Generic[Output]):
             "streamed_layers": self.network.streamed,
             "graphs": {event: self.graphs.events[event] for event in ("captured", "replayed")},
         }
+
+
+@functools.cache
+def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
+    if grouped.provider(device, head_size, dtype) != "h3gen":
+        return
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 150, 2, head_size, generator=generator).to(device.where, dtype)
+    angles = torch.randn(150, head_size // 4, generator=generator).to(device.where)
+    transform = HeadTransform(1e-5, rope=Rope.from_angles(angles, head_size, dtype))
+    groups = grouped.Groups.of([(torch.arange(150), [range(150)])], device.where)
+
+    def kernel() -> Tensor:
+        return grouped.attend(q, transform, transform.applied(k[None], device)[0], v, groups, device)
+
+    require_agreement(kernel, grouped.twin(q, transform, transform(k[None])[0], v.float(), groups), device, limit=0.02)

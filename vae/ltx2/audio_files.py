@@ -7,7 +7,7 @@ from ...engine.borrowed import empty_module, module_shapes
 from ...engine.checkpoint import Shapes, nothing, understood
 from ...engine.headers import ConfigFinder, Header, Part, count, own_config, renamed
 from ...engine.weights import open_weights
-from .files import STATISTICS
+from .files import STATISTIC_NAMES
 
 RELEASED_AUDIO: dict[str, Any] = {"latent_channels": 8}  # like the next, with diffusers' defaults
 RELEASED_VOCODER: dict[str, Any] = {"hidden_channels": 1536, "bwe_hidden_channels": 512}
@@ -25,7 +25,7 @@ _VOCODER_NAMES = {
 def open_audio_vae(path: Path, model_config: ConfigFinder | None = None) -> Part:
     """Its decoder, with the latents' statistics."""
     role, anchor = "LTX-2's audio VAE", "decoder.mid.block_1.conv1.conv.weight"
-    header = Header(open_weights(path), role, anchor, rename=lambda key: renamed(key, STATISTICS))
+    header = Header(open_weights(path), role, anchor, rename=lambda key: renamed(key, STATISTIC_NAMES))
     with understood(path, role):
         config = RELEASED_AUDIO | (own_config(path, role, "causality_axis") or _measured_vae(header))
         return config, header.present(audio_shapes(config), spare=lambda key: not key.startswith("decoder."))
@@ -48,14 +48,24 @@ def open_vocoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
         return config, header.present(vocoder_shapes(config), spare=nothing)
 
 
+def empty_vae(config: dict[str, Any]) -> Any:
+    return empty_module("AutoencoderKLLTX2Audio", config)
+
+
+def empty_vocoder(config: dict[str, Any]) -> Any:
+    return empty_module("LTX2VocoderWithBWE" if "bwe_hidden_channels" in config else "LTX2Vocoder", config)
+
+
+def decodes(key: str) -> bool:
+    return not key.startswith("encoder.")
+
+
 def audio_shapes(config: dict[str, Any]) -> Shapes:
-    return module_shapes(empty_module("AutoencoderKLLTX2Audio", config), lambda key: not key.startswith("encoder."))
+    return module_shapes(empty_vae(config), decodes)
 
 
 def vocoder_shapes(config: dict[str, Any]) -> Shapes:
-    return module_shapes(
-        empty_module("LTX2VocoderWithBWE" if "bwe_hidden_channels" in config else "LTX2Vocoder", config)
-    )
+    return module_shapes(empty_vocoder(config))
 
 
 def _measured_vae(header: Header) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class ConvDecoder(TiledDecoder):
         self, config: ConvConfig, weights: Checkpoint, route: Route, device: Device, budget: float = math.inf
     ) -> None:
         super().__init__(config, weights, route, device, budget)
-        self._format, self._tiles, self._calls = route.outputs, 0, Counter[str]()
+        self._tiles, self._calls = 0, Counter[str]()
         self._std, self._mean = config.statistics(weights, device.where)
         self._convolutions = {name: self._read(weights, stage, name) for stage in config.stages for name in stage.names}
 
@@ -160,7 +160,7 @@ class ConvDecoder(TiledDecoder):
         return f"to fit, the clip was decoded in {self._tiles} tiles, which is slower but leaves no seams"
 
     def report(self) -> dict[str, Any]:
-        return {"name": self.name, "precision": self._format.value, "tiles": self._tiles, "norms": dict(self._calls)}
+        return super().report() | {"tiles": self._tiles, "norms": dict(self._calls)}
 
 
 def _runs(

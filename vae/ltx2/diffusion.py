@@ -43,7 +43,7 @@ class DiffusionDecoder(TiledDecoder):
         self, config: DiffusionConfig, weights: Checkpoint, route: Route, device: Device, budget: float = math.inf
     ) -> None:
         super().__init__(config, weights, route, device, budget)
-        self._format, self._weights, self._seed = route.outputs, weights, 0
+        self._weights, self._seed = weights, 0
         self._tiling, self._calls = TILINGS[0], Counter[str]()
         self._std, self._mean = config.statistics(weights, device.where)
         self._model = empty_module("LTX2VideoDiffusionDecoderModel", config.stated)
@@ -94,13 +94,7 @@ class DiffusionDecoder(TiledDecoder):
         )
 
     def report(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "precision": self._format.value,
-            "seed": self._seed,
-            "tile": self._tiling._asdict(),
-            "attention": dict(self._calls),
-        }
+        return super().report() | {"seed": self._seed, "tile": self._tiling._asdict(), "attention": dict(self._calls)}
 
 
 def _attend(device: Device, calls: Counter[str], layer: Any, x: Tensor, _mask: None) -> Tensor:

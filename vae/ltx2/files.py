@@ -16,7 +16,7 @@ from ...engine.weights import open_weights
 
 ROLE = "LTX-2's video VAE"
 DIFFUSION_ROLE = "LTX-2.5's diffusion decoder"
-STATISTICS = {
+STATISTIC_NAMES = {
     r"per_channel_statistics\.mean-of-means$": "latents_mean",
     r"per_channel_\w+\.std-of-means$": "latents_std",
 }
@@ -86,7 +86,7 @@ def open_decoder(path: Path) -> Part:
 def open_diffusion_decoder(path: Path) -> Part:
     file, role = open_weights(path), DIFFUSION_ROLE
     header = Header(
-        file, role, "decoder.conv_in_x_t.weight", rename=lambda x: renamed(x, STATISTICS | _DIFFUSION_NAMES)
+        file, role, "decoder.conv_in_x_t.weight", rename=lambda x: renamed(x, STATISTIC_NAMES | _DIFFUSION_NAMES)
     )
     with understood(path, role):
         official = json.loads(file.metadata.get("config", "{}")).get("vae", {}).get("decoder", {})
@@ -119,7 +119,7 @@ def _header(file: Checkpoint, blocks: str) -> Header:
 def _to_diffusers(key: str) -> str:
     """The official lists take turns between residual blocks and a change of size, and hold the middle block too."""
     if not (found := re.match(r"(encoder\.down|decoder\.up)_blocks\.(\d+)\.(res_blocks|conv)\.(.*)", key)):
-        return renamed(key, STATISTICS)
+        return renamed(key, STATISTIC_NAMES)
     (side, way), number, rest = found[1].split("."), int(found[2]), found[4]
     if found[3] == "conv":
         return f"{side}.{way}_blocks.{number // 2}.{way}samplers.0.conv.{rest}"

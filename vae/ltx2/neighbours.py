@@ -53,9 +53,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int], device: Devic
 @functools.cache
 def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
     if provider(device, head_size, dtype) == "h3gen":
-        q, k, v = torch.randn(3, 5, 6, 9, 1, head_size, generator=torch.Generator().manual_seed(0)).to(
-            device.where, dtype
-        )
+        generator = torch.Generator().manual_seed(0)
+        q, k, v = torch.randn(3, 5, 6, 9, 1, head_size, generator=generator).to(device.where, dtype)
         q, window = q / head_size**0.5, (3, 5, 5)
         expected = twin(q.float(), k.float(), v.float(), window)
         require_agreement(lambda: attend(q, k, v, window, device), expected, device)
