@@ -1,0 +1,62 @@
+"""The import table and the public names, as the manual states them."""
+
+import ast
+import importlib
+import re
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["engine", "attention", "vae", "pipelines", "server", "cli"]  # each may import those before it
+
+
+def imports(folder):
+    """Each file, with each name of ours that it imports anywhere, less the `h3gen.` before it."""
+    files = sorted((ROOT / folder).rglob("*.py"))
+    assert files
+    for file in files:
+        package = ".".join(["h3gen", *file.relative_to(ROOT).parent.parts])
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            names = []
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                names = [f"{module}.{alias.name}" for alias in node.names]
+            yield from ((file.name, name.split(".")[1:]) for name in names if name.startswith("h3gen."))
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_a_folder_imports_only_those_beneath_it(folder):
+    allowed = LAYERS[: LAYERS.index(folder) + 1]
+    assert [(file, name) for file, name in imports(folder) if name[0] not in allowed] == []
+
+
+@pytest.mark.parametrize("folder", ["vae", "pipelines"])
+@pytest.mark.parametrize(("family", "other"), [("h3", "ltx2"), ("ltx2", "h3")])
+def test_neither_family_imports_the_other(folder, family, other):
+    assert [(file, name) for file, name in imports(f"{folder}/{family}") if other in name[:2]] == []
+
+
+def documented(owner):
+    """The names in that row of the manual's tables of the public surface."""
+    surface = (ROOT / "docs/python.md").read_text("utf-8").partition("## What is public")[2]
+    row = re.search(rf"^\| `{re.escape(owner)}` \|(.*)\|$", surface, re.MULTILINE)
+    return sorted(re.findall(r"`(\w+)[`(]", row[1])) if row else []
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_a_package_exports_what_the_manual_lists(folder):
+    package = importlib.import_module(f"h3gen.{folder}")
+    exported = getattr(package, "__all__", [])
+    assert sorted(exported) == documented(package.__name__) and all(hasattr(package, name) for name in exported)
+
+
+def test_the_classes_of_attention_and_vae_show_what_the_manual_lists():
+    from h3gen.attention import Attention, SparsePolicy
+    from h3gen.vae import VideoDecoder
+
+    for thing in (Attention(device="cpu"), SparsePolicy(), VideoDecoder(None)):
+        assert [name for name in dir(thing) if not name.startswith("_")] == documented(type(thing).__name__)
