@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as error:
         return _fail(130, "interrupted", error)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):  # the rest differs on Windows
             advice = (
                 "free host memory, use an 8-bit --precision or a quantised --transformer, or lower --size or --frames"
             )
