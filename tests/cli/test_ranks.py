@@ -35,7 +35,7 @@ sys.exit(max(codes))
 FAILING = """
 import os, signal, time, torch
 from h3gen.engine.errors import RunError
-from h3gen.vae.full import FullDecoder
+from h3gen.vae.h3.full import FullDecoder
 def tiles(*_):
     if os.environ["RANK"] == "0":
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
