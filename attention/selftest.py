@@ -1,13 +1,11 @@
-"""Whether a provider works on a device: it is installed, takes these inputs, and gives the right numbers."""
+"""Whether a provider gives the right numbers on a device, and the memory of those that did."""
 
 import functools
 import hashlib
 import os
 from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,20 +19,15 @@ from . import sol
 from .call import Call, Provider
 from .heads import HeadTransform, Rope
 from .methods import PACKAGES, PROVIDERS
+from .obstacles import Fault, obstacle
 from .twin import block_attention
 
-KERNEL_HEAD_SIZES = (32, 64, 128)
 # On AMD these switch on torch's fused SDPA and FA2's Triton backend.
 ROCM_VARIABLES = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1", "FLASH_ATTENTION_TRITON_AMD_ENABLE": "TRUE"}
 # Relative L2 on the test's input: bf16 gives 0.003 and 8 bits 0.04. A softmax scale off by log2(e) gives 0.08.
 _ERROR_LIMITS = {"dense": 0.02, "sage": 0.065, "sparse": 0.065}
 # What the providers run on, beside their own packages and what a run record names.
 _UNDERNEATH = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cutlass-dsl", "mslk")
-
-
-class Fault(NamedTuple):
-    status: Literal["not installed", "unsupported", "wrong result"]
-    reason: str
 
 
 def provider_function(method: str, provider: str) -> Provider:
@@ -87,39 +80,3 @@ def _pass_file(method: str, provider: str, device: Device, head_size: int, dtype
     setting = [os.environ.get(name) for name in ROCM_VARIABLES]
     key = repr((method, provider, head_size, dtype, environment(device), versions, ours, setting))
     return cache_folder() / "self-tests" / hashlib.sha256(key.encode()).hexdigest()
-
-
-def obstacle(provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Fault | None:
-    """What can be told without running it."""
-    package = PACKAGES.get(provider)
-    if provider in ("cudnn", "fa3", "fa4") and not device.capability:
-        return Fault("unsupported", "it needs an NVIDIA GPU")
-    if provider == "fa3" and device.capability != 90:
-        return Fault("unsupported", "it needs a Hopper GPU")
-    if package and not device.is_gpu:
-        return Fault("unsupported", "it needs a GPU")
-    if absent := not_installed(provider):
-        return absent
-    if (package or provider == "cudnn") and dtype == torch.float32:
-        return Fault("unsupported", "it takes 16-bit inputs, not fp32")
-    if provider in ("h3gen", "triton") and not device.kernels:
-        return Fault("unsupported", f"our Triton kernels are unavailable: {device.kernel_fault or 'they need a GPU'}")
-    if provider in ("h3gen", "triton") and head_size not in KERNEL_HEAD_SIZES:
-        return Fault("unsupported", f"it takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}")
-    return None
-
-
-def not_installed(provider: str) -> Fault | None:
-    package = PACKAGES.get(provider)
-    if package and not _is_installed(package.module):
-        return Fault("not installed", f"it is not installed: {package.install}")
-    return None
-
-
-def _is_installed(module: str) -> bool:
-    try:
-        return find_spec(module) is not None
-    except ModuleNotFoundError:
-        return False
-    except Exception:  # its parent package is there but broken, which the test will put into words
-        return True

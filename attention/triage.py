@@ -9,7 +9,7 @@ from torch import Tensor
 from ..engine.errors import InputError
 from .interface import Attention
 from .methods import SparsePolicy, parse_attention
-from .selftest import KERNEL_HEAD_SIZES, not_installed
+from .obstacles import KERNEL_HEAD_SIZES, not_installed
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

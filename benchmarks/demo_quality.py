@@ -15,7 +15,8 @@ from common import Report
 
 from h3gen.engine import InputError
 from h3gen.engine.device import find_device
-from h3gen.engine.metrics import compare_sounds, psnr
+from h3gen.engine.metrics import psnr
+from h3gen.engine.signal_metrics import compare_sounds
 from h3gen.pipelines import Request, load
 
 sys.path.append(str(Path(__file__).parents[1]))

@@ -18,6 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 from ..attention import selftest
 from ..attention.call import Call
 from ..attention.methods import PROVIDERS
+from ..attention.obstacles import obstacle
 from ..engine import rates
 from ..engine.device import Device, find_device
 from ..engine.errors import InputError, RunError, brief
@@ -69,7 +70,7 @@ def _providers(method: str, shape: tuple[int, int, int, int], device: Device) ->
     (_, rows, heads, size), dtype = shape, wide_format(device).dtype
     call, expected = selftest.trial(method, rows, heads, size, device, dtype)
     for name in PROVIDERS[method]:
-        fault = selftest.obstacle(name, device, size, dtype) or selftest.judge(method, name, call, expected, device)
+        fault = obstacle(name, device, size, dtype) or selftest.judge(method, name, call, expected, device)
         attend = partial(_attend, method, name, call, device)
         yield {"name": f"{method}:{name}"} | (fault._asdict() if fault else _prove(attend, expected, device))
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from h3gen.attention import Attention, packages, selftest
+from h3gen.attention.methods import PACKAGES
+from h3gen.attention.obstacles import not_installed
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
 
@@ -46,7 +48,7 @@ def install(tmp_path, monkeypatch):
             (tmp_path / name).write_text(COMMON + source)
         monkeypatch.syspath_prepend(tmp_path)
 
-    if any(selftest._is_installed(package.module) for package in selftest.PACKAGES.values()):
+    if any(not_installed(provider) is None for provider in PACKAGES):
         pytest.skip("a real attention package is installed")
     yield write
     for name in [name for name in sys.modules if name.startswith(("flash_attn", "xformers", "sageattention"))]:

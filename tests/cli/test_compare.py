@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from h3gen.cli.report import charts, tables
-from h3gen.engine.metrics import compare_frames, compare_sounds
+from h3gen.engine.metrics import compare_frames
+from h3gen.engine.signal_metrics import compare_sounds
 from h3gen.pipelines import Latents
 from h3gen.pipelines.destination import Destination
 from h3gen.pipelines.exhibits import small_clip

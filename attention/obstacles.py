@@ -1,0 +1,51 @@
+"""Why a provider cannot run on a device, as far as can be told without running it."""
+
+from importlib.util import find_spec
+from typing import Literal, NamedTuple
+
+import torch
+
+from ..engine.device import Device
+from .methods import PACKAGES
+
+KERNEL_HEAD_SIZES = (32, 64, 128)
+
+
+class Fault(NamedTuple):
+    status: Literal["not installed", "unsupported", "wrong result"]
+    reason: str
+
+
+def obstacle(provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Fault | None:
+    package = PACKAGES.get(provider)
+    if provider in ("cudnn", "fa3", "fa4") and not device.capability:
+        return Fault("unsupported", "it needs an NVIDIA GPU")
+    if provider == "fa3" and device.capability != 90:
+        return Fault("unsupported", "it needs a Hopper GPU")
+    if package and not device.is_gpu:
+        return Fault("unsupported", "it needs a GPU")
+    if absent := not_installed(provider):
+        return absent
+    if (package or provider == "cudnn") and dtype == torch.float32:
+        return Fault("unsupported", "it takes 16-bit inputs, not fp32")
+    if provider in ("h3gen", "triton") and not device.kernels:
+        return Fault("unsupported", f"our Triton kernels are unavailable: {device.kernel_fault or 'they need a GPU'}")
+    if provider in ("h3gen", "triton") and head_size not in KERNEL_HEAD_SIZES:
+        return Fault("unsupported", f"it takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}")
+    return None
+
+
+def not_installed(provider: str) -> Fault | None:
+    package = PACKAGES.get(provider)
+    if package and not _is_installed(package.module):
+        return Fault("not installed", f"it is not installed: {package.install}")
+    return None
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+    except Exception:  # its parent package is there but broken, which the test will put into words
+        return True
