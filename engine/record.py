@@ -13,6 +13,7 @@ from .device import Device, find_device
 from .timing import StageTimer
 
 RECORD_FORMAT = 1
+_TRITONS = ("triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm")  # its distribution, by platform
 Progress = Callable[[str, int, int], None]  # stage, done, total
 
 log = logging.getLogger("h3gen")
@@ -72,7 +73,8 @@ def environment(device: Device) -> dict[str, Any]:
         "system": platform.system(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        **{package: version(package) for package in ("h3gen", "triton", "transformers", "diffusers")},
+        "triton": next(filter(None, map(version, _TRITONS)), None),
+        **{package: version(package) for package in ("h3gen", "transformers", "diffusers")},
     }
 
 
