@@ -4,7 +4,7 @@ READY := .venv/ready
 
 .PHONY: demo test lint
 
-DEMO := --model demo --prompt "a red circle moving right" --seed 1
+DEMO := --model demo --prompt "a red circle moving right" --seed 3
 
 demo: $(READY)
 	@mkdir -p out
