@@ -41,7 +41,7 @@ def family_of(name: str | None, overrides: dict[str, Path]) -> str:
 
 
 def families_in(folder: Folder) -> set[str]:
-    if folder.has("connectors") or folder.has("vocoder"):
+    if any(map(folder.has, ("connectors", "vocoder", "latent_upsampler"))):
         return {"ltx2"}
     for component in "transformer", "vae", "upsampler":
         names = {name for places in (H3, LTX2) for name in places.candidates(folder, component)}

@@ -224,8 +224,10 @@ class Model(AnyModel[Components, Synthetic]):
                 self._require_latents_of(name, version)
 
     def _require_latents_of(self, component: str, version: str) -> None:
-        place = self._components.place(component)
-        if place and not shares_latents(version, self._components.versions(place, component)):
+        """It has been opened, so even the hub's has a header to tell by."""
+        components = self._components
+        place = components.place(component)
+        if place and not shares_latents(version, components.versions(components.fetched(place), component)):
             raise InputError(
                 f"{place} cannot decode the latents of LTX-{version}; give {flag(component)} that version's"
             )

@@ -10,6 +10,8 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import save_file
 
+from h3gen.pipelines import Latents
+
 from .. import layouts, ltx2_layouts
 from ..hub import serving
 
@@ -244,3 +246,15 @@ def test_a_repository_without_gemma_is_refused_before_any_weights_move(h3gen, hu
     gemma = ltx2_folder("2.3")
     assert h3gen(*words, "--text-encoder", gemma / "text_encoder", "--tokenizer", gemma / "tokenizer").code == 0
     assert hub.files() == {"ltx-2.3-22b-distilled.safetensors", "h3gen.json"}
+
+
+def test_a_repository_of_the_upsampler_alone(h3gen, hub, repositories, ltx2_folder):
+    files = contents(ltx2_folder("2.3"))
+    repositories["some/upsampler"] = {x: files[x] for x in files if x.startswith(("vae/", "latent_upsampler/"))}
+    assert listed(h3gen, "--model", "some/upsampler", "--only", "upsampler")[0] == {"latent_upsampler"}
+
+
+def test_a_repositorys_vae_refuses_latents_of_another_space(h3gen, hub, ltx2_repositories):
+    Latents(video=torch.zeros(8, 1, 2, 2), family="ltx2", version="2.0").save("old.safetensors")
+    run = h3gen("decode", "old.safetensors", "--model", LTX_2_5_DIFFUSERS)
+    assert run.code == 2 and "latents of LTX-2.0" in run.err, run.err
