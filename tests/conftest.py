@@ -106,3 +106,9 @@ def h3gen(capsys, monkeypatch, tmp_path):
         return SimpleNamespace(code=code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def no_model(isolated, monkeypatch):
+    """For tests in which files alone make a model."""
+    monkeypatch.delenv("H3GEN_MODEL")

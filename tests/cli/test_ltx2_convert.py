@@ -12,6 +12,8 @@ from h3gen.pipelines.ltx2.model import Model
 from ..ltx2_models import tiny_gemma
 from ..pipelines.test_ltx2_text import flat
 
+pytestmark = pytest.mark.usefixtures("no_model")
+
 CPU, OUT = torch.device("cpu"), Path("out.safetensors")
 SMALL = Request(prompt="a red fox", seed=3, size=(64, 64), frames=9, stages=1)
 

@@ -9,6 +9,8 @@ import pytest
 
 from ..ltx2_layouts import export_comfy, export_single, export_split
 
+pytestmark = pytest.mark.usefixtures("no_model")
+
 GENERATE = "--prompt", "a red fox", "--seed", 1, "--steps", 1, "--size", "64x64", "--frames", 9
 TRANSFORMER = "models/diffusion_models/ltx-2.5-22b-distilled-transformer-bf16.safetensors"
 

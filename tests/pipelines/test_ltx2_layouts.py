@@ -21,6 +21,8 @@ from ..layouts import write
 from ..ltx2_layouts import DIT, export_comfy, export_single, export_split, having, states_of
 from ..quantisers import quantised, write_gguf
 
+pytestmark = pytest.mark.usefixtures("no_model")
+
 CPU = torch.device("cpu")
 TRANSFORMER = "diffusion_models/ltx-2.5-22b-distilled-transformer-bf16.safetensors"
 CLASSES = {"connectors": "LTX2TextConnectors", "upsampler": "LTX2LatentUpsamplerModel"}

@@ -21,6 +21,8 @@ from ..headers import write_hollow
 from ..layouts import write
 from ..ltx2_layouts import having, official, split, whole
 
+pytestmark = pytest.mark.usefixtures("no_model")
+
 TRANSFORMER = "diffusion_models/ltx-2.5-22b-distilled-transformer-{}.safetensors"
 FILES = {
     "vae": "vae/ltx-2.5-video-vae-conv-bf16.safetensors",
