@@ -16,9 +16,8 @@ from common import Report
 from h3gen.engine.device import find_device
 from h3gen.engine.memory import GIB
 from h3gen.engine.rates import Source
-from h3gen.pipelines import Request, load
+from h3gen.pipelines import Request, forecast, load
 from h3gen.pipelines.calibration import measure_rates
-from h3gen.pipelines.h3 import forecast
 
 PROMPT = (Path(__file__).parent / "prompt.txt").read_text().strip()
 

@@ -15,7 +15,7 @@ from .connectors import STREAMS, Connectors
 from .gemma import RELEASED
 from .gemma_file import require_version
 from .model import Model
-from .transformer import Text
+from .passes import Text
 
 HOST_BYTES = 6 * GIB  # for Gemma's states of the prompts that share a pass over the weights
 GEMMA_BOS = 2
