@@ -102,10 +102,13 @@ class Hub(Folder):
         return small + shards
 
     def missing(self, names: Iterable[str]) -> list[str]:
-        def is_here(path: Path, size: int) -> bool:
-            return path.is_file() and path.stat().st_size == size
+        def is_here(name: str) -> bool:
+            path, file = self.root / name, self._files[name]
+            if file.lfs and not self._to and not path.exists():  # an earlier commit may have brought the same content
+                path = self.root.parents[1] / "blobs" / file.lfs.sha256
+            return path.is_file() and path.stat().st_size == file.size
 
-        return [name for name in names if not is_here(self.root / name, self._files[name].size)]
+        return [name for name in names if not is_here(name)]
 
     def size(self, names: Iterable[str]) -> int:
         return sum(self._files[name].size for name in names)
@@ -119,6 +122,9 @@ class Hub(Folder):
     def fetch(self, names: list[str], *, recheck: bool = False) -> None:
         """Large files are checked against the hub's hashes as they arrive, and with `recheck` if they were here."""
         missing = self.missing(names)
+        for name in names:
+            if name not in missing and not (self.root / name).exists():
+                self._download(name, None)  # which only links it into this commit
         # What is here already comes first, so that a refusal costs no download.
         for name in sorted(names if recheck else missing, key=lambda name: not (self.root / name).exists()):
             path, large = self.root / name, self._files[name].lfs
@@ -135,6 +141,7 @@ class Hub(Folder):
 
     def _download(self, name: str, to: Path | None, *, again: bool = False) -> Path:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import GatedRepoError
 
         if self.missing([name]):
             self.warn()
@@ -142,6 +149,10 @@ class Hub(Folder):
             return Path(
                 hf_hub_download(self._repository, name, revision=self._revision, local_dir=to, force_download=again)
             )
+        except GatedRepoError as error:  # the hub lists such a repository to anyone
+            raise InputError(
+                f"{self._repository} is gated; accept its licence on its page at the hub, and run `hf auth login`"
+            ) from error
         except Exception as error:  # its HTTP and Xet clients share no base class
             raise RunError(f"downloading {name} failed ({brief(error)}); run the command again to go on") from error
 

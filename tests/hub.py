@@ -8,8 +8,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "c" * 40
-
 
 def _entry(name, data):
     entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
@@ -21,7 +19,7 @@ def _entry(name, data):
 @contextmanager
 def serving(repositories):
     """Serves {hub id: {file name: bytes}}. `tamper` may change what a GET sends, and `sent` lists the GETs."""
-    hub = SimpleNamespace(sent=[], tamper=lambda name, data: data)
+    hub = SimpleNamespace(commit="c" * 40, gated=False, sent=[], tamper=lambda name, data: data)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -33,10 +31,12 @@ def serving(repositories):
             if action == "tree":
                 return self.answer(200, json.dumps([_entry(*item) for item in files.items()]).encode())
             if action != "resolve":
-                return self.answer(200, json.dumps({"id": f"{owner}/{name}", "sha": COMMIT}).encode())
+                return self.answer(200, json.dumps({"id": f"{owner}/{name}", "sha": hub.commit}).encode())
+            if hub.gated:
+                return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
             entry, start = _entry(file, files[file]), int(self.headers.get("Range", "bytes=0-")[6:].split("-")[0])
             data = files[file][start:]
-            headers = {"X-Repo-Commit": COMMIT, "ETag": entry.get("lfs", entry)["oid"], "Content-Length": len(data)}
+            headers = {"X-Repo-Commit": hub.commit, "ETag": entry.get("lfs", entry)["oid"], "Content-Length": len(data)}
             if self.command == "GET":
                 hub.sent.append((file, start))
                 data = hub.tamper(file, data)

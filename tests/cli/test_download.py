@@ -161,6 +161,22 @@ def test_a_hub_id_as_the_model_fetches_as_little_and_then_works_offline(h3gen, h
     assert np.array_equal(np.load("online.npy"), np.load("offline.npy"))
 
 
+def test_weights_that_a_new_commit_leaves_unchanged_are_not_counted_or_fetched_again(h3gen, hub):
+    words = "download", "--only", "vae", "--json", "report.json"
+    assert h3gen(*words).code == 0
+    hub.commit, hub.sent = "d" * 40, []
+    save_file({"video": torch.randn(24, 2, 2, 2)}, "l.safetensors")
+    assert h3gen(*words, "--dry-run").code == 0 and json.loads(Path("report.json").read_text())["bytes_to_fetch"] < 9999
+    assert h3gen("decode", "l.safetensors", "--model", OFFICIAL).code == 0 and not hub.sent
+
+
+@pytest.mark.parametrize("words", [["download"], [*GENERATE, "--model", OFFICIAL]])
+def test_a_gated_repository_says_how_to_get_in(h3gen, hub, words):
+    hub.gated = True
+    run = h3gen(*words)
+    assert run.code == 2 and "is gated" in run.err and "hf auth login" in run.err.splitlines()[-1]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
