@@ -16,12 +16,12 @@ from common import Report, errors, kernel_times, timed
 from h3gen.attention import Attention, SparsePolicy
 from h3gen.engine.device import find_device
 from h3gen.engine.random_weights import RandomWeights
-from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
 from h3gen.pipelines.ltx2.passes import Pass, Text
 from h3gen.pipelines.ltx2.transformer import Transformer
+from h3gen.pipelines.models.loras import Loras
 from h3gen.pipelines.request import parse_size
 
 SIGMA, FPS, LATENT_FRAMES, AUDIO_ROWS, TEXT_ROWS = 0.725, 24.0, 16, 126, 1024  # 121 frames

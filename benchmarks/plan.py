@@ -17,7 +17,7 @@ from h3gen.engine.device import find_device
 from h3gen.engine.memory import GIB
 from h3gen.engine.rates import Source
 from h3gen.pipelines import Request, forecast, load
-from h3gen.pipelines.calibration import measure_rates
+from h3gen.pipelines.measuring.calibration import measure_rates
 
 PROMPT = (Path(__file__).parent / "prompt.txt").read_text().strip()
 

@@ -23,7 +23,7 @@ def compare(
     report: Report = None,
 ) -> None:
     """Measure how two clips or two latent files differ, in picture and sound."""
-    from ..pipelines.comparing import Comparison, files_of
+    from ..pipelines.measuring.comparing import Comparison, files_of
 
     if min_psnr is not None:
         require_limit("--min-psnr", min_psnr)

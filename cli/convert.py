@@ -6,7 +6,7 @@ from typer import Option
 
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path
-from ..pipelines.destination import require_writable
+from ..pipelines.outputs.destination import require_writable
 from ..pipelines.request import RECIPES
 from . import flags
 from .console import print_name, progress_bars
@@ -40,7 +40,7 @@ def convert(
     require_writable(path)
 
     from ..engine.device import find_device
-    from ..pipelines.convert import convert as write
+    from ..pipelines.models.convert import convert as write
 
     given = {"transformer": transformer, "text_encoder": text_encoder, "connectors": connectors}
     overrides = {name: user_path(place) for name, place in given.items() if place is not None}

@@ -1,7 +1,7 @@
 """`h3gen decode`."""
 
 from ..pipelines import Request
-from ..pipelines.destination import Outputs, default_output
+from ..pipelines.outputs.destination import Outputs, default_output
 from . import flags
 from .console import summarise
 from .ranks import leads, one_clip

@@ -16,7 +16,7 @@ def doctor(device: flags.Device = "auto", json: flags.Json = None) -> None:
     """Show which attention providers and precisions work here, with proof."""
     json = checked_output("--json", json)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start and stop
-    from ..pipelines.doctor import calibrate, examine
+    from ..pipelines.measuring.doctor import calibrate, examine
 
     say("testing every provider and precision; on a GPU the first run compiles them all, which can take minutes")
     report = examine(device)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError, brief
 from ..engine.files import user_path
-from ..pipelines.destination import PathLike
+from ..pipelines.outputs.destination import PathLike
 from ..pipelines.request import MAX_PROMPT_CHARACTERS, PRECISIONS, RECIPES, SAMPLERS, Request
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 

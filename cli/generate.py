@@ -1,7 +1,7 @@
 """`h3gen generate`."""
 
 from ..pipelines.batch import Job, checked, run_jobs
-from ..pipelines.destination import Outputs, default_output
+from ..pipelines.outputs.destination import Outputs, default_output
 from . import flags
 from .console import summarise
 from .ranks import dealt, leads, one_clip

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from ..engine.errors import InputError, brief
 from ..engine.files import user_path
 from ..pipelines.batch import Job
-from ..pipelines.destination import Outputs
+from ..pipelines.outputs.destination import Outputs
 from ..pipelines.takes import explained
 from . import flags
 from .takes import Seeded, tagged

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.files import write_json
-from ..pipelines.destination import Outputs
+from ..pipelines.outputs.destination import Outputs
 from . import flags
 from .console import counts
 from .report import checked_output

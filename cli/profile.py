@@ -9,7 +9,7 @@ from typer import Exit, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError
 from ..engine.files import user_path, write_json
-from ..pipelines.destination import Outputs, PathLike
+from ..pipelines.outputs.destination import Outputs, PathLike
 from ..pipelines.profiling.configurations import configurations
 from ..pipelines.request import PRECISIONS, Request
 from ..vae.names import DECODERS

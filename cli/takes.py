@@ -14,7 +14,7 @@ from typer import Exit, Option
 
 from ..engine.errors import InputError
 from ..pipelines.batch import Job
-from ..pipelines.destination import FILE_KINDS
+from ..pipelines.outputs.destination import FILE_KINDS
 from ..pipelines.takes import Record, Take
 from . import flags
 from .console import print_name, progress_bars, say

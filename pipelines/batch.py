@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..engine.errors import InputError
 from ..engine.files import fingerprint, read_json, user_path, write_json
-from .destination import Destination, Outputs
+from .outputs.destination import Destination, Outputs
 from .takes import Record, Take, Turn, explained, run_turns
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from ..vae.catalog import Kind
 from ..vae.decoder import Decoder, Geometry, Grid
 from ..vae.names import FUSED_PRECISIONS
 from .family import Model
-from .latents import Latents
+from .outputs.latents import Latents
 from .own_flags import TITLES
 from .plan import Plan
 from .request import flag

@@ -17,7 +17,7 @@ from ..engine.memory import GIB, Footprint, Memory
 from ..engine.record import Run
 from ..vae.decoder import Source
 from .defaults import Defaults
-from .live_preview import LivePreview
+from .outputs.live_preview import LivePreview
 from .plan import Plan
 from .probe import Probe
 from .request import Request

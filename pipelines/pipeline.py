@@ -17,16 +17,16 @@ from ..engine.record import Progress
 from ..vae.decoder import Frames
 from ..vae.limits import MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODER_PRECISIONS, DECODERS
-from .delivery import Delivery, Result
-from .destination import PathLike
-from .families import family_of, model_name
 from .family import Family
 from .forecast import forecast
-from .latents import Latents
+from .measuring.validation import validate
+from .models.families import family_of, model_name
+from .outputs.delivery import Delivery, Result
+from .outputs.destination import PathLike
+from .outputs.latents import Latents
 from .own_flags import require_own
 from .request import PRECISIONS, Request, require_count
 from .runner import Runner
-from .validation import validate
 
 MAX_REPEAT = 1000
 

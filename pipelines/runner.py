@@ -11,17 +11,17 @@ from ..engine.device import Device
 from ..engine.ledger import Ledger
 from ..engine.memory import Footprint, Memory
 from ..engine.record import Progress, Run
-from .delivery import Delivery, Result
-from .destination import Destination, Outputs, PathLike
 from .estimate import estimate
 from .family import Family, Job, Model
-from .latents import Latents
-from .live_preview import LivePreview
+from .outputs.delivery import Delivery, Result
+from .outputs.destination import Destination, Outputs, PathLike
+from .outputs.latents import Latents
+from .outputs.live_preview import LivePreview
+from .outputs.rescue import Rescue
 from .own_flags import require_own
 from .plan import drawn_seed
 from .probe import Probe
 from .request import Request
-from .rescue import Rescue
 
 Footprints = dict[str, Footprint]  # by stage
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..engine.errors import InputError, RunError, brief
-from .destination import PathLike
+from .outputs.destination import PathLike
 from .request import Request
 
 if TYPE_CHECKING:
     from ..engine.record import Progress
-    from .delivery import Result
+    from .outputs.delivery import Result
     from .runner import Runner
 
 Record = dict[str, Any]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..engine.errors import InputError
-from ..pipelines.destination import Destination
 from ..pipelines.media.images import probe_image, read_image
+from ..pipelines.outputs.destination import Destination
 from ..pipelines.request import Request, parse_size
 from ..pipelines.runner import Runner
 from .body import Body, Source

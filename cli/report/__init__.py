@@ -8,7 +8,7 @@ from typer import Option
 
 from ...engine.errors import InputError
 from ...engine.files import user_path
-from ...pipelines.destination import PathLike, require_writable
+from ...pipelines.outputs.destination import PathLike, require_writable
 
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with charts, frames and clips.")]
 

@@ -12,8 +12,8 @@ import jinja2
 from markupsafe import Markup
 
 from ...engine.files import atomic
-from ...pipelines import exhibits
-from ...pipelines.readers import Recording
+from ...pipelines.measuring import exhibits
+from ...pipelines.measuring.readers import Recording
 from ...vae.decoder import Frames
 from . import charts, tables
 from .tables import Results, Table

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .. import components
+from ..models import components
 from .places import PARTITIONS, PLACES, partition_of, reads_text
 
 

@@ -14,7 +14,7 @@ from ...engine.record import Run
 from ..media.files import Media
 from ..media.footage import read_sound
 from ..media.inputs import Size, misfit
-from ..text_cache import Tensors, cached_texts
+from ..text.cache import Tensors, cached_texts
 from .config import FPS, PATCH
 from .encoders import AudioEncoder, VideoEncoder
 from .inputs import Input, Inputs

@@ -10,7 +10,7 @@ import torch
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
-from ..convert import Contents, Entry
+from ..models.convert import Contents, Entry
 from .model import Model
 
 _LARGE = re.compile(r"(blocks|model\.layers)\.\d+\.(attn|self_attn|mlp)\.(\w+_proj|fc\d)\.weight")

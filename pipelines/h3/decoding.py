@@ -16,7 +16,7 @@ from ...vae.h3.config import BLOCK_LATENTS, FRAMES_A_LATENT
 from ...vae.h3.tiling import Axis
 from ...vae.limits import MIN_PSNR
 from ..decoding import Choice, Decoders, Trial
-from ..latents import Latents
+from ..outputs.latents import Latents
 from ..plan import Plan
 from .config import FPS
 from .footprint import sound_footprint

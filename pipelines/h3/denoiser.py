@@ -18,11 +18,11 @@ from ...engine.record import Run
 from ...engine.routes import choose_route
 from ...engine.step_cache import StepCache
 from ..family import attention_facts, warn_of_streaming
-from ..live_preview import LivePreview
+from ..outputs.live_preview import LivePreview
 from ..plan import require_rows
 from ..probe import Probe
 from ..request import Request
-from ..tokenizers import ByteTokenizer
+from ..text.tokenizers import ByteTokenizer
 from .adaln import Tables, tabulate
 from .conditioning import Conditioning, Prompt, encode_texts
 from .config import PATCH

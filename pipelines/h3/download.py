@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ...engine.errors import InputError
-from ..download import Needs
-from ..folders import Hub
+from ..models.download import Needs
+from ..models.folders import Hub
 from . import places
 from .components import Components
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ...engine.errors import InputError
 from ..defaults import Defaults
-from ..destination import PathLike
 from ..media.files import Media
 from ..media.footage import read_frames
 from ..media.images import read_image
 from ..media.inputs import Size, canvas_like, on_grid, probe_input
+from ..outputs.destination import PathLike
 from .config import FPS
 
 MAX_REFERENCES = 12

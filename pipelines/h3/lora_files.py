@@ -9,7 +9,7 @@ from ...engine.errors import InputError
 from ...engine.headers import as_named
 from ...engine.keymap import stack_heads
 from ...engine.lora_alpha import Alpha, stated_alpha
-from ..lora_files import LoraFile, Target, targets
+from ..models.lora_files import LoraFile, Target, targets
 from .config import TransformerConfig
 from .keys import in_diffusers
 from .recipes import Recipe, find_recipe

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...engine.checkpoint import Checkpoint
-from .. import loras
+from ..models import loras
 from .config import TransformerConfig
 from .lora_files import END_EMBEDDER, H3LoraFile
 from .sampler import Schedule

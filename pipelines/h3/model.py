@@ -14,9 +14,9 @@ from ...vae.decoder import Source
 from ...vae.h3.audio_file import audio_shapes, open_audio
 from ...vae.h3.sources import open_encoder
 from ..defaults import Defaults
-from ..families import model_name
-from ..model import Model as AnyModel
-from ..tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
+from ..models.families import model_name
+from ..models.model import Model as AnyModel
+from ..text.tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
 from . import places
 from .components import Components
 from .config import DEFAULTS, SHIFTS, TransformerConfig

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ...engine.files import read_json
-from ..places import Places
+from ..models.places import Places
 
 CONDITION_LAYER = 50  # H3 reads the text states after this many layers, before any final norm
 PARTITIONS = {"fl2va": "FL2VA", "ref2va": "Ref2VA"}  # the two transformers; the second is trained on references

@@ -11,7 +11,7 @@ from ...engine.checkpoint import Checkpoint, Shapes, anything, require_shapes
 from ...engine.errors import InputError
 from ...engine.numerics import require_finite
 from ...engine.record import Progress
-from ..language import WRONG_TOKENIZER, LanguageModel, layer_shapes, model_shapes
+from ..text.language import WRONG_TOKENIZER, LanguageModel, layer_shapes, model_shapes
 from .places import CONDITION_LAYER
 from .vision import Sight
 

@@ -9,7 +9,7 @@ from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
 from ...engine.keymap import Stored
 from ...engine.weights import open_weights
-from ..language import ANCHORS, EMBEDDING, TO_LLAMA_CPP
+from ..text.language import ANCHORS, EMBEDDING, TO_LLAMA_CPP
 from .places import CONDITION_LAYER, in_vision_tower, reads_text
 from .text import TextEncoder, text_shapes
 

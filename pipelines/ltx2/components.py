@@ -8,11 +8,11 @@ from typing import Any, TypeVar, cast
 
 from ...engine.errors import InputError
 from ...engine.files import read_json
-from .. import components
-from ..components import Place
-from ..folders import WEIGHT_SUFFIXES
-from ..places import flag, narrowed
-from ..roles import holds
+from ..models import components
+from ..models.components import Place
+from ..models.folders import WEIGHT_SUFFIXES
+from ..models.places import flag, narrowed
+from ..models.roles import holds
 from .marks import doubles_space, has, is_superseded, recipe_named, shares_latents, version_named, versions_of
 from .places import PLACES, is_whole, reads_gemma
 

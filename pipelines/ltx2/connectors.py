@@ -12,8 +12,8 @@ from torch import Tensor
 from ...engine.borrowed import empty_module
 from ...engine.checkpoint import Checkpoint, Shapes
 from ...engine.memory import Footprint
-from ..language import DECODING_BYTES
-from ..loras import Loras
+from ..models.loras import Loras
+from ..text.language import DECODING_BYTES
 
 STREAMS = "video", "audio"
 _THIRDS = "text_proj_in", "video_connector", "audio_connector"

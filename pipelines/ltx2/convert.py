@@ -9,8 +9,8 @@ from typing import Any
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
 from ...engine.weights import open_weights
-from ..convert import Contents, Entry
-from ..tokenizers import JSON_TENSOR, PIECES_TENSOR
+from ..models.convert import Contents, Entry
+from ..text.tokenizers import JSON_TENSOR, PIECES_TENSOR
 from .keys import in_diffusers, in_official
 from .model import Model
 from .parts import GATE

@@ -12,7 +12,7 @@ from ...vae.limits import MIN_PSNR_CONV
 from ...vae.ltx2.audio import AudioChain
 from ...vae.ltx2.preview import Ltx2PreviewDecoder
 from ..decoding import Choice, Decoders, Trial
-from ..latents import Latents
+from ..outputs.latents import Latents
 from ..plan import Plan, plain
 from ..request import RANGES
 from .job import AUDIO_ROWS_A_SECOND, FPS

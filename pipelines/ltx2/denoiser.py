@@ -15,7 +15,7 @@ from ...engine.record import Run
 from ...engine.routes import choose_route
 from ...engine.step_cache import StepCache
 from ..family import attention_facts, warn_of_streaming
-from ..live_preview import LivePreview
+from ..outputs.live_preview import LivePreview
 from ..probe import Probe
 from ..request import Request
 from ..sampling import require_finite_step

@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...engine.errors import InputError
-from ..download import CORE, Needs
-from ..folders import Hub
+from ..models.download import CORE, Needs
+from ..models.folders import Hub
 from .components import Components
 from .places import reads_gemma
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...engine.checkpoint import Shapes
 from ...engine.record import Progress
-from ..language import LanguageModel, layer_shapes, model_shapes
-from ..tokenizers import Tokenizer
+from ..text.language import LanguageModel, layer_shapes, model_shapes
+from ..text.tokenizers import Tokenizer
 
 MODEL_TYPES = {3: "gemma3_text", 4: "gemma4_unified_text"}
 FULL = "full_attention"

@@ -14,8 +14,8 @@ from ...engine.headers import ConfigFinder, Header, as_named, count, own_config,
 from ...engine.keymap import KeyMap, Stored
 from ...engine.weight_files import weight_files
 from ...engine.weights import open_weights
-from ..language import ANCHORS, EMBEDDING, TO_LLAMA_CPP
-from ..tokenizers import GgufTokenizer, tensor_tokenizer
+from ..text.language import ANCHORS, EMBEDDING, TO_LLAMA_CPP
+from ..text.tokenizers import GgufTokenizer, tensor_tokenizer
 from .gemma import MODEL_TYPES, RELEASED, Gemma, gemma_shapes
 from .places import reads_gemma
 

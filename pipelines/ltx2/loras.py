@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ...engine.keymap import Stored
 from ...engine.lora_alpha import Alpha, stated_alpha
-from ..lora_files import LoraFile, Target, targets
-from ..loras import Loras
+from ..models.lora_files import LoraFile, Target, targets
+from ..models.loras import Loras
 from .keys import in_diffusers, in_official
 from .model import Model
 

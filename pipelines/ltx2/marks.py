@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..roles import holds
+from ..models.roles import holds
 
 if TYPE_CHECKING:
     from ...engine.checkpoint import Shapes

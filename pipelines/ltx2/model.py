@@ -15,13 +15,13 @@ from ...vae.catalog import LTX2_KINDS
 from ...vae.decoder import Source
 from ...vae.ltx2.audio_files import open_audio_vae, open_vocoder
 from ...vae.ltx2.files import open_encoder
-from ..components import Place
 from ..defaults import Defaults
-from ..families import model_name
-from ..model import Model as AnyModel
-from ..places import flag
-from ..roles import in_role
-from ..tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
+from ..models.components import Place
+from ..models.families import model_name
+from ..models.model import Model as AnyModel
+from ..models.places import flag
+from ..models.roles import in_role
+from ..text.tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
 from . import random_models
 from .components import Components, is_file
 from .config import TransformerConfig

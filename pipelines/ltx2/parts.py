@@ -17,7 +17,7 @@ from ...engine.formats import MX_GROUP, Format
 from ...engine.linear import Linear, tested
 from ...engine.residency import Linears
 from ...engine.routes import Route, beside_lora, choose_routes, plain_route, read_weight, weight_bytes
-from ..loras import Loras
+from ..models.loras import Loras
 from .config import TransformerConfig
 
 GATE = "to_gate_logits"

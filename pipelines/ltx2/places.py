@@ -2,8 +2,8 @@
 
 import re
 
-from ..folders import TOP
-from ..places import Places
+from ..models.folders import TOP
+from ..models.places import Places
 
 _LTX = r"(?<!tae)ltx[-_v]*2"
 _DIFFUSION_VAE = r"\.5-video-vae-bf16"

@@ -9,8 +9,8 @@ from ...engine.memory import GIB, Footprint
 from ...engine.numerics import require_finite
 from ...engine.random_weights import RandomWeights
 from ...engine.record import Run
-from ..loras import Loras
-from ..text_cache import Tensors, cached_texts
+from ..models.loras import Loras
+from ..text.cache import Tensors, cached_texts
 from .connectors import STREAMS, Connectors
 from .gemma import RELEASED
 from .gemma_file import require_version

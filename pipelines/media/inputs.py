@@ -5,7 +5,7 @@ import os
 
 from ...engine.errors import InputError
 from ...engine.files import user_path
-from ..destination import PathLike
+from ..outputs.destination import PathLike
 from .files import Media
 from .footage import probe_footage
 from .images import probe_image

@@ -14,13 +14,13 @@ from ...engine.files import write_json
 from ...engine.ledger import Ledger
 from ...engine.record import Progress, environment
 from ...engine.trace import Event, traced
-from ..comparing import latent_distance, picture_distance, sound_distance
-from ..delivery import Result
-from ..destination import Destination, Outputs
-from ..latents import Latents
+from ..measuring.comparing import latent_distance, picture_distance, sound_distance
+from ..measuring.readers import Recording
+from ..outputs.delivery import Result
+from ..outputs.destination import Destination, Outputs
+from ..outputs.latents import Latents
 from ..pipeline import MAX_REPEAT, Pipeline, load, runner_of
 from ..probe import Probe
-from ..readers import Recording
 from ..request import Request, require_count
 from ..runner import Runner
 from .configurations import Configuration

@@ -10,9 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from h3gen.pipelines import writers
 from h3gen.pipelines.h3.text import TextEncoder
 from h3gen.pipelines.h3.transformer import Transformer
+from h3gen.pipelines.outputs import writers
 from h3gen.vae.h3.full import FullDecoder
 
 from ..media import picture

@@ -17,10 +17,10 @@ from h3gen.cli.report import charts, tables
 from h3gen.engine.metrics import compare_frames
 from h3gen.engine.signal_metrics import compare_sounds
 from h3gen.pipelines import Latents
-from h3gen.pipelines.destination import Destination
-from h3gen.pipelines.exhibits import small_clip
-from h3gen.pipelines.readers import Recording
-from h3gen.pipelines.writers import Clip, open_writer
+from h3gen.pipelines.measuring.exhibits import small_clip
+from h3gen.pipelines.measuring.readers import Recording
+from h3gen.pipelines.outputs.destination import Destination
+from h3gen.pipelines.outputs.writers import Clip, open_writer
 
 RATE = 32_000
 MARKUP = "<script>alert(1)</script> [red] {{ 7 * 7 }} $\\frac$ :fox: 狐"

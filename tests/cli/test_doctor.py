@@ -8,7 +8,7 @@ import torch
 
 from h3gen.attention import selftest, twin
 from h3gen.attention.call import Answer
-from h3gen.pipelines import doctor
+from h3gen.pipelines.measuring import doctor
 
 
 def test_every_row_has_a_proof_or_a_reason(h3gen):

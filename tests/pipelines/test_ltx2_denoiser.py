@@ -16,9 +16,9 @@ from h3gen.engine.errors import InputError, RunError
 from h3gen.engine.memory import CONTEXT_BYTES, GIB, SMALL_BYTES, Footprint
 from h3gen.engine.numerics import relative_error
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.live_preview import LivePreview
 from h3gen.pipelines.ltx2.transformer import Transformer
 from h3gen.pipelines.ltx2.upsampler import Upsampler
+from h3gen.pipelines.outputs.live_preview import LivePreview
 from h3gen.pipelines.probe import Probe
 from h3gen.vae.ltx2.preview import ltx2_preview_shapes
 

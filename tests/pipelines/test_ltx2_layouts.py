@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from h3gen.engine.borrowed import empty_module
 from h3gen.engine.errors import InputError
 from h3gen.engine.formats import Format
-from h3gen.pipelines.families import family_of
 from h3gen.pipelines.ltx2 import keys
 from h3gen.pipelines.ltx2.model import Model
+from h3gen.pipelines.models.families import family_of
 
 from .. import layouts, ltx2_models
 from ..layouts import write

@@ -13,11 +13,11 @@ from h3gen.engine.errors import InputError
 from h3gen.engine.memory import GIB
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.record import Run
-from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.gemma import RELEASED, gemma_shapes
 from h3gen.pipelines.ltx2.gemma_file import open_gemma
 from h3gen.pipelines.ltx2.model import Model
 from h3gen.pipelines.ltx2.text import TextPath
+from h3gen.pipelines.models.loras import Loras
 
 from ..headers import write_hollow
 from ..ltx2_models import TEXT_LENGTH, VERSIONS, WORDS, tiny_components, tiny_gemma, tiny_tokenizer

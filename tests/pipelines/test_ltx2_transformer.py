@@ -7,12 +7,12 @@ from h3gen.attention import Attention
 from h3gen.engine.checkpoint import Checkpoint
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.step_cache import StepCache
-from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
 from h3gen.pipelines.ltx2.passes import Pass, Text
 from h3gen.pipelines.ltx2.transformer import Transformer
+from h3gen.pipelines.models.loras import Loras
 
 from ..ltx2_models import tiny_transformer
 

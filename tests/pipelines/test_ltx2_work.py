@@ -4,12 +4,12 @@ import torch
 from h3gen.engine.device import Device
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.engine.routes import choose_route
-from h3gen.pipelines.loras import Loras
 from h3gen.pipelines.ltx2.config import TransformerConfig
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
 from h3gen.pipelines.ltx2.sampler import Guide
 from h3gen.pipelines.ltx2.work import forward_work
+from h3gen.pipelines.models.loras import Loras
 
 H100 = Device(torch.device("meta"), "H100", "sm_90", 2**36, kernels=True)
 

@@ -13,7 +13,7 @@ from h3gen.engine.numerics import relative_error
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3.model import Model
 from h3gen.pipelines.runner import Runner
-from h3gen.pipelines.tokenizers import FolderTokenizer
+from h3gen.pipelines.text.tokenizers import FolderTokenizer
 
 SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=22, steps=2)
 

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image, ImageSequence
 
 from h3gen.engine import RunError
-from h3gen.pipelines.destination import Destination
-from h3gen.pipelines.writers import Clip, open_writer
+from h3gen.pipelines.outputs.destination import Destination
+from h3gen.pipelines.outputs.writers import Clip, open_writer
 
 NOISE = np.random.default_rng(0).integers(256, size=(24, 34, 50, 3), dtype=np.uint8)
 SINE = np.sin(np.arange(32000) * 2 * np.pi * np.array([[440], [660]]) / 32000).astype(np.float32)

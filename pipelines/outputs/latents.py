@@ -8,11 +8,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..engine.checkpoint import open_safetensors
-from ..engine.errors import InputError
-from ..engine.files import atomic, user_path
+from ...engine.checkpoint import open_safetensors
+from ...engine.errors import InputError
+from ...engine.files import atomic, user_path
+from ..request import MAX_SEED, parse_size
 from .destination import PathLike
-from .request import MAX_SEED, parse_size
 
 LATENTS_FORMAT = 1
 

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.checkpoint import Checkpoint
-from ..engine.device import Device
-from ..engine.errors import InputError
-from ..engine.formats import Format, Operand, combine_rows
-from ..engine.numerics import require_finite
-from ..engine.quantised.writer import as_comfy, as_nf4, rounded, write_layers
-from ..engine.record import Progress, log
-from ..engine.routes import is_ragged, ragged_notice
-from ..engine.weights import FORMAT_VERSION
+from ...engine.checkpoint import Checkpoint
+from ...engine.device import Device
+from ...engine.errors import InputError
+from ...engine.formats import Format, Operand, combine_rows
+from ...engine.numerics import require_finite
+from ...engine.quantised.writer import as_comfy, as_nf4, rounded, write_layers
+from ...engine.record import Progress, log
+from ...engine.routes import is_ragged, ragged_notice
+from ...engine.weights import FORMAT_VERSION
+from ..own_flags import require_own
 from .families import family_of, model_name
-from .own_flags import require_own
 from .roles import header_of, holds
 
 
@@ -58,7 +58,7 @@ def convert(
     lone = model_name(name) is None and overrides.keys() == {"text_encoder"}
     is_gemma = lone and holds(header_of(overrides["text_encoder"]), "ltx2", "text_encoder")
     family = "ltx2" if is_gemma else family_of(name, overrides)
-    own = import_module(f".{family}.convert", __package__)
+    own = import_module(f"..{family}.convert", __package__)
     model = own.source(name, overrides, flags)
     require_own(family, model.name, overrides | flags)
     if output.resolve() in {file.resolve() for file in model.weight_files()}:

@@ -10,12 +10,12 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image, ImageSequence
 
-from ..engine.errors import InputError, brief
-from ..engine.metrics import Picture
-from ..vae.audio import Sound
-from .media.files import MAX_SECONDS, MAX_VIDEO_PIXELS, require_pixels
-from .media.footage import opened, probe_footage, read_sound, video_stream
-from .media.images import over_white, probe_image, read_image, reading
+from ...engine.errors import InputError, brief
+from ...engine.metrics import Picture
+from ...vae.audio import Sound
+from ..media.files import MAX_SECONDS, MAX_VIDEO_PIXELS, require_pixels
+from ..media.footage import opened, probe_footage, read_sound, video_stream
+from ..media.images import over_white, probe_image, read_image, reading
 
 FPS = 24  # where a file states none
 

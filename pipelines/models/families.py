@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from ..engine.errors import InputError
-from ..engine.files import user_path
+from ...engine.errors import InputError
+from ...engine.files import user_path
+from ..h3.places import PLACES as H3
+from ..ltx2.places import PLACES as LTX2
 from .folders import WEIGHT_SUFFIXES, Folder, Hub, open_folder
-from .h3.places import PLACES as H3
-from .ltx2.places import PLACES as LTX2
 from .roles import header_of, roles_of
 
 _BUILT_IN = dict.fromkeys(("demo", "synthetic", "synthetic:h3", "synthetic:tiny"), "h3") | {"synthetic:ltx2": "ltx2"}
@@ -24,7 +24,7 @@ def family_of(name: str | None, overrides: dict[str, Path]) -> str:
     if name and name.lower() in _BUILT_IN:
         return _BUILT_IN[name.lower()]
     if name and (file := user_path(name)).is_file() and file.name.lower().endswith(WEIGHT_SUFFIXES):
-        from ..engine.weights import open_weights  # and so torch
+        from ...engine.weights import open_weights  # and so torch
 
         if any(role.family == "ltx2" for role in roles_of(open_weights(file))):
             return "ltx2"  # one of its files may be most of a model

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..engine.errors import InputError
+from ...engine.errors import InputError
 from .components import Components
 from .folders import Hub, Needed
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from ..engine.errors import InputError, RunError, brief
-from ..engine.files import read_json, user_path
+from ...engine.errors import InputError, RunError, brief
+from ...engine.files import read_json, user_path
 
 Needed = Callable[[str], bool]  # of a tensor's name
 

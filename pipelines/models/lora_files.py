@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.checkpoint import FLOAT_TYPES, Safetensors, Shapes
-from ..engine.errors import InputError
-from ..engine.keymap import KeyMap
-from ..engine.lora import Delta
-from ..engine.lora_alpha import Alpha
-from ..engine.weight_files import weight_files
+from ...engine.checkpoint import FLOAT_TYPES, Safetensors, Shapes
+from ...engine.errors import InputError
+from ...engine.keymap import KeyMap
+from ...engine.lora import Delta
+from ...engine.lora_alpha import Alpha
+from ...engine.weight_files import weight_files
 
 _KEY = re.compile(
     r"(?:(?:base_model|model|diffusion_model|transformer|transformer_ref|connectors|pipe|dit)\.)*(?P<flat>lora_unet_)?"

@@ -5,15 +5,15 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..engine.errors import InputError
-from ..engine.weight_files import PICKLES
+from ...engine.errors import InputError
+from ...engine.weight_files import PICKLES
+from ..own_flags import TITLES
 from .folders import WEIGHT_SUFFIXES, Folder, Hub, Needed, check_model, open_folder
-from .own_flags import TITLES
 from .places import Places, flag, narrowed, only
 from .roles import header_of, holds
 
 if TYPE_CHECKING:
-    from ..engine.weights import Weights
+    from ...engine.weights import Weights
 
 Place = Path | str  # a path, or a name within the model
 

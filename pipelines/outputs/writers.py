@@ -17,10 +17,10 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
 from PIL import Image
 
-from ..engine.errors import RunError, brief
-from ..engine.files import atomic
-from ..vae.audio import Sound
-from ..vae.decoder import Frames
+from ...engine.errors import RunError, brief
+from ...engine.files import atomic
+from ...vae.audio import Sound
+from ...vae.decoder import Frames
 from .destination import FOLDER, Destination
 
 Sink = Callable[[Frames], None]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.checkpoint import Checkpoint
-from ..engine.lora import Delta, Factors, padded_rank, summed
-from ..engine.routes import Route
+from ...engine.checkpoint import Checkpoint
+from ...engine.lora import Delta, Factors, padded_rank, summed
+from ...engine.routes import Route
 from .lora_files import LoraFile
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..engine.errors import InputError
-from ..engine.weight_files import PICKLES
+from ...engine.errors import InputError
+from ...engine.weight_files import PICKLES
 from .folders import TOP, WEIGHT_SUFFIXES, Folder
 
 _SHARD = re.compile(r"/[^/]*-\d+-of-\d+\.safetensors$")

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..engine.metrics import REGION, Picture
-from .media.resample import resample
+from ...engine.metrics import REGION, Picture
+from ..media.resample import resample
+from ..outputs.writers import Clip, encoding
 from .readers import Recording
-from .writers import Clip, encoding
 
 SIDE = 672  # the longest, in pixels
 MAX_SECONDS = 16  # H3's longest clip

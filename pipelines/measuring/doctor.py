@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from ..attention import selftest
-from ..attention.call import Call
-from ..attention.methods import PROVIDERS
-from ..attention.obstacles import obstacle
-from ..engine import rates
-from ..engine.device import Device, find_device
-from ..engine.errors import InputError, RunError, brief
-from ..engine.linear import Linear, WrongResult, tested
-from ..engine.numerics import relative_error
-from ..engine.record import environment
-from ..engine.routes import choose_route, wide_format
+from ...attention import selftest
+from ...attention.call import Call
+from ...attention.methods import PROVIDERS
+from ...attention.obstacles import obstacle
+from ...engine import rates
+from ...engine.device import Device, find_device
+from ...engine.errors import InputError, RunError, brief
+from ...engine.linear import Linear, WrongResult, tested
+from ...engine.numerics import relative_error
+from ...engine.record import environment
+from ...engine.routes import choose_route, wide_format
+from ..request import PRECISIONS
 from .calibration import measure_rates
-from .request import PRECISIONS
 
 DOCTOR_FORMAT = 1
 Row = dict[str, Any]

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from ..engine.errors import RunError
-from ..engine.metrics import compare_frames
-from ..engine.record import Run, environment
-from ..engine.timing import StageTimer
-from ..vae.decoder import Frames
-from ..vae.limits import faults
-from .decoding import Choice, Decoders
-from .latents import Latents
+from ...engine.errors import RunError
+from ...engine.metrics import compare_frames
+from ...engine.record import Run, environment
+from ...engine.timing import StageTimer
+from ...vae.decoder import Frames
+from ...vae.limits import faults
+from ..decoding import Choice, Decoders
+from ..outputs.latents import Latents
 
 VALIDATION_FORMAT = 1
 

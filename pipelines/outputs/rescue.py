@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..engine.errors import RunError
-from ..engine.record import Run
+from ...engine.errors import RunError
+from ...engine.record import Run
+from ..request import Request, flag
 from .delivery import Result
 from .destination import FOLDER, Destination, Outputs, unused_name
 from .latents import Latents
-from .request import Request, flag
 
 _DECODE_FLAGS = {  # and their defaults
     **dict.fromkeys(("model", "vae", "fast_vae", "diffusion_vae", "preview_vae", "audio_vae", "max_vram")),

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..engine.errors import InputError, brief
-from ..engine.files import user_path
+from ...engine.errors import InputError, brief
+from ...engine.files import user_path
 
 FILE_KINDS = (".mp4", ".mkv", ".gif", ".npy")
 FOLDER = "folder"

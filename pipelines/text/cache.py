@@ -10,9 +10,9 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..engine.errors import RunError, brief
-from ..engine.files import atomic, cache_folder
-from ..engine.record import Run
+from ...engine.errors import RunError, brief
+from ...engine.files import atomic, cache_folder
+from ...engine.record import Run
 
 Tensors = dict[str, Tensor]
 Prompt = TypeVar("Prompt")

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.checkpoint import Checkpoint, Shapes
-from ..engine.errors import InputError
-from ..engine.record import Progress
+from ...engine.checkpoint import Checkpoint, Shapes
+from ...engine.errors import InputError
+from ...engine.record import Progress
 
 EMBEDDING = "embed_tokens.weight"
 ANCHORS = EMBEDDING, "token_embd.weight"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.files import write_json
-from ..engine.record import Run
-from ..vae.audio import Sound
-from ..vae.decoder import Decoder, Frames
+from ...engine.files import write_json
+from ...engine.record import Run
+from ...vae.audio import Sound
+from ...vae.decoder import Decoder, Frames
 from .destination import Destination
 from .latents import Latents
 from .writers import Clip, open_writer

@@ -7,16 +7,16 @@ from contextlib import suppress
 
 import torch
 
-from ..attention import cost, selftest
-from ..attention.call import Call
-from ..attention.heads import HeadTransform, Rope
-from ..engine.device import Device
-from ..engine.formats import quantize
-from ..engine.linear import Linear, tested
-from ..engine.rates import arithmetic
-from ..engine.routes import Route, choose_route, wide_format
-from ..engine.rows import Norm
-from ..engine.stream import Stream
+from ...attention import cost, selftest
+from ...attention.call import Call
+from ...attention.heads import HeadTransform, Rope
+from ...engine.device import Device
+from ...engine.formats import quantize
+from ...engine.linear import Linear, tested
+from ...engine.rates import arithmetic
+from ...engine.routes import Route, choose_route, wide_format
+from ...engine.rows import Norm
+from ...engine.stream import Stream
 
 HEAD_SIZE = 128
 

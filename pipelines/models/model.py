@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from ..engine.headers import ConfigFinder
-from ..engine.headers import Part as Part
+from ...engine.headers import ConfigFinder
+from ...engine.headers import Part as Part
+from ..defaults import Defaults
 from .components import Components
-from .defaults import Defaults
 from .folders import Needed
 from .roles import in_role
 

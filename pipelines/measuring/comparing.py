@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.errors import InputError, brief
-from ..engine.files import read_json
-from ..engine.metrics import IDENTICAL_PSNR, Picture, compare_frames
-from ..engine.signal_metrics import compare_sounds, compare_tensors
-from ..vae.audio import Sound
-from .latents import Latents
+from ...engine.errors import InputError, brief
+from ...engine.files import read_json
+from ...engine.metrics import IDENTICAL_PSNR, Picture, compare_frames
+from ...engine.signal_metrics import compare_sounds, compare_tensors
+from ...vae.audio import Sound
+from ..outputs.latents import Latents
 from .readers import Recording, read_clip
 
 COMPARISON_FORMAT = 1

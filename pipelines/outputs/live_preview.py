@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.errors import RunError
-from ..engine.record import Run
-from ..vae.decoder import Decoder, Frames
+from ...engine.errors import RunError
+from ...engine.record import Run
+from ...vae.decoder import Decoder, Frames
 from .destination import Destination
 from .writers import Clip, open_writer
 

@@ -1,0 +1,1 @@
+"""Checks of results and of the machine: `compare`, `validate-vae` and `doctor`."""

@@ -1,0 +1,1 @@
+"""What a run leaves: its latents, its clip, its preview, and where they go."""

@@ -1,0 +1,1 @@
+"""What the families' text encoders share: tokenizers, streamed layers, and the cache."""
