@@ -33,13 +33,7 @@ def configurations(device):
     rows |= {f"sparse-{tau:g}": (wide, "fp32", {"attention": "sparse", "tau": tau}) for tau in (0, 0.5, 1, 2, 4)}
     rows["sparse-everywhere"] = wide, "fp32", {"attention": "sparse", "dense_steps": 0, "dense_layers": 0}
     rows["step-cache"] = wide, "fp32", {"step_cache": 0.3}
-    for decoder, precision in (
-        ("full", "auto"),
-        ("fast-ref", "auto"),
-        ("fast", "auto"),
-        ("fast", "int8"),
-        ("fast", "fp8"),
-    ):
+    for decoder, precision in ("fast-ref", "fp32"), ("fast", "fp32"), ("fast", "int8"), ("fast", "fp8"):
         rows[f"{decoder}-{precision}"] = "fp32", precision, {"decoder": decoder}
     rows["all"] = "auto", "auto", {"attention": "sparse", "decoder": "fast"}
     return rows

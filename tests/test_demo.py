@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from h3gen.attention import sol, twin
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3.model import DEMO
 from training import world
@@ -77,6 +78,16 @@ def test_the_latents_are_those_of_diffusers_transformer():
     request = Request(prompt=SCENE.prompt, seed=7, frames=5, steps=2, shift=5.0, decoder="fast")
     latents = load("demo", precision="fp32").generate(request).latents
     torch.testing.assert_close((latents.video, latents.audio), (video[0], audio[0]), atol=1e-3, rtol=0)
+
+
+def test_training_meets_the_engines_sparse_attention():
+    from training.sol import attend
+
+    q, k, v = torch.randn(3, 2, 900, 64) + torch.randn(3, 2, 15, 64).repeat_interleave(60, 2)
+    exact = sol.route(sol.block_means(q), sol.block_means(k), 1.0, 2, range(2))
+    assert exact.float().mean() < 0.6
+    expected = twin.block_attention(q, k, v, exact, None)
+    torch.testing.assert_close(attend(q[None], k[None], v[None], prefix=79)[0], expected, atol=1e-4, rtol=0)
 
 
 def test_the_shipped_encoder_computes_the_code_that_training_assumes():
