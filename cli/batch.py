@@ -10,7 +10,7 @@ from ..pipelines.batch import Job, run_batch
 from ..pipelines.takes import explained
 from . import flags
 from .ranks import dealt, leads
-from .takes import Seeded, Tally, open_runner
+from .takes import Seeded, Tally
 
 
 @flags.grouped
@@ -34,7 +34,7 @@ def batch(
         by_model.setdefault(own, []).append(job)
     for own, share in by_model.items():
         try:
-            run_batch(open_runner(own), share, tally)
+            run_batch(own.open(), share, tally)
         except Exception as error:
             if own == loading and len(by_model) == 1:  # the flags' fault, and nothing can run
                 raise

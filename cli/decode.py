@@ -19,7 +19,7 @@ def decode(
     output = str(default_output()) if output is None else output
     Outputs.checked(output)
     with one_clip() as (distributed, progress):
-        result = loading.open(distributed=distributed).decode(
+        result = loading.open(distributed=distributed).decode_saved(
             latents, decoder=decoder, min_psnr_full=min_psnr_full, output=output, keep_frames=False, progress=progress
         )
     if leads():

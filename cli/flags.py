@@ -12,12 +12,11 @@ from typer import Argument, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError, brief
 from ..engine.files import user_path
-from ..pipelines.outputs.destination import PathLike
 from ..pipelines.request import MAX_PROMPT_CHARACTERS, PRECISIONS, RECIPES, SAMPLERS, Request
 from ..vae.names import DECODER_PRECISIONS, DECODERS
 
 if TYPE_CHECKING:
-    from ..pipelines import Pipeline
+    from ..pipelines.runner import Runner
 
 _ATTENTION = ", ".join(f"{method}[:{'|'.join(providers)}]" for method, providers in PROVIDERS.items())
 
@@ -124,11 +123,11 @@ class Decoding:
     preview_vae: Annotated[str | None, _component("tiny preview decoder")] = None
     audio_vae: Annotated[str | None, _component("audio VAE")] = None
 
-    def open(self, *, distributed: bool = False) -> "Pipeline":
+    def open(self, *, distributed: bool = False) -> "Runner":
         """The first thing to import torch, so check what can be checked before calling it."""
-        from ..pipelines import load
+        from ..pipelines.pipeline import load, runner_of
 
-        return load(**asdict(self), distributed=distributed)
+        return runner_of(load(**asdict(self), distributed=distributed))
 
 
 @dataclass(frozen=True)
@@ -141,13 +140,6 @@ class Loading(Decoding):
     tokenizer: Annotated[str | None, _component("tokenizer")] = None
     connectors: Annotated[str | None, _component("text connectors", "LTX-2")] = None
     upsampler: Annotated[str | None, _component("latent upsampler", "LTX-2")] = None
-
-
-def input_files(pipeline: "Pipeline", request: Request | None = None) -> list[PathLike]:
-    """What no output may replace."""
-    from ..pipelines.pipeline import runner_of
-
-    return runner_of(pipeline).input_files(request)
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,7 +5,7 @@ from ..pipelines.outputs.destination import Outputs, default_output
 from . import flags
 from .console import summarise
 from .ranks import dealt, leads, one_clip
-from .takes import Seeded, Tally, open_runner
+from .takes import Seeded, Tally
 
 
 @flags.grouped
@@ -22,14 +22,13 @@ def generate(
     for take in takes:
         Outputs.checked(take.output, take.save_latents, take.preview, inputs=filter(None, [clip.prompt_file]))
     if len(takes) == 1:
-        files = {"output": output, "save_latents": save_latents, "preview": preview}
         with one_clip() as (distributed, progress):
-            runner = open_runner(loading, distributed=distributed)
-            finish = runner.start(takes[0].request, keep_frames=False, progress=progress, **files)
+            runner = loading.open(distributed=distributed)
+            finish = runner.start(takes[0].request, output, save_latents, preview, keep_frames=False, progress=progress)
         if leads():
             summarise(finish().record, output)
         return
-    runner = open_runner(loading)
+    runner = loading.open()
     for take in takes:
         checked(runner, take)
     tally = Tally()

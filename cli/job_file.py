@@ -17,6 +17,7 @@ from ..engine.errors import InputError, brief
 from ..engine.files import user_path
 from ..pipelines.batch import Job
 from ..pipelines.outputs.destination import Outputs
+from ..pipelines.request import files_read
 from ..pipelines.takes import explained
 from . import flags
 from .takes import Seeded, tagged
@@ -116,7 +117,7 @@ class JobFile:
         values["output"] = values["output"] or f"{self._path.stem}.mp4"
         files: list[Any] = [own.get(key, values[key] and tagged(str(values[key]), tag)) for key in _FILES]
         takes = clip.takes(*files)
-        read = [*takes[0].request.files, *filter(None, [clip.prompt_file])]
+        read = [*files_read(takes[0].request), *filter(None, [clip.prompt_file])]
         checked = [Outputs.checked(take.output, take.save_latents, take.preview, inputs=read) for take in takes]
         self._claim(name, [user_path(path).resolve() for path in read], [path for x in checked for path in _paths(x)])
         return [(loading, Job(name if len(takes) == 1 else f"{name}, seed {x.request.seed}", x)) for x in takes]

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..engine.files import write_json
 from ..pipelines.outputs.destination import Outputs
+from ..pipelines.request import asked_size
 from . import flags
 from .console import counts
 from .report import checked_output
@@ -28,12 +29,12 @@ def plan(
     unprompted = clip.prompt is None and clip.prompt_file is None
     request = (replace(clip, prompt=USUAL_PROMPT) if unprompted else clip).request()
     outputs = Outputs.checked(output, save_latents, preview)
-    if outputs.clip and request.width_and_height:
-        outputs.clip.require_fit(*request.width_and_height)
+    if outputs.clip and (size := asked_size(request)):
+        outputs.clip.require_fit(*size)
     checked_output("--json", json)
-    pipeline = loading.open()
-    json = checked_output("--json", json, [*flags.input_files(pipeline, request), *filter(None, [clip.prompt_file])])
-    report = pipeline.plan(request, preview=bool(preview))
+    runner = loading.open()
+    json = checked_output("--json", json, [*runner.input_files(request), *filter(None, [clip.prompt_file])])
+    report = runner.forecast(request, preview=bool(preview))
     if unprompted:
         del report["request"]["prompt"]
     _show(report)

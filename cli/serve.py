@@ -11,7 +11,6 @@ from ..engine.files import user_path
 from ..pipelines.request import require_count
 from . import flags
 from .console import say
-from .takes import open_runner
 
 _OF_ONE_CLIP = ("prompt", "prompt_file", "first_frame", "last_frame", "references", "seed")
 Defaults = make_dataclass(
@@ -55,4 +54,4 @@ def serve(
         media_folder=None if media_folder is None else user_path(media_folder).resolve(),
         max_queue=max_queue,
         max_body_bytes=max_body * 2**20,
-    ).run(partial(open_runner, loading), request, partial(print, flush=True), say)
+    ).run(loading.open, request, partial(print, flush=True), say)

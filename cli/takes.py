@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Exit, Option
 
@@ -19,9 +19,6 @@ from ..pipelines.takes import Record, Take
 from . import flags
 from .console import print_name, progress_bars, say
 from .ranks import leads, total
-
-if TYPE_CHECKING:
-    from ..pipelines.runner import Runner
 
 MAX_SEEDS = 1000
 Seeds = Annotated[
@@ -47,12 +44,6 @@ class Seeded(flags.Clip):
             )
             for seed in seeds
         ]
-
-
-def open_runner(loading: flags.Loading, *, distributed: bool = False) -> "Runner":
-    from ..pipelines.pipeline import runner_of
-
-    return runner_of(loading.open(distributed=distributed))
 
 
 def tagged(name: str, tag: object) -> str:

@@ -1,6 +1,6 @@
 """`h3gen validate-vae`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
@@ -29,18 +29,12 @@ def validate_vae(
 ) -> None:
     """Time every decoder on one latent, and check the fastest against its references."""
     json, report = checked_outputs(json, report, inputs=[latents])
-    pipeline = loading.open()
-    checked_outputs(json, report, inputs=flags.input_files(pipeline))
-    clips: dict[str, Any] = {}
+    from ..pipelines.measuring.validation import validate
+
+    runner = loading.open()
+    checked_outputs(json, report, inputs=runner.input_files())
     with progress_bars() as progress:
-        results = pipeline.validate_vae(
-            latents,
-            repeat=repeat,
-            min_psnr=min_psnr,
-            min_psnr_full=min_psnr_full,
-            progress=progress,
-            on_frames=clips.__setitem__,
-        )
+        results, clips = validate(runner, latents, repeat, min_psnr, min_psnr_full, progress)
     tables.show(*tables.decoders(results))
     for line in tables.decoder_faults(results) or ["passed"]:
         print(line)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from ..engine.errors import InputError
 from ..engine.files import fingerprint, read_json, user_path, write_json
 from .outputs.destination import Destination, Outputs
+from .request import asked_loras
 from .takes import Record, Take, Turn, explained, run_turns
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def run_batch(runner: "Runner", jobs: Sequence[Job], listener: Listener) -> None
                 listener.skipped(job)
             else:
                 request = job.take.request
-                groups.setdefault((*request.lora_files, bool(request.references)), []).append(job)
+                groups.setdefault((*asked_loras(request), bool(request.references)), []).append(job)
         except Exception as error:
             listener.failed(job.name, explained(error))
     due = [job for group in groups.values() for job in group]

@@ -20,7 +20,7 @@ from ..vae.catalog import Kind
 from ..vae.decoder import Decoder, Geometry, Grid
 from ..vae.names import FUSED_PRECISIONS
 from .family import Model
-from .outputs.latents import Latents
+from .outputs.latents import Latents, decoding_seed
 from .own_flags import TITLES
 from .plan import Plan
 from .request import flag
@@ -173,7 +173,7 @@ class Decoders(ABC):
 
     def video(self, name: str, latents: Latents, min_psnr_full: float, run: Run) -> Decoder:
         with run.stage("load"):
-            return self.kept((name, self.precision), latents.video.shape[1:]).seeded(latents.seed)
+            return self.kept((name, self.precision), latents.video.shape[1:]).seeded(decoding_seed(latents))
 
     def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Sound, int]:
         """With its sample rate."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..engine.errors import InputError
 from ..engine.files import read_json
-from .request import Request
+from .request import Request, asked_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Defaults:
                 raise ValueError(f"unknown key {unknown[0]!r}; use {', '.join(known)}")
             merged = replace(self, **stated)
             usual = Request(prompt="any", size=merged.size, frames=int(merged.frames), steps=int(merged.steps))
-            width, height = usual.width_and_height or self.size
+            width, height = asked_size(usual) or self.size
             frames, pixels = ((int(low), int(high)) for low, high in (merged.trained_frames, merged.trained_pixels))
             if not 32 <= int(merged.reference_edge) <= 8192:
                 raise ValueError("reference_edge must be from 32 to 8192")

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -14,21 +13,17 @@ from ..engine.errors import InputError, choice
 from ..engine.files import user_path
 from ..engine.ranks import join
 from ..engine.record import Progress
-from ..vae.decoder import Frames
-from ..vae.limits import MIN_PSNR_FULL, require_limit
-from ..vae.names import DECODER_PRECISIONS, DECODERS
+from ..vae.limits import MIN_PSNR_FULL
+from ..vae.names import DECODER_PRECISIONS
 from .family import Family
-from .forecast import forecast
 from .measuring.validation import validate
 from .models.families import family_of, model_name
-from .outputs.delivery import Delivery, Result
+from .outputs.delivery import Result
 from .outputs.destination import PathLike
 from .outputs.latents import Latents
 from .own_flags import require_own
-from .request import PRECISIONS, Request, require_count
+from .request import PRECISIONS, Request
 from .runner import Runner
-
-MAX_REPEAT = 1000
 
 
 def load(
@@ -107,14 +102,12 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Make one clip. With `output`, frames go to the encoder as they are decoded, and the record goes beside it."""
-        files = {"output": output, "save_latents": save_latents, "preview": preview}
-        return self._runner.start(request, **files, keep_frames=keep_frames, progress=progress)()
+        finish = self._runner.start(request, output, save_latents, preview, keep_frames=keep_frames, progress=progress)
+        return finish()
 
     def plan(self, request: Request, *, preview: bool = False) -> dict[str, Any]:
         """What `generate` would do in a new process, from headers alone. It is what `h3gen plan --json` writes."""
-        runner = self._runner
-        with runner.running(None) as run, run.planning(), runner.model.without_downloads():
-            return forecast(runner.job(request, preview, run), runner.family, runner.decoders, run, preview=preview)
+        return self._runner.forecast(request, preview=preview)
 
     def decode(
         self,
@@ -127,25 +120,14 @@ class Pipeline:
         progress: Progress | None = None,
     ) -> Result:
         """Latents, or their file, to the clip that `generate` would have made of them."""
-        runner, decoders = self._runner, self._runner.decoders
-        file = None if isinstance(latents, Latents) else os.fspath(latents)
-        outputs = runner.outputs(output, inputs=[*runner.input_files(), *filter(None, [file])])
-        decoder = choice("--decoder", decoder, DECODERS)
-        require_limit("--min-psnr-full", min_psnr_full)
-        latents = latents if isinstance(latents, Latents) else Latents.load(latents)
-        with runner.running(progress) as run:
-            with run.planning():
-                decoders.require_family(latents)
-                runner.require_own({"decoder": decoder, "min_psnr_full": min_psnr_full})
-                config = decoders.plan(decoders.choices(decoder), run)
-                latents = decoders.adopt(latents, decoder, run)
-                decoders.require_decodable(latents, config)
-                decoders.require_room(decoders.choices(decoder), latents)
-                frames, fps = config.frames(latents.video.shape[1]), decoders.fps(latents, run)
-                deliver = Delivery(latents.delivered_size(config.patch), frames, fps, outputs.clip, keep_frames)
-            run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **runner.flags}
-            run.facts |= {"latents_request": latents.request, "fps": fps}
-            return runner.decode(latents, decoder, min_psnr_full, deliver, run)()
+        return self._runner.decode_saved(
+            latents,
+            decoder=decoder,
+            min_psnr_full=min_psnr_full,
+            output=output,
+            keep_frames=keep_frames,
+            progress=progress,
+        )
 
     def validate_vae(
         self,
@@ -154,15 +136,7 @@ class Pipeline:
         repeat: int = 3,
         min_psnr: float | None = None,
         min_psnr_full: float = MIN_PSNR_FULL,
-        on_frames: Callable[[str, Frames], None] | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
         """Time and compare the model's decoders. The result is what `h3gen validate-vae --json` writes."""
-        require_count("--repeat", repeat, MAX_REPEAT)
-        min_psnr = self._runner.decoders.min_psnr if min_psnr is None else min_psnr
-        require_limit("--min-psnr", min_psnr)
-        require_limit("--min-psnr-full", min_psnr_full)
-        self._runner.require_own({"min_psnr_full": min_psnr_full})
-        latents = latents if isinstance(latents, Latents) else Latents.load(latents)
-        with self._runner.running(progress) as run:
-            return validate(self._runner.decoders, latents, repeat, min_psnr, min_psnr_full, run, on_frames)
+        return validate(self._runner, latents, repeat, min_psnr, min_psnr_full, progress)[0]

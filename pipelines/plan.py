@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..attention.methods import SparsePolicy, parse_attention
 from ..engine.errors import InputError
 from .defaults import Defaults
-from .request import MAX_FRAMES, Request
+from .request import MAX_FRAMES, Request, asked_policy, asked_size
 
 MAX_ROWS = 1_000_000
 
@@ -63,7 +63,7 @@ def make_plan(request: Request, defaults: Defaults, *, fps: float, cell: int, mu
     notices = [defaults.notice] if defaults.notice else []
     notices += defaults.vocabulary_notices(request.prompt)
 
-    width, height = map(int, request.width_and_height or defaults.size)
+    width, height = map(int, asked_size(request) or defaults.size)
     canvas = width + -width % multiple, height + -height % multiple
     if canvas != (width, height):
         notices.append(
@@ -95,6 +95,10 @@ def plain(fps: float) -> float:
 def require_rows(rows: int) -> None:
     if rows > MAX_ROWS:
         raise InputError(f"that clip needs {rows:,} rows, over the limit of {MAX_ROWS:,}; lower --size or --frames")
+
+
+def one_stage_policy(request: Request, steps: int) -> SparsePolicy:
+    return asked_policy(request, SparsePolicy(tau=1, dense_steps=math.ceil(steps / 5), dense_layers=2))
 
 
 def never_sparse(request: Request, policy: SparsePolicy, steps: int, layers: int) -> list[str]:

@@ -26,6 +26,7 @@ MAX_FRAMES = 10_000
 MAX_STEPS = 1000
 MAX_SEED = 2**64 - 1
 MAX_STRENGTH = 1000
+MAX_REPEAT = 1000  # of a timed run
 SHIFT_RANGE = (0.01, 1000)
 RANGES = {
     **dict.fromkeys(("shift", "audio_shift"), SHIFT_RANGE),
@@ -113,9 +114,9 @@ class Request:
             raise InputError("the prompt is empty; describe the clip with --prompt or --prompt-file")
         _check_text("negative prompt", self.negative_prompt or "")
         require_count("--seed", self.seed, MAX_SEED, least=-1)
-        if self.width_and_height is not None and len(self.width_and_height) != 2:
+        if (size := asked_size(self)) is not None and len(size) != 2:
             raise InputError(f"the size must be (width, height), not {self.size}")
-        for side in self.width_and_height or ():
+        for side in size or ():
             require_count("each side of --size", side, MAX_SIDE)
         require_count("--frames", self.frames, MAX_FRAMES)
         require_count("--steps", self.steps, MAX_STEPS)
@@ -132,39 +133,35 @@ class Request:
         for name, files in (("references", self.references), ("loras", self.loras)):
             if isinstance(files, str | os.PathLike):
                 raise InputError(f"{name} must be a list of files, even if there is only one")
-        _ = self.lora_files, self.distilled_lora_file
+        files_read(self)  # refuses a bad strength
         for name, known in (("sampler", SAMPLERS), ("recipe", RECIPES), ("compat", COMPATS), ("decoder", DECODERS)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, choice(flag(name), value, known))  # in its usual spelling
         parse_attention(self.attention)
         require_limit("--min-psnr-full", self.min_psnr_full)
-        self.policy(tau=1, dense_steps=0, dense_layers=0)
+        asked_policy(self, SparsePolicy())
 
-    @property
-    def width_and_height(self) -> tuple[int, int] | None:
-        return parse_size(self.size) if isinstance(self.size, str) else self.size
 
-    @property
-    def lora_files(self) -> list[tuple[Path, float]]:
-        return [parse_lora(spec) for spec in self.loras]
+def asked_size(request: Request) -> tuple[int, int] | None:
+    return parse_size(request.size) if isinstance(request.size, str) else request.size
 
-    @property
-    def distilled_lora_file(self) -> tuple[Path, float] | None:
-        return None if self.distilled_lora is None else parse_lora(self.distilled_lora)
 
-    @property
-    def files(self) -> list[PathLike]:
-        """All that it reads."""
-        loras = [file for file, _ in filter(None, [*self.lora_files, self.distilled_lora_file])]
-        return [file for file in (self.first_frame, self.last_frame, *self.references, *loras) if file is not None]
+def asked_loras(request: Request) -> list[tuple[Path, float]]:
+    return [parse_lora(spec) for spec in request.loras]
 
-    def policy(self, *, tau: float, dense_steps: int, dense_layers: int) -> SparsePolicy:
-        """What was asked for, and else these."""
-        return SparsePolicy(
-            tau=float(tau if self.tau is None else self.tau),
-            dense_steps=int(dense_steps if self.dense_steps is None else self.dense_steps),
-            dense_layers=int(dense_layers if self.dense_layers is None else self.dense_layers),
-        )
+
+def asked_policy(request: Request, usual: SparsePolicy) -> SparsePolicy:
+    """`usual` gives what the request leaves out."""
+    return SparsePolicy(
+        tau=float(usual.tau if request.tau is None else request.tau),
+        dense_steps=int(usual.dense_steps if request.dense_steps is None else request.dense_steps),
+        dense_layers=int(usual.dense_layers if request.dense_layers is None else request.dense_layers),
+    )
+
+
+def files_read(request: Request) -> list[PathLike]:
+    loras = [parse_lora(spec)[0] for spec in (*request.loras, request.distilled_lora) if spec is not None]
+    return [file for file in (request.first_frame, request.last_frame, *request.references, *loras) if file is not None]
 
 
 def _check_text(name: str, text: str) -> None:

@@ -1,5 +1,6 @@
 """A model on a device, with what it keeps between requests, and the stages of a request on it."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,26 +9,30 @@ from functools import partial
 from typing import Any
 
 from ..engine.device import Device
+from ..engine.errors import choice
 from ..engine.ledger import Ledger
 from ..engine.memory import Footprint, Memory
 from ..engine.record import Progress, Run
+from ..vae.limits import require_limit
+from ..vae.names import DECODERS
 from .estimate import estimate
 from .family import Family, Job, Model
+from .forecast import forecast
 from .outputs.delivery import Delivery, Result
 from .outputs.destination import Destination, Outputs, PathLike
-from .outputs.latents import Latents
+from .outputs.latents import Latents, delivered_size
 from .outputs.live_preview import LivePreview
 from .outputs.rescue import Rescue
 from .own_flags import require_own
 from .plan import drawn_seed
 from .probe import Probe
-from .request import Request
+from .request import Request, asked_size, files_read
 
 Footprints = dict[str, Footprint]  # by stage
 
 
 class Runner:
-    """Behind a `Pipeline`. The commands that measure or queue requests use it directly."""
+    """Behind a `Pipeline`, and behind the commands."""
 
     def __init__(
         self, family: Family, model: Model, flags: dict[str, Any], device: Device, ledger: Ledger | None = None
@@ -37,24 +42,24 @@ class Runner:
             flags = flags | {"decoder_precision": "fp32"}
         self.family, self.model, self.flags, self.device = family, model, flags, device
         self.memory = ledger or Memory(self.device, flags.get("max_vram"))
-        self._foreign_bytes = ledger.foreign_bytes if ledger else int
+        self._foreign_bytes = ledger.foreign_bytes if ledger else lambda: 0
         self._denoiser = family.denoiser(model, flags, self.device, self.memory)
         self.decoders = family.decoders(model, flags["decoder_precision"], self.device, self.memory)
 
     def start(
         self,
         request: Request,
-        *,
         output: PathLike | None = None,
         save_latents: PathLike | None = None,
         preview: PathLike | None = None,
+        *,
         keep_frames: bool = True,
         progress: Progress | None = None,
     ) -> Callable[[], Result]:
         """As far as the last decoded frame. What it returns finishes the files, and may run beside the next request."""
-        outputs = self.outputs(output, save_latents, preview, inputs=self.input_files(request))
-        if outputs.clip and request.width_and_height:  # now, because planning may start a download
-            outputs.clip.require_fit(*request.width_and_height)
+        outputs = self._outputs(output, save_latents, preview, inputs=self.input_files(request))
+        if outputs.clip and (size := asked_size(request)):  # now, because planning may start a download
+            outputs.clip.require_fit(*size)
         with self.running(progress) as run:
             with run.planning():
                 request = replace(request, seed=self.device.ranks.agree(drawn_seed(request)))
@@ -92,6 +97,41 @@ class Runner:
                 job, footprints = self._plan(request, False, run)
             return self._latents(job, footprints, None, probe, run), run.record()
 
+    def forecast(self, request: Request, *, preview: bool) -> dict[str, Any]:
+        with self.running(None) as run, run.planning(), self.model.without_downloads():
+            return forecast(self._job(request, preview, run), self.family, self.decoders, run, preview=preview)
+
+    def decode_saved(
+        self,
+        latents: Latents | PathLike,
+        *,
+        decoder: str,
+        min_psnr_full: float,
+        output: PathLike | None,
+        keep_frames: bool,
+        progress: Progress | None,
+    ) -> Result:
+        """Latents from an earlier run, which are checked first."""
+        decoders = self.decoders
+        file = None if isinstance(latents, Latents) else os.fspath(latents)
+        outputs = self._outputs(output, inputs=[*self.input_files(), *filter(None, [file])])
+        decoder = choice("--decoder", decoder, DECODERS)
+        require_limit("--min-psnr-full", min_psnr_full)
+        latents = latents if isinstance(latents, Latents) else Latents.load(latents)
+        with self.running(progress) as run:
+            with run.planning():
+                decoders.require_family(latents)
+                self.require_own({"decoder": decoder, "min_psnr_full": min_psnr_full})
+                config = decoders.plan(decoders.choices(decoder), run)
+                latents = decoders.adopt(latents, decoder, run)
+                decoders.require_decodable(latents, config)
+                decoders.require_room(decoders.choices(decoder), latents)
+                frames, fps = config.frames(latents.video.shape[1]), decoders.fps(latents, run)
+                deliver = Delivery(delivered_size(latents, config.patch), frames, fps, outputs.clip, keep_frames)
+            run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **self.flags}
+            run.facts |= {"latents_request": latents.request, "fps": fps}
+            return self.decode(latents, decoder, min_psnr_full, deliver, run)()
+
     def decode(
         self, latents: Latents, decoder: str, min_psnr_full: float, deliver: Delivery, run: Run
     ) -> Callable[[], Result]:
@@ -111,34 +151,12 @@ class Runner:
         sound = None if latents.audio is None else self.decoders.sound(latents.audio, seconds, run)
         return deliver(latents, self.decoders.video(decoder, latents, min_psnr_full, run).shared(ranks), sound, run)
 
-    def outputs(self, *paths: PathLike | None, inputs: Iterable[PathLike]) -> Outputs:
-        """The clip, the latents and the preview. Only the first rank writes."""
-        return Outputs.checked(None) if self.device.ranks.rank else Outputs.checked(*paths, inputs=inputs)
-
-    def job(self, request: Request, preview: bool, run: Run) -> Job:
-        """Check everything but memory, and note in the record what will run."""
-        model, decoders = self.model, self.decoders
-        self.require_own(vars(request))
-        self.family.check(model, request)
-        transformer = model.transformer[0]
-        config = decoders.plan(decoders.choices(request.decoder) + [decoders.reference("preview")] * preview, run)
-        decoders.require_channels(
-            transformer.video_channels, transformer.audio_channels, config, "the transformer makes"
-        )
-        job = self._denoiser.plan(request, config.patch)
-
-        run.warn(*model.notices, *job.notices)
-        run.facts["model"] |= model.facts | job.facts.get("model", {})
-        run.facts |= job.facts | {"model": run.facts["model"], "request": job.as_flags() | self.flags}
-        run.facts["fps"] = job.plan.fps
-        return job
-
     def require_own(self, given: dict[str, Any]) -> None:
         require_own(self.family.name, self.model.name, given)
 
     def input_files(self, request: Request | None = None) -> list[PathLike]:
         """What no output may replace."""
-        return [*self.model.weight_files(), *(request.files if request else [])]
+        return [*self.model.weight_files(), *(files_read(request) if request else [])]
 
     def sharing(self, ledger: Ledger, precision: str) -> "Runner":
         """The same model at another precision. Runners on one ledger share their decoders, and take turns to fit."""
@@ -159,8 +177,30 @@ class Runner:
             run.warn("on a CPU, --max-vram plans as it would on a GPU, but saves no memory")
         return run
 
+    def _outputs(self, *paths: PathLike | None, inputs: Iterable[PathLike]) -> Outputs:
+        """The clip, the latents and the preview. Only the first rank writes."""
+        return Outputs.checked(None) if self.device.ranks.rank else Outputs.checked(*paths, inputs=inputs)
+
+    def _job(self, request: Request, preview: bool, run: Run) -> Job:
+        """Check everything but memory, and note in the record what will run."""
+        model, decoders = self.model, self.decoders
+        self.require_own(vars(request))
+        self.family.check(model, request)
+        transformer = model.transformer[0]
+        config = decoders.plan(decoders.choices(request.decoder) + [decoders.reference("preview")] * preview, run)
+        decoders.require_channels(
+            transformer.video_channels, transformer.audio_channels, config, "the transformer makes"
+        )
+        job = self._denoiser.plan(request, config.patch)
+
+        run.warn(*model.notices, *job.notices)
+        run.facts["model"] |= model.facts | job.facts.get("model", {})
+        run.facts |= job.facts | {"model": run.facts["model"], "request": job.as_flags() | self.flags}
+        run.facts["fps"] = job.plan.fps
+        return job
+
     def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Job, Footprints]:
-        job = self.job(request, preview, run)
+        job = self._job(request, preview, run)
         footprints = estimate(job, self.decoders, self.memory, preview=preview)
         run.facts["memory"] = {"estimated_bytes": {stage: footprint.peak for stage, footprint in footprints.items()}}
         return job, footprints

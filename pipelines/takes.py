@@ -40,9 +40,15 @@ def run_turns(runner: "Runner", turns: Iterable[Turn]) -> None:
         writing: list[Future[None]] = []
         for turn in turns:
             take = turn.take
-            files = {"output": take.output, "save_latents": take.save_latents, "preview": take.preview}
             try:
-                finish = runner.start(take.request, keep_frames=False, progress=turn.progress, **files)
+                finish = runner.start(
+                    take.request,
+                    take.output,
+                    take.save_latents,
+                    take.preview,
+                    keep_frames=False,
+                    progress=turn.progress,
+                )
             except Exception as error:
                 writing.append(writer.submit(turn.failed, explained(error)))
             else:

@@ -3,7 +3,9 @@
 import ast
 import importlib
 import re
+from dataclasses import fields
 from importlib.util import resolve_name
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,10 @@ def test_neither_family_imports_the_other(folder, family, other):
     assert [(file, name) for file, name in imports(f"{folder}/{family}") if other in name[:2]] == []
 
 
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
 def documented(owner):
     """The names in that row of the manual's tables of the public surface."""
     surface = (ROOT / "docs/python.md").read_text("utf-8").partition("## What is public")[2]
@@ -59,4 +65,20 @@ def test_the_classes_of_attention_and_vae_show_what_the_manual_lists():
     from h3gen.vae import VideoDecoder
 
     for thing in (Attention(device="cpu"), SparsePolicy(), VideoDecoder(None)):
-        assert [name for name in dir(thing) if not name.startswith("_")] == documented(type(thing).__name__)
+        assert sorted(public(thing)) == documented(type(thing).__name__)
+
+
+def test_the_classes_of_pipelines_show_what_the_manual_lists():
+    from h3gen.pipelines import Latents, Pipeline, Result
+
+    result = Result(**dict.fromkeys(field.name for field in fields(Result)))
+    for thing in (Pipeline(None), Latents(video=None), result):
+        assert sorted(public(thing)) == documented(type(thing).__name__)
+
+
+def test_a_request_and_load_take_the_flags_of_generate_and_no_more():
+    from h3gen.cli.flags import Clip, Loading
+    from h3gen.pipelines import Request, load
+
+    assert public(Request(prompt="a fox")) == {field.name for field in fields(Clip)} - {"prompt_file"}
+    assert set(signature(load).parameters) == {field.name for field in fields(Loading)} | {"distributed"}

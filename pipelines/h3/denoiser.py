@@ -21,7 +21,7 @@ from ..family import attention_facts, warn_of_streaming
 from ..outputs.live_preview import LivePreview
 from ..plan import require_rows
 from ..probe import Probe
-from ..request import Request
+from ..request import Request, asked_loras
 from ..text.tokenizers import ByteTokenizer
 from .adaln import Tables, tabulate
 from .conditioning import Conditioning, Prompt, encode_texts
@@ -182,7 +182,7 @@ class Denoiser:
     def _parts_for(self, request: Request) -> Parts:
         """The last request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
         config, weights = self._model.transformer
-        loras, kept = Loras.opened(request.lora_files, config, weights), self._parts
+        loras, kept = Loras.opened(asked_loras(request), config, weights), self._parts
         if kept is None or kept.weights is not weights or kept.loras.identity != loras.identity:
             kept = self._parts = Parts.planned(config, weights, self._precision, loras, self._device)
             self._tables = None

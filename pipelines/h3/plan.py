@@ -1,6 +1,5 @@
-"""H3's grid of frames, its rows, and its usual sparse policy."""
+"""H3's grid of frames, and its rows."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +35,7 @@ def audio_latents(seconds: float) -> int:
 
 def make_plan(request: Request, defaults: Defaults, cell: int, layers: int) -> Plan:
     plan = common.make_plan(request, defaults, fps=FPS, cell=cell, multiple=PATCH * cell, frames=FRAMES)
-    policy = request.policy(tau=1.0, dense_steps=math.ceil(plan.steps / 5), dense_layers=2)
+    policy = common.one_stage_policy(request, plan.steps)
     plan.notices.extend(common.never_sparse(request, policy, plan.steps, layers))
     planned = Plan(**vars(plan), policy=policy)
     common.require_rows(planned.layout(0).rows)

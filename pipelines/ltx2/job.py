@@ -12,8 +12,8 @@ from ...attention.methods import SparsePolicy
 from ...engine.headers import Part
 from ...engine.memory import Footprint
 from ..media.inputs import canvas_like, probe_input
-from ..plan import FrameRule, Plan, make_plan, never_sparse, require_rows
-from ..request import Request, flag
+from ..plan import FrameRule, Plan, make_plan, never_sparse, one_stage_policy, require_rows
+from ..request import Request, asked_loras, asked_policy, asked_size, flag, parse_lora
 from .conditioning import FirstFrame
 from .footprint import transformer_footprint
 from .layout import FRAMES_A_LATENT, HOP, MELS_A_LATENT, SAMPLE_RATE, Layout
@@ -121,7 +121,7 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
     upsampler = model.upsampler if recipe.stages == 2 else None
     if recipe.stages == 1 and "upsampler" in model.overrides:
         notices.append("--upsampler is not used; --stages 2 would use it")
-    parts = parts_for(0, request.lora_files)
+    parts = parts_for(0, asked_loras(request))
     notices += [*plan.notices, *recipe.notices]
 
     def stage(layout: Layout, schedule: Schedule, parts: Parts, policy: SparsePolicy) -> Stage:
@@ -131,15 +131,15 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
 
     stages: tuple[Stage, ...]
     if recipe.stages == 1:
-        policy = request.policy(tau=1, dense_steps=math.ceil(plan.steps / 5), dense_layers=2)
+        policy = one_stage_policy(request, plan.steps)
         stages = (stage(whole, recipe.schedule(plan.steps, whole.rows), parts, policy),)
     else:
-        policy = request.policy(tau=1, dense_steps=plan.steps, dense_layers=1)
+        policy = asked_policy(request, SparsePolicy(tau=1, dense_steps=plan.steps, dense_layers=1))
         policy = replace(policy, tau_rise=TAU_RISE if request.tau is None else 0)
         half = replace(whole, grid=(whole.grid[0], whole.grid[1] // 2, whole.grid[2] // 2))
         refiner = parts
         if recipe.name == "dev" and (lora := _distilled_lora(request, model, notices)):
-            refiner = parts_for(1, [*request.lora_files, lora])
+            refiner = parts_for(1, [*asked_loras(request), lora])
             if refiner.loras.identity_at(keys := model.connectors[1].shapes) != parts.loras.identity_at(keys):
                 notices.append(
                     f"the prompt is encoded once, so the changes of {lora[0]} to the connectors are left out"
@@ -165,7 +165,7 @@ def attention_for(parts: Parts, spec: str = "dense", policy: SparsePolicy | None
 def _usual_stages(request: Request, model: Model, notices: list[str | None]) -> int:
     if request.distilled_lora is not None:
         return 2
-    if math.prod(request.width_and_height or model.defaults.size) <= ONE_STAGE_PIXELS:
+    if math.prod(asked_size(request) or model.defaults.size) <= ONE_STAGE_PIXELS:
         return 1
     needed = ["upsampler", *["distilled_lora"] * ((request.recipe or model.recipe) == "dev")]
     if missing := [flag(name) for name in needed if not model.has(name)]:
@@ -176,8 +176,8 @@ def _usual_stages(request: Request, model: Model, notices: list[str | None]) -> 
 
 
 def _distilled_lora(request: Request, model: Model, notices: list[str | None]) -> tuple[Path, float] | None:
-    if request.distilled_lora_file:
-        return request.distilled_lora_file
+    if request.distilled_lora is not None:
+        return parse_lora(request.distilled_lora)
     if model.distilled_lora:
         return model.distilled_lora, 1.0
     notices.append(

@@ -2,7 +2,6 @@
 
 import gc
 import statistics
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,25 +9,41 @@ import torch
 
 from ...engine.errors import RunError
 from ...engine.metrics import compare_frames
-from ...engine.record import Run, environment
+from ...engine.record import Progress, Run, environment
 from ...engine.timing import StageTimer
 from ...vae.decoder import Frames
-from ...vae.limits import faults
+from ...vae.limits import faults, require_limit
 from ..decoding import Choice, Decoders
-from ..outputs.latents import Latents
+from ..outputs.destination import PathLike
+from ..outputs.latents import Latents, decoding_seed
+from ..request import MAX_REPEAT, require_count
+from ..runner import Runner
 
 VALIDATION_FORMAT = 1
 
 
 def validate(
-    decoders: Decoders,
-    latents: Latents,
+    runner: Runner,
+    latents: Latents | PathLike,
     repeat: int,
-    min_psnr: float,
+    min_psnr: float | None,
     min_psnr_full: float,
-    run: Run,
-    on_frames: Callable[[str, Frames], None] | None = None,
-) -> dict[str, Any]:
+    progress: Progress | None,
+) -> tuple[dict[str, Any], dict[str, Frames]]:
+    """The results, and the frames of each decoder that gave any."""
+    require_count("--repeat", repeat, MAX_REPEAT)
+    min_psnr = runner.decoders.min_psnr if min_psnr is None else min_psnr
+    require_limit("--min-psnr", min_psnr)
+    require_limit("--min-psnr-full", min_psnr_full)
+    runner.require_own({"min_psnr_full": min_psnr_full})
+    latents = latents if isinstance(latents, Latents) else Latents.load(latents)
+    with runner.running(progress) as run:
+        return _compare(runner.decoders, latents, repeat, min_psnr, min_psnr_full, run)
+
+
+def _compare(
+    decoders: Decoders, latents: Latents, repeat: int, min_psnr: float, min_psnr_full: float, run: Run
+) -> tuple[dict[str, Any], dict[str, Frames]]:
     decoders.require_family(latents)
     choices, pairs = decoders.trial(min_psnr, min_psnr_full, run)
     with run.planning():
@@ -39,16 +54,16 @@ def validate(
     rows, clips = {}, {}
     for done, (label, choice) in enumerate(choices.items()):
         run.progress("decode", done, len(choices))
-        rows[label], clips[label] = _measure(decoders, choice, latents, repeat)
+        rows[label], frames = _measure(decoders, choice, latents, repeat)
         rows[label]["weights"] = decoders.model.decoder(choice[0]).weights.name
-        if on_frames and (frames := clips[label]) is not None:
-            on_frames(label, frames)
+        if frames is not None:
+            clips[label] = frames
     run.progress("decode", len(choices), len(choices))
 
     comparisons = []
     for label, against, limit in pairs:
         comparison: dict[str, Any] = {"decoder": label, "against": against, "min_psnr": limit}
-        actual, expected = clips[label], clips[against]
+        actual, expected = clips.get(label), clips.get(against)
         if actual is None or expected is None:
             found = [f"{label if actual is None else against} gave non-finite values"]
         else:
@@ -67,7 +82,7 @@ def validate(
         "comparisons": comparisons,
         "environment": environment(decoders.device),
         "warnings": run.record()["warnings"],
-    }
+    }, clips
 
 
 def _measure(decoders: Decoders, choice: Choice, latents: Latents, repeat: int) -> tuple[dict[str, Any], Frames | None]:
@@ -76,7 +91,10 @@ def _measure(decoders: Decoders, choice: Choice, latents: Latents, repeat: int) 
     decoders.memory.make_room(decoders.footprint(choice, latent.shape[1:]))
     gc.collect()
     torch.cuda.empty_cache()
-    decoder, timer = decoders.build(choice, latent.shape[1:]).seeded(latents.seed), StageTimer(decoders.device)
+    decoder, timer = (
+        decoders.build(choice, latent.shape[1:]).seeded(decoding_seed(latents)),
+        StageTimer(decoders.device),
+    )
     try:
         with timer.stage("first"):
             frames = decoder(latent)

@@ -27,19 +27,6 @@ class Latents:
     version: str | None = None  # LTX-2's, since those of 2.0 have the later ones' shape and need another decoder
     request: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def seed(self) -> int:
-        """For a decoder that draws noise."""
-        seed = self.request.get("seed")
-        return seed if isinstance(seed, int) and 0 <= seed <= MAX_SEED else 0
-
-    def delivered_size(self, cell: int) -> tuple[int, int]:
-        """The size that was asked for, if the latents still have the canvas that it was rounded up to."""
-        canvas = self.video.shape[3] * cell, self.video.shape[2] * cell
-        asked = parse_size(str(self.request["size"])) if "size" in self.request else canvas
-        fits = all(0 <= whole - part < 2 * cell for whole, part in zip(canvas, asked, strict=True))
-        return asked if fits else canvas
-
     def save(self, path: PathLike) -> None:
         tensors = {name: x.contiguous() for name, x in (("video", self.video), ("audio", self.audio)) if x is not None}
         metadata = {"format": str(LATENTS_FORMAT), "request": json.dumps(self.request)}
@@ -72,3 +59,17 @@ class Latents:
         audio = read("audio") if "audio" in names else None
         family, version = metadata.get("family"), metadata.get("version")
         return cls(video=read("video"), audio=audio, family=family, version=version, request=request)
+
+
+def decoding_seed(latents: Latents) -> int:
+    """For a decoder that draws noise."""
+    seed = latents.request.get("seed")
+    return seed if isinstance(seed, int) and 0 <= seed <= MAX_SEED else 0
+
+
+def delivered_size(latents: Latents, cell: int) -> tuple[int, int]:
+    """The size that was asked for, if the latents still have the canvas that it was rounded up to."""
+    canvas = latents.video.shape[3] * cell, latents.video.shape[2] * cell
+    asked = parse_size(str(latents.request["size"])) if "size" in latents.request else canvas
+    fits = all(0 <= whole - part < 2 * cell for whole, part in zip(canvas, asked, strict=True))
+    return asked if fits else canvas

@@ -19,9 +19,9 @@ from ..measuring.readers import Recording
 from ..outputs.delivery import Result
 from ..outputs.destination import Destination, Outputs
 from ..outputs.latents import Latents
-from ..pipeline import MAX_REPEAT, Pipeline, load, runner_of
+from ..pipeline import load, runner_of
 from ..probe import Probe
-from ..request import Request, require_count
+from ..request import MAX_REPEAT, Request, require_count
 from ..runner import Runner
 from .configurations import Configuration
 from .rows import Record, Row, Stages, joined, kernel_figures, with_peaks
@@ -198,7 +198,7 @@ class Study:
         request = row.configuration.applied(self._request)
         even = all(int(side) % 2 == 0 for side in self._planned["request"]["size"].split("x"))
         with tempfile.TemporaryDirectory() as folder, self._ledger.turn():
-            return Pipeline(self._runner(row)).decode(
+            return self._runner(row).decode_saved(
                 latents,
                 decoder=request.decoder,
                 min_psnr_full=request.min_psnr_full,
