@@ -1,23 +1,21 @@
 """What a model family supplies. The stages, the commands and the record are the same for all of them."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from ..attention.interface import Attention
 from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
-from ..engine.memory import GIB, Footprint, Memory
+from ..engine.memory import Footprint, Memory
 from ..engine.record import Run
 from ..vae.decoder import Source
 from .defaults import Defaults
 from .outputs.live_preview import LivePreview
+from .parts import Parts
 from .plan import Plan
 from .probe import Probe
 from .request import Request
@@ -66,8 +64,7 @@ class Job(Protocol):
         """For the run record."""
 
     @property
-    def parts(self) -> Any:
-        """The transformer's `config`, `weights` and `routes`."""
+    def parts(self) -> Parts: ...
 
     def as_flags(self) -> dict[str, Any]: ...
     def footprints(self) -> tuple[Footprint, Footprint]:
@@ -98,16 +95,3 @@ class Family:
     decoders: "type[Decoders]"
     outlook: "Callable[[Any, Any, Footprint], Outlook]"  # of a job on its model, with its denoising as it fits
     check: Callable[[Any, Request], None] = lambda model, request: None  # comes before any download
-
-
-def warn_of_streaming(footprint: Footprint, run: Run) -> None:
-    if footprint.streamed:
-        share = f"{footprint.streamed} of {len(footprint.layers)} blocks"
-        run.warn(f"to fit, {share} stream from {footprint.host / GIB:.1f} GiB of host memory")
-
-
-def attention_facts(attentions: Sequence[Attention], rows: int) -> dict[str, Any]:
-    """For the run record. The density is the mean of all their sparse calls."""
-    facts = {"calls": dict(sum((attention.calls for attention in attentions), Counter[str]())), "rows": rows}
-    sparse = [(a.density, a.calls[f"sparse:{a.provider}"]) for a in attentions if a.density is not None]
-    return facts | ({"density": fmean(*zip(*sparse, strict=True))} if sparse else {})

@@ -1,12 +1,18 @@
-"""What every family's sampler does alike."""
+"""What every family's denoise stage does alike."""
 
+from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..attention.interface import Attention
+from ..engine.memory import GIB, Footprint
 from ..engine.numerics import require_finite
+from ..engine.record import Run
 
 
 def resampled(levels: Sequence[float], steps: int) -> Tensor:
@@ -21,3 +27,16 @@ def require_finite_step(video: Tensor, audio: Tensor, done: int, steps: int) -> 
             f"the denoise stage at step {done} of {steps} ({name})",
             "check the transformer's and LoRAs' files, or try --precision bf16 --attention dense",
         )
+
+
+def warn_of_streaming(footprint: Footprint, run: Run) -> None:
+    if footprint.streamed:
+        share = f"{footprint.streamed} of {len(footprint.layers)} blocks"
+        run.warn(f"to fit, {share} stream from {footprint.host / GIB:.1f} GiB of host memory")
+
+
+def attention_facts(attentions: Sequence[Attention], rows: int) -> dict[str, Any]:
+    """For the run record. The density is the mean of all their sparse calls."""
+    facts = {"calls": dict(sum((attention.calls for attention in attentions), Counter[str]())), "rows": rows}
+    sparse = [(a.density, a.calls[f"sparse:{a.provider}"]) for a in attentions if a.density is not None]
+    return facts | ({"density": fmean(*zip(*sparse, strict=True))} if sparse else {})

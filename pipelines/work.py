@@ -11,6 +11,7 @@ from ..attention import cost
 from ..attention.interface import Attention
 from ..engine.random_weights import RandomWeights
 from ..engine.rates import GEMM_RATES, Work
+from .parts import Parts
 from .probe import Amounts
 
 PREPARING_PASSES = {"dense": 4, "sage": 8, "sparse": 11}  # over the heads; each reads or writes every value once
@@ -28,7 +29,7 @@ class Steps(NamedTuple):
 class Forward:
     """With all the passes of one step."""
 
-    parts: Any  # of the transformer
+    parts: Parts
     work: Work  # all but what follows
     row_bytes: int  # that fused row kernels must read and write
     cross_flops: int = 0  # of the attentions that are always dense
@@ -65,7 +66,7 @@ class Forward:
         return steps
 
 
-def multiply(work: Work, parts: Any, key: str, rows: int) -> None:
+def multiply(work: Work, parts: Parts, key: str, rows: int) -> None:
     """Add one of the large linears, with its LoRAs' side branch."""
     route = parts.routes[key]
     branch = parts.loras.branch_bytes(key, route) // route.inputs.dtype.itemsize

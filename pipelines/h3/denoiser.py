@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
 from ...engine.step_cache import StepCache
-from ..family import attention_facts, warn_of_streaming
 from ..outputs.live_preview import LivePreview
 from ..plan import require_rows
 from ..probe import Probe
 from ..request import Request, asked_loras
+from ..sampling import attention_facts, warn_of_streaming
 from ..text.tokenizers import ByteTokenizer
 from .adaln import Tables, tabulate
 from .conditioning import Conditioning, Prompt, encode_texts
@@ -109,13 +108,7 @@ class Denoiser:
             prompt_rows = math.ceil(prompt_rows / BYTES_A_TOKEN)
         canvas = plan.grid[2] * pixels_a_cell, plan.grid[1] * pixels_a_cell
         conditioning = Conditioning(inputs, model, canvas, plan.frames, pixels_a_cell)
-        attention = Attention(
-            request.attention,
-            device=self._device,
-            head_size=config.head_size,
-            dtype=parts.wide.dtype,
-            policy=plan.policy,
-        )
+        attention = parts.attention(request.attention, plan.policy)
         tags = [f"{tag} is {file}" for tag, file in conditioning.tags.items()]
         routes = [route.notice for route in parts.routes.values()]
         said = [*plan.notices, *notices, *tags, *conditioning.notices, *routes, *attention.notices]
@@ -150,10 +143,7 @@ class Denoiser:
             context = transformer.prepare(prompt.states, layout, prompt.given_rows(generator))
         schedule = replace(job.schedule, steps=1) if probe.one_step else job.schedule
         probe.work = forward_work(job.parts, layout).amounts()
-        exact = partial(
-            Attention, device=self._device, head_size=job.parts.config.head_size, dtype=job.parts.wide.dtype
-        )
-        attend, run.facts["forwards"] = probe.watching(attention, exact), 0
+        attend, run.facts["forwards"] = probe.watching(attention, job.parts.attention), 0
         threshold = float(plan.request.step_cache)
         cache = StepCache(threshold, self._device.ranks) if threshold else None
 
@@ -183,7 +173,7 @@ class Denoiser:
         """The last request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
         config, weights = self._model.transformer
         loras, kept = Loras.opened(asked_loras(request), config, weights), self._parts
-        if kept is None or kept.weights is not weights or kept.loras.identity != loras.identity:
+        if kept is None or not kept.are_of(weights, loras):
             kept = self._parts = Parts.planned(config, weights, self._precision, loras, self._device)
             self._tables = None
             self._memory.drop(self._kept_as)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...attention.heads import HeadTransform, Rope
@@ -42,8 +41,8 @@ class Transformer:
         """`streamed` blocks stay in host memory."""
         self.config, self.device, self.parts = parts.config, parts.device, parts
         self.linear_calls: Counter[str] = Counter()
-        self._video_in, self._audio_in = self._affine("video_patch_proj"), self._affine("audio_patch_proj")
-        self._video_out, self._audio_out = self._affine("final_layer.video_out"), self._affine("final_layer.audio_out")
+        self._video_in, self._audio_in = parts.affine("video_patch_proj"), parts.affine("audio_patch_proj")
+        self._video_out, self._audio_out = parts.affine("final_layer.video_out"), parts.affine("final_layer.audio_out")
         self._gains = [self._head_gains(f"blocks.{n}") for n in range(self.config.layers)]
 
         def load(n: int) -> Linears:
@@ -153,7 +152,7 @@ class Transformer:
     def _refine(self, text_states: Tensor) -> Tensor:
         """The refiner runs once, so its weights only pass through."""
         config, parts = self.config, self.parts
-        rows = self._affine("condition_proj")(text_states.to(self.device.where, torch.float32)).to(parts.wide.dtype)
+        rows = parts.affine("condition_proj")(text_states.to(self.device.where, torch.float32)).to(parts.wide.dtype)
         stream = Stream(rows, self.device)
         for n in range(config.refiner_layers):
             block = f"token_refiner.blocks.{n}"
@@ -171,10 +170,6 @@ class Transformer:
 
     def _head_gains(self, block: str) -> list[Tensor]:
         return [self.parts.read(f"{block}.attn.{name}_norm.weight") for name in "qk"]
-
-    def _affine(self, name: str) -> Callable[[Tensor], Tensor]:
-        """One of the small layers, which stay in fp32."""
-        return partial(F.linear, weight=self.parts.read(f"{name}.weight"), bias=self.parts.read(f"{name}.bias"))
 
 
 def _joined(chunks: Sequence[Tensor]) -> Tensor:

@@ -3,7 +3,6 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +13,11 @@ from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
 from ...engine.step_cache import StepCache
-from ..family import attention_facts, warn_of_streaming
 from ..outputs.live_preview import LivePreview
 from ..probe import Probe
 from ..request import Request
-from ..sampling import require_finite_step
-from .job import Job, LoraFiles, Stage, attention_for, make_job
+from ..sampling import attention_facts, require_finite_step, warn_of_streaming
+from .job import Job, LoraFiles, Stage, make_job
 from .loras import open_loras
 from .model import Model
 from .parts import Parts
@@ -88,12 +86,9 @@ class Denoiser:
 
     def _parts_for(self, number: int, files: LoraFiles) -> Parts:
         """The last request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
-        (config, weights), loras, kept = (
-            self._model.transformer,
-            open_loras(files, self._model),
-            self._parts.get(number),
-        )
-        if kept is None or kept.weights is not weights or kept.loras.identity != loras.identity:
+        config, weights = self._model.transformer
+        loras, kept = open_loras(files, self._model), self._parts.get(number)
+        if kept is None or not kept.are_of(weights, loras):
             kept = self._parts[number] = Parts.planned(config, weights, self._precision, loras, self._device)
             self._memory.drop(self._kept_as(number))
         return kept
@@ -145,7 +140,7 @@ class _Sampling:
         passes = [Pass(texts[0]), *(Pass(texts[x.negative], x.perturbed, x.isolated) for x in schedule.guides)]
         probe = self.probe if stage is job.stages[-1] else Probe()
         probe.work = forward_work(stage.parts, layout, job.text_rows, schedule.guides).amounts()
-        attention = probe.watching(stage.attention, partial(attention_for, stage.parts))
+        attention = probe.watching(stage.attention, stage.parts.attention)
         threshold = job.plan.request.step_cache
         cache = StepCache(threshold, transformer.device.ranks) if threshold else None
 

@@ -125,7 +125,7 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
     notices += [*plan.notices, *recipe.notices]
 
     def stage(layout: Layout, schedule: Schedule, parts: Parts, policy: SparsePolicy) -> Stage:
-        attention = attention_for(parts, request.attention, policy)
+        attention = parts.attention(request.attention, policy)
         notices.extend([*parts.loras.notices, *(route.notice for route in parts.routes.values()), *attention.notices])
         return Stage(layout, schedule, parts, attention)
 
@@ -156,10 +156,6 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
         first_frame = FirstFrame(image, canvases, model.video_encoder, recipe.settings.crf, compat=recipe.compat)
         notices += first_frame.notices
     return Job(plan, recipe, stages, policy, text, model.text_length, first_frame, upsampler, [*notices, *text.notices])
-
-
-def attention_for(parts: Parts, spec: str = "dense", policy: SparsePolicy | None = None) -> Attention:
-    return Attention(spec, device=parts.device, head_size=parts.config.head_size, dtype=parts.wide.dtype, policy=policy)
 
 
 def _usual_stages(request: Request, model: Model, notices: list[str | None]) -> int:

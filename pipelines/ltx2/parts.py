@@ -1,58 +1,37 @@
-"""What a transformer is built from: its weights, the route of each linear of its blocks, and the request's LoRAs."""
+"""The linears and gains of LTX-2's blocks."""
 
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Self
+from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint
-from ...engine.device import Device
-from ...engine.formats import MX_GROUP, Format
-from ...engine.linear import Linear, tested
+from ...engine.formats import MX_GROUP
+from ...engine.linear import Linear
 from ...engine.residency import Linears
-from ...engine.routes import Route, beside_lora, choose_routes, plain_route, read_weight, weight_bytes
-from ..models.loras import Loras
+from ...engine.routes import Route, plain_route, read_weight, weight_bytes
+from .. import parts
 from .config import TransformerConfig
 
 GATE = "to_gate_logits"
 OF_AUDIO_ROWS = r"audio_attn1|audio_ff|audio_attn2\.to_(q|out)|to_audio_attn\.to_(q|out)|to_video_attn\.to_kv"
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(parts.Parts):
     config: TransformerConfig
-    weights: Checkpoint
-    routes: dict[str, Route]  # of the large linears, by their weights' names
-    loras: Loras
-    device: Device
 
-    @classmethod
-    def planned(
-        cls, config: TransformerConfig, weights: Checkpoint, precision: str, loras: Loras, device: Device
-    ) -> Self:
-        keys = [key for n in range(config.layers) for key in _keys(config, n) if GATE not in key]
-        routes = choose_routes(precision, device, weights, keys)
-        routes |= {key: beside_lora(routes[key], device) for key in keys if loras.branch_bytes(key, routes[key])}
-        routes |= {key: replace(routes[key], few_rows=True) for key in keys if re.search(OF_AUDIO_ROWS, key)}
-        routes = {key: tested(route, device, with_lora=bool(loras.identity)) for key, route in routes.items()}
-        return cls(config, weights, routes, loras, device)
+    @staticmethod
+    def _large_keys(config: TransformerConfig) -> list[str]:
+        return [key for n in range(config.layers) for key in _keys(config, n) if GATE not in key]
 
-    @property
-    def wide(self) -> Format:
-        """The format of the residual streams, and of every linear's result."""
-        return next(iter(self.routes.values())).outputs
+    @staticmethod
+    def _tuned(key: str, route: Route) -> Route:
+        return replace(route, few_rows=True) if re.search(OF_AUDIO_ROWS, key) else route
 
     def block_bytes(self, n: int) -> int:
         return sum(
-            weight_bytes(self.weights, key, self._gate_route(key))
-            if GATE in key
-            else weight_bytes(self.weights, key, self.routes[key]) + self.loras.branch_bytes(key, self.routes[key])
+            weight_bytes(self.weights, key, self._gate_route(key)) if GATE in key else self.linear_bytes(key)
             for key in _keys(self.config, n)
         )
 
@@ -76,14 +55,6 @@ class Parts:
             name: torch.stack([self.read(f"transformer_blocks.{n}.{name}.norm_{x}.weight") for x in "qk"])
             for name in self.config.attentions
         }
-
-    def affine(self, name: str, dtype: torch.dtype = torch.float32) -> Callable[[Tensor], Tensor]:
-        """A linear outside the blocks."""
-        return partial(F.linear, weight=self.read(f"{name}.weight").to(dtype), bias=self.read(f"{name}.bias").to(dtype))
-
-    def read(self, key: str) -> Tensor:
-        """Any tensor but a large linear's weight, in fp32."""
-        return self.loras.read(self.weights, key, self.device.where)
 
     def _gate_route(self, key: str) -> Route:
         """The heads' gates read the operand that was made for the queries, so they share its format."""

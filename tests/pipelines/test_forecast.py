@@ -21,8 +21,7 @@ ONE_STEP = Request(prompt="a" * 512, steps=1, dense_steps=0, dense_layers=0, tau
 @pytest.fixture
 def planned(monkeypatch):
     monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda name: H100)
-    for family in ("h3", "ltx2"):
-        monkeypatch.setattr(f"h3gen.pipelines.{family}.parts.tested", lambda route, *_, **__: route)
+    monkeypatch.setattr("h3gen.pipelines.parts.tested", lambda route, *_, **__: route)
     monkeypatch.setattr("h3gen.vae.ltx2.conv.self_test", lambda *_: None)
     monkeypatch.setattr("h3gen.vae.decoder.tested", lambda route, device: route)
     monkeypatch.setattr("h3gen.vae.h3.fused.self_test", lambda *_: None)

@@ -1,0 +1,70 @@
+"""What a transformer is built from: its weights, the route of each large linear, and the request's LoRAs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..attention.interface import Attention
+from ..attention.methods import SparsePolicy
+from ..engine.checkpoint import Checkpoint
+from ..engine.device import Device
+from ..engine.formats import Format
+from ..engine.linear import tested
+from ..engine.routes import Route, beside_lora, choose_routes, weight_bytes
+from .models.loras import Loras
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: Any  # the family's `TransformerConfig`
+    weights: Checkpoint
+    routes: dict[str, Route]  # of the large linears, by their weights' names
+    loras: Loras
+    device: Device
+
+    @classmethod
+    def planned(cls, config: Any, weights: Checkpoint, precision: str, loras: Loras, device: Device) -> Self:
+        routes = {}
+        for key, route in choose_routes(precision, device, weights, cls._large_keys(config)).items():
+            if loras.branch_bytes(key, route):
+                route = beside_lora(route, device)
+            routes[key] = tested(cls._tuned(key, route), device, with_lora=bool(loras.identity))
+        return cls(config, weights, routes, loras, device)
+
+    @staticmethod
+    def _large_keys(config: Any) -> list[str]:
+        raise NotImplementedError
+
+    @staticmethod
+    def _tuned(key: str, route: Route) -> Route:
+        return route
+
+    @property
+    def wide(self) -> Format:
+        """The format of the residual stream, and of every linear's result."""
+        return next(iter(self.routes.values())).outputs
+
+    def are_of(self, weights: Checkpoint, loras: Loras) -> bool:
+        return self.weights is weights and self.loras.identity == loras.identity
+
+    def linear_bytes(self, key: str) -> int:
+        """Of a large linear, with its LoRAs' side branch."""
+        return weight_bytes(self.weights, key, self.routes[key]) + self.loras.branch_bytes(key, self.routes[key])
+
+    def read(self, key: str) -> Tensor:
+        """Any tensor but a large linear's weight, in fp32."""
+        return self.loras.read(self.weights, key, self.device.where)
+
+    def affine(self, name: str, dtype: torch.dtype = torch.float32) -> Callable[[Tensor], Tensor]:
+        """A linear outside the blocks."""
+        return partial(F.linear, weight=self.read(f"{name}.weight").to(dtype), bias=self.read(f"{name}.bias").to(dtype))
+
+    def attention(self, spec: str = "dense", policy: SparsePolicy | None = None) -> Attention:
+        return Attention(
+            spec, device=self.device, head_size=self.config.head_size, dtype=self.wide.dtype, policy=policy
+        )
