@@ -10,7 +10,8 @@ from ..pipelines.batch import Job, run_batch
 from ..pipelines.takes import explained
 from . import flags
 from .ranks import dealt, leads
-from .takes import Seeded, Tally
+from .seeds import Seeded
+from .tally import Tally
 
 
 @flags.grouped

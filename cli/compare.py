@@ -8,7 +8,8 @@ from ..engine.files import user_path, write_json
 from ..vae.limits import require_limit
 from . import flags
 from .console import print_name, say
-from .report import Report, checked_outputs, tables
+from .report import tables
+from .result_files import checked_outputs
 
 MAX_CELL = 300  # characters of a prompt
 
@@ -20,7 +21,7 @@ def compare(
         float | None, Option(help="Exit 1 if picture or sound is under this many dB, or the sound's level changes.")
     ] = None,
     json: flags.Json = None,
-    report: Report = None,
+    report: flags.Report = None,
 ) -> None:
     """Measure how two clips or two latent files differ, in picture and sound."""
     from ..pipelines.measuring.comparing import Comparison, files_of

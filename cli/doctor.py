@@ -8,8 +8,8 @@ from typer import Exit
 from ..engine.files import write_json
 from . import flags
 from .console import say
-from .report import checked_output
 from .report.tables import Table, show
+from .result_files import checked_output
 
 
 def doctor(device: flags.Device = "auto", json: flags.Json = None) -> None:

@@ -19,8 +19,8 @@ from ..pipelines.models.families import families_in
 from ..pipelines.models.folders import Hub, reaching
 from . import flags
 from .console import say
-from .report import checked_output
 from .report.tables import Table, show
+from .result_files import checked_output
 
 _PARTS = [component.replace("_", "-") for component in COMPONENTS]
 Pick = Annotated[str | None, Option(metavar="NAME", help="Which file or folder, if the repository has several.")]

@@ -41,6 +41,7 @@ Decoder = Annotated[str, Option(help=f"{', '.join(DECODERS)}.")]
 MinPsnrFull = Annotated[float, Option(help="H3: the least dB of the fast decoder against the full one.")]
 Preview = Annotated[str | None, Option(metavar="FILE.gif", help="Refresh this preview while denoising.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the results as JSON.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with charts, frames and clips.")]
 LatentsFile = Annotated[str, Argument(metavar="LATENTS", help="A file written by --save-latents.")]
 SaveLatents = Annotated[str | None, Option(metavar="FILE", help="Keep the latents, for `h3gen decode`.")]
 Output = Annotated[

@@ -5,7 +5,8 @@ from ..pipelines.outputs.destination import Outputs, default_output
 from . import flags
 from .console import summarise
 from .ranks import dealt, leads, one_clip
-from .takes import Seeded, Tally
+from .seeds import Seeded
+from .tally import Tally
 
 
 @flags.grouped

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
@@ -16,11 +16,11 @@ from pydantic import TypeAdapter, ValidationError
 from ..engine.errors import InputError, brief
 from ..engine.files import user_path
 from ..pipelines.batch import Job
-from ..pipelines.outputs.destination import Outputs
+from ..pipelines.outputs.destination import Outputs, tagged
 from ..pipelines.request import files_read
 from ..pipelines.takes import explained
 from . import flags
-from .takes import Seeded, tagged
+from .seeds import Seeded
 
 MAX_BYTES = 64 * 2**20
 MAX_JOBS = 10_000
@@ -119,7 +119,8 @@ class JobFile:
         takes = clip.takes(*files)
         read = [*files_read(takes[0].request), *filter(None, [clip.prompt_file])]
         checked = [Outputs.checked(take.output, take.save_latents, take.preview, inputs=read) for take in takes]
-        self._claim(name, [user_path(path).resolve() for path in read], [path for x in checked for path in _paths(x)])
+        written = [path.resolve() for outputs in checked for path in outputs.paths]
+        self._claim(name, [user_path(path).resolve() for path in read], written)
         return [(loading, Job(name if len(takes) == 1 else f"{name}, seed {x.request.seed}", x)) for x in takes]
 
     def _tag(self, settings: dict[str, Any]) -> str:
@@ -159,12 +160,6 @@ def _parsed(line: str) -> list[tuple[str, Any]]:
 
 def _group(kind: type[Group], values: dict[str, Any]) -> Group:
     return kind(**{field.name: values[field.name] for field in fields(kind)})  # type: ignore[arg-type]
-
-
-def _paths(outputs: Outputs) -> Iterator[Path]:
-    clip, preview = outputs.clip, outputs.preview
-    paths = clip and clip.path, clip and clip.record, outputs.latents, preview and preview.path
-    return (path.resolve() for path in paths if path)
 
 
 def _require_few(count: int) -> None:

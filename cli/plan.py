@@ -8,8 +8,8 @@ from ..pipelines.outputs.destination import Outputs
 from ..pipelines.request import asked_size
 from . import flags
 from .console import counts
-from .report import checked_output
 from .report.tables import Table, show
+from .result_files import checked_output
 
 GIB = 2**30
 USUAL_PROMPT = "a" * 512  # stands in for one of a few sentences

@@ -8,16 +8,16 @@ from typer import Exit, Option
 
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError
-from ..engine.files import user_path, write_json
-from ..pipelines.outputs.destination import Outputs, PathLike
+from ..engine.files import PathLike, write_json
+from ..pipelines.outputs.destination import Outputs, tagged
 from ..pipelines.profiling.configurations import configurations
 from ..pipelines.request import PRECISIONS, Request
 from ..vae.names import DECODERS
 from . import flags
 from .console import print_name, progress_bars, say
-from .profile_tables import profile_tables
-from .report import Report, checked_output, checked_outputs
+from .report.profile_tables import profile_tables
 from .report.tables import Results, Table, plain, show
+from .result_files import checked_output, checked_outputs
 
 
 def _list(of: str) -> Any:
@@ -51,7 +51,7 @@ def profile(
     ] = None,
     save_latents: Annotated[str | None, Option(metavar="FILE", help="Keep each row's latents, named likewise.")] = None,
     json: flags.Json = None,
-    report: Report = None,
+    report: flags.Report = None,
 ) -> None:
     """Time several configurations of one request, and compare each one's result with the first's."""
     rows = configurations(
@@ -115,18 +115,10 @@ class _Files:
     def checked(self, inputs: list[PathLike]) -> tuple[list[Outputs], Path | None, Path | None, Path | None]:
         """Each row's outputs, then the trace, the JSON and the report. None may replace an input or another."""
         outputs, taken = [], list(inputs)
-        Outputs.checked(self.clip, self.latents)  # a name that is none would pass with a number added
         for number in range(1, self.rows + 1):
-            row = Outputs.checked(_numbered(self.clip, number), _numbered(self.latents, number), inputs=taken)
-            outputs.append(row)
-            taken += [path for path in (row.latents, row.clip and row.clip.path, row.clip and row.clip.record) if path]
+            clip, latents = (name and tagged(name, number) for name in (self.clip, self.latents))
+            outputs.append(Outputs.checked(clip, latents, inputs=taken))
+            taken += outputs[-1].paths
         if trace := checked_output("--trace", self.trace, taken):
             taken.append(trace)
         return outputs, trace, *checked_outputs(self.json, self.report, inputs=taken)
-
-
-def _numbered(name: str | None, number: int) -> Path | None:
-    if name is None:
-        return None
-    path = user_path(name)
-    return path.parent / f"{path.stem}-{number}{path.suffix}"

@@ -8,7 +8,8 @@ from ..engine.files import write_json
 from ..vae.limits import MIN_PSNR, MIN_PSNR_CONV, MIN_PSNR_FULL
 from . import flags
 from .console import progress_bars
-from .report import Report, checked_outputs, tables
+from .report import tables
+from .result_files import checked_outputs
 
 
 @flags.grouped
@@ -25,7 +26,7 @@ def validate_vae(
     ] = None,
     min_psnr_full: flags.MinPsnrFull = MIN_PSNR_FULL,
     json: flags.Json = None,
-    report: Report = None,
+    report: flags.Report = None,
 ) -> None:
     """Time every decoder on one latent, and check the fastest against its references."""
     json, report = checked_outputs(json, report, inputs=[latents])

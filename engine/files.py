@@ -11,8 +11,10 @@ from typing import Any
 
 from .errors import InputError, RunError, brief
 
+PathLike = str | os.PathLike[str]
 
-def user_path(path: str | os.PathLike[str]) -> Path:
+
+def user_path(path: PathLike) -> Path:
     """A path as a user typed it, with ~ expanded. One that the system cannot look up is refused."""
     expanded = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for a name such as ~clip.mp4)
     try:

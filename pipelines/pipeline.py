@@ -10,7 +10,7 @@ import torch
 
 from ..engine.device import find_device
 from ..engine.errors import InputError, choice
-from ..engine.files import user_path
+from ..engine.files import PathLike, user_path
 from ..engine.ranks import join
 from ..engine.record import Progress
 from ..vae.limits import MIN_PSNR_FULL
@@ -19,7 +19,6 @@ from .family import Family
 from .measuring.validation import validate
 from .models.families import family_of, model_name
 from .outputs.delivery import Result
-from .outputs.destination import PathLike
 from .outputs.latents import Latents
 from .own_flags import require_own
 from .request import PRECISIONS, Request

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from ..attention.methods import SparsePolicy, parse_attention
 from ..engine.errors import InputError, choice
-from ..engine.files import user_path
+from ..engine.files import PathLike, user_path
 from ..vae.limits import MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODERS
-from .outputs.destination import PathLike
 
 PRECISIONS = ("auto", "mxfp8", "mxfp8-emulated", "fp8", "int8", "bf16", "fp32")
 SAMPLERS = ("euler", "res_multistep")

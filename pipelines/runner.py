@@ -10,6 +10,7 @@ from typing import Any
 
 from ..engine.device import Device
 from ..engine.errors import choice
+from ..engine.files import PathLike
 from ..engine.ledger import Ledger
 from ..engine.memory import Footprint, Memory
 from ..engine.record import Progress, Run
@@ -19,7 +20,7 @@ from .estimate import estimate
 from .family import Family, Job, Model
 from .forecast import forecast
 from .outputs.delivery import Delivery, Result
-from .outputs.destination import Destination, Outputs, PathLike
+from .outputs.destination import Destination, Outputs
 from .outputs.latents import Latents, delivered_size
 from .outputs.live_preview import LivePreview
 from .outputs.rescue import Rescue

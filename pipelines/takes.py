@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..engine.errors import InputError, RunError, brief
-from .outputs.destination import PathLike
+from ..engine.files import PathLike
 from .request import Request
 
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ from PIL import Image
 from torch import Tensor
 
 from ...engine.errors import InputError
+from ...engine.files import PathLike
 from ..defaults import Defaults
 from ..media.files import Media
 from ..media.footage import read_frames
 from ..media.images import read_image
 from ..media.inputs import Size, canvas_like, on_grid, probe_input
-from ..outputs.destination import PathLike
 from .config import FPS
 
 MAX_REFERENCES = 12

@@ -13,13 +13,13 @@ from ...engine.files import read_json
 from ...engine.metrics import IDENTICAL_PSNR, Picture, compare_frames
 from ...engine.signal_metrics import compare_sounds, compare_tensors
 from ...vae.audio import Sound
+from ..outputs.destination import SILENT_KINDS
 from ..outputs.latents import Latents
 from .readers import Recording, read_clip
 
 COMPARISON_FORMAT = 1
 MAX_LEVEL_CHANGE = 1.0  # dB, about the least that a listener notices
 MIN_CORRELATION = 0.9
-SILENT_KINDS = (".gif", ".npy")
 
 
 def latent_distance(actual: Latents, expected: Latents) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ...engine.errors import RunError
+from ...engine.files import PathLike
 from ...engine.metrics import compare_frames
 from ...engine.record import Progress, Run, environment
 from ...engine.timing import StageTimer
 from ...vae.decoder import Frames
 from ...vae.limits import faults, require_limit
 from ..decoding import Choice, Decoders
-from ..outputs.destination import PathLike
 from ..outputs.latents import Latents, decoding_seed
 from ..request import MAX_REPEAT, require_count
 from ..runner import Runner

@@ -4,8 +4,7 @@ import math
 import os
 
 from ...engine.errors import InputError
-from ...engine.files import user_path
-from ..outputs.destination import PathLike
+from ...engine.files import PathLike, user_path
 from .files import Media
 from .footage import probe_footage
 from .images import probe_image

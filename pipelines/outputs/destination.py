@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...engine.errors import InputError, brief
-from ...engine.files import user_path
+from ...engine.files import PathLike, user_path
 
 FILE_KINDS = (".mp4", ".mkv", ".gif", ".npy")
+SILENT_KINDS = (".gif", ".npy")
 FOLDER = "folder"
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Destination:
     def checked(cls, output: PathLike) -> "Destination":
         text = os.fspath(output)
         path = user_path(text)
-        if path.name.lower() in ("", "..", "-", *FILE_KINDS):
+        if _is_nameless(path):
             raise InputError(f"the output {text!r} has no name; give one such as clip.mp4")
         kind = path.suffix.lower()
         if not kind or text.endswith(("/", os.sep)) or (kind not in FILE_KINDS and path.is_dir()):
@@ -49,7 +49,7 @@ class Destination:
 
     @property
     def holds_sound(self) -> bool:
-        return self.kind not in (".gif", ".npy")
+        return self.kind not in SILENT_KINDS
 
     def require_fit(self, width: int, height: int) -> None:
         if self.kind == ".mp4" and (width % 2 or height % 2):
@@ -81,14 +81,18 @@ class Outputs:
         )
         if outputs.latents:
             require_writable(outputs.latents)
-        paths = [outputs.clip.path, outputs.clip.record] if outputs.clip else []
-        paths += [path for path in (outputs.latents, outputs.preview and outputs.preview.path) if path]
+        paths = outputs.paths
         for inner, outer in itertools.permutations(paths, 2):
             if inner.resolve().is_relative_to(outer.resolve()):
                 raise InputError(f"{inner} would be overwritten by another of this run's outputs; rename it")
         if clashes := {path.resolve() for path in paths} & {user_path(path).resolve() for path in inputs}:
             raise InputError(f"{min(clashes)} is an input of this run and would be overwritten; name another output")
         return outputs
+
+    @property
+    def paths(self) -> list[Path]:
+        paths = [self.clip.path, self.clip.record] if self.clip else []
+        return paths + [path for path in (self.latents, self.preview and self.preview.path) if path]
 
 
 def require_writable(path: Path) -> None:
@@ -113,6 +117,19 @@ def unused_name(folder: Path, stem: str, suffix: str) -> Path:
 
 def default_output() -> Path:
     return unused_name(Path(), time.strftime("h3gen-%Y%m%d-%H%M%S"), ".mp4")
+
+
+def tagged(name: str, tag: object) -> str:
+    """clip.mp4 as clip-TAG.mp4. What is no name stays as it is, to be refused as the user typed it."""
+    if _is_nameless(Path(name)):
+        return name
+    if name.endswith(("/", os.sep)):
+        return f"{Path(name)}-{tag}/"
+    return str(Path(name).with_stem(f"{Path(name).stem}-{tag}"))
+
+
+def _is_nameless(path: Path) -> bool:
+    return path.name.lower() in ("", "..", "-", *FILE_KINDS)
 
 
 def _holds_only_our_frames(folder: Path) -> bool:

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ...engine.checkpoint import open_safetensors
 from ...engine.errors import InputError
-from ...engine.files import atomic, user_path
+from ...engine.files import PathLike, atomic, user_path
 from ..request import MAX_SEED, parse_size
-from .destination import PathLike
 
 LATENTS_FORMAT = 1
 

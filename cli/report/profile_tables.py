@@ -3,8 +3,8 @@
 import statistics
 from typing import Any
 
-from .console import counts
-from .report.tables import Results, Table, figure
+from ..console import counts
+from .tables import Results, Table, figure
 
 Row = dict[str, Any]
 
