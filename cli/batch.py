@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Context
 
+from ..engine.errors import explained
 from ..pipelines.batch import Job, run_batch
-from ..pipelines.takes import explained
 from . import flags
 from .ranks import dealt, leads
 from .seeds import Seeded
@@ -27,8 +27,8 @@ def batch(
     """Make a clip for each line from one loaded model, skipping what is finished. These flags are the defaults."""
     from .job_file import JobFile  # pydantic is slow to import
 
-    unprompted = clip.prompt is None and clip.prompt_file is None
-    (replace(clip, prompt="any") if unprompted else clip).takes("any", None, None)  # a bad flag is no one line's fault
+    defaults = replace(clip, prompt="any") if clip.unprompted else clip
+    defaults.takes("any", None, None)  # a bad flag is refused now, as it is no one line's fault
     tally = Tally()
     by_model: dict[flags.Loading, list[Job]] = {}
     for own, job in dealt(JobFile(jobs, context).read(tally.failed if leads() else lambda name, fault: None)):

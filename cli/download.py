@@ -13,10 +13,10 @@ from ..engine.files import user_path, write_json
 from ..pipelines.h3 import download as h3
 from ..pipelines.h3.places import OFFICIAL
 from ..pipelines.ltx2 import download as ltx2
-from ..pipelines.ltx2.marks import RECIPES
 from ..pipelines.models.download import COMPONENTS, TASKS, needed_files
 from ..pipelines.models.families import families_in
 from ..pipelines.models.folders import Hub, reaching
+from ..pipelines.request import RECIPES
 from . import flags
 from .console import say
 from .report.tables import Table, show

@@ -101,6 +101,10 @@ class Clip:
     ] = None
     compat: Annotated[str | None, Option(help="LTX-2: diffusers, to follow it and not the official code.")] = None
 
+    @property
+    def unprompted(self) -> bool:
+        return self.prompt is None and self.prompt_file is None
+
     def request(self) -> Request:
         given = {name: value for name, value in asdict(self).items() if value is not None and name != "prompt_file"}
         given["prompt"] = _read_prompt(self.prompt, self.prompt_file)

@@ -13,12 +13,11 @@ from typing import Any, TypeVar, get_type_hints
 import typer
 from pydantic import TypeAdapter, ValidationError
 
-from ..engine.errors import InputError, brief
+from ..engine.errors import InputError, brief, explained
 from ..engine.files import user_path
 from ..pipelines.batch import Job
 from ..pipelines.outputs.destination import Outputs, tagged
 from ..pipelines.request import files_read
-from ..pipelines.takes import explained
 from . import flags
 from .seeds import Seeded
 

@@ -26,8 +26,7 @@ def plan(
     json: flags.Json = None,
 ) -> None:
     """Show what `generate` would run with these flags, its memory and time, and whether it fits. Reads no weights."""
-    unprompted = clip.prompt is None and clip.prompt_file is None
-    request = (replace(clip, prompt=USUAL_PROMPT) if unprompted else clip).request()
+    request = (replace(clip, prompt=USUAL_PROMPT) if clip.unprompted else clip).request()
     outputs = Outputs.checked(output, save_latents, preview)
     if outputs.clip and (size := asked_size(request)):
         outputs.clip.require_fit(*size)
@@ -35,7 +34,7 @@ def plan(
     runner = loading.open()
     json = checked_output("--json", json, [*runner.input_files(request), *filter(None, [clip.prompt_file])])
     report = runner.forecast(request, preview=bool(preview))
-    if unprompted:
+    if clip.unprompted:
         del report["request"]["prompt"]
     _show(report)
     if json:

@@ -18,6 +18,12 @@ def brief(error: BaseException) -> str:
     return lines[0].rstrip(".")[:200] if lines else type(error).__name__
 
 
+def explained(error: Exception) -> str:
+    """As one line. The error itself is not kept, since its traceback holds tensors."""
+    cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {brief(error)}"
+    return "; ".join([cause, *getattr(error, "__notes__", [])])
+
+
 def choice(flag: str, value: str, choices: Collection[str]) -> str:
     """`value` in lower case, if that is one of `choices`."""
     if value.lower() not in choices:

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..engine.errors import InputError
+from ..engine.errors import InputError, explained
 from ..engine.files import fingerprint, read_json, user_path, write_json
 from .outputs.destination import Destination, Outputs
 from .request import asked_loras
-from .takes import Record, Take, Turn, explained, run_turns
+from .takes import Record, Take, Turn, run_turns
 
 if TYPE_CHECKING:
     from ..engine.record import Progress

@@ -37,8 +37,8 @@ RANGES = {
 
 
 def flag(name: str) -> str:
-    """The flag of a field of `Request`, or of an option of `load`."""
-    return "--" + {"references": "reference", "loras": "lora"}.get(name, name).replace("_", "-")
+    """The flag of a field of `Request`, an option of `load`, or a component."""
+    return "--" + {"references": "reference", "loras": "lora", "vocoder": "audio_vae"}.get(name, name).replace("_", "-")
 
 
 def parse_size(text: str) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..engine.errors import InputError, RunError, brief
+from ..engine.errors import explained
 from ..engine.files import PathLike
 from .request import Request
 
@@ -57,12 +57,6 @@ def run_turns(runner: "Runner", turns: Iterable[Turn]) -> None:
                 writing.pop(0).result()
         for future in writing:
             future.result()
-
-
-def explained(error: Exception) -> str:
-    """As one line. The error itself is not kept, since its traceback holds tensors."""
-    cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {brief(error)}"
-    return "; ".join([cause, *getattr(error, "__notes__", [])])
 
 
 def _finish(turn: Turn, finish: Callable[[], "Result"]) -> None:

@@ -12,8 +12,7 @@ from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..engine.errors import InputError
-from ..pipelines.takes import explained
+from ..engine.errors import InputError, explained
 from .access import Access
 from .admission import Admission
 from .body import read_body

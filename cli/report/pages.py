@@ -65,11 +65,8 @@ def validation_page(path: Path, results: Results, frames: Mapping[str, Frames]) 
 
 def profile_page(path: Path, results: Results, clips: Mapping[str, Recording], figures: Sequence[Table]) -> None:
     """`clips` are by row name."""
-    rows, request, baseline = (
-        [row for row in results["rows"] if "stages" in row],
-        results["request"],
-        results["baseline"],
-    )
+    request, baseline = results["request"], results["baseline"]
+    rows = [row for row in results["rows"] if "stages" in row]
     others = [row for row in rows if row["distance"]]
     pictures = {row["name"]: row["distance"]["picture"] for row in others if row["distance"]["picture"]}
     drawn = {"Where the time goes": charts.stage_bars([charts.stage_seconds(results)])} if rows else {}
@@ -77,10 +74,8 @@ def profile_page(path: Path, results: Results, clips: Mapping[str, Recording], f
         if pictures:
             quality, values = "PSNR, dB", [pictures[row["name"]]["overall"]["psnr"] for row in others]
         else:
-            quality, values = (
-                "latents' error",
-                [row["distance"]["latents"]["video"]["relative_error"] for row in others],
-            )
+            quality = "latents' error"
+            values = [row["distance"]["latents"]["video"]["relative_error"] for row in others]
         points = {row["name"]: (row["speedup"], value) for row, value in zip(others, values, strict=True)}
         drawn["Speed against quality"] = charts.speed_against_quality(points, f"speed-up over {baseline}", quality)
     names = {row["name"] for row in results["rows"]}

@@ -43,8 +43,3 @@ class TransformerConfig:
     @property
     def attention_width(self) -> int:
         return self.heads * self.head_size
-
-    @property
-    def block_parameters(self) -> int:
-        """Those of the large linears, which is all of the model that stays on the device."""
-        return self.layers * self.width * (4 * self.attention_width + 3 * self.hidden)

@@ -114,9 +114,6 @@ class Layout:
         angles = self.positions().float().to(where)[..., None] * frequencies.to(where)
         return Rope.from_angles(angles.flatten(1), config.head_size, dtype)
 
-    def video_rows(self, latent: Tensor) -> Tensor:
-        return patch_rows(latent.view(-1, *self.grid))
-
     def video_latent(self, rows: Tensor) -> Tensor:
         t, h, w = self.grid
         return rows.view(t, h // PATCH, w // PATCH, -1, PATCH, PATCH).permute(3, 0, 1, 4, 2, 5).reshape(-1, t, h, w)

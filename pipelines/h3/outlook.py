@@ -12,10 +12,8 @@ from .work import forward_work
 
 def outlook(job: Job, model: Model, denoising: Footprint) -> Outlook:
     parts, layout, text = job.parts, job.layout, model.text_encoder
-    steps, split = (
-        forward_work(parts, layout).steps(job.attention, job.plan.steps, denoising.host),
-        pieces(parts, layout.rows),
-    )
+    steps = forward_work(parts, layout).steps(job.attention, job.plan.steps, denoising.host)
+    split = pieces(parts, layout.rows)
     working = {"encode": refining_bytes(parts, layout.text_rows, layout.audio_start), "load": loading_bytes(parts)}
     if not job.plan.request.step_cache:  # or the footprint, which counts the cache
         working["denoise"] = step_bytes(parts, layout.rows, layout.audio_start)

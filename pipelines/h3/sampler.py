@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..sampling import require_finite_step, resampled
 from .config import TransformerConfig
-from .layout import GIVEN_VIDEO, Layout, clocks
+from .layout import GIVEN_VIDEO, Layout, clocks, patch_rows
 
 Velocity = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # video rows, audio rows, step
 
@@ -60,7 +60,7 @@ class _Track:
 def draw_noise(generator: torch.Generator, layout: Layout, config: TransformerConfig) -> tuple[Tensor, Tensor]:
     """Video and audio rows, in the order and shapes in which diffusers draws them from a CPU generator."""
     video = torch.randn(config.video_channels, *layout.grid, generator=generator)
-    return layout.video_rows(video), torch.randn(2 * layout.audio_latents, config.audio_channels, generator=generator)
+    return patch_rows(video), torch.randn(2 * layout.audio_latents, config.audio_channels, generator=generator)
 
 
 def denoise(

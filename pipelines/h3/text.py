@@ -15,6 +15,7 @@ from ..text.language import WRONG_TOKENIZER, LanguageModel, layer_shapes, model_
 from .places import CONDITION_LAYER
 from .vision import Sight
 
+ROLE = "H3's Qwen3-VL text encoder"
 RUN_ROWS = 4096  # references bring tens of thousands of rows, whose temporaries would fill a small card
 
 
@@ -27,7 +28,7 @@ class TextEncoder(LanguageModel):
     @classmethod
     def checked(cls, config: dict[str, Any], weights: Checkpoint) -> Self:
         config = config.get("text_config", config)
-        require_shapes(weights, text_shapes(config), "H3's Qwen3-VL text encoder", spare=anything)
+        require_shapes(weights, text_shapes(config), ROLE, spare=anything)
         return cls(config, weights)
 
     def peak_bytes(self, rows: int, dtype: torch.dtype) -> int:

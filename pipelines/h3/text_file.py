@@ -11,9 +11,8 @@ from ...engine.keymap import Stored
 from ...engine.weights import open_weights
 from ..text.language import ANCHORS, EMBEDDING, TO_LLAMA_CPP
 from .places import CONDITION_LAYER, in_vision_tower, reads_text
-from .text import TextEncoder, text_shapes
+from .text import ROLE, TextEncoder, text_shapes
 
-ROLE = "H3's Qwen3-VL text encoder"
 RELEASED_VISION = {"deepstack_visual_indexes": [8, 16, 24], "num_heads": 16}  # what shapes cannot tell
 
 

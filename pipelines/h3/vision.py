@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ...engine.borrowed import filled, module_shapes
 from ...engine.checkpoint import Checkpoint, Shapes, anything, require_shapes, understood
 from ...engine.files import read_json
 
@@ -41,7 +42,7 @@ PICTURE_PIXELS, VIDEO_PIXELS = PixelRange(2**16, 2**24), PixelRange(2**12, 3 * 2
 
 
 def vision_shapes(config: dict[str, Any]) -> Shapes:
-    return _shapes(_empty_model(config))
+    return module_shapes(_empty_model(config))
 
 
 class VisionTower:
@@ -49,7 +50,7 @@ class VisionTower:
 
     def __init__(self, config: dict[str, Any], weights: Checkpoint) -> None:
         model = _empty_model(config)
-        shapes, full = _shapes(model), model.config
+        shapes, full = module_shapes(model), model.config
         require_shapes(weights, shapes, "H3's text encoder with its vision tower", spare=anything)
         self._parameters = sum(map(math.prod, shapes.values()))
         self._config, self._weights = config, weights
@@ -85,9 +86,7 @@ class VisionTower:
     def __call__(self, views: list[Tensor], where: torch.device, dtype: torch.dtype) -> list[Sight]:
         """A view is `depth` fitted frames, or one that stands for them all."""
         model = _empty_model(self._config)
-        model.load_state_dict(
-            {key: self._weights.read(key, where).to(dtype) for key in model.state_dict()}, assign=True
-        )
+        filled(model, self._weights, module_shapes(model), where, dtype)
         for module in model.modules():
             if hasattr(module, "inv_freq"):  # the rope frequencies are in no file
                 model._init_weights(module.to_empty(device=where))
@@ -102,10 +101,6 @@ class VisionTower:
             return Sight((down, across), torch.stack([out.pooler_output, *out.deepstack_features]).cpu())
 
         return [look(frames) for frames in views]
-
-
-def _shapes(model: Any) -> Shapes:
-    return {key: tuple(x.shape) for key, x in model.state_dict().items()}
 
 
 def _empty_model(config: dict[str, Any]) -> Any:

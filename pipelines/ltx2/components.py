@@ -11,8 +11,9 @@ from ...engine.files import read_json
 from ..models import components
 from ..models.components import Place
 from ..models.folders import WEIGHT_SUFFIXES
-from ..models.places import flag, narrowed
+from ..models.places import narrowed
 from ..models.roles import holds
+from ..request import flag
 from .marks import doubles_space, has, is_superseded, recipe_named, shares_latents, version_named, versions_of
 from .places import PLACES, is_whole, reads_gemma
 

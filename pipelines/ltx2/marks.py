@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ..models.roles import holds
+from ..request import RECIPES
 
 if TYPE_CHECKING:
     from ...engine.checkpoint import Shapes
     from ...engine.weights import Weights
 
-RECIPES = "distilled", "dev"
 VERSIONS = "2.0", "2.3", "2.5"
 
 # The tensors that tell 2.3 and 2.5 from 2.0.

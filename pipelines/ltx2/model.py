@@ -19,8 +19,8 @@ from ..defaults import Defaults
 from ..models.components import Place
 from ..models.families import model_name
 from ..models.model import Model as AnyModel
-from ..models.places import flag
 from ..models.roles import in_role
+from ..request import flag
 from ..text.tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
 from . import random_models
 from .components import Components, is_file

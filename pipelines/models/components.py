@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from ...engine.errors import InputError
 from ...engine.weight_files import PICKLES
 from ..own_flags import TITLES
+from ..request import flag
 from .folders import WEIGHT_SUFFIXES, Folder, Hub, Needed, check_model, open_folder
-from .places import Places, flag, narrowed, only
+from .places import Places, narrowed, only
 from .roles import header_of, holds
 
 if TYPE_CHECKING:

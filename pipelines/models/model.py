@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ...engine.headers import ConfigFinder
-from ...engine.headers import Part as Part
 from ..defaults import Defaults
 from .components import Components
 from .folders import Needed

@@ -6,13 +6,10 @@ from dataclasses import dataclass
 
 from ...engine.errors import InputError
 from ...engine.weight_files import PICKLES
+from ..request import flag
 from .folders import TOP, WEIGHT_SUFFIXES, Folder
 
 _SHARD = re.compile(r"/[^/]*-\d+-of-\d+\.safetensors$")
-
-
-def flag(component: str) -> str:
-    return f"--{'audio-vae' if component == 'vocoder' else component.replace('_', '-')}"
 
 
 def only(names: list[str], component: str) -> str | None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...engine.errors import InputError
 from ..own_flags import TITLES
+from ..request import flag
 from .folders import Needed
-from .places import flag
 
 if TYPE_CHECKING:
     from ...engine.weights import Weights

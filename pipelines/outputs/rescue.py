@@ -17,12 +17,10 @@ from .latents import Latents
 
 _DECODE_FLAGS = {  # and their defaults
     **dict.fromkeys(("model", "vae", "fast_vae", "diffusion_vae", "preview_vae", "audio_vae", "max_vram")),
-    **{
-        "decoder": Request.decoder,
-        "min_psnr_full": Request.min_psnr_full,
-        "decoder_precision": "auto",
-        "device": "auto",
-    },
+    "decoder": Request.decoder,
+    "min_psnr_full": Request.min_psnr_full,
+    "decoder_precision": "auto",
+    "device": "auto",
 }
 
 

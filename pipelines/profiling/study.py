@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...engine.errors import InputError, RunError, brief
+from ...engine.errors import InputError, RunError, explained
 from ...engine.files import write_json
 from ...engine.ledger import Ledger
 from ...engine.record import Progress, environment
@@ -236,9 +236,8 @@ def _failing(*rows: Row) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        ours = isinstance(error, InputError | RunError)
         for row in rows:
-            row.error = row.error or (str(error) if ours else f"{type(error).__name__}: {brief(error)}")
+            row.error = row.error or explained(error)
 
 
 def _decoder(row: Row) -> tuple[str | None, bool]:

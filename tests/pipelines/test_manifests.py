@@ -121,7 +121,8 @@ def check_audio(model, test_data, library_shapes):
 def test_the_diffusers_folder_opens_and_synthetic_is_its_size(released, test_data, library_shapes):
     model, synthetic = Model(str(released), {}), Model("synthetic", {})
     config, weights = model.transformer
-    assert config == SYNTHETIC.transformer and config.block_parameters == pytest.approx(19.27e9, rel=1e-3)
+    large = config.layers * config.width * (4 * config.attention_width + 3 * config.hidden)
+    assert config == SYNTHETIC.transformer and large == pytest.approx(19.27e9, rel=1e-3)
     assert weights.shapes == synthetic.transformer[1].shapes and model.facts["layout"] == "diffusers"
     assert model.text_encoder.weights.shapes == text_shapes(SYNTHETIC.text_encoder)
     assert model.vision_tower[1].shapes == library_shapes["vision"] == synthetic.vision_tower[1].shapes
