@@ -132,6 +132,7 @@ class Request:
         for name, files in (("references", self.references), ("loras", self.loras)):
             if isinstance(files, str | os.PathLike):
                 raise InputError(f"{name} must be a list of files, even if there is only one")
+            object.__setattr__(self, name, tuple(files))  # the checks would use up an iterator
         files_read(self)  # refuses a bad strength
         for name, known in (("sampler", SAMPLERS), ("recipe", RECIPES), ("compat", COMPATS), ("decoder", DECODERS)):
             if (value := getattr(self, name)) is not None:

@@ -67,3 +67,8 @@ def test_a_nan_in_the_sound_stops_the_run_at_its_step():
 
     with pytest.raises(RunError, match=r"denoise stage at step 2 of 4 \(sound\)"):
         denoise(velocity, torch.ones(1), torch.ones(1), Schedule(4, 12.0, 3.0), lambda *_: None)
+
+
+def test_files_given_as_an_iterator_outlast_the_checks():
+    request = Request(prompt="a fox", loras=iter(["style.safetensors"]), references=iter(["fox.png"]))
+    assert (list(request.loras), list(request.references)) == (["style.safetensors"], ["fox.png"])
