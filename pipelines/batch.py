@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from ..engine.errors import InputError, explained
 from ..engine.files import fingerprint, read_json, user_path, write_json
 from .outputs.destination import Destination, Outputs
-from .request import asked_loras
+from .request import Request, asked_loras
 from .takes import Record, Take, Turn, run_turns
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Listener(Protocol):
 
 def run_batch(runner: "Runner", jobs: Sequence[Job], listener: Listener) -> None:
     """Jobs share nothing but the text cache, so several processes may each run a part of one list."""
-    groups: dict[Hashable, list[Job]] = {}  # by the weights that they need, so that each set loads once
+    groups: dict[Hashable, list[Job]] = {}  # so that each set of weights loads once
     identities: dict[str, str] = {}
     for job in jobs:
         try:
@@ -46,8 +46,7 @@ def run_batch(runner: "Runner", jobs: Sequence[Job], listener: Listener) -> None
             if outputs.clip and _is_finished(job.take, outputs.clip, identity):
                 listener.skipped(job)
             else:
-                request = job.take.request
-                groups.setdefault((*asked_loras(request), bool(request.references)), []).append(job)
+                groups.setdefault(_weights_for(job.take.request), []).append(job)
         except Exception as error:
             listener.failed(job.name, explained(error))
     due = [job for group in groups.values() for job in group]
@@ -76,6 +75,11 @@ def checked(runner: "Runner", take: Take) -> tuple[Outputs, Record]:
     """Refuse what `generate` would refuse."""
     outputs = Outputs.checked(take.output, take.save_latents, take.preview, inputs=runner.input_files(take.request))
     return outputs, runner.check(take.request, outputs.clip, preview=bool(outputs.preview))
+
+
+def _weights_for(request: Request) -> Hashable:
+    """References choose between H3's two transformers, and the recipe between LTX-2's."""
+    return *asked_loras(request), request.distilled_lora, bool(request.references), request.recipe
 
 
 def _encoder_passes(jobs: Sequence[Job]) -> Iterator[list[Job]]:

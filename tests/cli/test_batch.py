@@ -248,3 +248,10 @@ def test_several_seeds_are_several_takes(h3gen):
     ):
         run = h3gen(*words, *bad)
         assert run.code == 2 and run.err.count("\n") == 1
+
+
+def test_jobs_of_one_recipe_run_together(h3gen, ltx2_folder):
+    recipes = "distilled", "dev", "distilled"
+    write(*({"prompt": "a fox", "recipe": recipe, "output": f"{n}.npy"} for n, recipe in enumerate(recipes)))
+    run = h3gen("batch", "jobs.jsonl", "--model", ltx2_folder(), "--size", "64x64", "--frames", 1, "--steps", 1)
+    assert (run.code, run.out.split()) == (0, ["0.npy", "2.npy", "1.npy"]), run.err
