@@ -48,6 +48,11 @@ class Destination:
         return self.path.with_name(f"{self.path.name}.json")
 
     @property
+    def as_flag(self) -> str:
+        """What `-o` takes for it, in any working folder. Without the slash, a folder's name may read as a file's."""
+        return f"{self.path.absolute()}/" if self.kind == FOLDER else str(self.path.absolute())
+
+    @property
     def holds_sound(self) -> bool:
         return self.kind not in SILENT_KINDS
 

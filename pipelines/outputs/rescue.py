@@ -12,7 +12,7 @@ from ...engine.errors import RunError
 from ...engine.record import Run
 from ..request import Request, flag
 from .delivery import Result
-from .destination import FOLDER, Destination, Outputs, unused_name
+from .destination import Destination, Outputs, unused_name
 from .latents import Latents
 
 _DECODE_FLAGS = {  # and their defaults
@@ -78,5 +78,5 @@ def _decode_command(latents: Latents, saved: Path, destination: Destination | No
         if (value := latents.request.get(name, default)) != default:
             words += [flag(name), str(value)]
     if destination:
-        words += ["-o", str(destination.path.absolute()) + "/" * (destination.kind == FOLDER)]
+        words += ["-o", destination.as_flag]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -202,7 +202,7 @@ class Study:
                 latents,
                 decoder=request.decoder,
                 min_psnr_full=request.min_psnr_full,
-                output=clip.path if clip else Path(folder, "clip.mp4" if even else "clip.mkv"),
+                output=clip.as_flag if clip else Path(folder, "clip.mp4" if even else "clip.mkv"),
                 keep_frames=keep_frames,
                 progress=self._progress,
             )

@@ -203,3 +203,8 @@ def test_bad_input(h3gen, watched, words, said):
     ran = h3gen("profile", *SMALL, *words)
     assert (ran.code, ran.out, len(ran.err.splitlines()), watched[0]) == (2, "", 1, [])
     assert said in ran.err
+
+
+def test_a_folder_with_a_dot_in_its_name_stays_a_folder(profile):
+    profile("--repeat", 1, "-o", "frames.v2/")
+    assert Path("frames.v2-1/h3gen-00000.png").is_file()
