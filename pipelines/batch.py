@@ -79,7 +79,7 @@ def checked(runner: "Runner", take: Take) -> tuple[Outputs, Record]:
 
 def _weights_for(request: Request) -> Hashable:
     """References choose between H3's two transformers, and the recipe between LTX-2's."""
-    return tuple(asked_loras(request)), request.distilled_lora, bool(request.references), request.recipe
+    return tuple(asked_loras(request)), str(request.distilled_lora), bool(request.references), request.recipe
 
 
 def _encoder_passes(jobs: Sequence[Job]) -> Iterator[list[Job]]:
