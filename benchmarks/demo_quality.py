@@ -33,7 +33,8 @@ def configurations(device):
     rows |= {f"sparse-{tau:g}": (wide, "fp32", {"attention": "sparse", "tau": tau}) for tau in (0, 0.5, 1, 2, 4)}
     rows["sparse-everywhere"] = wide, "fp32", {"attention": "sparse", "dense_steps": 0, "dense_layers": 0}
     rows["step-cache"] = wide, "fp32", {"step_cache": 0.3}
-    for decoder, precision in ("fast-ref", "fp32"), ("fast", "fp32"), ("fast", "int8"), ("fast", "fp8"):
+    fast = [("fast", precision) for precision in ("fp32", "bf16", "int8", "fp8")]
+    for decoder, precision in ("full", "fp16"), ("full", "fp8"), ("fast-ref", "fp32"), *fast:
         rows[f"{decoder}-{precision}"] = "fp32", precision, {"decoder": decoder}
     rows["all"] = "auto", "auto", {"attention": "sparse", "decoder": "fast"}
     return rows
