@@ -1,5 +1,6 @@
 """The commands, and how each way of ending becomes one line and an exit code."""
 
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -46,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0].startswith("-") and words[0] not in ("-h", "--help"):
         words.insert(0, "generate")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # on busy cores, spinning threads triple a CPU run's time
     command = typer.main.get_command(app)
     try:
         require_shareable(words[0])

@@ -100,7 +100,7 @@ def test_the_diffusion_decoder_takes_the_seed_of_the_latents(model, made):
 
 def test_a_failed_decode_leaves_a_command_that_finishes_the_clip(h3gen, model, made, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Delivery, "_stream", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Delivery, "_stream", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         run = h3gen("--model", model, *WORDS, "-o", "clip.npy")
     assert run.code == 130 and not Path("clip.npy").exists()
     assert h3gen(*shlex.split(run.err.partition("finish with: h3gen")[2])).code == 0

@@ -94,8 +94,9 @@ def test_the_step_cache_judges_the_sound_by_itself(model, monkeypatch):
 def test_h3s_tiles_keep_their_size_under_the_lowest_cap(h3gen, tiny_model):
     Latents(video=torch.randn(24, 2, 2, 29)).save("l.safetensors")
     words = "decode", "l.safetensors", "--model", tiny_model
+    assert h3gen(*words, "-o", "free.npy").code == 0  # first, since on a GPU a cap counts what it leaves reserved
     lowest = h3gen(*words, "--max-vram", "0.0001").err.partition("raise it to ")[2].partition(",")[0]
-    assert h3gen(*words, "-o", "free.npy").code == h3gen(*words, "--max-vram", lowest, "-o", "capped.npy").code == 0
+    assert h3gen(*words, "--max-vram", lowest, "-o", "capped.npy").code == 0
     assert json.loads(Path("capped.npy.json").read_text())["decoder"]["tiles"] == 3
     assert np.array_equal(np.load("capped.npy"), np.load("free.npy"))
 
