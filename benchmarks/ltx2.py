@@ -17,6 +17,7 @@ from h3gen.attention import Attention, SparsePolicy
 from h3gen.engine.device import find_device
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.pipelines.ltx2.config import TransformerConfig
+from h3gen.pipelines.ltx2.keys import in_diffusers
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
 from h3gen.pipelines.ltx2.passes import Pass, Text
@@ -44,8 +45,7 @@ def run_stock(stated, config, weights, sizes, report, options, device):
         model = LTX2VideoTransformer3DModel(**stated).eval().requires_grad_(False)
     state = {}
     for key in weights.shapes:
-        stack = next((letters for letters in ("qkv", "kv") if f".to_{letters}." in key), None)
-        names = [key.replace(f"to_{stack}", f"to_{letter}") for letter in stack] if stack else [key]
+        names = in_diffusers(key).keys
         state |= zip(names, weights.read(key, device.where).chunk(len(names)), strict=True)
     model.load_state_dict(state, assign=True)
     references = {}

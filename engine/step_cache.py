@@ -1,20 +1,20 @@
 """Skipping a forward's later blocks when its first block does almost what it did in the last whole forward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .ranks import Ranks
 
+Layer = TypeVar("Layer")
+Parts = Callable[[], Sequence[Tensor]]
 COPIES = 4  # of the rows that it follows, at its peak
 
 
 class StepCache:
-    """For the steps of one stage. Each part (the picture, the sound) is judged by itself, and any one can refuse.
-
-    A forward calls `before` and `skips` around its first block and, unless it skips, `after` at its end.
-    """
+    """For the steps of one stage. Each part (the picture, the sound) is judged by itself, and any one can refuse."""
 
     def __init__(self, threshold: float, ranks: Ranks) -> None:
         self.threshold, self._ranks = threshold, ranks
@@ -44,6 +44,26 @@ class StepCache:
         sums = [torch.stack([_size(new - old), _size(old)]) for new, old in zip(first, self._first, strict=True)]
         moved, size = self._ranks.total(torch.stack(sums)).T
         return bool((moved < self.threshold * size).all())
+
+
+def layers_to_run(
+    layers: Iterable[Layer], cache: StepCache | None, parts: Parts, unshared: Parts | None = None
+) -> Iterator[tuple[int, Layer]]:
+    """Numbered. A hit ends them after the first, and adds the rest to the `parts`.
+
+    Where several of those are one tensor, `unshared` gives each its own.
+    """
+    if cache is None:
+        yield from enumerate(layers)
+        return
+    cache.before(parts())
+    for number, layer in enumerate(layers):
+        yield number, layer
+        if number == 0 and (rest := cache.skips(parts())):
+            for x, added in zip((unshared or parts)(), rest, strict=True):
+                x.add_(added)
+            return
+    cache.after(parts())
 
 
 def _size(x: Tensor) -> Tensor:

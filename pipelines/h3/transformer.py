@@ -16,7 +16,7 @@ from ...engine.linear import Linear
 from ...engine.record import Progress
 from ...engine.residency import Linears, Residency
 from ...engine.rows import Norm
-from ...engine.step_cache import StepCache
+from ...engine.step_cache import StepCache, layers_to_run
 from ...engine.stream import Stream
 from ...engine.trace import ATTENTION, label
 from .adaln import Modulation, StepTable
@@ -79,19 +79,11 @@ class Transformer:
             first = ranks.span(layout.rows).start
             return rows.tensor_split([max(start - first, 0) for start in (layout.audio_start, layout.prefix)])[1:]
 
-        if cache:
-            cache.before(generated())
-        for layer, (linears, gains, pair) in enumerate(zip(self._blocks, self._gains, table.blocks, strict=True)):
+        layers = zip(self._blocks, self._gains, table.blocks, strict=True)
+        for layer, (linears, gains, pair) in layers_to_run(layers, cache, generated):
             attend = partial(attention, prefix=layout.prefix, step=step, layer=layer)
             with label(f"block {layer}"):
                 self._run_block(streams, linears, *pair, self._with_transforms(attend, gains, context.rope), groups)
-            if cache and layer == 0 and (rest := cache.skips(generated())):
-                for x, added in zip(generated(), rest, strict=True):
-                    x.add_(added)
-                break
-        else:
-            if cache:
-                cache.after(generated())
         heads = [self._heads(stream.norm(table.final, Format.FP32).values) for stream in streams]
         video, audio = (ranks.gather(_joined(parts), layout.rows) for parts in zip(*heads, strict=True))
         return video[layout.prefix :], audio[layout.audio_start : layout.prefix]

@@ -46,8 +46,7 @@ class Branches:
     def rows(self) -> list[Tensor]:
         return [stream.settle() for streams in self.streams for stream in streams]
 
-    def add(self, changes: Sequence[Tensor]) -> None:
-        """One for each of `rows`, after which no pass shares."""
+    def unshared_rows(self) -> list[Tensor]:
+        """The same, after giving each pass its own."""
         self.streams = [[stream.copy() for stream in streams] for streams in self.streams]
-        for rows, change in zip(self.rows(), changes, strict=True):
-            rows.add_(change)
+        return self.rows()

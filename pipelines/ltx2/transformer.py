@@ -17,7 +17,7 @@ from ...engine.formats import Format
 from ...engine.graphs import GraphCache
 from ...engine.record import Progress
 from ...engine.residency import Linears, Residency
-from ...engine.step_cache import StepCache
+from ...engine.step_cache import StepCache, layers_to_run
 from ...engine.stream import Stream
 from ...engine.trace import label
 from .block import Block, Side
@@ -122,10 +122,9 @@ class Transformer:
             for modulator, sigmas in zip(self._modulators, levels, strict=True)
         )
         branches = Branches(passes, lambda: self._embed(video, audio, context))
-        if cache:
-            cache.before(branches.rows())
         layers = zip(self._blocks, self._gains, video_tables, audio_tables, strict=True)
-        for layer, (linears, gains, video_table, audio_table) in enumerate(layers):
+        due = layers_to_run(layers, cache, branches.rows, branches.unshared_rows)
+        for layer, (linears, gains, video_table, audio_table) in due:
             named = dict(zip(self.config.block_linears, linears, strict=True))
             block, attend = Block(self.config, named, gains, self._cross, self.device), partial(attention, layer=layer)
             for one, (seen, heard) in branches.at(layer):
@@ -134,12 +133,6 @@ class Transformer:
                 sound = Side("audio_", heard, texts[1], audio_table, *rotaries[1], self._cross)
                 with label(f"block {layer}"):
                     block(picture, sound, perturbed=layer in one.perturbed, isolated=one.isolated)
-            if cache and layer == 0 and (rest := cache.skips(branches.rows())):
-                branches.add(rest)
-                break
-        else:
-            if cache:
-                cache.after(branches.rows())
 
         def velocities(seen: Stream, heard: Stream) -> tuple[Tensor, Tensor]:
             picture = self._outputs[0](seen.norm(video_final, Format.FP32).values)

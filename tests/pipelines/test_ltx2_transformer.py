@@ -8,6 +8,7 @@ from h3gen.engine.checkpoint import Checkpoint
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.step_cache import StepCache
 from h3gen.pipelines.ltx2.config import TransformerConfig
+from h3gen.pipelines.ltx2.keys import in_diffusers
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
 from h3gen.pipelines.ltx2.passes import Pass, Text
@@ -25,9 +26,7 @@ class Stacked(Checkpoint):
         self.name, self.shapes, self._state = "tiny", config.shapes(), model.state_dict()
 
     def read(self, key, where):
-        stack = next((letters for letters in ("qkv", "kv") if f".to_{letters}." in key), None)
-        parts = [key.replace(f"to_{stack}", f"to_{letter}") for letter in stack] if stack else [key]
-        return torch.cat([self._state[part] for part in parts]).to(where)
+        return torch.cat([self._state[part] for part in in_diffusers(key).keys]).to(where)
 
 
 class Case:
