@@ -1,37 +1,73 @@
-"""Seconds from the start of this process to the start and end of the first step, with a transformer from a file.
+"""A timeline of one `h3gen generate` in a new process, from its start to the closed file and to its exit.
 
-Run it twice: the first run fills the page cache, and the caches of kernels and prompts.
+Flags that are not listed here go to the command, after those of the headline clip. The first run fills the page cache,
+and the caches of kernels and prompts. An item's seconds leave out those of the items inside it, and the device is not
+waited for beyond what the stages do. To time another checkout, put it on PYTHONPATH.
 """
 
 import argparse
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
-import psutil
-from common import Report
+HERE = Path(__file__).parent
+HEADLINE = ["--model", "synthetic", "--steps", "4", "--attention", "sparse", "--decoder", "fast", "--seed", "1"]
+LEAST_SECONDS = 0.03  # a shorter item is counted with the one around it
 
-from h3gen.engine.device import find_device
-from h3gen.pipelines import Request, load
+
+def timeline(marks, born, closed, ended):
+    """Seconds by item, in order. A mark is a time, and the items that are open from then on."""
+    marks = [(born, ["Python"]), *(mark for mark in marks if mark[0] < closed), (closed, ["exit"]), (ended, [])]
+    spans = [(tuple(items) or ("unaccounted",), end - start) for (start, items), (end, _) in itertools.pairwise(marks)]
+    whole, seconds = Counter(), Counter()
+    for items, length in spans:
+        whole.update({items[: n + 1]: length for n in range(len(items))})
+    for items, length in spans:
+        shown = [item for n, item in enumerate(items) if not n or whole[items[: n + 1]] >= LEAST_SECONDS]
+        seconds[" > ".join(shown)] += length
+    return dict(seconds)
+
+
+def run(flags, folder):
+    log, clip, record = folder / "marks", folder / "clip.mp4", folder / "clip.mp4.json"
+    prompt = [] if "--prompt" in flags else ["--prompt-file", HERE / "prompt.txt"]
+    command = [sys.executable, HERE / "start_marks.py", log, "generate", *HEADLINE, *prompt, *flags, "-o", clip]
+    born = time.time()
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    ended, marks = time.time(), [json.loads(line) for line in log.read_text().splitlines()]
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    closed, facts = record.stat().st_mtime, json.loads(record.read_text())  # it is written once the clip is closed
+    return facts, {
+        "first_step_after": next(at for at, items in marks if "denoise" in items) - born,
+        "closed_after": closed - born,
+        "exit_after": ended - born,
+        "compile_seconds": facts["stages"]["compile"]["seconds"],
+        "prompt_cached": facts["text"]["cached"],
+        "seconds": timeline(marks, born, closed, ended),
+    }
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("transformer", type=Path, help="as `h3gen convert` writes it")
-    parser.add_argument("--model", default="synthetic")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--repeat", type=int, default=2)
     parser.add_argument("--json")
-    options = parser.parse_args()
-    born, marks = psutil.Process().create_time(), {}
-
-    def progress(stage, done, _):
-        if stage == "denoise":
-            marks["step_ends" if done else "step_starts"] = time.time() - born
-
-    prompt = Path(__file__).with_name("prompt.txt").read_text().strip()
-    request = Request(prompt=prompt, seed=1, steps=1, attention="sparse", dense_steps=0, decoder="preview")
-    record = load(options.model, transformer=options.transformer).generate(request, progress=progress).record
-    report = Report(options.json, find_device(), file_bytes=options.transformer.stat().st_size)
-    stages = {stage: figures["seconds"] for stage, figures in record["stages"].items()}
-    report.add("start", **marks, stages=stages, prompt_cached=record["text"]["cached"], linears=record["linears"])
+    options, flags = parser.parse_known_args()
+    rows = []
+    for n in range(options.repeat):
+        with tempfile.TemporaryDirectory() as folder:
+            record, row = run(flags, Path(folder))
+        row = json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 3))
+        rows.append({"name": f"run {n + 1}", **row})
+        print(json.dumps(rows[-1]), flush=True)
+        if options.json:  # `common.Report` would import torch, and take a context on the device
+            report = {"environment": record["environment"], "workload": record["request"], "rows": rows}
+            Path(options.json).write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":

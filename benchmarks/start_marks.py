@@ -1,0 +1,81 @@
+"""For `start.py`: runs `h3gen` with the other arguments, and logs to the first what it is doing, and since when."""
+
+import functools
+import importlib._bootstrap
+import json
+import runpy
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+ITEMS = {  # by module and function; those that a checkout lacks are left out
+    "h3gen.pipelines.pipeline": {"load": "open"},
+    "h3gen.engine.device": {"_gpu": "device and its self-test"},
+    "h3gen.engine.memory": {"Memory.__init__": "cuBLAS"},
+    "h3gen.engine.linear": {"tested": "self-tests of linears"},
+    "h3gen.attention.interface": {"Attention.__init__": "self-tests of attention"},
+    "h3gen.vae.decoder": {"Decoder.tested_route": "self-test of the decoder"},
+    "h3gen.pipelines.h3.adaln": {"tabulate": "tables"},
+    "h3gen.pipelines.decoding": {"Decoders.sound": "sound", "Decoders.kept": "video decoder"},
+    "h3gen.pipelines.outputs.rescue": {"Rescue.finished": "write"},
+}
+LIBRARIES = ("torch", "triton", "diffusers", "transformers", "av")  # shown even within another import
+opened = []
+
+
+@contextmanager
+def item(name):
+    if threading.current_thread() is not threading.main_thread() or name in opened:
+        yield
+        return
+    opened.append(name)
+    print(json.dumps([time.time(), opened]), file=log)
+    try:
+        yield
+    finally:
+        opened.pop()
+        print(json.dumps([time.time(), opened]), file=log)
+
+
+def instrument(name, module):
+    for path, label in ITEMS.get(name, {}).items():
+        *owners, function = path.split(".")
+        owner = functools.reduce(getattr, owners, module)
+        if found := vars(owner).get(function):
+            bound = isinstance(found, classmethod)
+            setattr(owner, function, classmethod(item(label)(found.__func__)) if bound else item(label)(found))
+    if name == "h3gen.engine.timing":
+        stage = module.StageTimer.stage
+
+        @contextmanager
+        def marked(timer, name, part=None):
+            with item(part or name), stage(timer, name, part):
+                yield
+
+        module.StageTimer.stage = marked
+
+
+def importing(name, *rest, plain=importlib._bootstrap._find_and_load):
+    """Every way of importing ends in that function, and none of the public hooks sees an import finish."""
+    if name in sys.modules:
+        return plain(name, *rest)
+    if name in LIBRARIES or not any(label.startswith("import ") for label in opened):
+        with item(f"import {name.partition('.')[0]}"):
+            module = plain(name, *rest)
+    else:
+        module = plain(name, *rest)
+    instrument(name, module)
+    return module
+
+
+if __name__ == "__main__":
+    with Path(sys.argv.pop(1)).open("w", buffering=1) as log:
+        print(json.dumps([time.time(), opened]), file=log)
+        sys.path.pop(0)  # this folder's `attention` and `memory` are no part of the command
+        importlib._bootstrap._find_and_load = importing
+        try:
+            runpy.run_module("h3gen.cli", run_name="__main__")
+        finally:
+            importlib._bootstrap._find_and_load = importing.__kwdefaults__["plain"]
