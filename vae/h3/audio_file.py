@@ -16,9 +16,11 @@ ROLE = "H3's audio VAE"
 ANCHOR = "dec_in_proj.weight"
 
 RELEASED_AUDIO: dict[str, Any] = {
+    "sampling_rate": 32000,
     "latent_dim": 2048,
     "latent_channels": 32,
     "decoder_dim": 1024,
+    "decoder_rates": [5, 5, 2, 2, 2, 2, 2],
     "decoder_kernel_sizes": [9, 9, 4, 4, 4, 4, 4],
     "resblock_kernel_sizes": [3, 7, 11],
     "resblock_dilation_sizes": [[1, 3, 5]] * 3,
@@ -66,9 +68,12 @@ def open_audio(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], 
         stated = own or latent_statistics(header, model_config)
         if "latents_mean" not in stated:
             raise InputError(f"{path} has no latent statistics; put the audio VAE's config.json beside it")
-        config = own if "decoder_rates" in own else _measured(weights.shapes, stated)
+        config = RELEASED_AUDIO | own if "decoder_rates" in own else _measured(weights.shapes, stated)
         if not len(config["latents_mean"]) == len(config["latents_std"]) == config["latent_channels"]:
             raise ValueError("the latent statistics do not match the channels")
+        sizes = zip(config["decoder_rates"], config["decoder_kernel_sizes"], strict=True)
+        if not all(isinstance(rate, int) and 0 < rate <= size for rate, size in sizes):
+            raise ValueError("the decoder's rates do not match its kernels")
         decoder = audio_shapes(config)
     encoder = {key: shape for key, shape in weights.shapes.items() if not key.startswith("dec")}
     require_shapes(weights, {**decoder, **encoder}, ROLE)
@@ -81,7 +86,7 @@ def _measured(shapes: Shapes, stated: dict[str, Any]) -> dict[str, Any]:
     branches = [f"decoder.resblocks.{n}.convs1" for n in range(count(shapes, "decoder.resblocks") // len(sizes))]
     config: dict[str, Any] = {
         **{name: stated[name] for name in ("latents_mean", "latents_std", "num_attention_heads") if name in stated},
-        "sampling_rate": stated.get("sampling_rate", stated.get("sample_rate", 32000)),
+        "sampling_rate": stated.get("sampling_rate", stated.get("sample_rate", RELEASED_AUDIO["sampling_rate"])),
         "latent_dim": shapes[ANCHOR][0],
         "latent_channels": shapes[ANCHOR][1],
         "decoder_dim": shapes["decoder.conv_pre.weight_v"][0],

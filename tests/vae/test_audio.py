@@ -1,0 +1,48 @@
+import json
+import re
+import warnings
+
+import pytest
+import torch
+
+from h3gen.engine.errors import InputError
+from h3gen.engine.numerics import relative_error
+from h3gen.vae.h3.audio import AudioDecoder
+from h3gen.vae.h3.audio_file import open_audio
+
+from ..oracle import statistics
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Every length, gain and filter is random, and no filter is symmetric, so none can be swapped or reversed."""
+    from diffusers import AutoencoderKLMiniMaxH3Audio
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        vae = AutoencoderKLMiniMaxH3Audio(
+            **{"encoder_dim": 4, "latent_dim": 64, "num_attention_heads": 2, "decoder_dim": 32, **statistics(32)},
+            **{"decoder_rates": (5, 20, 8), "decoder_kernel_sizes": (9, 40, 16), "sampling_rate": 32000},
+        )
+    for key, x in vae.decoder.state_dict().items():
+        x += torch.randn_like(x) * (0.3 if ".act." in key else 0.05) + 2 * bool(re.match(r"ups.*_g", key))
+    vae.save_pretrained(tmp_path)
+    return vae.requires_grad_(False)
+
+
+def test_the_sound_is_diffusers(saved, tmp_path, cpu):
+    decoder = AudioDecoder(*open_audio(tmp_path, lambda: None), cpu)
+    mean, std = (torch.tensor(saved.config[name])[:, None] for name in ("latents_mean", "latents_std"))
+    for length in 1, 7:
+        latent = torch.randn(2, 32, length)
+        want = saved.decode(latent * std + mean).sample[:, 0]
+        sound = torch.from_numpy(decoder(latent, length / 40))
+        assert (want[0] - want[1]).std() > 0.01 and want.abs().median() < 0.9
+        assert sound.shape == (2, 800 * length) and relative_error(sound, want) < 1e-5
+
+
+@pytest.mark.parametrize("rates", [[5, 20], [5, 20, 0], [5, 20, "8"]])
+def test_rates_that_do_not_suit_the_weights_are_refused_from_the_header(saved, tmp_path, rates):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"decoder_rates": rates}))
+    with pytest.raises(InputError, match="is not that of H3's audio VAE"):
+        open_audio(tmp_path, lambda: None)
