@@ -30,7 +30,7 @@ class TextPath:
         self._tokenizer, self._compat = model.tokenizer, compat
         self.notices = []
         full_size = self.gemma.width == RELEASED[4]["hidden_size"] and not isinstance(self.gemma.weights, RandomWeights)
-        if full_size and self.gemma.generation == 4 and not self.gemma.version:
+        if (full_size or model.gemma_version) and self.gemma.generation == 4 and not self.gemma.version:
             self.notices.append(
                 f"nothing in {self.gemma.weights.name} says that it is LTX-2.5's own Gemma; a stock Gemma 4 will not do"
             )
@@ -91,7 +91,8 @@ class TextPath:
                 f"{gemma.weights.name} has {gemma.layers} layers of width {gemma.width}, and this model reads "
                 f"{layers} of width {width}; give --text-encoder the Gemma {wanted} of that size"
             )
-        require_version(gemma, model.gemma_version)
+        if gemma.version:  # a config may have lost the name, and nothing else in it tells the fine-tune from stock
+            require_version(gemma, model.gemma_version)
         for registers, _ in connectors.registers:
             if connectors.length % registers:
                 raise InputError(f"the text_length in h3gen.json must be a multiple of {registers}; correct it")

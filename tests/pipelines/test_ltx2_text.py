@@ -20,6 +20,7 @@ from h3gen.pipelines.ltx2.text import TextPath
 from h3gen.pipelines.models.loras import Loras
 
 from ..headers import write_hollow
+from ..ltx2_layouts import state_of
 from ..ltx2_models import TEXT_LENGTH, VERSIONS, WORDS, tiny_components, tiny_gemma, tiny_tokenizer
 from ..quantisers import as_bytes, quantised
 
@@ -202,6 +203,25 @@ def test_the_wrong_gemma_is_refused_from_headers(encode, ltx2_folder, tiny_model
     ]:
         with pytest.raises(InputError, match=cause):
             encode(version, text_encoder=file)
+
+
+@pytest.mark.usefixtures("no_model")
+def test_an_official_transformer_refuses_another_fine_tune_but_only_doubts_a_nameless_gemma(ltx2_folder, tmp_path):
+    folder, gemma = ltx2_folder("2.5"), shutil.copytree(ltx2_folder("2.5") / "text_encoder", tmp_path / "gemma")
+    source = {"gemma_source_checkpoint": json.dumps({"gemma_version": "gemma4-12b-ltx-v1"})}
+    save_file(state_of(folder / "transformer"), tmp_path / "official.safetensors", source)
+    given = {"transformer": tmp_path / "official.safetensors", "text_encoder": gemma}
+    given |= {name: folder / name for name in ("connectors", "tokenizer")}
+    config = (gemma / "config.json").read_text()
+
+    def notices(old, new):
+        (gemma / "config.json").write_text(config.replace(old, new))
+        return TextPath(Model(None, given), Loras(), compat=False).notices
+
+    assert notices("", "") == []
+    assert "a stock Gemma 4 will not do" in notices("gemma_version", "other")[0]
+    with pytest.raises(InputError, match="is gemma4-12b-ltx-v2"):
+        notices("ltx-v1", "ltx-v2")
 
 
 def test_the_released_gemma_4_opens_and_is_synthetics(test_data, tmp_path):
