@@ -33,9 +33,12 @@ class Ranks:
         counts = self.counts(total)
         return slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
+    def require_rows(self, rows: int) -> None:
+        if rows < self.size:
+            raise InputError(f"{self.size} processes cannot share {rows} rows; start fewer, or raise --size")
+
     def share(self, rows: Tensor) -> Tensor:
-        if len(rows) < self.size:
-            raise InputError(f"{self.size} processes cannot share {len(rows)} rows; start fewer, or raise --size")
+        self.require_rows(len(rows))
         return rows[self.span(len(rows))].clone() if self.joined else rows
 
     def gather(self, rows: Tensor, total: int) -> Tensor:

@@ -5,7 +5,7 @@ import math
 from ...engine import step_cache
 from ...engine.memory import Footprint
 from .layout import Layout
-from .parts import Parts
+from .parts import GATE, Parts
 
 TEXT_ROWS = 1024
 GRAPH_ROWS = 6000  # under this, an H100 waits for Python long enough that a few replays repay their capture
@@ -39,7 +39,7 @@ def _fixed_bytes(parts: Parts) -> int:
     """All but the blocks' linears. The MLPs of the timestep and the caption are 16-bit on a GPU."""
     wide, total = parts.wide.dtype.itemsize, 0
     for key, shape in parts.weights.shapes.items():
-        if key not in parts.routes:
+        if key not in parts.routes and not key.endswith(f"{GATE}.weight"):
             total += math.prod(shape) * (wide if ".linear" in key else 4)
     return total
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...attention.interface import Attention
 from ...attention.methods import SparsePolicy
+from ...engine.files import read_json
 from ...engine.headers import Part
 from ...engine.memory import Footprint
 from ..media.inputs import canvas_like, probe_input
@@ -122,9 +123,10 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
     if recipe.stages == 1 and "upsampler" in model.overrides:
         notices.append("--upsampler is not used; --stages 2 would use it")
     parts = parts_for(0, asked_loras(request))
-    notices += [*plan.notices, *recipe.notices]
+    notices += [*plan.notices, *recipe.notices, _unshifted(model) if recipe.name == "dev" else None]
 
     def stage(layout: Layout, schedule: Schedule, parts: Parts, policy: SparsePolicy) -> Stage:
+        parts.device.ranks.require_rows(layout.rows)
         attention = parts.attention(request.attention, policy)
         notices.extend([*parts.loras.notices, *(route.notice for route in parts.routes.values()), *attention.notices])
         return Stage(layout, schedule, parts, attention)
@@ -169,6 +171,14 @@ def _usual_stages(request: Request, model: Model, notices: list[str | None]) -> 
             f"running one stage, though two are faster at this size; for those, give {' and '.join(missing)}"
         )
     return 1 if missing else 2
+
+
+def _unshifted(model: Model) -> str | None:
+    """diffusers would follow the folder's scheduler, which in 2.5's is set for the distilled transformer."""
+    scheduler = model.find("scheduler/scheduler_config.json")
+    if scheduler and not read_json(scheduler).get("use_dynamic_shifting"):
+        return "the model's scheduler has no shift and is not used: the dev recipe runs its own shifted noise levels"
+    return None
 
 
 def _distilled_lora(request: Request, model: Model, notices: list[str | None]) -> tuple[Path, float] | None:

@@ -15,11 +15,13 @@ from h3gen.engine.device import Device
 from h3gen.engine.errors import InputError, RunError
 from h3gen.engine.memory import CONTEXT_BYTES, GIB, SMALL_BYTES, Footprint
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.ranks import Ranks
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.ltx2.transformer import Transformer
 from h3gen.pipelines.ltx2.upsampler import Upsampler
 from h3gen.pipelines.outputs.live_preview import LivePreview
 from h3gen.pipelines.probe import Probe
+from h3gen.pipelines.runner import Runner
 from h3gen.vae.ltx2.preview import ltx2_preview_shapes
 
 from ..ltx2_models import CHANNELS
@@ -166,6 +168,19 @@ def test_previews_follow_both_stages_and_end_at_the_clip(ltx2_folder, monkeypatc
     )
     assert [(x.shape[-1], last) for x, last in shown] == [(2, False), (2, False), (4, False), (4, False), (4, True)]
     assert torch.equal(shown[-1][0], result.latents.video) and Image.open(tmp_path / "live.gif").size == (128, 128)
+
+
+def test_the_dev_recipe_says_when_it_overrules_the_folders_scheduler(runner, ltx2_folder):
+    dev, notice = load(ltx2_folder(distilled=False), device="cpu")._runner, "scheduler has no shift"
+    said = [str(x.check(replace(ONE, recipe=recipe))["warnings"]) for x in (runner, dev) for recipe in ("dev", None)]
+    assert [notice in warnings for warnings in said] == [True, False, False, False]
+
+
+def test_fewer_rows_than_ranks_are_refused_by_the_plan(runner):
+    shared = Runner(runner.family, runner.model, runner.flags, replace(runner.device, ranks=Ranks(size=5)))
+    assert shared.check(ONE)["ranks"] == 5
+    with pytest.raises(InputError, match="5 processes cannot share 4 rows"):
+        shared.check(TWO)
 
 
 def test_a_large_clip_takes_two_stages_unless_told(runner):

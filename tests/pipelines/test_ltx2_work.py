@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -5,6 +7,7 @@ from h3gen.engine.device import Device
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.engine.routes import choose_route
 from h3gen.pipelines.ltx2.config import TransformerConfig
+from h3gen.pipelines.ltx2.footprint import transformer_footprint
 from h3gen.pipelines.ltx2.layout import Layout
 from h3gen.pipelines.ltx2.parts import Parts
 from h3gen.pipelines.ltx2.sampler import Guide
@@ -34,3 +37,10 @@ def test_the_stg_pass_starts_at_its_block_and_skips_its_attention(released):
     plain, guided = (forward_work(released, layout, 1024, guides) for guides in ([], [Guide(1, 1, perturbed=(28,))]))
     assert guided.layers == [*range(48), *range(29, 48)]
     assert guided.amounts().gemm_flops == plain.amounts().gemm_flops * (48 + 20) / 48
+
+
+def test_the_heads_gates_count_with_their_blocks_alone(released):
+    config = replace(released.config, gated=False)
+    ungated = replace(released, config=config, weights=RandomWeights("ltx2", config.shapes(), torch.bfloat16))
+    more, less = (transformer_footprint(parts, Layout((16, 22, 30), 126, 24)) for parts in (released, ungated))
+    assert more.layers[0] > less.layers[0] and more.fixed - less.fixed == 48 * 6 * 32 * 4  # their fp32 biases
