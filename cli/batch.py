@@ -8,6 +8,7 @@ from typer import Argument, Context
 
 from ..engine.errors import explained
 from ..pipelines.batch import Job, run_batch
+from ..pipelines.takes import DeviceLost
 from . import flags
 from .ranks import dealt, leads
 from .seeds import Seeded
@@ -37,7 +38,7 @@ def batch(
         try:
             run_batch(own.open(), share, tally)
         except Exception as error:
-            if own == loading and len(by_model) == 1:  # the flags' fault, and nothing can run
+            if isinstance(error, DeviceLost) or (own == loading and len(by_model) == 1):  # nothing can run
                 raise
             for job in share:
                 tally.failed(job.name, explained(error))

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..engine.errors import explained
+from ..engine.errors import RunError, brief, explained
 from ..engine.files import PathLike
 from .request import Request
 
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from .runner import Runner
 
 Record = dict[str, Any]
+
+
+class DeviceLost(RunError):
+    """No later take can run in this process."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,21 @@ def run_turns(runner: "Runner", turns: Iterable[Turn]) -> None:
                 )
             except Exception as error:
                 writing.append(writer.submit(turn.failed, explained(error)))
+                _require_device(runner)
             else:
                 writing.append(writer.submit(_finish, turn, finish))
             if len(writing) > 1:  # frames must not pile up behind a slow disk
                 writing.pop(0).result()
         for future in writing:
             future.result()
+
+
+def _require_device(runner: "Runner") -> None:
+    """After a fault such as an illegal address, CUDA fails every call that the process makes."""
+    try:
+        runner.device.synchronize()
+    except RuntimeError as error:
+        raise DeviceLost(f"the GPU can run nothing more in this process ({brief(error)}); start h3gen again") from error
 
 
 def _finish(turn: Turn, finish: Callable[[], "Result"]) -> None:

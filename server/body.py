@@ -1,6 +1,7 @@
 """The body of a request to create a video: JSON or a form, read up to a limit, as typed fields."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
@@ -22,7 +23,7 @@ MAX_FORM_FIELDS = 64
 MAX_VARIANTS = 10
 
 T = TypeVar("T")
-Nested = Annotated[T, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)]
+Nested = Annotated[T, BeforeValidator(lambda value: _from_json(value) if isinstance(value, str) else value)]
 Task = Literal["t2va", "fl2va", "ref2va"]
 Source = str | UploadFile
 
@@ -106,11 +107,27 @@ def _parsed(text: bytes, kind: str) -> object:
     """curl calls its data a form unless it is told otherwise, and escapes none of it."""
     try:
         if "urlencoded" not in kind or text.lstrip().startswith((b"{", b"[")):
-            return from_json(text)
+            return _from_json(text)
         items = parse_qsl(text.decode(), strict_parsing=True, errors="strict", max_num_fields=MAX_FORM_FIELDS)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"the body is not JSON or a form in UTF-8 ({str(error)[:200]}); send one of those") from error
     return _unflattened(items)
+
+
+def _from_json(text: str | bytes) -> object:
+    from_json(text)  # it refuses half a surrogate pair and deep nesting, but lets a key's last value win
+    return json.loads(text, object_pairs_hook=_object)
+
+
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    content: dict[str, object] = {}
+    for key, value in pairs:
+        if key in content:
+            raise InputError(f"the JSON gives {key[:80]} twice; give it once")
+        content[key] = value
+    return content
 
 
 def _limited(request: Request, most_bytes: int) -> Request:

@@ -42,7 +42,7 @@ class Service:
         ready: Callable[[str], None],
         log: Callable[[str], None],
     ) -> None:
-        """Until it is interrupted. `ready` is given the address."""
+        """Until it is interrupted, or the GPU is lost. `ready` is given the address."""
         with self._listening() as listener, self._owning_folder():
             from .access import Access
             from .admission import Admission  # these import torch, which a port in use should not wait for

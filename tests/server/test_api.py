@@ -13,6 +13,7 @@ from benchmarks import server_load
 from benchmarks.server_load import connect, wait
 from h3gen.server.admission import _aspect, _canvas
 
+from ..media import footage, pattern
 from .conftest import KEY, data_uri
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
@@ -104,6 +105,14 @@ def test_a_picture_that_is_cut_off_is_refused_before_it_queues(server):
     assert "cannot read the image" in refused(server, data=FOX, files={"input_reference": whole.getvalue()[:-500]})
 
 
+def test_a_video_that_is_damaged_midway_is_refused_before_it_queues(server, tmp_path):
+    frames = [pattern(64, 64, n) for n in range(56)]
+    whole = footage(tmp_path / "a.mp4", frames, codec="libx264", pixels="yuv420p").read_bytes()
+    start, count = len(whole) // 3, len(whole) // 4
+    files = {"input_reference": whole[:start] + bytes(count) + whole[start + count :]}
+    assert "cannot read input-1" in refused(server, data=FOX | {"task": "ref2va", "num_frames": 56}, files=files)
+
+
 @pytest.mark.parametrize(("ratio", "size"), [("16:9", "1344x768"), ("21:9", "1536x672"), ("3:4", "768x1024")])
 def test_a_target_has_minimaxs_size(ratio, size):
     assert "{}x{}".format(*_canvas(_aspect(ratio), 768)) == size
@@ -152,6 +161,11 @@ def test_a_bad_request_is_refused_before_it_queues(server, fields, named):
 @pytest.mark.parametrize("kind", ["application/json", "multipart/form-data; boundary=x"])
 def test_a_broken_body_is_refused(server, content, kind):
     assert refused(server, content=content, headers={"Content-Type": kind})
+
+
+def test_a_key_that_is_given_twice_is_refused(server):
+    assert "gives seed twice" in refused(server, content='{"prompt": "a fox", "seed": 1, "seed": 2}')
+    assert "gives task twice" in refused(server, data=FOX | {"extra_params": '{"task": "fl2va", "task": "t2va"}'})
 
 
 def test_json_as_curl_sends_a_file_from_windows(server):

@@ -2,11 +2,19 @@ import io
 import shutil
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import av
+import httpx2
 import pytest
 
 from benchmarks.server_load import wait
+from h3gen.engine.device import Device
+from h3gen.engine.errors import RunError
+from h3gen.pipelines import Request, load
+from h3gen.pipelines.runner import Runner
+from h3gen.server.jobs import Jobs
+from h3gen.server.service import Service
 
 from .conftest import data_uri, started
 
@@ -47,6 +55,29 @@ def test_finished_clips_survive_a_restart_and_unfinished_jobs_say_so(server, med
         assert not list(server.folder.glob("video_*"))
         server.process.terminate()
         assert server.process.wait(60) == 130 or sys.platform == "win32"
+
+
+def test_a_lost_gpu_fails_its_job_and_ends_the_server(monkeypatch, tmp_path):
+    def fault(*_, **__):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def start(*_, **__):
+        monkeypatch.setattr(Device, "synchronize", fault)
+        fault()
+
+    def jobs_once(jobs, turns=Jobs.turns):
+        yield next(turns(jobs))
+
+    def ready(url):
+        replies.append(client.submit(httpx2.post, f"{url}/v1/videos/sync", json=SMALL, trust_env=False, timeout=60))
+
+    monkeypatch.setattr(Runner, "start", start)
+    monkeypatch.setattr(Jobs, "turns", jobs_once)  # a server that carried on would never return
+    limits, replies = {"max_queue": 1, "max_body_bytes": 1000}, []
+    service = Service(host="127.0.0.1", port=0, api_key=None, folder=tmp_path, media_folder=None, **limits)
+    with ThreadPoolExecutor(1) as client, pytest.raises(RunError, match=r"illegal memory.*start h3gen again"):
+        service.run(lambda: load(device="cpu")._runner, Request(prompt="any"), ready, print)
+    assert replies[0].result().status_code == 500 and "illegal memory" in replies[0].result().text
 
 
 def test_bad_flags_and_what_is_in_use_are_refused(h3gen, server):
