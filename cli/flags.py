@@ -57,7 +57,10 @@ class Clip:
     prompt: Annotated[str | None, Option(help="What to show, and what is heard.")] = None
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a UTF-8 file.")] = None
     first_frame: Annotated[str | None, Option(metavar="IMAGE", help="Start on this picture.")] = None
-    loras: Annotated[list[str] | None, Option("--lora", metavar="FILE[:STRENGTH]", help="Repeatable.")] = None
+    loras: Annotated[
+        list[str] | None,
+        Option("--lora", metavar="FILE[:STRENGTH]", help="A path, or a name in the model's loras/. Repeatable."),
+    ] = None
     seed: Annotated[int | None, Option(help="Equal seeds give equal clips. Default, or -1: random, recorded.")] = None
     size: Annotated[str | None, Option(metavar="WxH", help="Default: the first picture's shape, or the model's.")] = (
         None

@@ -3,19 +3,20 @@
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ...engine.errors import InputError
 from ...engine.weight_files import PICKLES
 from ..own_flags import TITLES
 from ..request import flag
 from .folders import WEIGHT_SUFFIXES, Folder, Hub, Needed, check_model, open_folder
-from .places import Places, narrowed, only
+from .places import Places, called, narrowed, only
 from .roles import header_of, holds
 
 if TYPE_CHECKING:
     from ...engine.weights import Weights
 
+T = TypeVar("T")
 Place = Path | str  # a path, or a name within the model
 
 
@@ -26,6 +27,13 @@ def _is_part(file: Path | str) -> bool:
 def text_width(header: "Weights") -> int | None:
     embeddings = (x for key, x in header.shapes.items() if key.endswith(("embed_tokens.weight", "token_embd.weight")))
     return next((shape[-1] for shape in embeddings if shape), None)
+
+
+class Memo(dict[tuple[Any, ...], Any]):
+    def once(self, key: tuple[Any, ...], make: Callable[[], T]) -> T:
+        if key not in self:
+            self[key] = make()
+        return cast(T, self[key])
 
 
 class Components:
@@ -99,6 +107,14 @@ class Components:
     def find(self, name: str) -> Path | None:
         """A small file of the model."""
         return self._folder.file(name) if self._folder and self._folder.has(name) else None
+
+    def lora(self, given: Path, component: str) -> Path | None:
+        """The file that a name stands for in `loras/` of a model on this machine, unless it is a path."""
+        if given.exists() or not (self._is_local and (folder := self._folder)):
+            return None
+        known, name = folder.files_in("loras"), given.as_posix()
+        found = called(name, known, component) or called(f"{name}.safetensors", known, component)
+        return folder.root / found if found else None
 
     def config(self, component: str) -> Path | None:
         names = self.places.component_folders(self._folder, component) if self._folder else []

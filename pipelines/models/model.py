@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from ...engine.files import PathLike
 from ...engine.headers import ConfigFinder
 from ..defaults import Defaults
+from ..request import Request, parse_lora
 from .components import Components
 from .folders import Needed
 from .roles import in_role
@@ -44,6 +47,17 @@ class Model(Generic[Found, Random]):
 
     def weight_files(self) -> list[Path]:
         return self._components.weight_files()
+
+    def with_own_loras(self, request: Request) -> Request:
+        """With a path for each LoRA that it names within the model."""
+
+        def located(spec: PathLike, component: str) -> PathLike:
+            name, strength = parse_lora(spec)
+            path = self._components.lora(name, component)
+            return f"{path}:{strength}" if path else spec
+
+        loras, distilled = [located(spec, "loras") for spec in request.loras], request.distilled_lora
+        return replace(request, loras=loras, distilled_lora=distilled and located(distilled, "distilled_lora"))
 
     def find(self, name: str) -> Path | None:
         """A small file of the model, if it has one."""

@@ -19,6 +19,12 @@ def only(names: list[str], component: str) -> str | None:
     return names[0] if names else None
 
 
+def called(name: str, known: list[str], component: str) -> str | None:
+    """The one with that name, or whose path ends with it."""
+    alike = [place for place in known if f"/{place}".lower().endswith(f"/{name}".lower())]
+    return only([name] if name in known else alike, component)
+
+
 def narrowed(names: list[str], *wishes: Callable[[str], object]) -> list[str]:
     """Those that meet each wish in turn, where any does."""
     for wish in wishes:
@@ -77,6 +83,4 @@ class Places:
 
     def named(self, folder: Folder, component: str, name: str) -> str | None:
         """What the user called by its name within the model, or by its file's name alone."""
-        known = self.candidates(folder, component)
-        alike = [place for place in known if f"/{place}".lower().endswith(f"/{name}".lower())]
-        return only([name] if name in known else alike, component)
+        return called(name, self.candidates(folder, component), component)
