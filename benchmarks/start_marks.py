@@ -17,7 +17,7 @@ ITEMS = {  # by module and function; those that a checkout lacks are left out
     "h3gen.engine.linear": {"tested": "self-tests of linears"},
     "h3gen.attention.interface": {"Attention.__init__": "self-tests of attention"},
     "h3gen.vae.decoder": {"Decoder.tested_route": "self-test of the decoder"},
-    "h3gen.pipelines.h3.adaln": {"tabulate": "tables"},
+    "h3gen.pipelines.h3.adaln": {"cached_tables": "tables", "tabulate": "tables"},
     "h3gen.pipelines.decoding": {"Decoders.sound": "sound", "Decoders.kept": "video decoder"},
     "h3gen.pipelines.outputs.rescue": {"Rescue.finished": "write"},
 }

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.lora import Factors
+from ...engine.record import Run, version
 from ...engine.rows import Norm
+from ...engine.tensor_cache import TensorCache
 from .config import TransformerConfig
 from .layout import MODALITIES
 from .lora_files import END_EMBEDDER
@@ -19,6 +21,8 @@ from .loras import Loras
 from .sampler import Schedule
 
 Read = Callable[[str], Tensor]
+CACHED_STEPS = 10  # a longer schedule has large tables, and hardly notices the wait
+CACHED_SCHEDULES = 8
 
 
 class Modulation(NamedTuple):
@@ -48,6 +52,28 @@ class Tables:
         blocks = [(modulation(*first), modulation(*second)) for first, second in self.blocks[index].to(where)]
         shift, gain = self.final[index].to(where)
         return StepTable(blocks, Norm(gain, self.config.final_eps, shift))
+
+
+def cached_tables(
+    config: TransformerConfig,
+    weights: Checkpoint,
+    schedule: Schedule,
+    kinds: int,
+    where: torch.device,
+    loras: Loras,
+    run: Run,
+) -> Tables:
+    """From disk, which spares a new process 26 GB of reading. Unless a LoRA changes them, as it counts its uses."""
+    adapted = loras.identity_at({key for key in weights.shapes if ".attn." not in key and ".mlp." not in key})
+    if adapted or loras.end_gate is not None or config.pruned or schedule.steps > CACHED_STEPS:
+        return tabulate(config, weights, schedule, kinds, where, loras)
+    cache = TensorCache("tables", "AdaLN's tables", run.warn, CACHED_SCHEDULES)
+    key = version("h3gen"), weights.identity, config, schedule.times()[:, :kinds].tolist(), where.type
+    if stored := cache.get(key):
+        return Tables(config, **stored)
+    tables = tabulate(config, weights, schedule, kinds, where, loras)
+    cache.put(key, {"blocks": tables.blocks, "final": tables.final})
+    return tables
 
 
 def tabulate(

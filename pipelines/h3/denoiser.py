@@ -22,7 +22,7 @@ from ..probe import Probe
 from ..request import Request, asked_loras
 from ..sampling import attention_facts, warn_of_streaming
 from ..text.tokenizers import ByteTokenizer
-from .adaln import Tables, tabulate
+from .adaln import Tables, cached_tables
 from .conditioning import Conditioning, Prompt, encode_texts
 from .config import PATCH
 from .footprint import transformer_footprint
@@ -186,7 +186,8 @@ class Denoiser:
             self._kept_as, footprint, lambda: Transformer(parts, footprint.streamed, run.progress)
         )
         if self._tables is None or self._tables[0] != version:
-            self._tables = version, tabulate(parts.config, parts.weights, *version, self._device.where, parts.loras)
+            tables = cached_tables(parts.config, parts.weights, *version, self._device.where, parts.loras, run)
+            self._tables = version, tables
             torch.cuda.empty_cache()
         run.progress("load", parts.config.layers, parts.config.layers)
         return transformer, self._tables[1]
