@@ -1,4 +1,4 @@
-"""One picture of the stage times in several files from `h3gen profile --json`. Each file is a group of bars."""
+"""One picture of the stage times in files from `clip.py` or `h3gen profile --json`. Each file is a group of bars."""
 
 import argparse
 from pathlib import Path
@@ -7,21 +7,27 @@ from h3gen.cli.report.charts import stage_bars, stage_seconds
 from h3gen.engine.files import read_json
 
 
+def bars(results):
+    if "workload" not in results:
+        return stage_seconds(results)
+    return {row["name"]: row["by_stage"] for row in results["rows"] if row["name"] in ("diffusers", "h3gen")}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("profiles", nargs="+", type=Path)
+    parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True, help="a .png or .svg file")
     parser.add_argument("--title", help="default: the first file's device and clip")
     options = parser.parse_args()
     kind = options.output.suffix.lower()[1:]
     if kind not in ("png", "svg"):
         parser.error("--output must name a .png or .svg file")
-    profiles = [read_json(path) for path in options.profiles]
-    groups = [stage_seconds(profile) for profile in profiles]
+    files = [read_json(path) for path in options.files]
+    groups = [bars(results) for results in files]
     if not all(groups):
         parser.error("a file holds no row that ran")
-    first = profiles[0]
-    title = "{device}: {size}, {frames} frames, {steps} steps".format_map(first["request"] | first["environment"])
+    facts = (files[0].get("workload") or files[0]["request"]) | files[0]["environment"]
+    title = "{device}: {size}, {frames} frames, {steps} steps".format_map(facts)
     options.output.write_bytes(stage_bars(groups, kind, title if options.title is None else options.title))
 
 

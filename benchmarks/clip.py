@@ -1,0 +1,211 @@
+"""A four-step Turbo clip on `synthetic` weights, with `sparse` and the fast decoder, to a closed MP4 with sound.
+
+`stock` makes it once with diffusers. `h3gen` times whole warm calls of `Pipeline.generate`, with the prompt already
+encoded, and gives the stages of the median one. `kernels` splits one more by kind of kernel, beside each kind's floor.
+Each further length in --frames then runs once, so its decode includes capturing a graph.
+"""
+
+import argparse
+import gc
+import math
+import statistics
+import tempfile
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import stock
+import torch
+from common import Report
+from lora import write_turbo
+
+from h3gen.engine.rates import GEMM_RATES
+from h3gen.engine.trace import ATTENTION, seconds_by_kind, traced
+from h3gen.pipelines import Request, load
+from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.h3.parts import Parts
+from h3gen.pipelines.h3.plan import make_plan
+from h3gen.pipelines.h3.random_models import RANDOM_MODELS
+from h3gen.pipelines.h3.recipes import find_recipe
+from h3gen.pipelines.h3.work import forward_work
+from h3gen.pipelines.pipeline import runner_of
+
+PARTS = ["stock", "h3gen", "kernels"]
+TURBO = Path("fl2v_turbo_4step_v1.2_768p.safetensors")  # the name sets the schedule
+RECIPE = find_recipe(TURBO, {}, False)
+PROMPT = Path(__file__).with_name("prompt.txt").read_text().strip()
+TEXT_ROWS = len(PROMPT.encode())
+FLOOR_8_BIT, FLOOR_16_BIT = 1400e12, 700e12  # operations a second on an H100
+STAGES = "denoise", "decode", "write"
+
+
+class Workload:
+    def __init__(self, options, folder):
+        self.pipeline, self.random = load(options.model, precision=options.precision), RANDOM_MODELS[options.model]
+        self.runner, self.lora, self.output = runner_of(self.pipeline), folder / TURBO, folder / "clip.mp4"
+        self.device = self.runner.device
+        self.request = Request(
+            prompt=PROMPT, seed=1, size=options.size, steps=RECIPE.steps, attention="sparse", decoder="fast"
+        )
+
+    def plan(self, frames):
+        request = replace(self.request, frames=frames)
+        return make_plan(request, self.random.defaults, self.random.vae.patch, self.random.transformer.layers)
+
+    def generate(self, frames):
+        """The record of a call like the command's, with its wall-clock seconds and the size of its file."""
+        request = replace(self.request, frames=frames, loras=[self.lora])
+        start = time.perf_counter()
+        result = self.pipeline.generate(request, output=self.output, keep_frames=False)
+        return result.record | {"seconds": time.perf_counter() - start, "mb": self.output.stat().st_size / 1e6}
+
+    def floors(self, record):
+        """Seconds for that run's operations alone. Attention counts only the pairs that it computed."""
+        config, weights = self.runner.model.transformer
+        loras = Loras.opened([(self.lora, 1.0)], config, weights)
+        parts = Parts.planned(config, weights, self.runner.flags["precision"], loras, self.device)
+        plan, attention = self.plan(record["request"]["frames"]), record["attention"]
+        forward, calls = forward_work(parts, plan.layout(TEXT_ROWS)), Counter(attention["calls"])
+        sparse = sum(count for name, count in calls.items() if name.startswith("sparse")) / calls.total()
+        computed = 1 - sparse * (1 - attention["density"])
+        return {
+            "linears": record["forwards"] * floor(forward.work),
+            ATTENTION: record["forwards"] * computed * forward.amounts().attention_flops / FLOOR_8_BIT,
+            "decoder": sum(map(floor, self.runner.decoders.work(plan))),
+        }
+
+
+def floor(work):
+    operations = {name: count for name, count in work.serial.items() if name in GEMM_RATES or ":" in name}
+    return sum(count / (FLOOR_8_BIT if name in ("fp8", "int8") else FLOOR_16_BIT) for name, count in operations.items())
+
+
+def split(stages, seconds):
+    """`other` is the rest of the call: planning, and the cached prompt through the text refiner."""
+    named = {name: stages[name]["seconds"] for name in STAGES}
+    return named | ({"other": seconds - sum(named.values())} if seconds > sum(named.values()) else {})
+
+
+def peaks(stages):
+    return {name: stages[name]["peak_bytes"] / 2**30 for name in STAGES[:2]}
+
+
+def run_stock(workload, report, frames):
+    shifts = RECIPE.video_shift, RECIPE.audio_shift
+    stages = stock.clip(workload.random, workload.device, workload.plan(frames), TEXT_ROWS, shifts, workload.output)
+    seconds = sum(stages[name]["seconds"] for name in STAGES)
+    mb = workload.output.stat().st_size / 1e6
+    report.add("diffusers", seconds=seconds, by_stage=split(stages, seconds), peak_gib=peaks(stages), mb=mb)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def figures(record, first):
+    """Peaks are those of the `first` call at that length, since a graph's replay allocates nothing."""
+    return {
+        "seconds": record["seconds"],
+        "by_stage": split(record["stages"], record["seconds"]),
+        "compile_seconds": record["stages"]["compile"]["seconds"],
+        "peak_gib": peaks(first["stages"]),
+        "mb": record["mb"],
+        **record["attention"],
+    }
+
+
+def run_ours(workload, report, first, repeat):
+    runs = [workload.generate(first["request"]["frames"]) for _ in range(repeat)]
+    middle = statistics.median_high(run["seconds"] for run in runs)
+    record = next(run for run in runs if run["seconds"] == middle)
+    report.add(
+        "h3gen",
+        **figures(record, first),
+        runs=[round(run["seconds"], 3) for run in runs],
+        other_by_stage={name: record["stages"][name]["seconds"] for name in ("plan", "load", "encode")},
+        **{name: record[name] for name in ("forwards", "linears", "decoder", "text", "warnings")},
+    )
+    return record
+
+
+def run_kernels(workload, report, frames):
+    """Gives the share of denoising's kernel time that is attention's own loop."""
+    events = []
+    with traced("clip", workload.device, events):
+        record = workload.generate(frames)
+    spans = [x for x in events if x.get("ph") == "X"]
+    # The stage timer waits for the device before it opens a stage, so times tell the stages' kernels apart.
+    denoise, decode = (
+        min(x["ts"] for x in spans if (x.get("cat"), x["name"]) == ("user_annotation", name)) for name in STAGES[:2]
+    )
+    before, during, after = (
+        seconds_by_kind([x for x in spans if start <= x["ts"] < stop], on_gpu=workload.device.is_gpu)
+        for start, stop in ((-math.inf, denoise), (denoise, decode), (decode, math.inf))
+    )
+    loop = Counter({name: seconds for name, seconds in during[ATTENTION].items() if "attend" in name})
+    kinds = {
+        "linears": during["gemm"],
+        ATTENTION: loop,
+        "attention's preparation": during[ATTENTION] - loop,
+        "row work": during["rows"] + during["copies"],
+        "decoder": sum(after.values(), Counter()),
+        "text refiner": sum(before.values(), Counter()),
+    }
+    floors = workload.floors(record)
+    for kind, kernels in kinds.items():
+        report.add(
+            f"kernels: {kind}",
+            ms=1000 * kernels.total(),
+            floor_ms=1000 * floors[kind] if kind in floors else None,
+            kernel_ms={name[:60]: 1000 * seconds for name, seconds in kernels.most_common(4)},
+        )
+    report.add("kernels", ms=1000 * sum(x.total() for x in kinds.values()), floor_ms=1000 * sum(floors.values()))
+    return loop.total() / sum(x.total() for x in during.values())
+
+
+def run_length(workload, report, frames, base, attention_share):
+    """The prediction grows attention's share of the first length's denoising as its operations, and the rest as the
+    linears'. That share comes from `kernels`."""
+    record = workload.generate(frames)
+    short, long = workload.floors(base), workload.floors(record)
+    growth, predicted = {kind: long[kind] / short[kind] for kind in long}, None
+    if attention_share is not None:
+        factor = attention_share * growth[ATTENTION] + (1 - attention_share) * growth["linears"]
+        predicted = factor * base["stages"]["denoise"]["seconds"]
+    name = f"{record['request']['frames']} frames"
+    report.add(name, **figures(record, record), growth_of_operations=growth, predicted_denoise=predicted)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
+    parser.add_argument("--model", choices=["synthetic", "synthetic:tiny"], default="synthetic")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--size")
+    parser.add_argument("--frames", type=int, nargs="+", default=[124])
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--json")
+    options = parser.parse_args()
+    parts, (frames, *further) = set(options.parts), options.frames
+    if not parts <= set(PARTS) or options.repeat < 1 or (further and "h3gen" not in parts):
+        parser.error(f"the parts are {', '.join(PARTS)}; further lengths need h3gen; --repeat is at least 1")
+
+    with tempfile.TemporaryDirectory() as folder:
+        workload = Workload(options, Path(folder))
+        plan = workload.plan(frames)
+        clip = {"size": "{}x{}".format(*plan.size), "frames": plan.frames, "steps": plan.steps}
+        report = Report(options.json, workload.device, **clip, precision=options.precision, repeat=options.repeat)
+        if "stock" in parts:
+            run_stock(workload, report, frames)
+        if parts == {"stock"}:
+            return
+        write_turbo(workload.lora, *workload.runner.model.transformer)
+        first = workload.generate(frames)
+        report.add("first call", seconds=first["seconds"], compile_seconds=first["stages"]["compile"]["seconds"])
+        base = run_ours(workload, report, first, options.repeat) if "h3gen" in parts else None
+        attention_share = run_kernels(workload, report, frames) if "kernels" in parts else None
+        for length in further:
+            run_length(workload, report, length, base, attention_share)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""diffusers' own H3 modules on a random model's weights, and a clip from its own pipeline blocks."""
+
+import gc
+from functools import partial
+
+import torch
+
+from h3gen.engine.keymap import stored_shapes
+from h3gen.engine.timing import StageTimer
+from h3gen.pipelines.h3 import keys
+from h3gen.pipelines.h3.config import FPS
+from h3gen.vae.h3.audio_file import audio_shapes
+from h3gen.vae.h3.keys import in_diffusers
+
+
+def transformer(random, where):
+    """In the types that `from_pretrained` gives it for bf16."""
+    from diffusers import MiniMaxH3Transformer3DModel
+
+    config = random.transformer
+    with torch.device("meta"):
+        model = MiniMaxH3Transformer3DModel(
+            num_layers=config.layers,
+            num_refiner_layers=config.refiner_layers,
+            num_attention_heads=config.heads,
+            hidden_size=config.width,
+            ffn_dim=config.hidden,
+            text_dim=config.text_width,
+            time_embed_hidden_dim=config.time_hidden,
+            time_embed_dim=config.time_width,
+        )
+    source = random.weights(stored_shapes(keys.transformer_shapes(config), keys.in_diffusers))
+    state = {key: source.read(key, where) for key in source.shapes}
+    state |= {key: x.float() for key, x in state.items() if key.split(".")[0] in model._keep_in_fp32_modules}
+    model.load_state_dict(state, assign=True)
+    model.rope = type(model.rope)().to(where)
+    return model.eval().requires_grad_(False)
+
+
+def vae(random, where):
+    """The decoding half, in the types that `from_pretrained` gives it for fp16."""
+    from diffusers import AutoencoderKLMiniMaxH3
+
+    source, state = random.decoder("vae"), {}
+    config = source.config
+    with torch.device("meta"):
+        model = AutoencoderKLMiniMaxH3(
+            decoder_num_layers=config.layers,
+            decoder_num_attention_heads=config.heads,
+            latents_mean=config.mean,
+            latents_std=config.std,
+        )
+    del model.encoder, model.quant_conv
+    for name in source.weights.shapes:
+        names, reorder = in_diffusers(name)
+        weight = source.weights.read(name, where)
+        weight = weight.float() if set(name.split(".")) & set(model._keep_in_fp32_modules) else weight.half()
+        state |= zip(names, (reorder(weight) if reorder else weight).chunk(len(names)), strict=True)
+    model.load_state_dict(state, assign=True)
+    model.decoder.rope.inv_freq = (config.rope_theta ** (-torch.arange(8) / 8)).to(where)
+    return model.eval().requires_grad_(False)
+
+
+def audio_vae(random, where):
+    from diffusers import AutoencoderKLMiniMaxH3Audio
+
+    model, source = AutoencoderKLMiniMaxH3Audio(**random.audio_vae), random.weights(audio_shapes(random.audio_vae))
+    model.load_state_dict({key: source.read(key, where) for key in source.shapes}, strict=False)
+    return model.to(where).eval().requires_grad_(False)
+
+
+def clip(random, device, plan, text_rows, shifts, path):
+    """One clip to an MP4, and its stages as a run record has them. Each module is warmed up, and then freed.
+
+    A LoRA would be fused into the weights, so there is none. Frames become bytes on the device, which is the quickest
+    way into `encode_video`.
+    """
+    from diffusers import MiniMaxH3Scheduler
+    from diffusers.modular_pipelines.minimax_h3 import modular_blocks_minimax_h3 as blocks
+    from diffusers.utils import encode_video
+
+    timer, where, (width, height) = StageTimer(device), device.where, plan.size
+
+    def loaded(step, **components):
+        pipeline = step().init_pipeline()
+        pipeline.update_components(**components)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def denoised():
+        schedulers = dict(zip(("scheduler", "audio_scheduler"), map(MiniMaxH3Scheduler, shifts), strict=True))
+        pipeline = loaded(blocks.MiniMaxH3CoreDenoiseStep, transformer=transformer(random, where), **schedulers)
+        generator = torch.Generator().manual_seed(plan.seed)
+        text = torch.randn(1, text_rows, random.transformer.text_width, generator=generator).to(where, torch.bfloat16)
+        given = {"prompt_embeds": text, "text_token_tags": torch.full((text_rows,), pipeline.text_tag)}
+        denoise = partial(pipeline, **given, width=width, height=height, num_frames=plan.frames, generator=generator)
+        denoise(num_inference_steps=2)  # it counts noise levels, so this is one forward
+        with timer.stage("denoise"):
+            state = denoise(num_inference_steps=plan.steps + 1)
+        return state.get("latents"), state.get("audio_latents")
+
+    def decoded(video, audio):
+        pipeline = loaded(blocks.MiniMaxH3DecodeStep, vae=vae(random, where), audio_vae=audio_vae(random, where))
+        decode = partial(pipeline, audio_latents=audio, output_type="pt")
+        decode(latents=video[:, :, :7])
+        with timer.stage("decode"):
+            state = decode(latents=video)
+            frames = (state.get("videos")[0] * 255).round().byte().movedim(1, 3).contiguous().cpu()
+        return frames, state.get("audio")[0], state.get("sampling_rate")
+
+    frames, sound, rate = decoded(*_freeing(denoised))
+    with timer.stage("write"):
+        encode_video(frames, FPS, str(path), sound, rate)
+    return timer.report()
+
+
+def _freeing(function):
+    result = function()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return result
