@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint
@@ -100,7 +101,7 @@ def _write(contents: Contents, precision: str, output: Path, device: Device, pro
     metadata = {"format": "pt", "h3gen_format": FORMAT_VERSION, **contents.metadata}
     write_layers(output, layers(), sum(len(entry.names) for entry in contents.entries) + 1, metadata)
     formats = dict.fromkeys(filter(None, targets))
-    log.warning("wrote %.3g GB, with the large linears in %s", output.stat().st_size / 1e9, " and ".join(formats))
+    log.warning("wrote %s, with the large linears in %s", decimal(output.stat().st_size), " and ".join(formats))
 
 
 def _best_for(device: Device) -> str:
