@@ -1,5 +1,7 @@
 """The commands, and how each way of ending becomes one line and an exit code."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -48,6 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words[0].startswith("-") and words[0] not in ("-h", "--help"):
         words.insert(0, "generate")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # on busy cores, spinning threads triple a CPU run's time
+    if arguments is None:  # the process is ours; full collections over torch's modules take seconds, and free nothing
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        atexit.register(gc.freeze)
     command = typer.main.get_command(app)
     try:
         require_shareable(words[0])

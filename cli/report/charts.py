@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from .tables import plain
 
 COLOURS = ("#2a6fbb", "#e08a1e", "#2f9e6e", "#c8483f", "#8662b8", "#8a6d4b", "#d26fae", "#5aa9c9")
-STAGES = {"encode": COLOURS[2], "denoise": COLOURS[0], "decode": COLOURS[1], "write": "#9aa3ad"}
+STAGES = {"encode": COLOURS[2], "denoise": COLOURS[0], "decode": COLOURS[1], "write": "#9aa3ad", "other": "#3d4650"}
 WIDTH = 10.0  # inches
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
@@ -67,7 +67,7 @@ def stage_bars(groups: Sequence[Bars], kind: str = "svg", title: str = "") -> by
         axes.tick_params("y", length=0)
         axes.grid(axis="x")
         stages_drawn = [stage for stage in STAGES if stage in keys]
-        axes.legend([keys[x] for x in stages_drawn], stages_drawn, loc="lower right", bbox_to_anchor=(1, 1), ncols=4)
+        axes.legend([keys[x] for x in stages_drawn], stages_drawn, loc="lower right", bbox_to_anchor=(1, 1), ncols=5)
         if title:
             axes.figure.suptitle(plain(title), x=0.01, ha="left", fontweight="bold", fontsize=11.5)
     return file.getvalue()
