@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -31,17 +32,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(generate)
-app.command()(batch)
-app.command()(serve)
-app.command()(decode)
-app.command()(validate_vae)
-app.command()(compare)
-app.command()(plan)
-app.command()(profile)
-app.command()(doctor)
-app.command()(download)
-app.command()(convert)
+for _command in generate, batch, serve, decode, validate_vae, compare, plan, profile, doctor, download, convert:
+    app.command(short_help=str(_command.__doc__).partition(". ")[0].rstrip(".") + ".")(_command)  # or it is cut short
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -61,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except typer.Exit as stop:
         return stop.exit_code
     except typer.TyperException as error:
-        return _fail(2, f"error: {getattr(error, 'format_message', error.__str__)()} See --help.", error)
+        return _fail(2, f"error: {_misuse(error)}", error)
     except InputError as error:
         return _fail(2, f"error: {error}", error)
     except RunError as error:
@@ -93,6 +85,13 @@ def _signals_interrupt() -> Iterator[None]:
     finally:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _misuse(error: typer.TyperException) -> str:
+    message = getattr(error, "format_message", error.__str__)().rstrip(".")
+    if re.match(r"Got unexpected extra|No such command '[^']* ", message):
+        return f'{message}; put quotes around what has spaces, as in --prompt "a fox in the snow", or see --help'
+    return f"{message} See --help." if message.endswith("?") else f"{message}; see --help"
 
 
 def _fail(code: int, message: str, error: BaseException) -> int:

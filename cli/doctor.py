@@ -16,8 +16,10 @@ def doctor(device: flags.Device = "auto", json: flags.Json = None) -> None:
     """Show which attention providers and precisions work here, with proof."""
     json = checked_output("--json", json)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start and stop
+    from ..engine.device import find_device
     from ..pipelines.measuring.doctor import calibrate, examine
 
+    find_device(device)  # a wrong one gets its line alone
     say("testing every provider and precision; on a GPU the first run compiles them all, which can take minutes")
     report = examine(device)
     print(", ".join(f"{name} {value}" for name, value in report["environment"].items() if value))

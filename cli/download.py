@@ -32,7 +32,9 @@ def download(
         str, Option(help="t2va (a prompt), fl2va (first and last frames) or ref2va (references).")
     ] = "t2va",
     recipe: Annotated[str | None, Option(help="LTX-2: distilled or dev, if the repository has both.")] = None,
-    only: Annotated[list[str] | None, Option(help=f"Just this, and repeatable: {', '.join(_PARTS)}.")] = None,
+    only: Annotated[
+        list[str] | None, Option(metavar="PART", help=f"Just this, and repeatable: {', '.join(_PARTS)}.")
+    ] = None,
     to: Annotated[
         str | None, Option(metavar="FOLDER", help="Default: the hub's cache, where --model finds it.")
     ] = None,

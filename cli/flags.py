@@ -37,7 +37,7 @@ Transformer = Annotated[str | None, _component("transformer")]
 QkvLayout = Annotated[str, Option(help="H3: the transformer's fused rows: auto, stacked or interleaved.")]
 TextEncoder = Annotated[str | None, _component("text encoder")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Decoder = Annotated[str, Option(help=f"{', '.join(DECODERS)}.")]
+Decoder = Annotated[str, Option(help=f"Of the picture: {', '.join(DECODERS)}.")]
 MinPsnrFull = Annotated[float, Option(help="H3: the least dB of the fast decoder against the full one.")]
 Preview = Annotated[str | None, Option(metavar="FILE.gif", help="Refresh this preview while denoising.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Also write the results as JSON.")]
@@ -67,9 +67,14 @@ class Clip:
     )
     frames: Annotated[int | None, Option(help="Rounded up to the model's grid. Default: the model's own.")] = None
     seconds: Annotated[float | None, Option(help="The length, in place of --frames.")] = None
-    steps: Annotated[int | None, Option(help="Of the first stage. Default: a known LoRA's, or the model's.")] = None
-    attention: Annotated[str, Option(metavar="METHOD[:PROVIDER]", help=f"{_ATTENTION}.")] = Request.attention
-    tau: Annotated[float | None, Option(help="Sparse attention's threshold: higher skips more.")] = None
+    steps: Annotated[
+        int | None,
+        Option(help="Sampler steps, of the first stage if there are two. Default: a known LoRA's, or the model's."),
+    ] = None
+    attention: Annotated[str, Option(metavar="METHOD[:PROVIDER]", help=f"Exact, 8-bit or sparse: {_ATTENTION}.")] = (
+        Request.attention
+    )
+    tau: Annotated[float | None, Option(help="Sparse attention's threshold: higher skips more. Default: 1.")] = None
     dense_steps: Annotated[int | None, Option(help="First steps that sparse attention leaves dense.")] = None
     dense_layers: Annotated[int | None, Option(help="First blocks that sparse attention leaves dense.")] = None
     step_cache: Annotated[
@@ -84,8 +89,10 @@ class Clip:
         Option("--reference", metavar="FILE", help="H3: an image, video or sound to draw on. Repeatable."),
     ] = None
     sampler: Annotated[str | None, Option(help=f"H3: {', '.join(SAMPLERS)}. Default: the first.")] = None
-    shift: Annotated[float | None, Option(help="H3: of the picture's schedule. Default: as for --steps.")] = None
-    audio_shift: Annotated[float | None, Option(help="H3: of the sound's schedule. Default: as for --steps.")] = None
+    shift: Annotated[
+        float | None, Option(help="H3: of the picture's schedule. Default: a known LoRA's, or the model's.")
+    ] = None
+    audio_shift: Annotated[float | None, Option(help="H3: the same for the sound.")] = None
 
     recipe: Annotated[str | None, Option(help=f"LTX-2: {', '.join(RECIPES)}. Default: the file's.")] = None
     stages: Annotated[
@@ -124,7 +131,7 @@ class Decoding:
         float | None, Option(metavar="GIB", help="Stay under this much GPU memory. Default: what is free.")
     ] = None
     precision: Annotated[str, Option(help=f"Of the large linears: {', '.join(PRECISIONS)}.")] = "auto"
-    decoder_precision: Annotated[str, Option(help=f"{', '.join(DECODER_PRECISIONS)}.")] = "auto"
+    decoder_precision: Annotated[str, Option(help=f"Of the video decoder: {', '.join(DECODER_PRECISIONS)}.")] = "auto"
     vae: Annotated[str | None, _component("video VAE")] = None
     fast_vae: Annotated[str | None, _component("Fast VAE", "H3")] = None
     diffusion_vae: Annotated[str | None, _component("diffusion decoder", "LTX-2.5")] = None

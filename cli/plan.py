@@ -12,7 +12,7 @@ from .report.tables import Table, show
 from .result_files import checked_output
 
 GIB = 2**30
-USUAL_PROMPT = "a" * 512  # stands in for one of a few sentences
+USUAL_PROMPT = "a " * 256  # stands in for one of a few sentences
 _RATES = {"benchmarks": "h3gen's benchmarks of this GPU", "doctor": "the timings of `h3gen doctor`"}
 
 

@@ -22,6 +22,8 @@ def checked_outputs(
 def checked_output(flag: str, path: Path | None, taken: Iterable[PathLike] = ()) -> Path | None:
     if path is None:
         return None
+    if str(path) == "-":
+        raise InputError(f"{flag} writes a file, and not to stdout; give it a name")
     path = user_path(path)
     require_writable(path)
     if path.resolve() in {user_path(other).resolve() for other in taken}:

@@ -52,6 +52,8 @@ def parse_lora(spec: PathLike) -> tuple[Path, float]:
     """FILE[:STRENGTH]. A colon that is followed by no number, or that names a file, is part of the path."""
     text = os.fspath(spec)
     name, colon, tail = text.rpartition(":")
+    if not (name if colon else text):  # as an unset shell variable leaves it, and it would mean this folder's file
+        raise InputError("a LoRA's name is empty; give its file, or leave the flag out")
     try:
         strength = float(tail)
     except ValueError:

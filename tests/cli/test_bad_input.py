@@ -170,3 +170,24 @@ def test_bad_decoder_files(refused, tiny_model):
     refused("pass --fast-vae", *decode, "auto")
     cut(Path("l.safetensors"))
     refused("cut off", *decode, "full")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["a red circle"], 'as in --prompt "a fox'),
+        (["--prompt", "a", "red", "circle"], "(red circle); put quotes"),
+        (["--prompt", "a fox", "--width", 64], "--width; see --help"),
+        (["--prompt", "a fox", "--lora", ""], "name is empty"),
+        (["--prompt", "a fox", "--lora", ":0.5"], "name is empty"),
+        (["plan", "--json", "-"], "not to stdout"),
+        (["doctor", "--device", "tpu"], "unknown device"),
+    ],
+)
+def test_a_newcomers_slips(refused, words, cause):
+    refused(cause, *words)
+
+
+def test_the_list_of_commands_has_whole_sentences(h3gen):
+    listed = h3gen("--help").out.partition("Commands:")[2]
+    assert "validate-vae" in listed and "..." not in listed

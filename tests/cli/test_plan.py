@@ -40,6 +40,10 @@ def test_no_weights_are_read_and_no_prompt_is_needed(h3gen, tiny_model, monkeypa
         assert (plan["stages"]["load"]["read_bytes"] > 0) == (model == tiny_model)
 
 
+def test_the_prompt_that_stands_in_is_not_remarked_on(h3gen):
+    assert "does not know" not in planned(h3gen, "--model", "demo")[0].err
+
+
 def test_what_does_not_fit_is_an_answer_whose_remedy_works(h3gen):
     run, plan = planned(h3gen, *SMALL, "--max-vram", 0.001)
     assert not plan["fits"] and f"It does not fit: {plan['reason']}" in run.out and plan["peak_bytes"] > 2**20
