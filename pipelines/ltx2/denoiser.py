@@ -110,7 +110,7 @@ class Denoiser:
             upsampler = self._memory.keep(
                 ("upsampler", dtype),
                 job.upsampling(),
-                lambda: Upsampler(model.upsampler, model.video_encoder[1], self._device.where, dtype),
+                lambda: Upsampler(model.upsampler, model.statistics, self._device.where, dtype),
             )
         with run.stage("denoise", part="upsample"):
             return upsampler(latent)

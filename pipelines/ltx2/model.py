@@ -155,10 +155,12 @@ class Model(AnyModel[Components, Synthetic]):
     @property
     def video_encoder(self) -> Part:
         """Both video VAEs have it, though diffusers keeps it with the convolutional decoder alone."""
-        given = self.overrides.get("diffusion_vae")
-        conv = "vae" in self.overrides or (not (given and given.is_file()) and self.has("vae"))
-        component = "vae" if conv or not self.has("diffusion_vae") else "diffusion_vae"
-        return self._component(component, open_encoder, lambda random: random.part("encoder"))
+        return self._component(LTX2_KINDS[self._own_vae].component, open_encoder, lambda random: random.part("encoder"))
+
+    @property
+    def statistics(self) -> Checkpoint:
+        """Weights that hold those of the video latents."""
+        return self.decoder(self._own_vae).weights
 
     @property
     def audio_vae(self) -> Part:
@@ -192,6 +194,13 @@ class Model(AnyModel[Components, Synthetic]):
         """Of latents that this version made."""
         if (component := LTX2_KINDS[decoder].component) in _LATENT_BOUND:
             self._require_latents_of(component, version)
+
+    @property
+    def _own_vae(self) -> str:
+        """The decoder whose file defines the latents."""
+        given = self.overrides.get("diffusion_vae")
+        conv = "vae" in self.overrides or (not (given and given.is_file()) and self.has("vae"))
+        return "full" if conv or not self.has("diffusion_vae") else "diffusion"
 
     @property
     def _transformer_file(self) -> TransformerFile:

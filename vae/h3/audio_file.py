@@ -1,4 +1,4 @@
-"""The audio VAE from any layout, with a config and names that are diffusers'. Opening it does not import diffusers."""
+"""The audio VAE from any layout, with a config and names that are diffusers'."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from ...engine.checkpoint import Checkpoint, Shapes, require_shapes, understood
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed
 from ...engine.weights import open_weights
+from ..vocoder import Generator, Names
 from .sources import latent_statistics
 
 ROLE = "H3's audio VAE"
@@ -26,34 +27,43 @@ RELEASED_AUDIO: dict[str, Any] = {
     "resblock_dilation_sizes": [[1, 3, 5]] * 3,
 }
 _SPELLINGS = {r"parametrizations\.weight\.original0": "weight_g", r"parametrizations\.weight\.original1": "weight_v"}
-_FILTER = 1, 1, 12
+_NAMES = Names(
+    first="decoder.conv_pre",
+    upsampler="decoder.ups.{level}.0",
+    convolution="decoder.resblocks.{block}.convs{side}.{unit}",
+    activation="decoder.resblocks.{block}.activations.{count}",
+    last_activation="decoder.activation_post",
+    last="decoder.conv_post",
+    lowpass="downsample.lowpass",
+)
+
+
+def generator(config: dict[str, Any]) -> Generator:
+    return Generator(
+        names=_NAMES,
+        inputs=config["latent_dim"],
+        width=config["decoder_dim"],
+        outputs=1,
+        rates=config["decoder_rates"],
+        rate_kernels=config["decoder_kernel_sizes"],
+        kernels=config["resblock_kernel_sizes"],
+        dilations=config["resblock_dilation_sizes"],
+    )
 
 
 def audio_shapes(config: dict[str, Any]) -> Shapes:
     """The tensors that decoding needs."""
-    shapes: dict[str, tuple[int, ...]] = {}
+    inner = config["latent_dim"]
+    projection = {ANCHOR: (inner, config["latent_channels"], 1), "dec_in_proj.bias": (inner,)}
+    return {**projection, **_weight_normed(generator(config).shapes())}
 
-    def convolution(name: str, *shape: int, bias: int) -> None:
-        shapes.update({f"decoder.{name}.weight_g": (shape[0], 1, 1), f"decoder.{name}.weight_v": shape})
-        shapes.update({f"decoder.{name}.bias": (bias,)} if bias else {})
 
-    def activation(name: str, width: int) -> None:
-        shapes.update({f"decoder.{name}.act.{part}": (width,) for part in ("alpha", "beta")})
-        shapes.update({f"decoder.{name}.{part}.filter": _FILTER for part in ("upsample", "downsample.lowpass")})
-
-    inner, width = config["latent_dim"], config["decoder_dim"]
-    shapes |= {"dec_in_proj.weight": (inner, config["latent_channels"], 1), "dec_in_proj.bias": (inner,)}
-    convolution("conv_pre", width, inner, 7, bias=width)
-    branches = list(zip(config["resblock_kernel_sizes"], config["resblock_dilation_sizes"], strict=True))
-    for level, size in enumerate(config["decoder_kernel_sizes"]):
-        convolution(f"ups.{level}.0", width, width // 2, size, bias=width // 2)
-        width //= 2
-        for block, (size, dilations) in enumerate(branches, level * len(branches)):
-            for n in range(2 * len(dilations)):
-                convolution(f"resblocks.{block}.convs{1 + n % 2}.{n // 2}", width, width, size, bias=width)
-                activation(f"resblocks.{block}.activations.{n}", width)
-    activation("activation_post", width)
-    convolution("conv_post", 1, width, 7, bias=0)
+def _weight_normed(plain: Shapes) -> Shapes:
+    """With each convolution's weight as lengths and directions."""
+    shapes = dict(plain)
+    for key, shape in plain.items():
+        if key.startswith(("encoder.", "decoder.")) and key.endswith(".weight"):
+            shapes |= {f"{key}_g": (shape[0], 1, 1), f"{key}_v": shapes.pop(key)}
     return shapes
 
 
@@ -71,9 +81,6 @@ def open_audio(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], 
         config = RELEASED_AUDIO | own if "decoder_rates" in own else _measured(weights.shapes, stated)
         if not len(config["latents_mean"]) == len(config["latents_std"]) == config["latent_channels"]:
             raise ValueError("the latent statistics do not match the channels")
-        sizes = zip(config["decoder_rates"], config["decoder_kernel_sizes"], strict=True)
-        if not all(isinstance(rate, int) and 0 < rate <= size for rate, size in sizes):
-            raise ValueError("the decoder's rates do not match its kernels")
         decoder = audio_shapes(config)
     encoder = {key: shape for key, shape in weights.shapes.items() if not key.startswith("dec")}
     require_shapes(weights, {**decoder, **encoder}, ROLE)
@@ -106,11 +113,7 @@ class _WeightNormed(Checkpoint):
 
     def __init__(self, source: Checkpoint) -> None:
         self.name, self.identity, self._source = source.name, source.identity, source
-        shapes = dict(source.shapes)
-        for key, shape in source.shapes.items():
-            if key.startswith(("encoder.", "decoder.")) and key.endswith(".weight"):
-                shapes |= {f"{key}_g": (shape[0], 1, 1), f"{key}_v": shapes.pop(key)}
-        self.shapes = shapes
+        self.shapes = _weight_normed(source.shapes)
 
     def read(self, key: str, where: torch.device) -> Tensor:
         if key in self._source.shapes:

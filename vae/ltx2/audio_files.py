@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from ...engine.borrowed import empty_module, module_shapes
 from ...engine.checkpoint import Shapes, nothing, understood
 from ...engine.headers import ConfigFinder, Header, Part, count, own_config, renamed
 from ...engine.weights import open_weights
+from .audio_networks import MelDecoder, Vocoder
 from .files import STATISTIC_NAMES
 
 RELEASED_AUDIO: dict[str, Any] = {"latent_channels": 8}  # like the next, with diffusers' defaults
@@ -48,24 +48,12 @@ def open_vocoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
         return config, header.present(vocoder_shapes(config), spare=nothing)
 
 
-def empty_vae(config: dict[str, Any]) -> Any:
-    return empty_module("AutoencoderKLLTX2Audio", config)
-
-
-def empty_vocoder(config: dict[str, Any]) -> Any:
-    return empty_module("LTX2VocoderWithBWE" if "bwe_hidden_channels" in config else "LTX2Vocoder", config)
-
-
-def decodes(key: str) -> bool:
-    return not key.startswith("encoder.")
-
-
 def audio_shapes(config: dict[str, Any]) -> Shapes:
-    return module_shapes(empty_vae(config), decodes)
+    return MelDecoder.of(config).shapes()
 
 
 def vocoder_shapes(config: dict[str, Any]) -> Shapes:
-    return module_shapes(empty_vocoder(config))
+    return Vocoder.of(config).shapes()
 
 
 def _measured_vae(header: Header) -> dict[str, Any]:
