@@ -157,7 +157,7 @@ class Runner:
 
     def input_files(self, request: Request | None = None) -> list[PathLike]:
         """What no output may replace."""
-        return [*self.model.weight_files(), *(files_read(request) if request else [])]
+        return [*self.model.weight_files(), *(files_read(self.model.with_own_loras(request)) if request else [])]
 
     def sharing(self, ledger: Ledger, precision: str) -> "Runner":
         """The same model at another precision. Runners on one ledger share their decoders, and take turns to fit."""
@@ -192,7 +192,7 @@ class Runner:
         decoders.require_channels(
             transformer.video_channels, transformer.audio_channels, config, "the transformer makes"
         )
-        job = self._denoiser.plan(request, config.patch)
+        job = self._denoiser.plan(model.with_own_loras(request), config.patch)
 
         run.warn(*model.notices, *job.notices)
         run.facts["model"] |= model.facts | job.facts.get("model", {})

@@ -115,6 +115,7 @@ class Denoiser:
         facts = {"model": {"shifts": list(model.shifts)}, "tags": conditioning.tags}
         job = Job(plan, schedule, conditioning, parts, attention, said, prompt_rows, facts)
         require_rows(job.layout.rows)
+        self._device.ranks.require_rows(plan.layout(1, conditioning.spans).rows)  # a prompt may be one token
         return job
 
     def encode(self, job: Job, footprint: Footprint, run: Run) -> Prompt:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 from ...engine.errors import InputError
 from ...engine.files import read_json
 from ..models import components
-from ..models.components import Place
+from ..models.components import Memo, Place
 from ..models.folders import WEIGHT_SUFFIXES
 from ..models.places import narrowed
 from ..models.roles import holds
@@ -36,9 +36,9 @@ class Components(components.Components):
     recipe: str | None = None  # the transformer to prefer
 
     @cached_property
-    def _answers(self) -> dict[tuple[Any, ...], Any]:
+    def _answers(self) -> Memo:
         """A model asks at every use, and each answer walks its folders."""
-        return {}
+        return Memo()
 
     def place(self, component: str) -> Place | None:
         """A flag may name a saved pipeline, as upsamplers are often published, in place of the folder inside it."""
@@ -50,9 +50,7 @@ class Components(components.Components):
         return place
 
     def _remembered(self, ask: Callable[..., T], *about: Hashable) -> T:
-        if (key := (ask.__name__, self.recipe, *about)) not in self._answers:
-            self._answers[key] = ask(*about)
-        return cast(T, self._answers[key])
+        return self._answers.once((ask.__name__, self.recipe, *about), partial(ask, *about))
 
     def places_of(self, component: str) -> list[Place]:
         if component == "connectors" and "connectors" not in self.overrides:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
@@ -16,7 +16,7 @@ from ...vae.decoder import Source
 from ...vae.ltx2.audio_files import open_audio_vae, open_vocoder
 from ...vae.ltx2.files import open_encoder
 from ..defaults import Defaults
-from ..models.components import Place
+from ..models.components import Memo, Place
 from ..models.families import model_name
 from ..models.model import Model as AnyModel
 from ..models.roles import in_role
@@ -53,7 +53,7 @@ class Model(AnyModel[Components, Synthetic]):
         components = Components(None if random else folder, overrides, log.warning)
         super().__init__(name or str(overrides.get("transformer", "LTX-2")), components, random)
         self.named = name is not None
-        self._opened: dict[Any, Any] = {}  # by place, since the files that go with one transformer may not suit another
+        self._opened = Memo()  # by place, since the files that go with one transformer may not suit another
 
     def select(self, recipe: str | None) -> None:
         """Take the transformer that was trained for this recipe, where the model has both."""
@@ -124,7 +124,9 @@ class Model(AnyModel[Components, Synthetic]):
             if self.text_encoder.tokenizer:
                 return self.text_encoder.tokenizer
         place = components.place("tokenizer") or components.beside_gemma() or components.required("tokenizer")
-        return self._once(("text_encoder", "tokenizer", place), lambda: FolderTokenizer(components.fetched(place)))
+        return self._opened.once(
+            ("text_encoder", "tokenizer", place), lambda: FolderTokenizer(components.fetched(place))
+        )
 
     @property
     def connectors(self) -> Part:
@@ -139,7 +141,7 @@ class Model(AnyModel[Components, Synthetic]):
                 model_config = partial(self._components.config, "connectors")
                 return open_connectors(blocks, projection, lambda: self.text_encoder.width, model_config)
 
-        config, weights = self._once(("connectors", *places), opened)
+        config, weights = self._opened.once(("connectors", *places), opened)
         widths = tuple(weights.shapes[f"{stream}_connector.learnable_registers"][1] for stream in ("video", "audio"))
         if widths != self.transformer[0].text_widths:
             raise InputError(f"{weights.name} has the connectors of another version; give --connectors this one's")
@@ -213,17 +215,12 @@ class Model(AnyModel[Components, Synthetic]):
 
     def _component(self, name: str, opener: Callable[[Path, ConfigFinder], T], draw: Callable[[Synthetic], T]) -> T:
         if random := self._drawn(name):
-            return self._once((name, opener), lambda: draw(random))
+            return self._opened.once((name, opener), lambda: draw(random))
         place, needed = self._components.required(name), reads_gemma if name == "text_encoder" else bool
-        opened = self._once((name, opener, place), lambda: self._open(name, opener, needed))
+        opened = self._opened.once((name, opener, place), lambda: self._open(name, opener, needed))
         if name == "transformer" or name in _LATENT_BOUND:
             self._require_one_latent_space()
         return opened
-
-    def _once(self, key: tuple[Any, ...], make: Callable[[], T]) -> T:
-        if key not in self._opened:
-            self._opened[key] = make()
-        return cast(T, self._opened[key])
 
     def _require_one_latent_space(self) -> None:
         used = {name for name, *_ in self._opened}

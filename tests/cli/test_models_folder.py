@@ -50,6 +50,18 @@ def test_a_name_that_fits_two_files_is_refused(refused):
     refused("2 candidates", "diffusion_models/tuned/", words=["--transformer", Path(TRANSFORMER).name])
 
 
+def test_a_lora_is_found_by_its_name_and_is_not_overwritten(h3gen, refused):
+    factors = {"proj_out.lora_A.weight": torch.ones(1, 64), "proj_out.lora_B.weight": torch.ones(96, 1)}
+    write(lora := Path("models/loras/styles/Ink.safetensors"), factors)
+    assert h3gen(*GENERATE, "--model", ".", "--lora", "Ink.safetensors:0.5", "--lora", "styles/ink").code == 0
+    applied = [(x["file"], x["strength"], x["modules"]) for x in json.loads(Path("clip.npy.json").read_text())["loras"]]
+    assert applied == [(str(lora), 0.5, 1), (str(lora), 1, 1)]
+    refused("overwritten", words=["--lora", "ink", "--save-latents", lora])
+    refused("no file chalk", words=["--lora", "chalk"])
+    shutil.copy(lora, "models/loras")
+    refused("--lora one of loras/Ink.safetensors, loras/styles/", words=["--lora", "ink"])
+
+
 def test_one_shard_is_not_taken_for_the_whole(refused):
     shutil.copy(TRANSFORMER, "model-00001-of-00013.safetensors")
     refused("give its folder", words=["--transformer", "model-00001-of-00013.safetensors"])

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -16,8 +17,12 @@ from safetensors.torch import load_file
 
 from h3gen.cli.ranks import total
 from h3gen.engine.device import find_device
+from h3gen.engine.errors import InputError
 from h3gen.engine.memory import GIB, Demand, DoesNotFit, Footprint, Memory
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.ranks import Ranks
+from h3gen.pipelines import Request, load
+from h3gen.pipelines.runner import Runner
 
 from .. import ltx2_models
 from ..conftest import HAS_GPU
@@ -211,3 +216,10 @@ def test_one_process_needs_no_torch_distributed(h3gen, tiny_model, monkeypatch):
     pose_as(monkeypatch, rank=0, size=2)
     done = h3gen(*words)
     assert done.code == 2 and "built without torch.distributed" in done.err
+
+
+def test_fewer_rows_than_ranks_are_refused_by_the_plan(tiny_model):
+    alone = load(tiny_model, device="cpu")._runner
+    shared = Runner(alone.family, alone.model, alone.flags, replace(alone.device, ranks=Ranks(size=20)))
+    with pytest.raises(InputError, match="20 processes cannot share 19 rows"):
+        shared.check(Request(prompt="a", size=(32, 32), frames=5))
