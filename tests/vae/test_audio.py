@@ -60,7 +60,8 @@ def test_ltx2s_sound_is_diffusers_with_every_branch_and_width(tmp_path, cpu, ext
     vae = with_statistics(AutoencoderKLLTX2Audio(base_channels=16, latent_channels=1, num_res_blocks=1))
     vocoder = LTX2VocoderWithBWE(hidden_channels=128, bwe_hidden_channels=64) if extended else LTX2Vocoder(128, 64)
     for key, x in vocoder.state_dict().items():
-        x += torch.randn_like(x) * (0.3 if ".act." in key else 0.03)
+        x += torch.randn_like(x) * (0.3 if ".act." in key else 0.5 * len(x) ** -0.5 if "upsamplers" in key else 0.03)
+        x *= 0.03 if extended and "conv_out" in key else 1  # so that few samples clip
     vae.save_pretrained(tmp_path / "vae")
     vocoder.requires_grad_(False).save_pretrained(tmp_path / "vocoder")
     chain = AudioChain(open_audio_vae(tmp_path / "vae"), open_vocoder(tmp_path / "vocoder"), cpu)
