@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from h3gen.engine.device import Device
 from h3gen.pipelines.h3.text import TextEncoder
 from h3gen.pipelines.h3.transformer import Transformer
 from h3gen.pipelines.outputs import writers
@@ -230,6 +231,17 @@ def test_a_job_that_fails_midway_keeps_its_latents_and_spares_the_rest(h3gen, mo
     run = h3gen("batch", "jobs.jsonl", *SMALL)
     assert (run.code, run.out) == (1, "b.npy\n") and "error: line 1:" in run.err and "out of memory" in run.err
     assert Path("a-latents.safetensors").exists() and not Path("a.npy").exists()
+
+
+def test_a_lost_gpu_ends_the_batch(h3gen, monkeypatch):
+    def fault(*_):
+        monkeypatch.setattr(Device, "synchronize", fault)
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(Transformer, "__call__", fault)
+    write({"prompt": "a fox"}, {"prompt": "a dog", "precision": "fp32"})
+    run = h3gen("batch", "jobs.jsonl", *SMALL)
+    assert run.code == 1 and run.err.endswith("start h3gen again\n") and "line 2" not in run.err
 
 
 def test_several_seeds_are_several_takes(h3gen):

@@ -176,6 +176,14 @@ def test_the_dev_recipe_says_when_it_overrules_the_folders_scheduler(runner, ltx
     assert [notice in warnings for warnings in said] == [True, False, False, False]
 
 
+def test_compat_leaves_out_the_stg_pass_that_diffusers_wastes_on_2_0(ltx2_folder):
+    old = load(ltx2_folder("2.0", distilled=False), device="cpu")._runner
+    own, theirs = (old.check(replace(ONE, compat=compat)) for compat in (None, "diffusers"))
+    assert [x["sampling"][0]["passes"] for x in (own, theirs)] == [4, 3] and "STG does nothing" in str(
+        theirs["warnings"]
+    )
+
+
 def test_fewer_rows_than_ranks_are_refused_by_the_plan(runner):
     shared = Runner(runner.family, runner.model, runner.flags, replace(runner.device, ranks=Ranks(size=5)))
     assert shared.check(ONE)["ranks"] == 5
