@@ -15,6 +15,7 @@ from .heads import HeadTransform
 
 QUERY_TILE = 64
 RUN = 64  # consecutive keys that the kernel copies as one piece
+STRETCHES = 4  # of such runs, in a group
 
 Group = tuple[Tensor, Sequence[range]]  # query rows, and the ranges of key rows that they see
 
@@ -24,27 +25,35 @@ class Groups:
     """Every query row belongs to exactly one group."""
 
     groups: Sequence[Group]
-    indices: Tensor  # int32: each group's query rows, and those of its keys that are in no run
-    tiles: Tensor  # int32 [tiles, 8]: four (start, count) pairs, for queries, loose keys and two stretches of runs
+    indices: Tensor  # int32: each group's query rows, and then each one's keys that are in no run
+    tiles: Tensor  # int32 pairs: (start, count) of queries and of loose keys; each stretch's `_stretches`
 
     @classmethod
     def of(cls, groups: Sequence[Group], where: torch.device) -> "Groups":
-        """A group's two longest ranges are cut into runs: a window lies in at most two blocks."""
-        indices: list[int] = []
-        tiles, placed = [], []
-        for queries, keys in sorted(groups, key=lambda group: -sum(map(len, group[1]))):  # the longest start first
-            first, second, *short = [*sorted(keys, key=len, reverse=True), range(0)]
-            runs = first.start, len(first) // RUN, second.start, len(second) // RUN
-            loose = [row for span in (first[runs[1] * RUN :], second[runs[3] * RUN :], *short) for row in span]
-            start, count = len(indices), len(queries)
-            indices += queries.tolist() + loose
+        """A group's longest ranges are cut into runs."""
+        indices = torch.cat([queries for queries, _ in groups]).tolist()
+        tiles, placed, start = [], [], 0
+        for queries, keys in groups:
+            stretches, loose = _stretches(keys)
             tiles += [
-                (start + n, min(QUERY_TILE, count - n), start + count, len(loose), *runs)
-                for n in range(0, count, QUERY_TILE)
+                (start + n, min(QUERY_TILE, len(queries) - n), len(indices), len(loose), *stretches)
+                for n in range(0, len(queries), QUERY_TILE)
             ]
-            placed.append((slice(start, start + count), keys))
+            placed.append((slice(start, start := start + len(queries)), keys))
+            indices += loose
+        tiles.sort(key=lambda tile: -(tile[-1] * RUN + tile[3]))  # the longest start first
         on_device, table = (torch.tensor(x, dtype=torch.int32, device=where) for x in (indices, tiles))
         return cls([(on_device[rows], keys) for rows, keys in placed], on_device, table)
+
+
+def _stretches(keys: Sequence[range]) -> tuple[list[int], list[int]]:
+    """Pairs (origin, end), where run n starts at the first origin + n x RUN with n < end; and the keys left over."""
+    spans, pairs, loose, end = sorted(keys, key=len, reverse=True) + [range(0)] * STRETCHES, [], [], 0
+    for span in spans[:STRETCHES]:
+        runs = len(span) // RUN
+        pairs += [span.start - end * RUN, end := end + runs]
+        loose += span[runs * RUN :]
+    return pairs, loose + [row for span in spans[STRETCHES:] for row in span]
 
 
 def provider(device: Device, head_size: int, dtype: torch.dtype) -> str:
@@ -52,20 +61,36 @@ def provider(device: Device, head_size: int, dtype: torch.dtype) -> str:
     return "h3gen" if device.kernels and head_size in (32, 64) and dtype != torch.float32 else "sdpa"
 
 
-def attend(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, device: Device) -> Tensor:
-    """Each is [rows, heads, size]. k is already transformed; it and v may have other rows than q."""
+def attend(
+    q: Tensor,
+    q_transform: HeadTransform,
+    k: Tensor,
+    v: Tensor,
+    groups: Groups,
+    device: Device,
+    totals: Tensor | None = None,
+) -> Tensor:
+    """Each is [rows, heads, size]. k is already transformed; it and v may have other rows than q.
+
+    `totals`, fp32 [n, heads], is filled with the softmax's denominators for the first groups, which have n queries.
+    """
     if provider(device, q.shape[2], q.dtype) == "h3gen":
         from .kernels.grouped import attend as kernel
 
-        return kernel(q, q_transform, k, v, groups, device)
-    return twin(q, q_transform, k, v, groups)
+        return kernel(q, q_transform, k, v, groups, device, totals)
+    return twin(q, q_transform, k, v, groups, totals)
 
 
-def twin(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups) -> Tensor:
+def twin(
+    q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, totals: Tensor | None = None
+) -> Tensor:
     q = q_transform(q[None])[0].to(k.dtype)
     out = torch.empty_like(q)
-    for queries, spans in groups.groups:
+    for rows, spans in groups.groups:
+        queries = q[rows].transpose(0, 1)
         keys, values = (torch.cat([x[span.start : span.stop] for span in spans]).transpose(0, 1) for x in (k, v))
-        mixed = F.scaled_dot_product_attention(q[queries].transpose(0, 1)[None], keys[None], values[None])
-        out[queries] = mixed[0].transpose(0, 1)
+        out[rows] = F.scaled_dot_product_attention(queries[None], keys[None], values[None])[0].transpose(0, 1)
+        if totals is not None and len(totals):
+            totals[: len(rows)] = (queries.float() @ keys.float().mT / q.shape[2] ** 0.5).exp().sum(2).T
+            totals = totals[len(rows) :]
     return out

@@ -6,39 +6,26 @@ Each PSNR is against the first configuration with the same weights, so list the 
 
 import argparse
 import gc
+import statistics
 import time
 
 import torch
 from common import Report, kernel_times, measure
+from stock import vae
 
 from h3gen.engine.device import find_device
-from h3gen.engine.keymap import stored_shapes
 from h3gen.engine.metrics import psnr
 from h3gen.engine.timing import compile_clock
 from h3gen.pipelines.h3.random_models import SYNTHETIC
 from h3gen.vae.catalog import KINDS
-from h3gen.vae.h3.keys import in_diffusers
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
 
 DEFAULT = "fast-ref/fp32 fast-ref/auto fast/auto fast/auto/eager fast/fp8 fast/int8 stock full/auto full/fp8 full/int8"
 
 
 def stock(device):
-    """diffusers' decoder on the same weights, in the types that `from_pretrained` gives it for fp16."""
-    from diffusers import AutoencoderKLMiniMaxH3
-
-    source, state = SYNTHETIC.decoder("vae"), {}
-    with torch.device("meta"):
-        model = AutoencoderKLMiniMaxH3().eval().requires_grad_(False)
-    for name in source.weights.shapes:
-        keys, reorder = in_diffusers(name)
-        weight = source.weights.read(name, device.where)
-        weight = weight.float() if set(name.split(".")) & set(model._keep_in_fp32_modules) else weight.half()
-        state |= zip(keys, (reorder(weight) if reorder else weight).chunk(len(keys)), strict=True)
-    assert state.keys() == stored_shapes(source.weights.shapes, in_diffusers).keys()
-    model.load_state_dict(state, strict=False, assign=True)
-    model.decoder.rope.inv_freq = (source.config.rope_theta ** (-torch.arange(8) / 8)).to(device.where)
-    tables = (source.config.mean, source.config.std, PIXEL_MEAN, PIXEL_STD)
+    model = vae(SYNTHETIC, device.where)
+    tables = (model.config.latents_mean, model.config.latents_std, PIXEL_MEAN, PIXEL_STD)
     mean, std, pixel_mean, pixel_std = (torch.tensor(x, device=device.where).view(-1, 1, 1, 1) for x in tables)
 
     def decode(latent):
@@ -67,8 +54,11 @@ def run(configuration, latent, references, report, options):
     peak = torch.cuda.max_memory_allocated() / 2**30
     frames = [torch.from_numpy(frame) for chunk in chunks for frame in chunk]
 
+    waits = []
+
     def drain():
-        return sum(map(len, stream(latent)))
+        start = time.perf_counter()
+        waits.append(min(time.perf_counter() - start for _ in stream(latent)))
 
     seconds = None if "fp32" in configuration else measure(drain, options.repeat, warm=True)[1]
     reference = references.setdefault(weights, frames)
@@ -76,6 +66,7 @@ def run(configuration, latent, references, report, options):
     report.add(
         configuration,
         seconds=seconds,
+        first_frame_seconds=statistics.median(waits) if waits else None,
         **first,
         peak_gib=peak,
         psnr=None if reference is frames else psnr(sum(errors) / len(errors)),

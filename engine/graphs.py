@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -21,12 +21,14 @@ class Program(Protocol[Output_co]):
         """A rehearsal may be cut short, but must use each kernel once: nothing can compile during a capture."""
 
 
+Stages = Callable[[Tensor, bool], Iterator[Output]]  # a program with several outputs; a rehearsal gives as many
+
+
 @dataclass
 class _Entry(Generic[Output]):
-    program: Program[Output]  # keeps alive the tables that the graph reads
-    graph: torch.cuda.CUDAGraph
+    program: Stages[Output]  # keeps alive the tables that the graphs read
     input: Tensor
-    output: Output
+    stages: list[tuple[torch.cuda.CUDAGraph, Output]]
     counts: list[Counter[str]]
 
 
@@ -47,32 +49,45 @@ class GraphCache(Generic[Output]):
 
     def run(self, x: Tensor, build: Callable[[], Program[Output]]) -> Output:
         """`build()(x)`. The output is valid until the next `run`, so copy what must outlive that."""
+
+        def staged() -> Stages[Output]:
+            program = build()
+            return lambda y, rehearsal: map(program, [y], [rehearsal])
+
+        return next(self.stream(x, staged))
+
+    def stream(self, x: Tensor, build: Callable[[], Stages[Output]]) -> Iterator[Output]:
+        """The same with a graph for each output, so that the caller can act on one before the next is queued."""
         if not self.enabled:
-            return build()(x, False)
+            yield from build()(x, False)
+            return
         if x.shape not in self._entries:
             if len(self._entries) == self._limit:
                 self._entries.clear()
             self._entries[x.shape] = self._capture(build(), x.clone())
         entry = self._entries[x.shape]
         entry.input.copy_(x)
-        entry.graph.replay()
         self.events["replayed"] += 1
         for counter, counts in zip(self._counters, entry.counts, strict=True):
             counter.update(counts)
-        return entry.output
+        for graph, output in entry.stages:
+            graph.replay()
+            yield output
 
-    def _capture(self, program: Program[Output], x: Tensor) -> _Entry[Output]:
+    def _capture(self, program: Stages[Output], x: Tensor) -> _Entry[Output]:
         before = [counter.copy() for counter in self._counters]
-        program(x, True)
+        graphs = [torch.cuda.CUDAGraph() for _ in program(x, True)]
         for counter in self._counters:
             counter.clear()
-        graph = torch.cuda.CUDAGraph()
-        pool: Any = next((entry.graph.pool() for entry in self._entries.values()), None)
-        with NO_CAPTURE, torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
-            output = program(x, False)
+        pool: Any = next((entry.stages[0][0].pool() for entry in self._entries.values()), None)
+        outputs, stages = program(x, False), []
+        for graph in graphs:
+            with NO_CAPTURE, torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
+                stages.append((graph, next(outputs)))
+            pool = graph.pool()
         counts = [counter.copy() for counter in self._counters]
         for counter, earlier in zip(self._counters, before, strict=True):
             counter.clear()
             counter.update(earlier)
         self.events["captured"] += 1
-        return _Entry(program, graph, x, output, counts)
+        return _Entry(program, x, stages, counts)

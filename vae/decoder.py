@@ -153,9 +153,17 @@ class TiledDecoder(Decoder):
 
 
 class _Transfer:
+    """A chunk on its way to the host, beside the decoding of the next."""
+
     def __init__(self, chunk: Chunk) -> None:
-        self._chunk = chunk.to_host()
-        self._copied = torch.cuda.current_stream().record_event() if chunk.frames.is_cuda else None
+        self._source = self._chunk = chunk  # the source is held, so that the next run cannot take its memory
+        self._copied = None
+        if chunk.frames.is_cuda:
+            copier = torch.cuda.Stream(priority=-1)  # of another pool than the streams that graphs must have alone
+            copier.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(copier):
+                self._chunk = chunk.to_host()
+            self._copied = copier.record_event()
 
     def frames(self, decoder: str) -> Frames:
         if self._copied:

@@ -22,7 +22,7 @@ def _absorb(acc: tl.tensor, total: tl.tensor, weights: tl.tensor, values: tl.ten
     return dot(narrow(weights, values.dtype), values, acc), total + own
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["summed"])
 def _attend_groups(
     q: tl.tensor,
     eps: tl.tensor,
@@ -35,6 +35,8 @@ def _attend_groups(
     k_runs: tl.tensor_descriptor,
     v_runs: tl.tensor_descriptor,
     out: tl.tensor,
+    totals: tl.tensor,
+    summed: int,
     indices: tl.tensor,
     tiles: tl.tensor,
     scale: float,
@@ -46,12 +48,15 @@ def _attend_groups(
     QUERIES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    tile, first = tiles + tl.program_id(0) // HEADS * 8, tl.program_id(0) % HEADS * SIZE
+    tile, first = tiles + tl.program_id(0) // HEADS * 12, tl.program_id(0) % HEADS * SIZE
     channel = (first + tl.arange(0, SIZE))[None, :]
     live = (tl.arange(0, QUERIES) < tl.load(tile + 1))[:, None]
     row = tl.load(indices + tl.load(tile) + tl.arange(0, QUERIES)[:, None], mask=live, other=0).to(tl.int64)
     queries = load_head(q + row * Q_STRIDE + first, row, live, eps, gain, cos, sin, PAIRS, SIZE, SIZE)
     queries = narrow(queries * scale, k.dtype.element_ty)
+    # An MMA's result stays in registers. Else q is kept in shared memory, where Hopper then fits 3 programs, not 4.
+    identity = (tl.arange(0, SIZE)[:, None] == tl.arange(0, SIZE)[None, :]).to(tl.float32)
+    queries = narrow(dot(queries, narrow(identity, queries.dtype)), queries.dtype)
     acc, total = tl.zeros((QUERIES, SIZE), tl.float32), tl.zeros((QUERIES, 4), tl.float32)
 
     # Loose keys are mostly a few global tokens, so they go in the narrowest steps that an MMA takes.
@@ -62,20 +67,26 @@ def _attend_groups(
         weights = tl.where((n + tl.arange(0, 16) < count)[None, :], tl.exp2(dot(queries, keys.T)), 0.0)
         acc, total = _absorb(acc, total, weights, values)
 
-    early, early_runs, late = tl.load(tile + 4), tl.load(tile + 5), tl.load(tile + 6)
-    for n in range(early_runs + tl.load(tile + 7)):
-        start = tl.where(n < early_runs, early + n * RUN, late + (n - early_runs) * RUN)
+    a, b, c, d = tl.load(tile + 4), tl.load(tile + 6), tl.load(tile + 8), tl.load(tile + 10)
+    a_end, b_end, c_end = tl.load(tile + 5), tl.load(tile + 7), tl.load(tile + 9)
+    for n in range(tl.load(tile + 11)):
+        start = n * RUN + tl.where(n < b_end, tl.where(n < a_end, a, b), tl.where(n < c_end, c, d))
         if k_runs is None:
             run = (start + tl.arange(0, RUN)).to(tl.int64)[:, None]
             run_keys, run_values = tl.load(k + run * K_STRIDE + channel), tl.load(v + run * V_STRIDE + channel)
         else:
             run_keys, run_values = k_runs.load([start, first]), v_runs.load([start, first])
         acc, total = _absorb(acc, total, tl.exp2(dot(queries, run_keys.T)), run_values)
-    y = narrow(acc * (1.0 / tl.sum(total, 1))[:, None], out.dtype.element_ty)
-    tl.store(out + row * (HEADS * SIZE) + channel, y, mask=live)
+    denominator = tl.sum(total, 1)[:, None]
+    tl.store(out + row * (HEADS * SIZE) + channel, narrow(acc * (1.0 / denominator), out.dtype.element_ty), mask=live)
+    if totals is not None and tl.load(tile) < summed:
+        place = tl.load(tile) + tl.arange(0, QUERIES)[:, None]
+        tl.store(totals + place * HEADS + first // SIZE, denominator, mask=live)
 
 
-def attend(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, device: Device) -> Tensor:
+def attend(
+    q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, device: Device, totals: Tensor | None
+) -> Tensor:
     _, heads, size = q.shape
     if any(x.stride()[1:] != (size, 1) for x in (q, k, v)):
         raise ValueError("each row's heads must be contiguous")
@@ -86,7 +97,7 @@ def attend(q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: 
         _attend_groups,
         (len(groups.tiles) * heads,),
         *(q, *transform_arguments(q_transform), k, v, *(runs or (None, None))),
-        *(out, groups.indices, groups.tiles, log2_scale(size)),
+        *(out, totals, 0 if totals is None else len(totals), groups.indices, groups.tiles, log2_scale(size)),
         *(q.stride(0), k.stride(0), v.stride(0), heads, size, grouped.QUERY_TILE, grouped.RUN),
         num_warps=4,
         num_stages=3 if hopper else 2,

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from h3gen.engine.device import find_device
 from h3gen.engine.metrics import compare_frames
+from h3gen.pipelines.h3.random_models import TINY
 from h3gen.vae import load_decoder
 from h3gen.vae.catalog import KINDS
 from h3gen.vae.h3.fast import FastDecoder
@@ -39,9 +40,9 @@ def test_golden_bytes(golden, case_a, name):
     assert np.abs(frames.astype(int) - case_a["frames_u8"].numpy()).max() <= 1
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 9, 2), (23, 3, 17)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 9, 2), (23, 3, 17), (9, 11, 12)])
 def test_fast_is_fast_ref_at_any_shape(golden, shape):
-    """23 latent frames go twice round the ring of three blocks."""
+    """The last block ends at any frame, and the last strip is ragged."""
     latent = torch.randn(24, *shape)
     fast, reference = (load_decoder(name, golden, precision="fp32")(latent) for name in ("fast", "fast-ref"))
     assert fast.shape == (4 * shape[0] - 3 * -(-shape[0] // 5), 16 * shape[1], 16 * shape[2], 3)
@@ -60,6 +61,15 @@ def test_kernels_err_no_more_than_twins(golden, case_a, fp8_device, precision):
     assert scores[0] > scores[1] - 0.5 > {"bf16": 52, "int8": 42, "fp8": 32}[precision]
 
 
+def test_frames_come_as_soon_as_they_can_and_streamed_layers_give_the_same(cpu):
+    """Each pair of layers needs a block more than the next, so the first frames take 2 x (3 + 2 + 1) of 36 steps."""
+    source, latent = replace(TINY, fast_layers=6).decoder("fast_vae"), torch.randn(24, 27, 2, 3)
+    resident, streamed = (KINDS["fast"].build(source, "fp32", cpu, layers) for layers in (0, 5))
+    steps = [resident.report()["attention"]["dense:sdpa"] for _ in resident.chunks(latent)]
+    assert steps == [12, 18, 24, 30, 34, 36]
+    assert np.array_equal(resident(latent), streamed(latent))
+
+
 def test_on_a_cpu_no_graph_runs(golden, case_a):
     decoder = load_decoder("fast", golden, device="cpu")
     decoder(case_a["latent"])
@@ -68,7 +78,7 @@ def test_on_a_cpu_no_graph_runs(golden, case_a):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["auto", "fp8", "int8"])
-def test_a_b_a_through_one_graph_is_eager(golden, precision):
+def test_a_b_a_through_graphs_is_eager(golden, precision):
     source, device = open_fast(golden, lambda: None), find_device("cuda")
     route = FastDecoder.route(precision, source.config, device)
     graphed, eager = (FastDecoder(source.config, source.weights, route, device, graphs=on) for on in (True, False))

@@ -110,16 +110,17 @@ class FullDecoder(FusedDecoder[Tensor]):
 
     def _program(self, shape: torch.Size) -> Program[Tensor]:
         network, (count, _, t, h, w) = self.network, shape
-        transform = network.transform((torch.arange(t), torch.arange(h), torch.arange(w)), (t, h, w), count)
-        size = network.config.global_tokens + t * h * w
+        size, cells = network.config.global_tokens + t * h * w, (torch.arange(t), torch.arange(h), torch.arange(w))
+        transform = network.transform(cells, (t, h, w), torch.arange(size).repeat(count))
         tiles = [range(n * size, (n + 1) * size) for n in range(count)]
         groups = Groups.of([(torch.tensor(rows), [rows]) for rows in tiles], self.device.where)
 
         def decode(x: Tensor, rehearsal: bool) -> Tensor:
             stream = network.embed(x)
-            for layer in islice(network.layers(), 2 if rehearsal else None):
-                q, k, v = layer.project(stream)
-                layer.finish(stream, q, transform, transform.applied(k, self.device), v, groups)
-            return network.levels(stream, shape)
+            for norm, layer in islice(
+                zip(network.first_norms, network.layers(), strict=True), 2 if rehearsal else None
+            ):
+                layer.finish(stream, layer.attend(stream.norm(norm, layer.qkv.takes), transform, groups))
+            return network.frames(network.head(stream).view(count, size, -1)[:, -t * h * w :], h, w)
 
         return decode

@@ -12,7 +12,7 @@ from ...attention.grouped import Groups
 from ...attention.heads import HeadTransform, Rope
 from ...engine.checkpoint import Checkpoint
 from ...engine.device import Device
-from ...engine.formats import Format
+from ...engine.formats import Format, Operand
 from ...engine.linear import Linear
 from ...engine.residency import Linears, Residency
 from ...engine.routes import Route, plain_route
@@ -23,28 +23,27 @@ from .config import FRAMES_A_LATENT, VideoConfig
 PIXEL_MEAN = (0.485, 0.456, 0.406)
 PIXEL_STD = (0.229, 0.224, 0.225)
 _LINEARS = ("attn.to_qkv", "attn.to_out", "ff.w1", "ff.w2")
-_VECTORS = ("norm1.weight", "norm2.weight", "scale1", "scale2")
+_VECTORS = ("norm2.weight", "scale1", "scale2")
 
 
 class Layer:
+    """What follows a layer's first norm."""
+
     def __init__(self, network: "Network", linears: Linears, vectors: Sequence[Tensor]) -> None:
         self._network = network
         self.qkv, self.out, self.up, self.down = linears
-        self.norm1, self.norm2 = (Norm(gain, network.config.eps) for gain in vectors[:2])
-        self.scale1, self.scale2 = vectors[2:]
+        self.norm2, self.scale1, self.scale2 = Norm(vectors[0], network.config.eps), *vectors[1:]
 
-    def project(self, stream: Stream) -> tuple[Tensor, ...]:
-        """q, k and v before their norm and rotation, each [1, rows, heads, size]."""
-        config = self._network.config
-        return (
-            self.qkv(stream.norm(self.norm1, self.qkv.takes)).view(1, -1, 3, config.heads, config.head_size).unbind(2)
-        )
+    def attend(self, x: Operand, transform: HeadTransform, groups: Groups, totals: Tensor | None = None) -> Tensor:
+        """[rows, heads, size]."""
+        config, device = self._network.config, self._network.device
+        q, k, v = self.qkv(x).view(-1, 3, config.heads, config.head_size).unbind(1)
+        self._network.attention_calls[f"dense:{grouped.provider(device, config.head_size, q.dtype)}"] += 1
+        return grouped.attend(q, transform, transform.applied(k[None], device)[0], v, groups, device, totals)
 
-    def finish(self, stream: Stream, q: Tensor, transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups) -> None:
-        """Attention, for which k is already transformed, and the feed-forward."""
-        device = self._network.device
-        self._network.attention_calls[f"dense:{grouped.provider(device, q.shape[3], q.dtype)}"] += 1
-        stream.add(self.out(grouped.attend(q[0], transform, k[0], v[0], groups, device).flatten(1)), self.scale1)
+    def finish(self, stream: Stream, mixed: Tensor) -> None:
+        """Attention's output, and the feed-forward."""
+        stream.add(self.out(mixed.flatten(1)), self.scale1)
         hidden = self.up.swiglu(stream.norm(self.norm2, self.up.takes), self.down.takes)
         stream.add(self.down(hidden), self.scale2)
 
@@ -68,6 +67,7 @@ class Network:
             own = plain_route(route.outputs) if narrows else route
             return Linear(weight, own, device, bias=bias, calls=self.linear_calls)
 
+        self.first_norms = [Norm(read(f"blocks.{n}.norm1.weight")[None], config.eps) for n in range(config.layers)]
         self._vectors = [[read(f"blocks.{n}.{name}")[None] for name in _VECTORS] for n in range(config.layers)]
         self._linears = Residency(
             lambda n: tuple(linear(f"blocks.{n}.{name}") for name in _LINEARS), config.layers, streamed, device
@@ -103,19 +103,21 @@ class Network:
         tokens = self._global_tokens.expand(len(latents), -1, -1)
         return Stream(torch.cat([tokens, voxels.unflatten(0, (len(latents), -1))], 1).flatten(0, 1), self.device)
 
-    def levels(self, stream: Stream, shape: torch.Size) -> Tensor:
-        """For the rows of latents of that shape, unclamped levels [pieces, 4t, 16h, 16w, 3]."""
-        pieces, _, t, h, w = shape
-        patch = self.config.patch
-        rows = self._head(stream.norm(self._head_norm, self._head.takes)).unflatten(0, (pieces, -1))
-        cells = rows[:, self.config.global_tokens :].view(pieces, t, h, w, FRAMES_A_LATENT, patch, patch * 3)
-        return cells.permute(0, 1, 4, 2, 5, 3, 6).reshape(pieces, t * FRAMES_A_LATENT, h * patch, w * patch, 3)
+    def head(self, stream: Stream) -> Tensor:
+        """Each row's unclamped levels."""
+        return self._head(stream.norm(self._head_norm, self._head.takes))
 
-    def transform(self, cells: tuple[Tensor, ...], extents: tuple[int, ...], pieces: int = 1) -> HeadTransform:
-        """The norm and rope of q and k, for rows as `embed` orders them. `cells` counts within each axis's extent."""
+    def frames(self, voxels: Tensor, h: int, w: int) -> Tensor:
+        """The head's rows [pieces, t x h x w, levels] as [pieces, 4t, 16h, 16w, 3]."""
+        pieces, patch = len(voxels), self.config.patch
+        cells = voxels.view(pieces, -1, h, w, FRAMES_A_LATENT, patch, patch * 3)
+        return cells.permute(0, 1, 4, 2, 5, 3, 6).reshape(pieces, -1, h * patch, w * patch, 3)
+
+    def transform(self, cells: tuple[Tensor, ...], extents: tuple[int, ...], rows: Tensor) -> HeadTransform:
+        """The norm and rope of q and k, for those `rows` of one piece. `cells` counts within each axis's extent."""
         angles = rope_angles(self.config, cells, extents).flatten(0, 2)
         angles = torch.cat([angles.new_zeros(self.config.global_tokens, angles.shape[1]), angles])
-        angles = angles.to(self.device.where).repeat(pieces, 1)
+        angles = angles.to(self.device.where)[rows]
         rope = Rope.from_angles(angles, self.config.head_size, self.route.outputs.dtype)
         return HeadTransform(self.config.eps, rope=rope)
 

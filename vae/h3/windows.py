@@ -1,11 +1,11 @@
-"""Who attends to whom in the Fast VAE, one block of five latent frames at a time.
+"""Who attends to whom in the Fast VAE, and an order of rows in which no layer has to move any.
 
-A block's rows are its global tokens and then its voxels. Its keys and values are stored window by window, so that
-attention reads long runs. A shifted window reaches into the next block, so they go into a ring of three blocks.
+A block of five latent frames is stored as its three early frames, its global tokens and its two late frames. So five
+frames of a shifted layer, which begin with the late ones of the block before, are consecutive rows too. Frames are
+stored in upright strips half a window wide, so that any window, shifted or not, is at most four long ranges.
 """
 
 import itertools
-from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -16,12 +16,23 @@ from .config import BLOCK_LATENTS
 
 WINDOW = (BLOCK_LATENTS, 16, 16)
 SHIFTS = ((0, 0, 0), (2, 8, 8))  # of even and odd layers
-RING = 3
+EARLY = BLOCK_LATENTS - SHIFTS[1][0]
+STRIP = SHIFTS[1][2]
 
 
-class BlockWindows(NamedTuple):
-    places: Tensor  # where each row's key and value go in the ring
-    groups: list[Group]
+class Part(NamedTuple):
+    """Some of a block's frames. Its global tokens come with them."""
+
+    early: int
+    late: int
+
+
+class Step(NamedTuple):
+    """The rows that a layer takes at once: all its windows over the same frames."""
+
+    rows: slice
+    parts: tuple[Part, ...]
+    finished: slice  # all of them, but for global tokens whose late frames are in the next step
 
 
 def spans(length: int, window: int, shift: int) -> list[slice]:
@@ -34,24 +45,62 @@ def cells_in_window(shape: tuple[int, ...], shift: tuple[int, ...]) -> tuple[Ten
     return t, y, x
 
 
-def block_windows(shape: tuple[int, ...], shift: tuple[int, ...], global_tokens: int) -> list[BlockWindows]:
-    """For a latent of [T, h, w]. A window's list of keys is shared by its parts, and grows as each is placed."""
-    frames, height, width = shape
-    slot_rows = global_tokens + BLOCK_LATENTS * height * width
-    voxels = torch.arange(global_tokens, slot_rows).view(BLOCK_LATENTS, height, width)
-    windows = list(itertools.product(*(spans(*axis) for axis in zip(shape, WINDOW, shift, strict=True))))
-    keys: dict[int, list[range]] = defaultdict(list)
-    blocks = []
-    for block, first in enumerate(range(0, frames, BLOCK_LATENTS)):
-        slot = block % RING * slot_rows
-        tokens, cursor = range(slot, slot + global_tokens), slot + global_tokens
-        groups: list[Group] = []
-        for n, (t, y, x) in enumerate(windows):
-            if t.start < first + BLOCK_LATENTS and t.stop > first:
-                rows = voxels[max(t.start - first, 0) : t.stop - first, y, x].flatten()
-                keys[n] += [range(cursor, cursor + len(rows)), tokens]
-                groups.append((rows, keys[n]))
-                cursor += len(rows)
-        groups.insert(0, (torch.arange(global_tokens), [range(slot, cursor)]))
-        blocks.append(BlockWindows(slot + torch.cat([rows for rows, _ in groups]).argsort(), groups))
-    return blocks
+class Layout(NamedTuple):
+    frames: int
+    height: int
+    width: int
+    tokens: int  # global ones, a block
+
+    def steps(self, shift: int) -> list[Step]:
+        steps, area = [], self.height * self.width
+        for span in spans(self.frames, BLOCK_LATENTS, shift):
+            first, last = span.start // BLOCK_LATENTS, (span.stop - 1) // BLOCK_LATENTS
+            parts = []
+            for block in range(first, last + 1):
+                taken = [t % BLOCK_LATENTS for t in range(span.start, span.stop) if t // BLOCK_LATENTS == block]
+                parts.append(Part(sum(t < EARLY for t in taken), sum(t >= EARLY for t in taken)))
+            start, stop = span.start * area + first * self.tokens, span.stop * area + (last + 1) * self.tokens
+            waiting = self.tokens if span.stop < self.frames and not parts[-1].late else 0
+            steps.append(Step(slice(start, stop), tuple(parts), slice(start, stop - waiting)))
+        return steps
+
+    def order(self, parts: tuple[Part, ...]) -> Tensor:
+        """Each row's place in a block that is stored plainly: its global tokens, and then its voxels."""
+        voxels = self.tokens + torch.arange(BLOCK_LATENTS * self.height * self.width).view(-1, self.height, self.width)
+
+        def strips(frames: Tensor) -> list[Tensor]:
+            return [strip.flatten() for strip in frames.transpose(0, 1).split(STRIP, 2)]
+
+        pieces: list[Tensor] = []
+        for early, late in parts:
+            pieces += [*strips(voxels[:early]), torch.arange(self.tokens), *strips(voxels[EARLY : EARLY + late])]
+        return torch.cat(pieces)
+
+    def voxels(self, parts: tuple[Part, ...]) -> list[Tensor]:
+        """For each part, its voxels' rows by frame, line and column."""
+        places = [self.order((part,)).argsort() for part in parts]
+        starts = itertools.accumulate(map(len, places), initial=0)
+        return [start + rows[self.tokens :] for start, rows in zip(starts, places, strict=False)]
+
+    def groups(self, parts: tuple[Part, ...], shift: tuple[int, ...]) -> list[Group]:
+        """Each part's global tokens, and then the windows."""
+        area, start = self.height * self.width, 0
+        groups, tokens, stacks = [], [], []
+        for early, late in parts:
+            own = range(start + early * area, start + early * area + self.tokens)
+            stop = own.stop + late * area
+            groups.append((_rows([own]), [range(start if early else own.stop, stop)]))  # they see themselves once
+            tokens.append(own)
+            stacks += [(first, frames) for first, frames in ((start, early), (own.stop, late)) if frames]
+            start = stop
+        for y, x in itertools.product(*map(spans, (self.height, self.width), WINDOW[1:], shift[1:])):
+            window = []
+            for (first, frames), left in itertools.product(stacks, range(x.start, x.stop, STRIP)):
+                strip, line = first + frames * left * self.height, frames * min(STRIP, self.width - left)
+                window.append(range(strip + y.start * line, strip + y.stop * line))
+            groups.append((_rows(window), window + tokens))
+        return groups
+
+
+def _rows(ranges: list[range]) -> Tensor:
+    return torch.cat([torch.arange(rows.start, rows.stop) for rows in ranges])
