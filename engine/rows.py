@@ -1,6 +1,6 @@
 """Row-wise work between GEMMs, as torch twins. `kernels/rows.py` has the same functions, each one fused pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,9 @@ def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
     x.copy_(x + (values if update.gate is None else values * _entries(update.gate, kinds)))
 
 
-def norm(x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Format) -> Operand:
+def norm(
+    x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Format, out: Tensor | None = None
+) -> Operand:
     """Add a pending update to x in place, then normalise, modulate and quantise it."""
     if update is not None:
         add(x, kinds, update)
@@ -43,7 +45,8 @@ def norm(x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, int
     if spec.eps is not None:
         y = y * torch.rsqrt(y.square().mean(1, keepdim=True) + spec.eps)
     y = y * _entries(spec.gain, kinds)
-    return quantize(y if spec.shift is None else y + _entries(spec.shift, kinds), into)
+    operand = quantize(y if spec.shift is None else y + _entries(spec.shift, kinds), into)
+    return operand if out is None else replace(operand, values=out.copy_(operand.values))
 
 
 def swiglu(x: Tensor, into: Format) -> Operand:

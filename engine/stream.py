@@ -30,9 +30,10 @@ class Stream:
         self.settle()
         self._pending = Update(values, gate)
 
-    def norm(self, spec: Norm, into: Format) -> Operand:
+    def norm(self, spec: Norm, into: Format, out: Tensor | None = None) -> Operand:
+        """With `out`, which is contiguous, the operand's values go there."""
         update, self._pending = self._pending, None
-        return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into)
+        return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into, out)
 
     def copy(self) -> "Stream":
         return Stream(self.settle().clone(), self._device, self._kinds)

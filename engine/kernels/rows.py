@@ -143,19 +143,21 @@ def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
     )
 
 
-def norm(x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Format) -> Operand:
-    out = _allocate(x, x.shape[1], into)
+def norm(
+    x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Format, out: Tensor | None = None
+) -> Operand:
+    operand = _allocate(x, x.shape[1], into, out)
     launch(
         _residual_norm,
         (len(x),),
         *_strided(x),
         kinds,
         *((None, 0, None) if update is None else (*_strided(update.values), update.gate)),
-        *(spec.gain, spec.shift, spec.eps, out.values, out.scales),
+        *(spec.gain, spec.shift, spec.eps, operand.values, operand.scales),
         CENTRED=spec.centred,
         **_row_shape(x.shape[1], into),
     )
-    return out
+    return operand
 
 
 def swiglu(x: Tensor, into: Format) -> Operand:
@@ -202,10 +204,10 @@ def _row_shape(width: int, into: Format) -> dict[str, int]:
     return {"WIDTH": width, "SPAN": span, "ROTATION": rotation, "num_warps": min(max(span // 1024, 2), 16)}
 
 
-def _allocate(x: Tensor, width: int, into: Format) -> Operand:
+def _allocate(x: Tensor, width: int, into: Format, values: Tensor | None = None) -> Operand:
     scales = None
     if into is Format.MXFP8:  # zeroed, because the GEMM reads the padding too
         scales = x.new_zeros(formats.swizzled_shape(len(x), width // formats.MX_GROUP), dtype=torch.uint8)
     elif into.is_8bit:
         scales = x.new_empty(len(x), dtype=torch.float32)
-    return Operand(x.new_empty((len(x), width), dtype=into.dtype), into, scales)
+    return Operand(x.new_empty((len(x), width), dtype=into.dtype) if values is None else values, into, scales)
