@@ -26,7 +26,7 @@ class Groups:
 
     groups: Sequence[Group]
     indices: Tensor  # int32: each group's query rows, and then each one's keys that are in no run
-    tiles: Tensor  # int32 pairs: (start, count) of queries and of loose keys; each stretch's `_stretches`
+    tiles: Tensor  # int32 [tiles, 12]: (start, count) of queries and of loose keys, and the pairs of `_stretches`
 
     @classmethod
     def of(cls, groups: Sequence[Group], where: torch.device) -> "Groups":
@@ -48,12 +48,13 @@ class Groups:
 
 def _stretches(keys: Sequence[range]) -> tuple[list[int], list[int]]:
     """Pairs (origin, end), where run n starts at the first origin + n x RUN with n < end; and the keys left over."""
-    spans, pairs, loose, end = sorted(keys, key=len, reverse=True) + [range(0)] * STRETCHES, [], [], 0
+    spans, pairs, end = sorted(keys, key=len, reverse=True) + [range(0)] * STRETCHES, [], 0
+    loose = [row for span in spans[STRETCHES:] for row in span]
     for span in spans[:STRETCHES]:
         runs = len(span) // RUN
         pairs += [span.start - end * RUN, end := end + runs]
         loose += span[runs * RUN :]
-    return pairs, loose + [row for span in spans[STRETCHES:] for row in span]
+    return pairs, loose
 
 
 def provider(device: Device, head_size: int, dtype: torch.dtype) -> str:

@@ -143,5 +143,5 @@ class _Clip:
     def _hand_on(self, n: int, stream: Stream, rows: slice) -> None:
         """To layer n, whose steps are cut elsewhere, so no update may be left pending."""
         normed = stream.norm(self._network.first_norms[n], self._normed.format, self._normed.values[rows])
-        if self._normed.scales is not None:
+        if self._normed.scales is not None and normed.scales is not None:
             self._normed.scales[rows] = normed.scales

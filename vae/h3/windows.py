@@ -85,7 +85,8 @@ class Layout(NamedTuple):
     def groups(self, parts: tuple[Part, ...], shift: tuple[int, ...]) -> list[Group]:
         """Each part's global tokens, and then the windows."""
         area, start = self.height * self.width, 0
-        groups, tokens, stacks = [], [], []
+        groups: list[Group] = []
+        tokens, stacks = [], []
         for early, late in parts:
             own = range(start + early * area, start + early * area + self.tokens)
             stop = own.stop + late * area
