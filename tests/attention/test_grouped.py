@@ -8,7 +8,7 @@ from h3gen.engine.numerics import relative_error
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_kernel_matches_twin(kernel_device, dtype):
-    """Scattered queries, more ranges than stretches, ragged ends, a group of five, and a key that meets its query head on."""
+    """Scattered queries, five ranges with ragged ends, a group of five, and a key that meets its query head on."""
     where = kernel_device.where
     q, k, v = torch.randn(400, 3, 2, 64, device=where).to(dtype).unbind(1)
     transform = HeadTransform(1e-5, rope=Rope.from_angles(torch.randn(400, 24, device=where), 64, dtype))
