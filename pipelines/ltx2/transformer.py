@@ -89,8 +89,6 @@ class Transformer:
         cache: StepCache | None = None,
     ) -> Velocities:
         """Each pass's velocities of the fp32 video and audio rows. Ranks share out the video, and all get the whole."""
-        if context.compat and not self.config.perturbable:
-            passes = [Pass(one.text, isolated=one.isolated) for one in passes]
         packed = torch.cat([video.flatten(), audio.flatten(), video.new_full((1,), float(sigma))])
         attend = partial(across_ranks(attention, self.device.ranks, len(video)), step=step)
 

@@ -79,7 +79,8 @@ def worst(got, want):
 @pytest.mark.parametrize("version", ["2.0", "2.3", "2.5"])
 def test_every_pass_is_diffusers(version, given, cpu):
     case = Case(version, replace(LAYOUT, first_frame_given=given))
-    for one, got in zip(case.guided(), case.ours(case.transformer(cpu), case.guided()), strict=True):
+    passes = [one for one in case.guided() if case.config.perturbable or not one.perturbed]  # as the recipe leaves it
+    for one, got in zip(passes, case.ours(case.transformer(cpu), passes), strict=True):
         assert worst(got, case.theirs(one)) < 1e-5
 
 
