@@ -20,6 +20,7 @@ from .lora import Factors, side_branch, with_headroom
 from .numerics import relative_error
 from .packed import Held, Packed, derived
 from .routes import Route, beside_lora
+from .rows import Residual
 from .stream import row_ops
 
 _TORCH_GEMMS = {"plain": gemm.plain, "scaled_mm": gemm.scaled_mm, "int_mm": gemm.int_mm}
@@ -63,8 +64,13 @@ class Linear:
     def takes(self) -> Format:
         return self.route.inputs
 
-    def __call__(self, x: Operand | Tensor) -> Tensor:
-        return self._apply(x if isinstance(x, Operand) else self._quantize(x, self.takes))
+    @property
+    def can_add(self) -> bool:
+        return self.route.gemm == "triton" and self._device.capability == 90
+
+    def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor:
+        """If it `can_add`, the product may go `onto` a stream. Then only its first rows, not yet added, come back."""
+        return self._apply(x if isinstance(x, Operand) else self._quantize(x, self.takes), onto=onto)
 
     def swiglu(self, x: Operand, into: Format) -> Operand:
         """SwiGLU of the product, for a weight whose first half of rows is the gate."""
@@ -110,7 +116,7 @@ class Linear:
     def _quantize(self, x: Tensor, into: Format) -> Operand:
         return Operand(x, into) if x.dtype == into.dtype else row_ops(self._device, into).quantize(x, into)
 
-    def _apply(self, x: Operand, swiglu: bool = False) -> Tensor:
+    def _apply(self, x: Operand, swiglu: bool = False, onto: Residual | None = None) -> Tensor:
         self._calls[self.route.name] += 1
         weight, side = self._weight, None
         if isinstance(weight, Packed):
@@ -118,7 +124,7 @@ class Linear:
         if self._branch:
             down, up = self._branch
             side = self._quantize(self._multiply(x, down), self.takes), up
-        return self._multiply(x, weight, self._bias, side, swiglu)
+        return self._multiply(x, weight, self._bias, side, swiglu, onto)
 
     def _multiply(
         self,
@@ -127,6 +133,7 @@ class Linear:
         bias: Tensor | None = None,
         side: tuple[Operand, Operand] | None = None,
         swiglu: bool = False,
+        onto: Residual | None = None,
     ) -> Tensor:
         dtype = self.route.outputs.dtype
         if self.route.gemm == "quack" and not side:
@@ -134,7 +141,8 @@ class Linear:
         if swiglu or self.route.gemm == "triton":
             from .kernels.gemm import matmul
 
-            return matmul(x, weight, bias, dtype, self._device, side=side, swiglu=swiglu, few_rows=self.route.few_rows)
+            few_rows = self.route.few_rows
+            return matmul(x, weight, bias, dtype, self._device, side=side, swiglu=swiglu, few_rows=few_rows, onto=onto)
         if side and self.route.gemm == "scaled_mm":
             x, weight = gemm.widened(x, side[0]), gemm.widened(weight, side[1])
         elif side:

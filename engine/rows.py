@@ -27,6 +27,15 @@ class Update:
     gate: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class Residual:
+    """A stream whose rows from `start` on all take the first entry of `gate`, so that a GEMM can add to them."""
+
+    x: Tensor
+    gate: Tensor
+    start: int
+
+
 def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
     """The gated residual, in place. `kinds` (int32) picks each row's table entry; without it all take the first."""
     values = update.values.float()

@@ -1,13 +1,17 @@
 """The residual stream of a transformer, and the choice between row kernels and their twins."""
 
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from . import rows
 from .device import Device
 from .formats import Format, Operand
-from .rows import Norm, Update
+from .rows import Norm, Residual, Update
+
+if TYPE_CHECKING:
+    from .linear import Linear
 
 
 def row_ops(device: Device, into: Format = Format.FP32) -> ModuleType:
@@ -22,13 +26,23 @@ def row_ops(device: Device, into: Format = Format.FP32) -> ModuleType:
 class Stream:
     """Rows [count, width] that blocks update in place. An update waits for the next norm and shares its pass."""
 
-    def __init__(self, x: Tensor, device: Device, kinds: Tensor | None = None) -> None:
+    def __init__(self, x: Tensor, device: Device, kinds: Tensor | None = None, mixed: int | None = None) -> None:
+        """After the first `mixed` rows, if that is given, every row is of kind 0."""
         self._x, self._device, self._kinds = x, device, kinds
+        self._mixed = 0 if kinds is None else len(x) if mixed is None else mixed
         self._pending: Update | None = None
 
     def add(self, values: Tensor, gate: Tensor | None = None) -> None:
         self.settle()
         self._pending = Update(values, gate)
+
+    def add_product(self, linear: "Linear", x: Operand | Tensor, gate: Tensor | None) -> None:
+        """`add(linear(x), gate)`, in the GEMM's epilogue where that is possible."""
+        if gate is None or not linear.can_add or self._mixed >= len(self._x):
+            return self.add(linear(x), gate)
+        early = linear(x, Residual(self.settle(), gate, self._mixed))
+        if len(early):
+            row_ops(self._device).add(self._x[: len(early)], self._kinds, Update(early, gate))
 
     def norm(self, spec: Norm, into: Format, out: Tensor | None = None) -> Operand:
         """With `out`, which is contiguous, the operand's values go there."""
@@ -36,7 +50,7 @@ class Stream:
         return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into, out)
 
     def copy(self) -> "Stream":
-        return Stream(self.settle().clone(), self._device, self._kinds)
+        return Stream(self.settle().clone(), self._device, self._kinds, self._mixed)
 
     def settle(self) -> Tensor:
         """The rows with every update applied."""

@@ -7,6 +7,7 @@ FP8 MMAs drop terms that are small beside the accumulator, and is then brought i
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
@@ -15,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..device import Device
 from ..formats import Operand
+from ..rows import Residual
 from .gemm_hopper import _persistent_matmul, _persistent_sum
 from .gemm_portable import _portable_matmul
 from .launch import launch
@@ -66,10 +68,12 @@ def matmul(
     side: tuple[Operand, Operand] | None = None,
     swiglu: bool = False,
     few_rows: bool = False,
+    onto: Residual | None = None,
 ) -> Tensor:
     """x @ weight.T + bias for 16-bit or row-scaled 8-bit operands; with `swiglu`, SwiGLU of that.
 
     The product of the two `side` operands, which have the same format and a multiple of 128 columns, is added.
+    On Hopper, the result can go `onto` a residual stream. Only the first rows, which that leaves out, are returned.
     """
     (rows, k), n = x.values.shape, len(weight.values)
     if k % 32 or n % 32 or weight.values.shape[1] != k or not x.values.is_contiguous():
@@ -77,7 +81,10 @@ def matmul(
     hopper = device.capability == 90
     tiling = _hopper_tiling(x.values.dtype, n, k, swiglu, few_rows) if hopper else PORTABLE
     depth, half = tiling.depth_bytes // x.values.itemsize, tiling.half
-    out = x.values.new_empty((rows, n // 2 if swiglu else n), dtype=dtype)
+    if onto:
+        out = onto.x.new_zeros((min(rows, onto.start + -onto.start % tiling.rows), n))
+    else:
+        out = x.values.new_empty((rows, n // 2 if swiglu else n), dtype=dtype)
     column_tiles = triton.cdiv(n, 2 * half)
     rest = (x.scales, weight.scales, bias, rows, n, k, swiglu, column_tiles, tiling.band)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
@@ -94,7 +101,9 @@ def matmul(
         return TensorDescriptor.from_tensor(a.values, [tiling.rows, depth]), TensorDescriptor.from_tensor(*halves)
 
     grid = (device.processors * tiling.per_processor,)
-    operands = *described(x, weight), TensorDescriptor.from_tensor(out, [tiling.rows, half])
+    tiled = partial(TensorDescriptor.from_tensor, block_shape=[tiling.rows, half])
+    results = (tiled(onto.x), onto.gate, tiled(out) if len(out) else None) if onto else (tiled(out), None, None)
+    operands = *described(x, weight), *results, len(out)
     if side:
         launch(_persistent_sum, grid, *operands, *described(*side), *ratios_and_rank, *rest, **options)
     else:

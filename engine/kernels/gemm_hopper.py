@@ -19,11 +19,41 @@ def _hopper_silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _deliver(
+    y: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    out: tl.tensor_descriptor,
+    gate: tl.tensor,
+    early: tl.tensor_descriptor,
+    early_rows: tl.tensor,
+    N: tl.constexpr,
+) -> None:
+    """With a `gate`, `out` is a residual stream. The copy engine adds to it, so the epilogue never reads it."""
+    if gate is None:
+        out.store([row, column], narrow(y, out.dtype))
+    else:
+        columns = column + tl.arange(0, y.shape[1])
+        gates = tl.load(gate + columns, mask=(columns < N) & (row >= early_rows), other=1.0)
+        change = narrow(y * gates[None, :], out.dtype)
+        if early is not None and row < early_rows:  # a select: Triton cannot flatten a loop with a branch here
+            out = early
+        if INTERPRETED:
+            total = out.load([row, column]).to(tl.float32) + change.to(tl.float32)
+            out.store([row, column], narrow(total, out.dtype))
+        else:
+            out.atomic_add([row, column], change)
+
+
+@triton.jit
 def _store_tile(
     acc: tl.tensor,
     i: tl.tensor,
     j: tl.tensor,
     out: tl.tensor_descriptor,
+    gate: tl.tensor,
+    early: tl.tensor_descriptor,
+    early_rows: tl.tensor,
     x_scales: tl.tensor,
     weight_scales: tl.tensor,
     bias: tl.tensor,
@@ -42,16 +72,19 @@ def _store_tile(
         right = finish(right, row_scale, weight_scales, bias, j * STEP + N // 2, N)
         out.store([i * ROWS, j * STEP], narrow(_hopper_silu(left) * right, out.dtype))
     else:
-        out.store([i * ROWS, j * STEP], narrow(left, out.dtype))
+        _deliver(left, i * ROWS, j * STEP, out, gate, early, early_rows, N)
         right = finish(right, row_scale, weight_scales, bias, j * STEP + HALF, N)
-        out.store([i * ROWS, j * STEP + HALF], narrow(right, out.dtype))
+        _deliver(right, i * ROWS, j * STEP + HALF, out, gate, early, early_rows, N)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "early_rows"])
 def _persistent_matmul(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
+    gate: tl.tensor,
+    early: tl.tensor_descriptor,
+    early_rows: int,
     x_scales: tl.tensor,
     weight_scales: tl.tensor,
     bias: tl.tensor,
@@ -79,7 +112,7 @@ def _persistent_matmul(
 
         finished += tl.num_programs(0)
         i, j = corner(finished, row_tiles, COLUMN_TILES, BAND)
-        _store_tile(acc, i, j, out, x_scales, weight_scales, bias, rows, N, SWIGLU)
+        _store_tile(acc, i, j, out, gate, early, early_rows, x_scales, weight_scales, bias, rows, N, SWIGLU)
 
 
 @triton.jit
@@ -112,11 +145,14 @@ def _tile_ratios(
     return tl.load(row_ratios + row, mask=row < rows), tl.load(column_ratios + column, mask=column < N)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "early_rows"])
 def _persistent_sum(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
+    gate: tl.tensor,
+    early: tl.tensor_descriptor,
+    early_rows: int,
     side_x: tl.tensor_descriptor,
     side_weight: tl.tensor_descriptor,
     row_ratios: tl.tensor,
@@ -163,7 +199,9 @@ def _persistent_sum(
         if step == STEPS - 1 or (row_ratios is not None and step == RANK // DEPTH - 1):
             if row_ratios is None or step == STEPS - 1:
                 down, across = corner(summing, row_tiles, COLUMN_TILES, BAND)
-                _store_tile(acc, down, across, out, x_scales, weight_scales, bias, rows, N, SWIGLU)
+                _store_tile(
+                    acc, down, across, out, gate, early, early_rows, x_scales, weight_scales, bias, rows, N, SWIGLU
+                )
                 summing += tl.num_programs(0)
                 acc = _cleared(acc)
             else:

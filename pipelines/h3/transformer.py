@@ -67,16 +67,16 @@ class Transformer:
         ranks = self.device.ranks
         rows = torch.cat([context.given, self._audio_in(audio).to(dtype), self._video_in(video).to(dtype)])
         rows, attention = ranks.share(rows), across_ranks(attention, ranks, layout.rows)
-        streams = [
-            Stream(x, self.device, kinds)
-            for x, kinds in zip(rows.tensor_split(chunks), context.kinds.tensor_split(chunks), strict=True)
-        ]
+        first = ranks.span(layout.rows).start
+        streams, mixed = [], layout.prefix - first
+        for x, kinds in zip(rows.tensor_split(chunks), context.kinds.tensor_split(chunks), strict=True):
+            streams.append(Stream(x, self.device, kinds, max(mixed, 0)))
+            mixed -= len(x)
 
         def generated() -> Sequence[Tensor]:
             """This rank's sound and picture, up to date."""
             for stream in streams:
                 stream.settle()
-            first = ranks.span(layout.rows).start
             return rows.tensor_split([max(start - first, 0) for start in (layout.audio_start, layout.prefix)])[1:]
 
         layers = zip(self._blocks, self._gains, table.blocks, strict=True)
@@ -101,9 +101,9 @@ class Transformer:
         qkv, out, up, down = linears
         mixed = list(self._attend(streams, first.norm, qkv, attend, groups).tensor_split(len(streams)))
         for stream in streams:
-            stream.add(out(mixed.pop(0)), first.gate)
+            stream.add_product(out, mixed.pop(0), first.gate)
             with label("feed-forward"):
-                stream.add(down(up.swiglu(stream.norm(second.norm, up.takes), down.takes)), second.gate)
+                stream.add_product(down, up.swiglu(stream.norm(second.norm, up.takes), down.takes), second.gate)
 
     def _attend(
         self, streams: list[Stream], norm: Norm, qkv: Linear, attend: Callable[..., Tensor], groups: int

@@ -16,6 +16,7 @@ from .config import TransformerConfig
 from .modulation import Modulation
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # over [1, rows, heads, size]
+Product = tuple[Linear, Operand | Tensor]  # still to be computed, so that the GEMM can add it to a stream
 
 
 class Side(NamedTuple):
@@ -60,18 +61,18 @@ class Block:
             with label(ATTENTION):
                 normalise(qkv[:, :2], self.gains[name], self.config.eps, side.rotary, self.device)
                 mixed = side.attend(*qkv[None].unbind(2))[0]
-        side.stream.add(self._output(name, mixed, x), side.modulation.itself_gate)
+        side.stream.add_product(*self._output(name, mixed, x), side.modulation.itself_gate)
 
     def _read_text(self, side: Side) -> None:
         name, modulation = f"{side.prefix}attn2", side.modulation
         x = side.stream.norm(modulation.reading, self.linears[f"{name}.to_q"].takes)
         text = Stream(side.text, self.device).norm(modulation.text, self.linears[f"{name}.to_kv"].takes)
-        side.stream.add(self._attend_across(name, x, text), modulation.reading_gate)
+        side.stream.add_product(*self._attend_across(name, x, text), modulation.reading_gate)
 
     def _exchange(self, video: Side, audio: Side) -> None:
         """Both directions read the streams as they were before either."""
 
-        def update(name: str, asking: Side, asked: Side) -> Tensor:
+        def update(name: str, asking: Side, asked: Side) -> Product:
             x, source = (
                 side.stream.norm(
                     side.modulation.to_video if asking is video else side.modulation.to_audio,
@@ -82,14 +83,14 @@ class Block:
             return self._attend_across(name, x, source, asking.in_time, asked.in_time, asked.shared_rows)
 
         updates = update("audio_to_video_attn", video, audio), update("video_to_audio_attn", audio, video)
-        for side, values in zip((video, audio), updates, strict=True):
-            side.stream.add(values, side.modulation.exchange_gate)
+        for side, product in zip((video, audio), updates, strict=True):
+            side.stream.add_product(*product, side.modulation.exchange_gate)
 
     def _feed_forward(self, side: Side) -> None:
         up, down = self.linears[f"{side.prefix}ff.net.0.proj"], self.linears[f"{side.prefix}ff.net.2"]
         with label("feed-forward"):
             hidden = up.gelu(side.stream.norm(side.modulation.feed_forward, up.takes), down.takes)
-            side.stream.add(down(hidden), side.modulation.feed_forward_gate)
+            side.stream.add_product(down, hidden, side.modulation.feed_forward_gate)
 
     def _attend_across(
         self,
@@ -99,7 +100,7 @@ class Block:
         q_rotary: Rotary | None = None,
         k_rotary: Rotary | None = None,
         shared_rows: int = 0,
-    ) -> Tensor:
+    ) -> Product:
         q = self._heads(name, self.linears[f"{name}.to_q"](x))
         kv = self._heads(name, self.linears[f"{name}.to_kv"](source))
         with label(ATTENTION):
@@ -115,10 +116,10 @@ class Block:
         heads = self.config.attentions[name]
         return projected.view(len(projected), -1, heads.number, heads.size)
 
-    def _output(self, name: str, mixed: Tensor, x: Operand) -> Tensor:
+    def _output(self, name: str, mixed: Tensor, x: Operand) -> Product:
         """The heads' gates are read from `x`, as the queries were."""
         out, rows = self.linears[f"{name}.to_out.0"], mixed.flatten(1)
         if not self.config.gated:
-            return out(rows)
+            return out, rows
         logits = self.linears[f"{name}.to_gate_logits"](x)
-        return out(row_ops(self.device, out.takes).gate_heads(rows, logits, out.takes))
+        return out, row_ops(self.device, out.takes).gate_heads(rows, logits, out.takes)

@@ -1,9 +1,15 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from h3gen.engine import gemm, rows
 from h3gen.engine.formats import Format, Operand, quantize
+from h3gen.engine.linear import Linear
+from h3gen.engine.lora import Factors
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.routes import choose_route
+from h3gen.engine.stream import Stream
 
 matmul = pytest.importorskip("h3gen.engine.kernels.gemm").matmul
 
@@ -73,3 +79,27 @@ def test_small_tiles_give_what_large_ones_do(fp8_device, format, n, rank):
         matmul(x, weight, None, torch.bfloat16, fp8_device, side=tuple(side), few_rows=few) for few in (True, False)
     )
     assert relative_error(small, large) < 1e-3
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize(
+    ("mixed", "rank", "dtype"), [(0, 0, torch.float32), (130, 0, torch.bfloat16), (1, 8, torch.bfloat16)]
+)
+def test_a_product_added_in_the_epilogue_is_the_gated_residual(fp8_device, format, mixed, rank, dtype):
+    """Rows of mixed kinds end inside a tile, and the last tile is ragged both ways."""
+    where = fp8_device.where
+    x, weight, bias, gate = (torch.randn(shape, device=where) for shape in [(300, 64), (416, 64), (416,), (3, 416)])
+    lora = Factors(torch.randn(rank, 64, device=where), torch.randn(416, rank, device=where)) if rank else None
+    route = replace(choose_route(format, fp8_device, ()), gemm="triton")
+    linear, unrounded = (
+        Linear(weight, replace(route, outputs=outputs), fp8_device, bias=bias, lora=lora)
+        for outputs in (Format.BF16, Format.FP32)
+    )
+    kinds = torch.zeros(300, dtype=torch.int32, device=where)
+    kinds[:mixed] = 1 + torch.arange(mixed) % 2
+    stream = 8 * torch.randn(300, 416, device=where, dtype=dtype)
+    want = stream + unrounded(x) * gate[kinds]
+    got = Stream(stream, fp8_device, kinds, mixed)
+    got.add_product(linear, x, gate)
+    assert linear.can_add == (fp8_device.capability == 90)
+    assert ((got.settle() - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3
