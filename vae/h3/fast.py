@@ -13,6 +13,7 @@ from ...attention.grouped import Groups
 from ...attention.heads import HeadTransform
 from ...engine.formats import Format, Operand
 from ...engine.graphs import Stages
+from ...engine.routes import Route
 from ...engine.stream import Stream
 from ..decoder import Chunk, Grid
 from . import windows
@@ -44,8 +45,8 @@ class FastDecoder(FusedDecoder[Chunk]):
     wide = Format.BF16
 
     @staticmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, itemsize: int) -> int:
-        voxel = config.width * (4 + itemsize) + 3 * FRAMES_A_LATENT * config.patch**2  # `_Clip`, and its frames
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: Route) -> int:
+        voxel = config.width * (4 + route.inputs.dtype.itemsize) + 3 * FRAMES_A_LATENT * config.patch**2
         block = min(BLOCK_LATENTS, grid[0]) * math.prod(grid[1:])
         return math.prod(grid) * voxel + block * row
 

@@ -46,12 +46,12 @@ class FusedDecoder(Decoder, Generic[Output]):
         width, hidden = config.width, config.expansion * config.width
         layer = (4 * width + 3 * hidden) * width * route.weights.dtype.itemsize
         row = 6 * width * route.outputs.dtype.itemsize + swiglu_bytes(hidden, route, device)
-        working = cls._working_bytes(config, grid, row, route.outputs.dtype.itemsize)
+        working = cls._working_bytes(config, grid, row, route)
         return Footprint(layers=(layer,) * config.layers, working=working, graphs=True)
 
     @staticmethod
     @abstractmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, itemsize: int) -> int:
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: Route) -> int:
         """`row` is a layer's temporaries for one row."""
 
     @classmethod
