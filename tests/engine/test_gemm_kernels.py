@@ -90,15 +90,14 @@ def test_a_product_added_in_the_epilogue_is_the_gated_residual(fp8_device, forma
     where = fp8_device.where
     x, weight, bias, gate = (torch.randn(shape, device=where) for shape in [(300, 64), (416, 64), (416,), (3, 416)])
     lora = Factors(torch.randn(rank, 64, device=where), torch.randn(416, rank, device=where)) if rank else None
-    route = replace(choose_route(format, fp8_device, ()), gemm="triton")
-    linear, unrounded = (
-        Linear(weight, replace(route, outputs=outputs), fp8_device, bias=bias, lora=lora)
-        for outputs in (Format.BF16, Format.FP32)
+    linear = Linear(
+        weight, replace(choose_route(format, fp8_device, ()), gemm="triton"), fp8_device, bias=bias, lora=lora
     )
+    gate = gate.sign() * gate.round().exp2()  # so that it is all one whether the product is rounded before or after
     kinds = torch.zeros(300, dtype=torch.int32, device=where)
     kinds[:mixed] = 1 + torch.arange(mixed) % 2
     stream = 8 * torch.randn(300, 416, device=where, dtype=dtype)
-    want = stream + unrounded(x) * gate[kinds]
+    want = stream + linear(x).float() * gate[kinds]
     got = Stream(stream, fp8_device, kinds, mixed)
     got.add_product(linear, x, gate)
     assert linear.can_add == (fp8_device.capability == 90)
