@@ -34,12 +34,14 @@ class Destination:
         elif kind not in FILE_KINDS:
             raise InputError(f"cannot write {kind} files; use {', '.join(FILE_KINDS)} or a folder name for PNGs")
         destination = cls(path, kind)
-        require_writable(destination.record)
         if kind != FOLDER:
             require_writable(path)
-        elif path.exists() and (path.resolve() == Path.cwd() or not _holds_only_our_frames(path)):
+        require_writable(destination.record)
+        if kind != FOLDER:
+            return destination
+        if path.exists() and (path.resolve() == Path.cwd() or not _holds_only_our_frames(path)):
             raise InputError(f"{path} exists and cannot be replaced by this clip's frames; name a new folder")
-        elif destination.record.exists() and b'"stages"' not in destination.record.read_bytes():
+        if destination.record.exists() and b'"stages"' not in destination.record.read_bytes():
             raise InputError(f"{destination.record} exists and the run record would replace it; name another folder")
         return destination
 

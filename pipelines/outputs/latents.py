@@ -12,6 +12,7 @@ from ...engine.checkpoint import open_safetensors
 from ...engine.errors import InputError
 from ...engine.files import PathLike, atomic, user_path
 from ..request import MAX_SEED, parse_size
+from .destination import FILE_KINDS
 
 LATENTS_FORMAT = 1
 
@@ -35,9 +36,14 @@ class Latents:
 
     @classmethod
     def load(cls, path: PathLike) -> "Latents":
-        file = open_safetensors(user_path(path))
+        path, advice = user_path(path), "give a file written by --save-latents"
+        try:
+            file = open_safetensors(path)
+        except InputError as error:
+            if path.suffix.lower() in (*FILE_KINDS, ".json"):
+                raise InputError(f"{path} is not a latents file; {advice}") from error
+            raise
         metadata, names = file.metadata() or {}, file.keys()
-        advice = "give a file written by --save-latents"
         if "video" not in names:
             raise InputError(f"{path} has no tensor named video; {advice}")
         # Other programs write "pt" there.

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from PIL import Image
 
 from ...engine.errors import RunError, brief
@@ -25,6 +25,8 @@ from .destination import FOLDER, Destination
 
 Sink = Callable[[Frames], None]
 MAX_WAITING_BYTES = 1_200_000_000  # of frames behind a slow encoder: 15 s at 1344x768, so the device need not wait
+# Against veryfast's own search, this gives real footage the same PSNR and size in less time, and grain in much less.
+X264 = {"preset": "veryfast", "x264-params": "me=dia:partitions=i8x8,p8x8:subme=3"}
 
 
 @dataclass(frozen=True)
@@ -44,20 +46,16 @@ def open_writer(destination: Destination, clip: Clip) -> Iterator[Sink]:
     """A sink that encodes on another thread. The output appears, whole, only if the block succeeds."""
     waiting: deque[Future[None]] = deque()
     try:
-        with atomic(destination.path) as path, _WRITERS[destination.kind](path, clip) as sink:
-            worker = ThreadPoolExecutor(1)
+        with atomic(destination.path) as path, _WRITERS[destination.kind](path, clip) as sink, _worker() as worker:
 
             def submit(frames: Frames) -> None:
                 while waiting and (waiting[0].done() or len(waiting) * frames.nbytes > MAX_WAITING_BYTES):
                     waiting.popleft().result()
                 waiting.append(worker.submit(sink, frames))
 
-            try:
-                yield submit
-                for future in waiting:
-                    future.result()
-            finally:
-                worker.shutdown(cancel_futures=True)
+            yield submit
+            for future in waiting:
+                future.result()
     except av.FFmpegError as error:
         raise RunError(f"encoding {destination.path} failed ({brief(error)}); try another kind of output") from error
 
@@ -77,8 +75,8 @@ def encoding(file: BinaryIO, clip: Clip, *, lossless: bool = False, most_bits: i
             video = container.add_stream("ffv1", rate, options={"level": "3"})
             video.pix_fmt = "bgr0"
         else:
-            limit = {"maxrate": str(most_bits), "bufsize": str(most_bits), "preset": "superfast"} if most_bits else {}
-            video = container.add_stream("libx264", rate, options={"crf": "17", "preset": "veryfast", **limit})
+            limited = {"maxrate": str(most_bits), "bufsize": str(most_bits), "preset": "superfast"}
+            video = container.add_stream("libx264", rate, options={"crf": "17"} | (limited if most_bits else X264))
             video.pix_fmt = "yuv420p"
             tags = video.codec_context
             tags.colorspace, tags.color_range = Colorspace.ITU709, ColorRange.MPEG
@@ -88,32 +86,54 @@ def encoding(file: BinaryIO, clip: Clip, *, lossless: bool = False, most_bits: i
         if clip.sound is not None:
             audio = container.add_stream("pcm_f32le" if lossless else "aac", clip.sample_rate, layout="stereo")
             audio.bit_rate = min(most_bits // 4, 128_000) if most_bits else 192_000
-        reformatter, numbers = av.video.reformatter.VideoReformatter(), itertools.count()
+        container.start_encoding()  # before two threads use its streams
+        reformatter, numbers = VideoReformatter(), itertools.count()
 
-        def add(frames: Frames) -> None:
-            for pixels in frames:
-                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
-                if not lossless:  # left to itself the encoder would convert as BT.601, whatever its tags say
-                    frame = reformatter.reformat(
-                        frame,
-                        clip.width,
-                        clip.height,
-                        "yuv420p",
-                        dst_colorspace=Colorspace.ITU709,
-                        dst_color_range=ColorRange.MPEG,
-                    )
-                frame.pts = number = next(numbers)
-                container.mux(video.encode(frame))
-                start, stop = (round(n * clip.sample_rate / clip.fps) for n in (number, number + 1))
-                if audio and clip.sound is not None and start < clip.sound.shape[1]:
-                    samples = av.AudioFrame.from_ndarray(clip.sound[:, start:stop].copy(), "fltp", "stereo")
-                    samples.sample_rate, samples.pts = clip.sample_rate, start
-                    container.mux(audio.encode(samples))
+        def picture(pixels: Frames) -> av.VideoFrame:
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            if not lossless:  # left to itself the encoder would convert as BT.601, whatever its tags say
+                frame = reformatter.reformat(
+                    frame,
+                    clip.width,
+                    clip.height,
+                    "yuv420p",
+                    dst_colorspace=Colorspace.ITU709,
+                    dst_color_range=ColorRange.MPEG,
+                )
+            frame.pts = next(numbers)
+            return frame
 
-        yield add
+        def sound(number: int) -> list[av.Packet]:
+            start, stop = (round(n * clip.sample_rate / clip.fps) for n in (number, number + 1))
+            if audio is None or clip.sound is None or start >= clip.sound.shape[1]:
+                return []
+            samples = av.AudioFrame.from_ndarray(clip.sound[:, start:stop].copy(), "fltp", "stereo")
+            samples.sample_rate, samples.pts = clip.sample_rate, start
+            return audio.encode(samples)
+
+        # The picture's encoder stalls while its caller does anything else. So another thread works ahead of it:
+        # on all the sound before the first frames come, and then on their colours.
+        with _worker() as ahead:
+            sounds = ahead.map(sound, range(clip.frames))
+
+            def add(frames: Frames) -> None:
+                for frame in ahead.map(picture, frames):
+                    container.mux(video.encode(frame) + next(sounds))
+
+            yield add
         container.mux(video.encode())
         if audio:
             container.mux(audio.encode())
+
+
+@contextmanager
+def _worker() -> Iterator[ThreadPoolExecutor]:
+    """One thread. What it has not begun when the block ends is dropped."""
+    worker = ThreadPoolExecutor(1)
+    try:
+        yield worker
+    finally:
+        worker.shutdown(cancel_futures=True)
 
 
 @contextmanager

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from h3gen.engine import RunError
+from h3gen.engine import InputError, RunError
 from h3gen.pipelines.outputs.destination import Destination
+from h3gen.pipelines.outputs.latents import Latents
 from h3gen.pipelines.outputs.writers import Clip, open_writer
 
 NOISE = np.random.default_rng(0).integers(256, size=(24, 34, 50, 3), dtype=np.uint8)
@@ -85,3 +86,25 @@ def test_a_full_disk_is_reported(tmp_path, monkeypatch):
     with pytest.raises(RunError, match="No space left"):
         write(tmp_path / "frames")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_file_is_the_same_however_the_frames_arrive(tmp_path):
+    with open_writer(Destination.checked(tmp_path / "whole.mp4"), Clip(24, 50, 34, 24, 0.5 * SINE, 32000)) as sink:
+        sink(NOISE)
+    assert (tmp_path / "whole.mp4").read_bytes() == write(tmp_path / "pairs.mp4").read_bytes()
+
+
+def test_mkv_keeps_every_sample_of_a_sound_that_ends_early(tmp_path):
+    with av.open(write(tmp_path / "clip.mkv", sound=SINE[:, :20000])) as clip:
+        sound = np.concatenate([frame.to_ndarray().reshape(-1, 2) for frame in clip.decode(audio=0)])
+    assert np.array_equal(sound.T, SINE[:, :20000])
+
+
+def test_a_missing_folder_is_reported_by_the_name_that_was_given(tmp_path):
+    with pytest.raises(InputError, match=r"clip\.mp4: there is no folder"):
+        Destination.checked(tmp_path / "new" / "clip.mp4")
+
+
+def test_a_clip_is_not_taken_for_damaged_latents(tmp_path):
+    with pytest.raises(InputError, match="not a latents file"):
+        Latents.load(write(tmp_path / "clip.mp4"))
