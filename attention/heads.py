@@ -11,7 +11,10 @@ from ..engine.device import Device
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates channel j with j + `pairs`. The tables are [rows, head size], so unrotated channels need no case."""
+    """Rotates channel j with j + `pairs`. The tables are [rows, head size], so unrotated channels need no case.
+
+    Partners have the same cosine and opposite sines, and a kernel may read only the second's.
+    """
 
     cos: Tensor
     sin: Tensor

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..engine.device import Device
 from . import sol
 from .call import Answer, Call
-from .rounding import Rounding, pv_dtype
+from .rounding import Rounding, centre_rows, pv_dtype
 from .sol import BLOCK
 
 
@@ -29,7 +29,8 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, exact: Tensor | None, round
     Each skipped block counts as that many copies of its mean key and mean value: Sol's pooled tail.
     """
     heads, rows, size = q.shape
-    k = k - sol.block_means(k).mean(1, keepdim=True)  # softmax ignores a shared offset, and INT8 gains its range
+    # Softmax ignores a shared offset, and INT8 gains its range.
+    k = k - sol.block_means(k[:, centre_rows(rows, k.device)]).mean(1, keepdim=True)
     tail_k, tail_v = sol.block_means(k), sol.block_means(v)
     if rounding:
         q, k, v, tail_k = rounding.queries(q), rounding.keys(k), rounding.values(v), rounding.keys(tail_k)

@@ -21,7 +21,7 @@ from .numerics import relative_error
 from .packed import Held, Packed, derived
 from .routes import Route, beside_lora
 from .rows import Residual
-from .stream import row_ops
+from .stream import Stream, row_ops
 
 _TORCH_GEMMS = {"plain": gemm.plain, "scaled_mm": gemm.scaled_mm, "int_mm": gemm.int_mm}
 
@@ -172,14 +172,16 @@ def _self_test(route: Route, device: Device, with_lora: bool) -> None:
     x, weight, bias, down, up = (torch.randn(shape, generator=generator) for shape in shapes)
     weight, up, advice = weight / 16, up / 200, "choose another precision"
     product = F.linear(x, weight + up @ down if with_lora else weight, bias)
-    expected = torch.cat([product, rows.swiglu(product, Format.FP32).values], 1)
+    expected = torch.cat([product, rows.swiglu(product, Format.FP32).values, product * bias], 1)
     try:
         lora = Factors(down.to(device.where), up.to(device.where)) if with_lora else None
         linear, operand = (
             Linear(weight, route, device, bias=bias, lora=lora),
             quantize(x.to(device.where), route.inputs),
         )
-        actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values], 1)
+        stream = Stream(torch.zeros(product.shape, dtype=route.outputs.dtype, device=device.where), device)
+        stream.add_product(linear, operand, bias[None].to(device.where))
+        actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values, stream.settle()], 1)
         error = relative_error(actual.cpu(), expected)
     except Exception as fault:
         raise InputError(f"{route.name} linears do not run on {device.name} ({brief(fault)}); {advice}") from fault

@@ -20,7 +20,7 @@ Event = dict[str, Any]  # in Chrome's trace format, which counts microseconds
 ATTENTION = "attention"  # the label of all that a provider does, preparation included
 # The first match decides. CUTLASS and cuDNN name attention kernels much as they do GEMMs.
 _KINDS = {
-    ATTENTION: r"(?i)attend|attention|attn|flash|fmha|sdpa|^_(survey|route|round_heads|round_values|transform_heads)$",
+    ATTENTION: r"(?i)attend|attention|attn|flash|fmha|sdpa|^_(survey|route|list_exact|round_\w+|transform_heads)$",
     "gemm": r"(?i)matmul|gemm|nvjet|^Cijk_|^_persistent_sum$|^aten::(linear|_int_mm|_scaled_mm)$",
     "copies": r"^Mem(cpy|set)",
     "rows": r"",

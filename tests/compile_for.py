@@ -79,11 +79,13 @@ def transformer_block(device, rows):
         up, down = (Linear(empty(*shape), route, device) for shape in [(28672, 5376), (5376, 14336)])
         stream = Stream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
         stream.add(empty(rows, config.width, dtype=torch.bfloat16), table)
-        stream.add(down(up.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)), table)
+        hidden = up.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
+        stream.add(down(hidden), table)
         if precision != "fp8":
             adapted = Linear(empty(28672, 5376), route, device, lora=Factors(empty(128, 5376), empty(28672, 128)))
             adapted.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
-        stream.settle()
+        for mixed in (0, rows // 40 + 1):
+            Stream(stream.settle(), device, empty(rows, dtype=torch.int32), mixed).add_product(down, hidden, table)
         stream.norm(Norm(table, 1e-5, table), Format.FP32)
 
     q, k, v = empty(1, rows, 3, config.heads, config.head_size, dtype=torch.bfloat16).unbind(2)

@@ -8,10 +8,17 @@ from torch import Tensor
 
 from ...engine.kernels.casts import INTERPRETED, narrow
 from ...engine.kernels.launch import launch
+from .. import sol
 from ..heads import HeadTransform
 
+BLOCK = tl.constexpr(sol.BLOCK)
 CHANNELS_A_PROGRAM = 16384 if INTERPRETED else 256  # of each head; the interpreter's cost is by the program
 HEADS_A_PROGRAM = 8
+
+
+def strided(x: Tensor) -> tuple[object, ...]:
+    """`x, batch_stride, row_stride, head_stride, rows`, as kernels take them."""
+    return x, *x.stride()[:3], x.shape[1]
 
 
 def transform_arguments(transform: HeadTransform) -> tuple[object, ...]:
@@ -99,6 +106,6 @@ def transform_heads(x: Tensor, transform: HeadTransform, out: Tensor, places: Te
     launch(
         _transform_heads,
         (triton.cdiv(rows, step) * heads // group, batch),
-        *(x, *x.stride()[:3], rows, *transform_arguments(transform), out, places),
+        *(*strided(x), *transform_arguments(transform), out, places),
         *(heads, group, step, size, span),
     )

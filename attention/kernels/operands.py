@@ -11,6 +11,7 @@ from ..heads import HeadTransform
 from . import prepare
 from .prepare import Rounded
 from .route import Routes, route
+from .survey import key_centre, survey_values
 
 
 class Form(NamedTuple):
@@ -39,24 +40,24 @@ class Operands(NamedTuple):
 
 def make_operands(call: Call, form: Form) -> Operands:
     batch, rows = call.q.shape[:2]
-    k_means = prepare.block_means(call.k, call.k_transform)
-    v_means, tops = prepare.survey_values(call.v)
-    centre = k_means.mean(1)
+    centre = key_centre(call.k, call.k_transform)
+    v_means, tops = survey_values(call.v)
 
-    def keys(k: Tensor, transform: HeadTransform, v: Tensor, dtype: torch.dtype) -> Keys:
-        rounded = prepare.round_heads(k, transform, centre, form.swizzled)
+    def keys(rounded: Rounded, v: Tensor, dtype: torch.dtype) -> Keys:
         return Keys(*rounded, prepare.round_values(v, tops, dtype, form.swizzled))
 
     def as_rows(means: Tensor) -> Tensor:
         return means.unflatten(0, (batch, -1)).transpose(1, 2)
 
-    queries = prepare.round_heads(call.q, call.q_transform, None, form.swizzled)
-    exact = keys(call.k, call.k_transform, call.v, form.values)
+    q_means, k_means = (None, None) if call.tau is None else (torch.empty_like(v_means), torch.empty_like(v_means))
+    queries = prepare.round_heads(call.q, call.q_transform, None, form.swizzled, q_means)
+    exact = keys(prepare.round_heads(call.k, call.k_transform, centre, form.swizzled, k_means), call.v, form.values)
     if call.tau is None:
         return Operands(queries, exact, tops)
-    # The tail is one more short sequence, of block means.
-    tail = keys(as_rows(k_means), HeadTransform(), as_rows(v_means), form.tail_values)
+    assert q_means is not None and k_means is not None
+    # The tail is one more short sequence, of block means. Its keys are centred already.
+    tail_keys = prepare.round_heads(as_rows(k_means), HeadTransform(), torch.zeros_like(centre), form.swizzled)
+    tail = keys(tail_keys, as_rows(v_means), form.tail_values)
     prefix = min(sol.block_count(call.prefix), k_means.shape[1])
-    q_means = prepare.block_means(call.q, call.q_transform)
-    routes = route(q_means, k_means, centre, rows, call.tau, prefix, form.in_twos)
+    routes = route(q_means, k_means, rows, call.tau, prefix, form.in_twos)
     return Operands(queries, exact, tops, tail, routes, prefix)

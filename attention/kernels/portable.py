@@ -13,8 +13,9 @@ from ...engine.kernels.casts import FP8_MAX, dot, narrow
 from ...engine.kernels.launch import launch
 from .. import sol
 from ..rounding import pv_dtype
+from .heads import BLOCK
 from .operands import Form, Operands
-from .prepare import BLOCK, interleave_keys
+from .prepare import interleave_keys
 
 LOG2_FP8_MAX = tl.constexpr(8.807354922057604)
 

@@ -11,15 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...engine.kernels.casts import FP8_MAX, INT8_MAX, INTERPRETED, absmax, dot, narrow
+from ...engine.kernels.casts import FP8_MAX, INT8_MAX, absmax, dot, narrow
 from ...engine.kernels.launch import launch
 from .. import sol
 from ..heads import HeadTransform
 from ..rounding import hadamard
-from .heads import head_group, load_head, transform_arguments
-
-BLOCK = tl.constexpr(sol.BLOCK)
-SURVEY_ROWS = 32 if INTERPRETED else 4  # the interpreter's cost is by the step
+from .heads import BLOCK, head_group, strided, transform_arguments
 
 
 class Rounded(NamedTuple):
@@ -47,42 +44,19 @@ def _places(ROWS: tl.constexpr, WIDTH: tl.constexpr, SWIZZLED: tl.constexpr) -> 
     return row * WIDTH + column
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _survey(
-    x: tl.tensor,
-    batch_stride: tl.int64,
-    row_stride: int,
-    head_stride: int,
-    rows: int,
-    eps: tl.tensor,
-    gain: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    PAIRS: tl.constexpr,
-    means: tl.tensor,
-    tops: tl.tensor,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    # Threads spread over heads and channels and walk down the block, so that the sums need no exchange between them.
-    block, batch = tl.program_id(0) // (HEADS // GROUP), tl.program_id(1).to(tl.int64)
-    first_head = (tl.program_id(0) % (HEADS // GROUP) * GROUP).to(tl.int64)
-    piece = tl.arange(0, ROWS * GROUP).to(tl.int64)[:, None]
-    x += batch * batch_stride + (first_head + piece % GROUP) * head_stride
-    total, top = tl.zeros((GROUP, SIZE), tl.float32), tl.zeros((GROUP, SIZE), tl.float32)
-    for offset in range(0, BLOCK, ROWS):
-        row = block * BLOCK + offset + piece // GROUP
-        y = load_head(x + row * row_stride, row, row < rows, eps, gain, cos, sin, PAIRS, SIZE, SIZE)
-        y = y.reshape(ROWS, GROUP, SIZE)
-        total += tl.sum(y, 0)
-        top = tl.maximum(top, absmax(y, 0), propagate_nan=tl.PropagateNan.ALL)
-    lane = batch * HEADS + first_head + tl.arange(0, GROUP)[:, None]
-    place = (lane * tl.cdiv(rows, BLOCK) + block) * SIZE + tl.arange(0, SIZE)[None, :]
-    tl.store(means + place, total / tl.minimum(rows - block * BLOCK, BLOCK))
-    if tops is not None:
-        tl.store(tops + place, top)
+@triton.jit
+def _partners(PAIRS: tl.constexpr, SIZE: tl.constexpr, SECOND: tl.constexpr) -> tl.tensor:
+    """The first or the second channel of each pair. Channels that the rope leaves alone are paired among themselves."""
+    pair = tl.arange(0, SIZE // 2)
+    channel = tl.where(pair < PAIRS, pair + SECOND * PAIRS, pair + (SIZE // 2 if SECOND else PAIRS))
+    RUN: tl.constexpr = 8 if PAIRS % 8 == 0 else 1
+    return tl.max_contiguous(tl.multiple_of(channel, RUN), RUN)
+
+
+@triton.jit
+def _column(chosen: tl.tensor) -> tl.tensor:
+    """A block's height of ones in the `chosen` column, and of zeros in the others."""
+    return narrow(tl.where(chosen, 1.0, tl.zeros((BLOCK, 1), tl.float32)), tl.bfloat16)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -101,23 +75,52 @@ def _round_heads(
     rotation: tl.tensor,
     rounded: tl.tensor,
     scales: tl.tensor,
+    means: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     SWIZZLED: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """Keys, which have a `centre` and a scale a block, or queries, which have a scale a row."""
+    """Keys, which have a `centre` and a scale a block, or queries, which have a scale a row.
+
+    A head is held as two halves, the rope's partners, so that each channel and each angle is read once.
+    """
     block, batch, blocks = tl.program_id(0) // (HEADS // GROUP), tl.program_id(1).to(tl.int64), tl.cdiv(rows, BLOCK)
     row, channel = (block * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None], tl.arange(0, SIZE)
-    matrix = tl.load(rotation + channel[:, None] * SIZE + channel[None, :])
-    for offset in tl.range(GROUP, num_stages=1, disable_licm=True):  # hoisting the rope tables would halve occupancy
+    first, second, live = _partners(PAIRS, SIZE, 0), _partners(PAIRS, SIZE, 1), row < rows
+    upper = tl.load(rotation + first[:, None] * SIZE + channel[None, :])
+    lower = tl.load(rotation + second[:, None] * SIZE + channel[None, :])
+    if cos is not None:
+        cosines = tl.load(cos + row * SIZE + second[None, :], mask=live, other=0.0)
+        sines = tl.load(sin + row * SIZE + second[None, :], mask=live, other=0.0)
+    if gain is not None:
+        first_gain, second_gain = tl.load(gain + first)[None, :], tl.load(gain + second)[None, :]
+    for offset in tl.range(GROUP, num_stages=STAGES):
         head = (tl.program_id(0) % (HEADS // GROUP) * GROUP + offset).to(tl.int64)
         lane = batch * HEADS + head
         source = x + batch * batch_stride + row * row_stride + head * head_stride
-        y = load_head(source, row, row < rows, eps, gain, cos, sin, PAIRS, SIZE, SIZE)
+        a = tl.load(source + first[None, :], mask=live, other=0.0).to(tl.float32)
+        b = tl.load(source + second[None, :], mask=live, other=0.0).to(tl.float32)
+        if eps is not None:
+            norm = tl.rsqrt(tl.sum(a * a + b * b, 1) / SIZE + eps)[:, None]
+            a, b = a * norm, b * norm
+        if gain is not None:
+            a, b = a * first_gain, b * second_gain
+        if cos is not None:
+            c, s = cosines.to(tl.float32), sines.to(tl.float32)
+            a, b = a * c - b * s, b * c + a * s
         if centre is not None:
-            y = tl.where(row < rows, y - tl.load(centre + lane * SIZE + channel)[None, :], 0.0)
-        y = dot(narrow(y, tl.bfloat16), matrix)
+            present = live.to(tl.float32)
+            a -= present * tl.load(centre + lane * SIZE + first)[None, :]
+            b -= present * tl.load(centre + lane * SIZE + second)[None, :]
+        a, b = narrow(a, tl.bfloat16), narrow(b, tl.bfloat16)
+        y = dot(b, lower, dot(a, upper))
+        if means is not None:  # an MMA sums down the rows far faster than threads do
+            half = tl.arange(0, 16)[None, :]
+            sums = dot(b.T, _column(half == 1), dot(a.T, _column(half == 0)))
+            place = (lane * blocks + block) * SIZE + tl.where(half == 0, first[:, None], second[:, None])
+            tl.store(means + place, sums / tl.minimum(rows - block * BLOCK, BLOCK), mask=half < 2)
         step = absmax(y, 1)[:, None] / INT8_MAX
         if centre is None:
             tl.store(scales + lane * blocks * BLOCK + row, step * SIZE**-0.5)
@@ -154,33 +157,20 @@ def _round_values(
     tl.store(rounded + (lane * tl.cdiv(rows, BLOCK) + block) * (SIZE * BLOCK) + _places(SIZE, BLOCK, SWIZZLED), y)
 
 
-def block_means(x: Tensor, transform: HeadTransform, tops: Tensor | None = None) -> Tensor:
-    """[lanes, blocks, size]. `tops`, of that shape, is given each block's largest magnitudes."""
+def round_heads(
+    x: Tensor, transform: HeadTransform, centre: Tensor | None, swizzled: bool, means: Tensor | None = None
+) -> Rounded:
+    """Queries, or with their `centre` [lanes, size], keys. `means` is given each block's, less that centre."""
     batch, rows, heads, size = x.shape
-    blocks, group = sol.block_count(rows), head_group(heads)
-    means = x.new_empty((batch * heads, blocks, size), dtype=torch.float32)
-    arguments = (*_strided(x), *transform_arguments(transform), means, tops, heads, group, size, SURVEY_ROWS)
-    launch(_survey, (blocks * heads // group, batch), *arguments)
-    return means
-
-
-def survey_values(v: Tensor) -> tuple[Tensor, Tensor]:
-    """Block means, and each channel's largest magnitude [lanes, size]."""
-    batch, rows, heads, size = v.shape
-    tops = v.new_empty((batch * heads, sol.block_count(rows), size), dtype=torch.float32)
-    return block_means(v, HeadTransform(), tops), tops.amax(1)
-
-
-def round_heads(x: Tensor, transform: HeadTransform, centre: Tensor | None, swizzled: bool) -> Rounded:
-    """Queries, or with their `centre` [lanes, size], keys."""
-    batch, rows, heads, size = x.shape
-    blocks, group = sol.block_count(rows), head_group(heads)
+    blocks = sol.block_count(rows)
+    group = head_group(heads) if x.itemsize == 2 else 1  # the fp32 tail has too few blocks to fill a GPU otherwise
     rounded = Rounded(
         x.new_empty((batch * heads, blocks * sol.BLOCK, size), dtype=torch.int8),
         x.new_empty((batch * heads, blocks * (sol.BLOCK if centre is None else 1)), dtype=torch.float32),
     )
-    arguments = (*_strided(x), *transform_arguments(transform), centre, hadamard(size, x.device), *rounded)
-    launch(_round_heads, (blocks * heads // group, batch), *arguments, heads, group, size, swizzled)
+    arguments = (*strided(x), *transform_arguments(transform), centre, hadamard(size, x.device), *rounded, means)
+    stages = 3 if swizzled else 1  # only Hopper has the shared memory to load heads ahead
+    launch(_round_heads, (blocks * heads // group, batch), *arguments, heads, group, size, swizzled, stages)
     return rounded
 
 
@@ -189,9 +179,5 @@ def round_values(v: Tensor, tops: Tensor, dtype: torch.dtype, swizzled: bool) ->
     batch, rows, heads, size = v.shape
     blocks = sol.block_count(rows)
     rounded = v.new_empty((batch * heads, blocks, size, sol.BLOCK), dtype=dtype)
-    launch(_round_values, (blocks * heads, batch), *_strided(v), tops, rounded, heads, size, swizzled)
+    launch(_round_values, (blocks * heads, batch), *strided(v), tops, rounded, heads, size, swizzled)
     return rounded
-
-
-def _strided(x: Tensor) -> tuple[object, ...]:
-    return x, *x.stride()[:3], x.shape[1]

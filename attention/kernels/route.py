@@ -10,10 +10,10 @@ from torch import Tensor
 from ...engine.kernels.casts import dot, narrow
 from ...engine.kernels.launch import launch
 from .. import sol
-from .prepare import BLOCK
+from .heads import BLOCK
 
 SPREAD_FLOOR = tl.constexpr(sol.SPREAD_FLOOR)
-QUERIES = tl.constexpr(16)
+LISTED = tl.constexpr(256)  # key blocks at a time
 
 
 class Routes(NamedTuple):
@@ -33,53 +33,65 @@ def _route(
     k_means: tl.tensor,
     centre: tl.tensor,
     variance: tl.tensor,
-    lists: tl.tensor,
-    counts: tl.tensor,
     tail_bias: tl.tensor,
-    shared_counts: tl.tensor,
     rows: int,
     prefix: int,
     tau: float,
     scale: float,
     SIZE: tl.constexpr,
 ) -> None:
-    lane, channel, blocks = tl.program_id(1).to(tl.int64), tl.arange(0, SIZE), tl.cdiv(rows, BLOCK)
-    i = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-    live = (i < blocks)[:, None]
-    line = (lane * blocks + i)[:, None]
-    queries = tl.load(q_means + line * SIZE + channel[None, :], mask=live, other=0.0) * scale
-    spread = tl.sum(queries * queries * tl.load(variance + lane * SIZE + channel)[None, :], 1)
-    threshold = tau * tl.sqrt(spread + SPREAD_FLOOR)
-    mean = tl.load(centre + lane * SIZE + channel)[None, :]
-    length = tl.cdiv(blocks, BLOCK) * BLOCK
-    line *= length
-    count, shared_count = tl.zeros((QUERIES,), tl.int32), tl.zeros((QUERIES,), tl.int32)
+    lane, channel, blocks = tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)[None, :], tl.cdiv(rows, BLOCK)
+    i, length = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.cdiv(blocks, BLOCK) * BLOCK
+    q_means, k_means = q_means + lane * blocks * SIZE, k_means + lane * blocks * SIZE
+    tail_bias += lane * blocks * length
+    queries = tl.load(q_means + i * SIZE + channel, mask=i < blocks, other=0.0) * scale
+    spread = tl.sum(queries * queries * tl.load(variance + lane * SIZE + channel, mask=i < blocks, other=0.0), 1)
+    threshold = tau * tl.sqrt(spread + SPREAD_FLOOR)[:, None]
+    queries, mean = narrow(queries, tl.bfloat16), tl.load(centre + lane * SIZE + channel)
+    forced = tl.where(i < prefix, blocks, prefix)
     for start in range(0, blocks, BLOCK):
-        j = start + tl.arange(0, BLOCK)
-        keys = tl.load(k_means + (lane * blocks + j)[:, None] * SIZE + channel[None, :], mask=(j < blocks)[:, None])
-        scores = dot(narrow(queries, tl.bfloat16), narrow(keys - mean, tl.bfloat16).T)
-        forced = (tl.abs(i[:, None] - j[None, :]) <= 1) | (j < prefix)[None, :] | (i < prefix)[:, None]
-        exact = ((scores > threshold[:, None]) | forced) & (j < blocks)[None, :] & live
+        key = start + tl.arange(0, BLOCK)
+        keys = tl.load(k_means + key[:, None] * SIZE + channel, mask=key[:, None] < blocks, other=0.0)
+        scores, j = dot(queries, narrow(keys - mean, tl.bfloat16).T), key[None, :]
+        outside_tail = (scores > threshold) | (tl.abs(i - j) <= 1) | (j < forced) | (j >= blocks)
         copies = tl.log2(tl.minimum(tl.maximum(rows - j * BLOCK, 1), BLOCK).to(tl.float32))
-        bias = tl.where(exact | (j >= blocks)[None, :], -float("inf"), copies[None, :])
-        tl.store(tail_bias + line + j[None, :], bias.to(tl.float16), mask=live)
-        place = count[:, None] + tl.cumsum(exact.to(tl.int32), 1) - 1
+        bias = tl.where(outside_tail, -float("inf"), copies)
+        tl.store(tail_bias + i * length + j, bias.to(tl.float16), mask=i < blocks)
+
+
+@triton.jit
+def _is_exact(line: tl.tensor, j: tl.tensor, blocks: tl.tensor, present: tl.tensor) -> tl.tensor:
+    """`line` is read to its padded end, in whole vectors."""
+    bias = tl.load(line + j, mask=present & (j < tl.cdiv(blocks, BLOCK) * BLOCK), other=0.0)
+    return (bias < 0) & (j < blocks)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _list_exact(
+    lists: tl.tensor, counts: tl.tensor, tail_bias: tl.tensor, shared_counts: tl.tensor, blocks: int
+) -> None:
+    """One warp for each query block. One scan counts its own blocks in the low half, and the shared in the high."""
+    i, first, length = tl.program_id(0), tl.program_id(1).to(tl.int64) * blocks, tl.cdiv(blocks, BLOCK) * BLOCK
+    total = 0
+    for start in range(0, blocks, LISTED):
+        j = start + tl.arange(0, LISTED)
+        exact = _is_exact(tail_bias + (first + i) * length, j, blocks, True)
+        marks = exact.to(tl.int32)
         if shared_counts is not None:
-            twos = exact.to(tl.int32).reshape(QUERIES // 2, 2, BLOCK)
-            shared = tl.min(twos, 1, keep_dims=True).broadcast_to(twos.shape).reshape(QUERIES, BLOCK)
-            so_far = shared_count[:, None] + tl.cumsum(shared, 1)
-            place = tl.where(shared != 0, so_far - 1, length - 1 - (place - so_far))
-            shared_count += tl.sum(shared, 1)
-        tl.store(lists + line + place, (j[None, :] + tl.zeros_like(place)).to(tl.int16), mask=exact)
-        count += tl.sum(exact.to(tl.int32), 1)
-    tl.store(counts + lane * blocks + i, count, mask=i < blocks)
+            shared = _is_exact(tail_bias + (first + (i ^ 1)) * length, j, blocks, (i ^ 1) < blocks)
+            marks = tl.where(shared, marks << 16, marks)
+        so_far = total + tl.cumsum(marks, 0)
+        place = (
+            so_far - 1 if shared_counts is None else tl.where(shared, (so_far >> 16) - 1, length - (so_far & 0xFFFF))
+        )
+        tl.store(lists + (first + i) * length + place, j.to(tl.int16), mask=exact)
+        total += tl.sum(marks)
+    tl.store(counts + first + i, (total >> 16) + (total & 0xFFFF))
     if shared_counts is not None:
-        tl.store(shared_counts + lane * blocks + i, shared_count, mask=i < blocks)
+        tl.store(shared_counts + first + i, total >> 16)
 
 
-def route(
-    q_means: Tensor, k_means: Tensor, centre: Tensor, rows: int, tau: float, prefix_blocks: int, in_twos: bool
-) -> Routes:
+def route(q_means: Tensor, k_means: Tensor, rows: int, tau: float, prefix_blocks: int, in_twos: bool) -> Routes:
     lanes, blocks, size = q_means.shape
     padded = (lanes, blocks, sol.block_count(blocks) * sol.BLOCK)
     routes = Routes(
@@ -88,12 +100,9 @@ def route(
         q_means.new_empty(padded, dtype=torch.float16),
         q_means.new_empty(padded[:2], dtype=torch.int32) if in_twos else None,
     )
-    launch(
-        _route,
-        (triton.cdiv(blocks, QUERIES.value), lanes),
-        *(q_means, k_means, centre, k_means.var(1, correction=0), *routes),
-        *(rows, prefix_blocks, float(tau), sol.log2_scale(size)),
-        SIZE=size,
-        num_stages=1,
-    )
+    variance, centre = torch.var_mean(k_means, 1, correction=0)
+    numbers = rows, prefix_blocks, float(tau), sol.log2_scale(size), size
+    tensors = q_means, k_means, centre, variance, routes.tail_bias
+    launch(_route, (sol.block_count(blocks), lanes), *tensors, *numbers, num_stages=1)
+    launch(_list_exact, (blocks, lanes), *routes, blocks, num_warps=1)
     return routes

@@ -14,8 +14,7 @@ from ..conftest import kernel_device_for
 from .inputs import exact, model_call
 
 fused = pytest.importorskip("h3gen.attention.fused")
-from h3gen.attention.kernels import prepare  # noqa: E402
-from h3gen.attention.kernels.route import route  # noqa: E402
+from h3gen.attention.kernels.operands import Form, make_operands  # noqa: E402
 
 
 @pytest.fixture(
@@ -114,11 +113,11 @@ def test_a_nan_reaches_the_output(fp8_device, name):
 def test_golden_route_and_output(kernel_device, test_data):
     golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors", device=str(kernel_device.where))
     plain = HeadTransform()
-    q_means, k_means = prepare.block_means(golden["q"], plain), prepare.block_means(golden["k"], plain)
-    routes = route(q_means, k_means, k_means.mean(1), 1100, 1.0, 2, in_twos=False)
+    call = Call(golden["q"], golden["k"], golden["v"], plain, plain, 1.0, 100)
+    routes = make_operands(call, Form(torch.float16, torch.float16)).routes
     # Our prefix is exact as query too, and the golden's first block is not.
     assert torch.equal(routes.tail_bias[:, 1:, :18].isinf(), golden["route"][:, 1:].bool())
-    out = fused.attend(Call(golden["q"], golden["k"], golden["v"], plain, plain, 1.0, 100), kernel_device).out
+    out = fused.attend(call, kernel_device).out
     error = relative_error(out[:, 64:], golden["out_row_tail"][:, 64:])
     assert error < (0.02 if kernel_device.has_fp8 else 0.01)  # the nearest wrong answer is 0.039 away
 

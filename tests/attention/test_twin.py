@@ -64,3 +64,14 @@ def test_the_rotation_tames_outlier_channels(monkeypatch):
 def test_any_head_size(cpu, size):
     call = model_call(130, "cpu", size=size)
     assert relative_error(twin.attend(call, cpu).out, exact(call)) < 0.03
+
+
+@pytest.mark.parametrize("width", [21, 37, 42])
+def test_a_sample_of_the_keys_centres_them_as_well_as_all_do(width):
+    """Keys follow their column in a picture, which the sample must not lock onto."""
+    k = (5 * torch.randn(128) + torch.randn(width, 128) + torch.randn(900, width, 128)).flatten(0, 1)
+    for rows in (21 * 1024 + 21, len(k)):
+        keys = k[:rows]
+        sample = keys[rounding.centre_rows(len(keys), k.device)]
+        assert len(sample) < len(keys) / 15
+        assert (keys - sol.block_means(sample[None])[0].mean(0)).norm() < 1.005 * (keys - keys.mean(0)).norm()
