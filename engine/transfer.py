@@ -11,6 +11,7 @@ from torch import Tensor
 from .errors import RunError, brief
 
 CHUNK = 4 << 20
+PAGE = 4096
 THREADS = min(12, os.cpu_count() or 1)
 _POOL = ThreadPoolExecutor(THREADS, "h3gen-read")
 
@@ -29,7 +30,7 @@ class Extent:
         if out.is_meta:
             return out
         stream = torch.cuda.current_stream(where) if out.is_cuda else None
-        share = max(CHUNK, -(-self.size // (THREADS * CHUNK)) * CHUNK)
+        share = max(CHUNK // 4, -(-self.size // (THREADS * PAGE)) * PAGE)  # scales and LoRAs are a few MB each
         inference = torch.is_inference_mode_enabled()
 
         def fill(offset: int) -> None:
@@ -37,7 +38,7 @@ class Extent:
                 self._fill(out[offset : offset + share], offset, stream)
 
         try:
-            list((map if self.size <= CHUNK else _POOL.map)(fill, range(0, self.size, share)))
+            list((map if self.size <= share else _POOL.map)(fill, range(0, self.size, share)))
         except OSError as error:
             raise RunError(f"reading {self.path} failed ({brief(error)}); check the file, and start again") from error
         return out

@@ -75,6 +75,7 @@ def test_a_folder_as_other_systems_leave_it(tmp_path):
 def test_threads_put_every_chunk_in_its_place(tmp_path, monkeypatch, mode):
     monkeypatch.setattr(transfer, "CHUNK", 1000)
     monkeypatch.setattr(transfer, "THREADS", 3)
+    monkeypatch.setattr(transfer, "PAGE", 16)
     tensors = {"long": torch.randn(2503), "odd": torch.ones(3, dtype=torch.uint8), "scalar": torch.tensor(2.0)}
     tensors["empty"] = torch.ones(0, 4)
     save_file(tensors, tmp_path / "w.safetensors")
