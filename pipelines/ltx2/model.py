@@ -116,17 +116,23 @@ class Model(AnyModel[Components, Synthetic]):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """Its flag's, the one inside Gemma's file, the model's, or the one beside Gemma's weights."""
+        """Its flag's, the one inside Gemma's file, a diffusers folder's, the one beside Gemma's weights, or any."""
         components = self._components
         if "tokenizer" not in self.overrides:
             if self._drawn("text_encoder"):
                 return ByteTokenizer()
             if self.text_encoder.tokenizer:
                 return self.text_encoder.tokenizer
-        place = components.place("tokenizer") or components.beside_gemma() or components.required("tokenizer")
-        return self._opened.once(
-            ("text_encoder", "tokenizer", place), lambda: FolderTokenizer(components.fetched(place))
-        )
+        own = "tokenizer" in self.overrides or components.has_folders  # a ComfyUI folder's may be another model's
+        place = (own and components.place("tokenizer")) or components.beside_gemma() or components.required("tokenizer")
+
+        def opened() -> Tokenizer:
+            tokenizer = FolderTokenizer(components.fetched(place))
+            if tokenizer.declares("<|vision_start|>"):  # its ids would all fit Gemma's vocabulary
+                raise InputError(f"the tokenizer in {place} is Qwen's, which H3 uses; give Gemma's with --tokenizer")
+            return tokenizer
+
+        return self._opened.once(("text_encoder", "tokenizer", place), opened)
 
     @property
     def connectors(self) -> Part:

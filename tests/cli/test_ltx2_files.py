@@ -31,6 +31,16 @@ def test_another_layout_gives_the_same_clip(h3gen, ltx2_folder, version, export)
     assert [model[key] for key in ("family", "version", "layout")] == ["ltx2", version, "original"]
 
 
+def test_h3s_tokenizer_in_a_shared_folder_is_never_taken_for_gemmas(h3gen, ltx2_folder, tiny_model):
+    export_comfy(ltx2_folder("2.3"), Path("models"), "2.3")
+    alone = clip(h3gen, "alone", *GENERATE, "--model", "models")
+    shutil.copytree(tiny_model / "tokenizer", "models/tokenizer")
+    assert np.array_equal(alone, clip(h3gen, "shared", *GENERATE, "--model", "models"))
+    Path("models/text_encoders/gemma-3/tokenizer.json").unlink()
+    run = h3gen(*GENERATE, "--model", "models")
+    assert run.code == 2 and "is Qwen's" in run.err and "--tokenizer" in run.err
+
+
 def test_one_file_and_gemma_are_a_model(h3gen, ltx2_folder):
     (file,) = export_single(ltx2_folder("2.3"), Path("models"), "2.3").glob("*distilled*")
     words = *GENERATE, "--text-encoder", "models/gemma-3-12b-it"
