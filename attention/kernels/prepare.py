@@ -16,7 +16,7 @@ from ...engine.kernels.launch import launch
 from .. import sol
 from ..heads import HeadTransform
 from ..rounding import hadamard
-from .heads import BLOCK, head_group, strided, transform_arguments
+from .heads import BLOCK, HEADS_A_PROGRAM, strided, transform_arguments
 
 
 class Rounded(NamedTuple):
@@ -115,12 +115,14 @@ def _round_heads(
             a -= present * tl.load(centre + lane * SIZE + first)[None, :]
             b -= present * tl.load(centre + lane * SIZE + second)[None, :]
         a, b = narrow(a, tl.bfloat16), narrow(b, tl.bfloat16)
-        y = dot(b, lower, dot(a, upper))
-        if means is not None:  # an MMA sums down the rows far faster than threads do
+        # An MMA sums down the rows far faster than threads do. It must come before the rotation: afterwards its
+        # operand may take the place of `lower` in shared memory, and ptxas 12.8 then loses that address.
+        if means is not None:
             half = tl.arange(0, 16)[None, :]
             sums = dot(b.T, _column(half == 1), dot(a.T, _column(half == 0)))
             place = (lane * blocks + block) * SIZE + tl.where(half == 0, first[:, None], second[:, None])
             tl.store(means + place, sums / tl.minimum(rows - block * BLOCK, BLOCK), mask=half < 2)
+        y = dot(b, lower, dot(a, upper))
         step = absmax(y, 1)[:, None] / INT8_MAX
         if centre is None:
             tl.store(scales + lane * blocks * BLOCK + row, step * SIZE**-0.5)
@@ -163,7 +165,8 @@ def round_heads(
     """Queries, or with their `centre` [lanes, size], keys. `means` is given each block's, less that centre."""
     batch, rows, heads, size = x.shape
     blocks = sol.block_count(rows)
-    group = head_group(heads) if x.itemsize == 2 else 1  # the fp32 tail has too few blocks to fill a GPU otherwise
+    most = HEADS_A_PROGRAM if x.itemsize == 2 else 1  # the fp32 tail has too few blocks to fill a GPU otherwise
+    group = max(n for n in range(1, most + 1) if heads % n == 0)
     rounded = Rounded(
         x.new_empty((batch * heads, blocks * sol.BLOCK, size), dtype=torch.int8),
         x.new_empty((batch * heads, blocks * (sol.BLOCK if centre is None else 1)), dtype=torch.float32),

@@ -15,6 +15,7 @@ from .inputs import exact, model_call
 
 fused = pytest.importorskip("h3gen.attention.fused")
 from h3gen.attention.kernels.operands import Form, make_operands  # noqa: E402
+from h3gen.attention.kernels.prepare import round_heads  # noqa: E402
 
 
 @pytest.fixture(
@@ -56,6 +57,17 @@ def test_outlier_channels(kernel_device, tau):
 
 def test_batches_of_small_heads(kernel_device):
     assert_matches_twin(model_call(400, kernel_device.where, batch=2, heads=3, size=64, tau=1.0), kernel_device)
+
+
+@pytest.mark.parametrize(("heads", "size"), [(1, 64), (1, 128), (7, 128)])
+def test_block_means_come_with_the_rounding_for_one_head_or_several(fp8_device, heads, size):
+    call = model_call(70, fp8_device.where, heads=heads, size=size)
+    keys = call.k_transform(call.k)[0].transpose(0, 1)
+    for centre in (None, keys.mean(1)):
+        want = sol.block_means(keys if centre is None else keys - centre[:, None])
+        got = torch.full_like(want, torch.nan)
+        round_heads(call.k, call.k_transform, centre, True, got)
+        assert relative_error(got, want) < 2e-3  # each row is rounded to bf16
 
 
 def test_a_tail_of_several_tiles(fp8_device):
