@@ -43,7 +43,7 @@ def test_8_bits_round_the_linears_that_they_can_and_say_so(h3gen, model, generat
     assert any("24 of 40 large linears are not rounded" in warning for warning in record["warnings"])
     assert 0 < relative_error(video, generate()[0]) < 0.1
 
-    done = h3gen("convert", "--model", model, "--precision", format, "-o", "small.safetensors")
+    done = h3gen("convert", "--model", model, "--precision", format, "--device", "cpu", "-o", "small.safetensors")
     assert done.code == 0 and "24 of 40 large linears are not rounded" in done.err
     assert torch.equal(video, generate("--precision", precision, "--transformer", "small.safetensors")[0])
 

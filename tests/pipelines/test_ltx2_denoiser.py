@@ -115,6 +115,7 @@ def test_the_full_size_1080p_clip_fits_16_gib_and_loads_its_transformer_once(mon
         "psutil.virtual_memory": lambda: SimpleNamespace(available=128 * GIB),
         "h3gen.pipelines.pipeline.find_device": lambda name: h100,
         "h3gen.pipelines.parts.tested": lambda route, *_, **__: route,
+        "h3gen.vae.decoder.tested": lambda route, *_, **__: route,
         "h3gen.attention.providers.fault": lambda *_, **__: None,
         "h3gen.pipelines.ltx2.text.TextPath.encode": lambda *_: [None],
         "h3gen.pipelines.ltx2.denoiser.Transformer": Still,
