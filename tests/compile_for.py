@@ -25,6 +25,7 @@ from h3gen.engine.lora import Factors
 from h3gen.engine.routes import choose_route
 from h3gen.engine.rows import Norm
 from h3gen.engine.stream import Stream, row_ops
+from h3gen.pipelines.h3.parts import Parts
 from h3gen.pipelines.h3.random_models import SYNTHETIC
 from h3gen.vae.h3.fast import FastDecoder
 from h3gen.vae.h3.keys import decoder_shapes
@@ -75,7 +76,7 @@ def transformer_block(device, rows):
     config = SYNTHETIC.transformer
     table = empty(3, config.width)
     for precision in ["bf16", "int8"] + ["fp8", "mxfp8"] * device.has_fp8:
-        route = choose_route(precision, device, [])
+        route = Parts._tuned("", choose_route(precision, device, []))
         up, down = (Linear(empty(*shape), route, device) for shape in [(28672, 5376), (5376, 14336)])
         stream = Stream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
         stream.add(empty(rows, config.width, dtype=torch.bfloat16), table)

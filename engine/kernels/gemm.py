@@ -34,6 +34,7 @@ class Tiling:
 
 
 HOPPER = Tiling(128, 128, 128, warps=8, stages=3)
+HOPPER_DEEP_16_BIT = Tiling(128, 128, 128, warps=8, stages=3, band=8)  # its rows take twice the room in L2
 # Shallow SwiGLU layers, as in the decoders, spend longer in the epilogue: a tall tile loads half the column scales.
 HOPPER_SHALLOW_FP8 = Tiling(256, 64, 128, warps=8, stages=4, band=8)
 # Triton waits after every INT8 MMA, so a second program on the same processor fills the gaps.
@@ -51,7 +52,9 @@ def _hopper_tiling(dtype: torch.dtype, n: int, k: int, swiglu: bool, few_rows: b
         return HOPPER_INT8
     if n <= 384 and not swiglu:
         return HOPPER_NARROW
-    return HOPPER_SHALLOW_FP8 if dtype.itemsize == 1 and swiglu and k <= 2048 else HOPPER
+    if dtype.itemsize == 2:
+        return HOPPER_DEEP_16_BIT if k > 4096 else HOPPER
+    return HOPPER_SHALLOW_FP8 if swiglu and k <= 2048 else HOPPER
 
 
 def _scale_ratio(side: Operand, main: Operand) -> Tensor | None:

@@ -1,10 +1,11 @@
 """The linears of H3's blocks."""
 
 from collections import Counter
+from dataclasses import replace
 
 from ...engine.linear import Linear
 from ...engine.residency import Linears
-from ...engine.routes import plain_route, read_weight
+from ...engine.routes import Route, plain_route, read_weight
 from .. import parts
 from .config import TransformerConfig
 from .loras import Loras
@@ -21,6 +22,11 @@ class Parts(parts.Parts):
     @staticmethod
     def _large_keys(config: TransformerConfig) -> list[str]:
         return [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
+
+    @staticmethod
+    def _tuned(key: str, route: Route) -> Route:
+        """At H3's widths, our bf16 GEMM and its residual epilogue are faster than cuBLAS."""
+        return replace(route, gemm="triton") if route.swiglu_epilogue else route
 
     def block_bytes(self, n: int) -> int:
         return sum(map(self.linear_bytes, linear_keys(f"blocks.{n}")))

@@ -81,7 +81,7 @@ def test_small_tiles_give_what_large_ones_do(fp8_device, format, n, rank):
     assert relative_error(small, large) < 1e-3
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize("format", ["fp8", "int8", "bf16"])
 @pytest.mark.parametrize(
     ("mixed", "rank", "dtype"), [(0, 0, torch.float32), (130, 0, torch.bfloat16), (1, 8, torch.bfloat16)]
 )
