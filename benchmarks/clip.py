@@ -1,7 +1,8 @@
 """A four-step Turbo clip on `synthetic` weights, with `sparse` and the fast decoder, to a closed MP4 with sound.
 
-`stock` makes it once with diffusers. `h3gen` times whole warm calls of `Pipeline.generate`, with the prompt already
-encoded, and gives the stages of the median one. `kernels` splits one more by kind of kernel, beside each kind's floor.
+`stock` makes it once with diffusers, which takes 124 to 345 frames. `h3gen` times whole warm calls of
+`Pipeline.generate`, with the prompt already encoded, and gives the stages of the median one. `kernels` splits one more
+by kind of kernel, beside each kind's floor.
 Each further length in --frames then runs once, so its decode includes capturing a graph.
 """
 
@@ -11,6 +12,7 @@ import math
 import statistics
 import tempfile
 import time
+import traceback
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -97,8 +99,6 @@ def run_stock(workload, report, frames):
     seconds = sum(stages[name]["seconds"] for name in STAGES)
     mb = workload.output.stat().st_size / 1e6
     report.add("diffusers", seconds=seconds, by_stage=split(stages, seconds), peak_gib=peaks(stages), mb=mb)
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def figures(record, first):
@@ -194,17 +194,30 @@ def main():
         plan = workload.plan(frames)
         clip = {"size": "{}x{}".format(*plan.size), "frames": plan.frames, "steps": plan.steps}
         report = Report(options.json, workload.device, **clip, precision=options.precision, repeat=options.repeat)
+        failed = []
+
+        def attempt(part, *arguments):
+            """One part's failure, such as diffusers' on a smaller card, does not cost the others their rows."""
+            try:
+                return part(workload, report, *arguments)
+            except Exception:
+                traceback.print_exc()
+                failed.append(part.__name__)
+
         if "stock" in parts:
-            run_stock(workload, report, frames)
-        if parts == {"stock"}:
-            return
-        write_turbo(workload.lora, *workload.runner.model.transformer)
-        first = workload.generate(frames)
-        report.add("first call", seconds=first["seconds"], compile_seconds=first["stages"]["compile"]["seconds"])
-        base = run_ours(workload, report, first, options.repeat) if "h3gen" in parts else None
-        attention_share = run_kernels(workload, report, frames) if "kernels" in parts else None
-        for length in further:
-            run_length(workload, report, length, base, attention_share)
+            attempt(run_stock, frames)
+            gc.collect()
+            torch.cuda.empty_cache()
+        if parts != {"stock"}:
+            write_turbo(workload.lora, *workload.runner.model.transformer)
+            first = workload.generate(frames)
+            report.add("first call", seconds=first["seconds"], compile_seconds=first["stages"]["compile"]["seconds"])
+            base = run_ours(workload, report, first, options.repeat) if "h3gen" in parts else None
+            attention_share = attempt(run_kernels, frames) if "kernels" in parts else None
+            for length in further:
+                attempt(run_length, length, base, attention_share)
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -12,15 +12,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import stock
 import torch
 from common import Report, errors, kernel_times, timed
 from lora import write_turbo
 
 from h3gen.attention import Attention, SparsePolicy
 from h3gen.engine.device import find_device
-from h3gen.engine.keymap import stored_shapes
 from h3gen.pipelines import Request
-from h3gen.pipelines.h3 import keys
 from h3gen.pipelines.h3.adaln import tabulate
 from h3gen.pipelines.h3.layout import AUDIO, VIDEO
 from h3gen.pipelines.h3.loras import Loras
@@ -49,17 +48,9 @@ class Workload:
         self.text = text.to(device.where, torch.bfloat16)
 
     def stock(self):
-        """diffusers' model on the same weights, in the types that `from_pretrained` gives it, and a forward of it."""
-        from diffusers import MiniMaxH3Transformer3DModel
-
+        """diffusers' model on the same weights, and a forward of it."""
         where = self.device.where
-        with torch.device("meta"):
-            model = MiniMaxH3Transformer3DModel().eval().requires_grad_(False)
-        source = self.random.weights(stored_shapes(self.weights.shapes, keys.in_diffusers))
-        state = {key: source.read(key, where) for key in source.shapes}
-        state |= {key: x.float() for key, x in state.items() if key.split(".")[0] in model._keep_in_fp32_modules}
-        model.load_state_dict(state, assign=True)
-        model.rope = type(model.rope)().to(where)
+        model = stock.transformer(self.random, where)
         kinds = self.layout.kinds().long().to(where)
         text, audio, video = torch.arange(len(kinds), device=where).tensor_split([TEXT_ROWS, self.layout.prefix])
         inputs = {
@@ -122,12 +113,7 @@ def run_ours(workload, report, options, reference, precision, variant, methods):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configurations", nargs="*", default=["bf16/dense", "fp8/dense", "fp8/sage", "fp8/sparse"])
-    parser.add_argument(
-        "--model",
-        choices=["synthetic", "synthetic:tiny"],
-        default="synthetic",
-        help="tiny needs --no-stock",
-    )
+    parser.add_argument("--model", choices=["synthetic", "synthetic:tiny"], default="synthetic")
     parser.add_argument("--size")
     parser.add_argument("--frames", type=int)
     parser.add_argument("--tau", type=float, default=0.9, help="0.9 gives random weights real H3's density")
