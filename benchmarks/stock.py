@@ -5,12 +5,15 @@ from functools import partial
 
 import torch
 
-from h3gen.engine.keymap import stored_shapes
 from h3gen.engine.timing import StageTimer
 from h3gen.pipelines.h3 import keys
 from h3gen.pipelines.h3.config import FPS
 from h3gen.vae.h3.audio_file import audio_shapes
 from h3gen.vae.h3.keys import in_diffusers
+
+
+def _stored(weight, names, reorder):
+    return zip(names, (reorder(weight) if reorder else weight).chunk(len(names)), strict=True)
 
 
 def transformer(random, where):
@@ -29,8 +32,9 @@ def transformer(random, where):
             time_embed_hidden_dim=config.time_hidden,
             time_embed_dim=config.time_width,
         )
-    source = random.weights(stored_shapes(keys.transformer_shapes(config), keys.in_diffusers))
-    state = {key: source.read(key, where) for key in source.shapes}
+    source, state = random.transformer_file().weights, {}
+    for name in source.shapes:
+        state |= _stored(source.read(name, where), *keys.in_diffusers(name))
     state |= {key: x.float() for key, x in state.items() if key.split(".")[0] in model._keep_in_fp32_modules}
     model.load_state_dict(state, assign=True)
     model.rope = type(model.rope)().to(where)
@@ -52,10 +56,9 @@ def vae(random, where):
         )
     del model.encoder, model.quant_conv
     for name in source.weights.shapes:
-        names, reorder = in_diffusers(name)
         weight = source.weights.read(name, where)
         weight = weight.float() if set(name.split(".")) & set(model._keep_in_fp32_modules) else weight.half()
-        state |= zip(names, (reorder(weight) if reorder else weight).chunk(len(names)), strict=True)
+        state |= _stored(weight, *in_diffusers(name))
     model.load_state_dict(state, assign=True)
     model.decoder.rope.inv_freq = (config.rope_theta ** (-torch.arange(8) / 8)).to(where)
     return model.eval().requires_grad_(False)

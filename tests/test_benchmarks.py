@@ -1,0 +1,12 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_the_forward_benchmark_gives_diffusers_the_same_weights(tmp_path):
+    script, results = Path(__file__).parents[1] / "benchmarks/forward.py", tmp_path / "forward.json"
+    small = ["--model", "synthetic:tiny", "--size", "32x32", "--frames", "22", "--repeat", "0"]
+    subprocess.run([sys.executable, script, "bf16/dense:sdpa", *small, "--json", results], check=True)
+    ours = json.loads(results.read_text())["rows"][1]
+    assert 0 < ours["video_error"] < 0.02 and 0 < ours["audio_error"] < 0.02
