@@ -1,5 +1,6 @@
 """Frames and sound into each kind of output, a run of frames at a time."""
 
+import io
 import itertools
 import wave
 from collections import deque
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -60,10 +61,36 @@ def open_writer(destination: Destination, clip: Clip) -> Iterator[Sink]:
         raise RunError(f"encoding {destination.path} failed ({brief(error)}); try another kind of output") from error
 
 
+class _MuxedFile(io.FileIO):
+    """Keeps a write's error for `check`. PyAV would print its traceback, and raise another that gives no reason."""
+
+    _fault: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        while rest and not self._fault:
+            try:
+                rest = rest[super().write(rest) :]
+            except OSError as error:
+                self._fault = error
+        return len(data)
+
+    def check(self) -> None:
+        if self._fault:
+            raise self._fault
+
+
 @contextmanager
 def _container(path: Path, clip: Clip, *, lossless: bool) -> Iterator[Sink]:
-    with path.open("wb") as file, encoding(file, clip, lossless=lossless) as sink:
-        yield sink
+    with _MuxedFile(path, "w") as file:
+        with encoding(file, clip, lossless=lossless) as sink:
+
+            def add(frames: Frames) -> None:
+                sink(frames)
+                file.check()
+
+            yield add
+        file.check()
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import wave
+from contextlib import contextmanager
 
 import av
 import numpy as np
@@ -86,6 +87,35 @@ def test_a_full_disk_is_reported(tmp_path, monkeypatch):
     with pytest.raises(RunError, match="No space left"):
         write(tmp_path / "frames")
     assert not list(tmp_path.iterdir())
+
+
+@contextmanager
+def files_held_to(size):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv"])
+@pytest.mark.parametrize("share", [0, 0.05, 0.3, 0.6, 0.9999])
+def test_a_disk_that_fills_under_the_encoder_is_named(tmp_path, capsys, name, share):
+    frames = np.random.default_rng(0).integers(256, size=(96, 128, 128, 3), dtype=np.uint8)
+    room = int(share * write(tmp_path / name, frames).stat().st_size)
+    (tmp_path / name).unlink()
+    with pytest.raises(RunError, match=r"File too large.*free space"), files_held_to(room):
+        write(tmp_path / name, frames)
+    assert not list(tmp_path.iterdir()) and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv"])
+def test_a_full_disk_does_not_swallow_an_interruption(tmp_path, name):
+    writer = open_writer(Destination.checked(tmp_path / name), Clip(24, 50, 34, 24))
+    with pytest.raises(KeyboardInterrupt), files_held_to(0), writer:
+        raise KeyboardInterrupt
 
 
 def test_the_file_is_the_same_however_the_frames_arrive(tmp_path):
