@@ -44,11 +44,11 @@ class Latents:
                 raise InputError(f"{path} is not a latents file; {advice}") from error
             raise
         metadata, names = file.metadata() or {}, file.keys()
-        if "video" not in names:
-            raise InputError(f"{path} has no tensor named video; {advice}")
         # Other programs write "pt" there.
         if metadata.get("format", "").isdecimal() and metadata["format"] != str(LATENTS_FORMAT):
             raise InputError(f"{path} is in latent format {metadata['format']}; upgrade h3gen to read it")
+        if "video" not in names:
+            raise InputError(f"{path} has no tensor named video; {advice}")
         try:
             request = dict(json.loads(metadata.get("request", "{}")))
             json.dumps(request, allow_nan=False)  # it goes into the run record

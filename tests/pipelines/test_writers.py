@@ -5,6 +5,7 @@ import av
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
+from safetensors.numpy import save_file
 
 from h3gen.engine import InputError, RunError
 from h3gen.pipelines.outputs.destination import Destination
@@ -138,3 +139,9 @@ def test_a_missing_folder_is_reported_by_the_name_that_was_given(tmp_path):
 def test_a_clip_is_not_taken_for_damaged_latents(tmp_path):
     with pytest.raises(InputError, match="not a latents file"):
         Latents.load(write(tmp_path / "clip.mp4"))
+
+
+def test_latents_of_a_newer_format_say_so_whatever_tensors_they_hold(tmp_path):
+    save_file({"picture": SINE}, tmp_path / "latents", {"format": "2"})
+    with pytest.raises(InputError, match="format 2; upgrade h3gen"):
+        Latents.load(tmp_path / "latents")
