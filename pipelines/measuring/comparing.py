@@ -11,6 +11,7 @@ import numpy as np
 from ...engine.errors import InputError, brief
 from ...engine.files import read_json
 from ...engine.metrics import IDENTICAL_PSNR, Picture, compare_frames
+from ...engine.record import RECORD_FORMAT
 from ...engine.signal_metrics import compare_sounds, compare_tensors
 from ...vae.audio import Sound
 from ..outputs.destination import SILENT_KINDS
@@ -135,6 +136,9 @@ class Comparison:
             json.dumps(record, allow_nan=False)
         except (ValueError, RecursionError) as error:
             self._warnings.append(f"{path} is left out, as it is no run record ({brief(error.__cause__ or error)})")
+            return None
+        if isinstance(format := record.get("format"), int) and format > RECORD_FORMAT:
+            self._warnings.append(f"{path} is left out, as it is in record format {format}; upgrade h3gen to read it")
             return None
         return record
 

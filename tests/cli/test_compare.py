@@ -188,10 +188,12 @@ def test_a_decoded_clip_counts_the_request_of_its_latents(h3gen):
     assert results()["record_differences"] == {"request.decoder": ["full", "fast"]}
 
 
-def test_a_damaged_record_costs_only_its_table(h3gen):
-    Path(f"{write('a.npy')}.json").write_text('{"seed": NaN}')
+@pytest.mark.parametrize(("text", "reason"), [('{"seed": NaN}', "no run record"), ('{"format": 2}', "upgrade h3gen")])
+def test_a_damaged_or_newer_record_costs_only_its_table(h3gen, text, reason):
+    Path(f"{write('a.npy')}.json").write_text(text)
     run = h3gen("compare", "a.npy", "a.npy", "--json", "r.json")
     assert run.code == 0 and "a.npy.json is left out" in run.err and results()["record_differences"] is None
+    assert reason in run.err
 
 
 @pytest.mark.parametrize(
