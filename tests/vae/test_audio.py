@@ -86,3 +86,18 @@ def test_a_setting_that_no_shape_shows_is_never_ignored(ltx2_folder, tmp_path, o
     config.write_text(json.dumps(json.loads(config.read_text()) | {name: value}))
     with pytest.raises(InputError, match=f"{name.removeprefix('bwe_')} is '?{value}"):
         opener(config.parent)
+
+
+def test_an_empty_list_of_attention_resolutions_means_none(ltx2_folder, tmp_path):
+    config = shutil.copytree(ltx2_folder() / "audio_vae", tmp_path / "audio_vae") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_resolutions": []}))
+    assert open_audio_vae(config.parent)[1].shapes == open_audio_vae(ltx2_folder() / "audio_vae")[1].shapes
+
+
+def test_an_audio_vae_with_attention_is_refused(tmp_path):
+    from diffusers import AutoencoderKLLTX2Audio
+
+    vae = AutoencoderKLLTX2Audio(base_channels=16, latent_channels=1, num_res_blocks=1, attn_resolutions=(64,))
+    vae.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="attn"):
+        open_audio_vae(tmp_path)

@@ -13,7 +13,7 @@ from ..vocoder import TAPS, Generator, Names, Tensors
 
 MEL_BINS = 64
 _VAE: dict[str, Any] = {"base_channels": 128, "latent_channels": 8, "ch_mult": [1, 2, 4], "num_res_blocks": 2}
-_VAE_KIND = {"norm_type": "pixel", "causality_axis": "height", "attn_resolutions": None, "output_channels": 2}
+_VAE_KIND = {"norm_type": "pixel", "causality_axis": "height", "output_channels": 2}
 _VAE_KIND |= {"mid_block_add_attention": False, "mel_bins": MEL_BINS}
 
 _EITHER = {"resnet_kernel_sizes": [3, 7, 11], "resnet_dilations": [[1, 3, 5]] * 3}
