@@ -10,7 +10,9 @@ import torch
 from h3gen.engine import InputError
 from h3gen.engine.checkpoint import Safetensors
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.stream import Stream
 from h3gen.pipelines import Request, load
+from h3gen.pipelines.h3.footprint import Pieces
 from h3gen.pipelines.h3.model import Model
 from h3gen.pipelines.runner import Runner
 from h3gen.pipelines.text.tokenizers import FolderTokenizer
@@ -54,6 +56,22 @@ def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, fp8_device, monk
     (fused, facts), (twins, _) = denoise(fp8_device, "fp8", "sparse:h3gen"), denoise(unfused, "fp8", "sparse:torch")
     assert facts["attention"]["calls"] == {"sage:h3gen": 1, "sparse:h3gen": 2} and facts["attention"]["density"] < 1
     assert relative_error(fused, exact) < 1.05 * relative_error(twins, exact)
+
+
+@pytest.mark.parametrize("chunks", [1, 7])
+def test_each_chunk_knows_where_its_rows_become_video(tiny_model, monkeypatch, chunks):
+    """Hopper's GEMMs give every later row the video's gate."""
+    told = []
+
+    def stream(x, device, kinds=None, mixed=None):
+        if kinds is not None:
+            told.append((min(mixed, len(x)), int(kinds.count_nonzero())))
+        return Stream(x, device, kinds, mixed)
+
+    monkeypatch.setattr("h3gen.pipelines.h3.transformer.Stream", stream)
+    monkeypatch.setattr("h3gen.pipelines.h3.transformer.pieces", lambda *_: Pieces(1, chunks))
+    load(tiny_model).generate(replace(SMALL, size=(96, 96), steps=1))
+    assert len(told) == chunks and all(mixed == others for mixed, others in told)
 
 
 def test_text_states_are_cached_by_prompt_and_weights(tiny_model, tmp_path):
