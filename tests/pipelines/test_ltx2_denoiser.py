@@ -116,6 +116,7 @@ def test_the_full_size_1080p_clip_fits_16_gib_and_loads_its_transformer_once(mon
         "h3gen.pipelines.pipeline.find_device": lambda name: h100,
         "h3gen.pipelines.parts.tested": lambda route, *_, **__: route,
         "h3gen.vae.decoder.tested": lambda route, *_, **__: route,
+        "h3gen.vae.ltx2.conv.self_test": lambda *_: None,
         "h3gen.attention.providers.fault": lambda *_, **__: None,
         "h3gen.pipelines.ltx2.text.TextPath.encode": lambda *_: [None],
         "h3gen.pipelines.ltx2.denoiser.Transformer": Still,
