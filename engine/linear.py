@@ -179,7 +179,8 @@ def _self_test(route: Route, device: Device, with_lora: bool) -> None:
             Linear(weight, route, device, bias=bias, lora=lora),
             quantize(x.to(device.where), route.inputs),
         )
-        stream = Stream(torch.zeros(product.shape, dtype=route.outputs.dtype, device=device.where), device)
+        zeros = torch.zeros(product.shape, dtype=route.outputs.dtype, device=device.where)
+        stream = Stream(zeros, device, zeros.new_zeros(len(x), dtype=torch.int32), mixed=1)  # both ends of the epilogue
         stream.add_product(linear, operand, bias[None].to(device.where))
         actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values, stream.settle()], 1)
         error = relative_error(actual.cpu(), expected)
