@@ -68,7 +68,8 @@ def cached_tables(
     if adapted or loras.end_gate is not None or config.pruned or schedule.steps > CACHED_STEPS:
         return tabulate(config, weights, schedule, kinds, where, loras)
     cache = TensorCache("tables", "AdaLN's tables", run.warn, CACHED_SCHEDULES)
-    key = version("h3gen"), weights.identity, config, schedule.times()[:, :kinds].tolist(), where.type
+    arithmetic = where.type, torch.backends.cuda.matmul.fp32_precision
+    key = version("h3gen"), weights.identity, config, schedule.times()[:, :kinds].tolist(), arithmetic
     if stored := cache.get(key):
         return Tables(config, **stored)
     tables = tabulate(config, weights, schedule, kinds, where, loras)
