@@ -42,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words[0].startswith("-") and words[0] not in ("-h", "--help"):
         words.insert(0, "generate")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # on busy cores, spinning threads triple a CPU run's time
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start and stop
     if arguments is None:  # the process is ours; full collections over torch's modules take seconds, and free nothing
         gc.set_threshold(*gc.get_threshold()[:2], 1000)
         atexit.register(gc.freeze)

@@ -1,6 +1,5 @@
 """`h3gen doctor`."""
 
-import os
 from typing import Any
 
 from typer import Exit
@@ -15,7 +14,6 @@ from .result_files import checked_output
 def doctor(device: flags.Device = "auto", json: flags.Json = None) -> None:
     """Show which attention providers and precisions work here, with proof."""
     json = checked_output("--json", json)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start and stop
     from ..engine.device import find_device
     from ..pipelines.measuring.doctor import calibrate, examine
 

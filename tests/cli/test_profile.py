@@ -1,6 +1,8 @@
 import gc
 import json
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +136,14 @@ def test_kernels_and_the_trace(profile):
     labels = [event["name"] for event in events if event.get("cat") == "user_annotation"]
     assert {"forward sparse", "block 3", "feed-forward", "decode sparse"} <= set(labels)
     assert labels.count("attention") == BLOCKS
+
+
+def test_torchs_profiler_logs_nothing(monkeypatch):
+    """It reads its level once a process."""
+    monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
+    words = "profile", *map(str, SMALL), "--repeat", "1", "--latent-only", "--kernels"
+    done = subprocess.run([sys.executable, "-m", "h3gen.cli", *words], capture_output=True, text=True, check=True)
+    assert "one forward" in done.stdout and "profiler_start" not in done.stderr
 
 
 def test_layers_try_sparse_in_every_block_and_step(profile):
