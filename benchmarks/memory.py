@@ -48,7 +48,7 @@ def watching(device):
         figures = {name: polled.pop(name) for name in list(polled)}
         if device.is_gpu:
             figures["reserved"] = torch.cuda.max_memory_reserved(device.where)
-        for stage in timer._open[-1:]:
+        for stage, _ in timer._open[-1:]:
             peaks[stage] = {name: max(size / GIB, peaks[stage].get(name, 0)) for name, size in figures.items()}
         return take_peak(timer)
 
