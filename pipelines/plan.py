@@ -119,8 +119,9 @@ def _outside_training(defaults: Defaults, canvas: tuple[int, int], frames: int) 
         notices.append(f"{frames} frames is outside the trained range of {least} to {most}; quality may suffer")
     least, most = defaults.trained_pixels
     if not least <= math.prod(canvas) <= most or max(canvas) > 4 * min(canvas):
+        pixels = f"{least:,}" if least == most else f"{least:,} to {most:,}"
         notices.append(
-            f"{canvas[0]}x{canvas[1]} is outside the trained range of {least:,} to {most:,} pixels "
+            f"{canvas[0]}x{canvas[1]} is outside the trained range of {pixels} pixels "
             "and 1:4 to 4:1; quality may suffer"
         )
     return notices

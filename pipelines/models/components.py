@@ -114,6 +114,8 @@ class Components:
             return None
         known, name = folder.files_in("loras"), given.as_posix()
         found = called(name, known, component) or called(f"{name}.safetensors", known, component)
+        if known and not found:
+            raise InputError(f"there is no file {given}, here or in {folder.root / 'loras'}; check the name")
         return folder.root / found if found else None
 
     def config(self, component: str) -> Path | None:

@@ -57,7 +57,7 @@ def test_a_lora_is_found_by_its_name_and_is_not_overwritten(h3gen, refused):
     applied = [(x["file"], x["strength"], x["modules"]) for x in json.loads(Path("clip.npy.json").read_text())["loras"]]
     assert applied == [(str(lora), 0.5, 1), (str(lora), 1, 1)]
     refused("overwritten", words=["--lora", "ink", "--save-latents", lora])
-    refused("no file chalk", words=["--lora", "chalk"])
+    refused("no file chalk, here or in models/loras", words=["--lora", "chalk"])
     shutil.copy(lora, "models/loras")
     refused("--lora one of loras/Ink.safetensors, loras/styles/", words=["--lora", "ink"])
 
