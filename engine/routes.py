@@ -128,6 +128,11 @@ def beside_lora(route: Route, device: Device) -> Route:
     return replace(route, name=f"{route.name}-emulated", gemm="plain", notice=slower)
 
 
+def adds_in_epilogue(route: Route, device: Device) -> bool:
+    """Whether its GEMM can put a gated product onto the residual stream."""
+    return route.gemm == "triton" and device.capability == 90
+
+
 def read_weight(weights: Checkpoint, key: str, route: Route, where: torch.device) -> Held:
     """What a `Linear` on this route takes."""
     return weights.stored(key, where) if route.as_stored else weights.read(key, where)

@@ -11,10 +11,11 @@ from ..attention import cost
 from ..attention.interface import Attention
 from ..engine.random_weights import RandomWeights
 from ..engine.rates import GEMM_RATES, Work
+from ..engine.routes import Route, adds_in_epilogue
 from .parts import Parts
 from .probe import Amounts
 
-PREPARING_PASSES = {"dense": 4, "sage": 8, "sparse": 11}  # over the heads; each reads or writes every value once
+PREPARING_PASSES = {"dense": 4, "sage": 6, "sparse": 8}  # over the heads; each reads or writes every value once
 
 
 class Steps(NamedTuple):
@@ -71,6 +72,12 @@ def multiply(work: Work, parts: Parts, key: str, rows: int) -> None:
     route = parts.routes[key]
     branch = parts.loras.branch_bytes(key, route) // route.inputs.dtype.itemsize
     work.multiply(route, rows, math.prod(parts.weights.shapes[key]) + branch)
+
+
+def norm_bytes(parts: Parts, route: Route) -> int:
+    """For each value. A norm reads the stream and writes an operand, and adds the last update unless a GEMM has."""
+    passes = 1 if adds_in_epilogue(route, parts.device) else 3
+    return passes * parts.wide.dtype.itemsize + route.inputs.dtype.itemsize
 
 
 def planned_attention(stages: Sequence[Steps], rows: int, head_groups: int = 1) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The FLOPs, bytes and launches of H3's forward, from sizes alone."""
 
 from ...engine.rates import Work
-from ..work import Forward, multiply
+from ..work import Forward, multiply, norm_bytes
 from .footprint import pieces
 from .layout import Layout
 from .parts import Parts, linear_keys
@@ -31,8 +31,8 @@ def forward_work(parts: Parts, layout: Layout) -> Forward:
 def _row_bytes(parts: Parts, block: str) -> int:
     config, wide = parts.config, parts.wide.dtype.itemsize
     routes = [parts.routes[key] for key in linear_keys(block)]
-    qkv, out, up, down = (route.inputs.dtype.itemsize for route in routes)
-    norms = config.width * (6 * wide + qkv + up)  # each reads the stream and an update, and writes it and an operand
+    out, down = (route.inputs.dtype.itemsize for route in routes[1::2])
+    norms = config.width * sum(norm_bytes(parts, route) for route in routes[::2])
     mixed = config.attention_width * (wide + out) * (out != wide)
     fused = routes[2].fuses_swiglu
     return norms + mixed + config.hidden * ((wide + down) * (down != wide) if fused else 2 * wide + down)

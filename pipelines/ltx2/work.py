@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...engine.rates import Work
-from ..work import Forward, multiply
+from ..work import Forward, multiply, norm_bytes
 from .footprint import launches_dominate
 from .layout import Layout
 from .parts import Parts
@@ -38,7 +38,7 @@ def forward_work(parts: Parts, layout: Layout, text_rows: int, guides: Sequence[
             if key in parts.routes and not (isolated and owner in EXCHANGE):
                 rows = sides[owner][name.endswith("to_kv")]
                 multiply(work, parts, key, rows)
-                row_bytes += rows * inputs * _operand_bytes(name, wide, parts.routes[key].inputs.dtype.itemsize)
+                row_bytes += rows * inputs * _operand_bytes(parts, key)
         skipped = {"attn1", *(["audio_attn1"] * perturbed), *(EXCHANGE * isolated)}
         for name in attentions.keys() - skipped:
             cross_flops += 4 * sides[name][0] * sides[name][1] * attentions[name].width
@@ -54,7 +54,7 @@ def forward_work(parts: Parts, layout: Layout, text_rows: int, guides: Sequence[
     )
 
 
-def _operand_bytes(linear: str, wide: int, operand: int) -> int:
-    """For each value that a linear takes. A norm that opens a layer also adds the last update to the stream."""
-    opens = linear.endswith(("to_qkv", "to_q", "net.0.proj"))
-    return (3 if opens else 1) * wide + operand
+def _operand_bytes(parts: Parts, key: str) -> int:
+    """For each value that a linear takes."""
+    route, opens_a_layer = parts.routes[key], key.removesuffix(".weight").endswith(("to_qkv", "to_q", "net.0.proj"))
+    return norm_bytes(parts, route) if opens_a_layer else parts.wide.dtype.itemsize + route.inputs.dtype.itemsize

@@ -6,7 +6,7 @@ import pytest
 
 from h3gen.engine.trace import label, seconds_by_kind
 
-RECORDED = Path(__file__).parents[2] / "benchmarks/results/forward_attention.json"
+RECORDED = Path(__file__).parents[2] / "benchmarks/results/forward.json"
 
 
 def span(cat, name, ts, dur, correlation=None):

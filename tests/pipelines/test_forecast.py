@@ -38,7 +38,7 @@ def measured(file, name):
 @pytest.mark.parametrize(
     ("file", "name"),
     [
-        *(("forward_attention.json", name) for name in ("bf16/dense:fa4", "fp8/sage:h3gen", "fp8/sparse:h3gen")),
+        *(("forward.json", name) for name in ("bf16/dense:fa4", "fp8/sage:h3gen", "fp8/sparse:h3gen")),
         *(("forward_precisions.json", f"{name}/dense:cudnn") for name in ("int8", "mxfp8", "mxfp8-emulated")),
     ],
 )
@@ -64,6 +64,15 @@ def test_a_whole_run_with_the_transformer_kept_while_it_decodes(planned):
     for name, stage in plan["stages"].items():
         assert stage["peak_bytes"] == pytest.approx(record["stages"][name]["peak_bytes"], rel=0.1), name
     assert plan["seconds"] == pytest.approx(sum(record["stages"][s]["seconds"] for s in ("denoise", "decode")), rel=0.1)
+
+
+@pytest.mark.parametrize("frames", [243, 345])
+def test_a_long_clip(planned, frames):
+    real = measured("clip.json", f"{frames} frames")
+    plan = planned(Request(prompt=ONE_STEP.prompt, steps=4, frames=frames, attention="sparse", decoder="fast"))
+    assert plan["attention"]["calls"] == real["calls"]
+    assert plan["stages"]["denoise"]["seconds"] == pytest.approx(real["by_stage"]["denoise"], rel=0.05)
+    assert plan["peak_bytes"] / GIB == pytest.approx(max(real["peak_gib"].values()), rel=0.1)
 
 
 def test_under_a_cap_blocks_stream_and_the_transformer_goes_before_decoding(planned):

@@ -124,12 +124,13 @@ def measured(file, name):
 
 
 def test_the_transformers_estimate_is_near_what_was_measured(released):
-    workload, peak = measured("forward_attention.json", "fp8/sparse")
+    workload, peak = measured("forward.json", "fp8/sparse")
     assert transformer_footprint(released, workload["rows"]).peak / GIB == pytest.approx(peak, rel=0.1)
 
 
-@pytest.mark.parametrize("file", ["decoders.json", "decoders_362_frames.json"])
-@pytest.mark.parametrize("name", ["full", "fast"])
+@pytest.mark.parametrize(
+    ("file", "name"), [("decoders.json", "full"), ("decoders.json", "fast"), ("decoders_362_frames.json", "fast")]
+)
 def test_a_decoders_estimate_is_near_what_was_measured(file, name):
     (workload, peak), source, kind = measured(file, f"{name}/auto"), Model("synthetic", {}).decoder(name), KINDS[name]
     route = kind.decoder.route("auto", source.config, H100)

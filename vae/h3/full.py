@@ -49,7 +49,9 @@ class FullDecoder(FusedDecoder[Tensor]):
         down, across = (Axis.of(cells, config.patch) for cells in grid[1:])
         rows = _batch_size(len(down.starts) * len(across.starts)) * WINDOW_LATENTS * down.size * across.size
         levels = WINDOW_LATENTS * FRAMES_A_LATENT * math.prod(grid[1:]) * config.patch**2 * 3
-        return rows * (4 * config.width + row) + levels * (4 + route.outputs.dtype.itemsize)
+        itemsize = route.outputs.dtype.itemsize
+        freed = 3 * config.width * itemsize  # q, k and v, before the feed-forward
+        return rows * (4 * config.width + row - freed) + levels * (4 + itemsize)
 
     def shared(self, ranks: Ranks) -> "FullDecoder":
         other = copy(self)
