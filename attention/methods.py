@@ -14,8 +14,13 @@ PROVIDERS = {
         "cudnn": "sdpa:attend_cudnn",
         **{name: f"packages:attend_{name}" for name in ("fa2", "fa3", "fa4", "xformers")},
     },
-    "sage": {**_OWN, "sageattention": "packages:attend_sageattention", "torch": "twin:attend"},
-    "sparse": {**_OWN, "torch": "twin:attend"},
+    "sage": {
+        **_OWN,
+        "kitchen": "kitchen:attend",
+        "sageattention": "packages:attend_sageattention",
+        "torch": "twin:attend",
+    },
+    "sparse": {**_OWN, "kitchen": "kitchen:attend", "torch": "twin:attend"},
 }
 MAX_TAU = 1e30  # it reaches the kernels as fp32
 
@@ -32,6 +37,7 @@ PACKAGES = {
     "fa3": Package("flash_attn_interface", "flash-attn-3", "pip install flash-attn-3, from torch's wheel index"),
     "fa4": Package("flash_attn.cute", "flash-attn-4", "pip install --pre 'flash-attn-4[cu13]'"),
     "xformers": Package("xformers", "xformers", "pip install xformers mslk, from torch's wheel index"),
+    "kitchen": Package("comfy_kitchen", "comfy-kitchen", "pip install comfy-kitchen"),
     "sageattention": Package("sageattention", "sageattention", "pip install sageattention (2.x is built from source)"),
 }
 

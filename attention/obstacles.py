@@ -26,7 +26,10 @@ def obstacle(provider: str, device: Device, head_size: int, dtype: torch.dtype) 
         return Fault("unsupported", "it needs a GPU")
     if absent := not_installed(provider):
         return absent
-    if (package or provider == "cudnn") and dtype == torch.float32:
+    if provider == "kitchen" and 0 < device.capability < 75:
+        return Fault("unsupported", "it needs sm_75 or newer")
+    on_turing = provider == "kitchen" and device.capability == 75  # which has no bf16, so its models run in fp32
+    if (package or provider == "cudnn") and dtype == torch.float32 and not on_turing:
         return Fault("unsupported", "it takes 16-bit inputs, not fp32")
     if provider in ("h3gen", "triton") and not device.kernels:
         return Fault("unsupported", f"our Triton kernels are unavailable: {device.kernel_fault or 'they need a GPU'}")

@@ -30,7 +30,7 @@ def choose_provider(
 
 def _fastest_first(method: str, device: Device, dtype: torch.dtype) -> list[str]:
     if method != "dense":
-        others = ["triton"] * (device.capability == 90) + ["sageattention"] * (method == "sage")
+        others = ["triton"] * (device.capability == 90) + ["kitchen"] + ["sageattention"] * (method == "sage")
         return ["h3gen", *others, "torch"] if device.is_gpu or device.kernels else ["torch"]
     if not device.is_gpu or dtype == torch.float32:
         return ["sdpa"]

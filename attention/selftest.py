@@ -15,7 +15,7 @@ from ..engine.errors import brief
 from ..engine.files import cache_folder, fingerprint
 from ..engine.numerics import relative_error
 from ..engine.record import environment, version
-from . import sol
+from . import kitchen, sol
 from .call import Call, Provider
 from .heads import HeadTransform, Rope
 from .methods import PACKAGES, PROVIDERS
@@ -35,16 +35,24 @@ def provider_function(method: str, provider: str) -> Provider:
     return getattr(import_module(f".{module}", __package__), function)
 
 
-def trial(method: str, rows: int, heads: int, size: int, device: Device, dtype: torch.dtype) -> tuple[Call, Tensor]:
-    """A seeded call with a norm and RoPE, and its answer in plain fp32: for `sparse`, Sol's with no rounding."""
+def trial(method: str, rows: int, heads: int, size: int, device: Device, dtype: torch.dtype) -> Call:
+    """A seeded call with a norm and RoPE."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 1, rows, heads, size, generator=generator).to(device.where, dtype)
     rope = Rope.from_angles(torch.randn(rows, size // 4, generator=generator).to(device.where), size, dtype)
     transform = HeadTransform(1e-5, torch.full((size,), 0.5, device=device.where), rope)
-    call = Call(q, k, v, transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
-    queries, keys, values = (x[0].transpose(0, 1) for x in (transform(q), transform(k), v.float()))
-    exact = None if call.tau is None else sol.route(sol.block_means(queries), sol.block_means(keys), 0.0, 1, range(1))
-    return call, block_attention(queries, keys, values, exact, None).transpose(0, 1)[None].cpu()
+    return Call(q, k, v, transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
+
+
+def expected_answer(provider: str, call: Call) -> Tensor:
+    """The answer to a `trial` in plain fp32, on the CPU. For `sparse` it is the provider's approximation, unrounded."""
+    q, k, v = (x[0].transpose(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v.float()))
+    exact = None if call.tau is None else sol.route(sol.block_means(q), sol.block_means(k), call.tau, 1, range(1))
+    if exact is not None and provider == "kitchen":
+        out = kitchen.sparse_reference(q, k, v, exact)
+    else:
+        out = block_attention(q, k, v, exact, None)
+    return out.transpose(0, 1)[None].cpu()
 
 
 def judge(method: str, provider: str, call: Call, expected: Tensor, device: Device) -> Fault | None:
@@ -70,7 +78,8 @@ def fault(method: str, provider: str, device: Device, head_size: int, dtype: tor
         return known
     if os.path.exists(_pass_file(method, provider, device, head_size, dtype)):  # noqa: PTH110 (pathlib's may raise)
         return None
-    return judge(method, provider, *trial(method, 330, 2, head_size, device, dtype), device)
+    call = trial(method, 330, 2, head_size, device, dtype)
+    return judge(method, provider, call, expected_answer(provider, call), device)
 
 
 def _pass_file(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Path:

@@ -68,9 +68,11 @@ def calibrate(report: dict[str, Any], device_name: str = "auto") -> None:
 def _providers(method: str, shape: tuple[int, int, int, int], device: Device) -> Iterator[Row]:
     """Each is tested afresh, on a longer call than a self-test's."""
     (_, rows, heads, size), dtype = shape, wide_format(device).dtype
-    call, expected = selftest.trial(method, rows, heads, size, device, dtype)
+    call = selftest.trial(method, rows, heads, size, device, dtype)
     for name in PROVIDERS[method]:
-        fault = obstacle(name, device, size, dtype) or selftest.judge(method, name, call, expected, device)
+        if not (fault := obstacle(name, device, size, dtype)):
+            expected = selftest.expected_answer(name, call)
+            fault = selftest.judge(method, name, call, expected, device)
         attend = partial(_attend, method, name, call, device)
         yield {"name": f"{method}:{name}"} | (fault._asdict() if fault else _prove(attend, expected, device))
 

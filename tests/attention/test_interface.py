@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 
 import pytest
@@ -65,6 +66,7 @@ def test_clearing_the_counts_leaves_the_density_a_share(cpu):
 def test_a_bare_method_says_what_it_passed_over(cpu, monkeypatch, caplog):
     gpu = replace(cpu, arch="sm_89", kernel_fault="no C compiler")
     monkeypatch.setattr(interface, "find_device", lambda name: gpu)
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", None)
     planned, alone = Attention("sage", device=gpu), Attention("sage", device="cuda")
     assert planned.provider == alone.provider == "torch" and caplog.messages == planned.notices
     assert "no C compiler" in caplog.messages[0] and "sage:torch runs instead" in caplog.messages[0]

@@ -48,7 +48,7 @@ def install(tmp_path, monkeypatch):
             (tmp_path / name).write_text(COMMON + source)
         monkeypatch.syspath_prepend(tmp_path)
 
-    if any(not_installed(provider) is None for provider in PACKAGES):
+    if any(not_installed(provider) is None for provider in PACKAGES.keys() - {"kitchen"}):
         pytest.skip("a real attention package is installed")
     yield write
     for name in [name for name in sys.modules if name.startswith(("flash_attn", "xformers", "sageattention"))]:
