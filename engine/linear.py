@@ -24,6 +24,7 @@ from .rows import Residual
 from .stream import Stream, row_ops
 
 _TORCH_GEMMS = {"plain": gemm.plain, "scaled_mm": gemm.scaled_mm, "int_mm": gemm.int_mm}
+_ADVICE = "; choose another precision"
 
 
 class WrongResult(InputError):
@@ -152,16 +153,21 @@ class Linear:
 
 @functools.cache
 def tested(route: Route, device: Device, with_lora: bool = False) -> Route:
-    """The route, once it has passed a test here. Torch's Windows builds lack a row-wise FP8 GEMM: ours stands in."""
+    """The route if it passes a test on this device, or else the first stand-in that does, with a notice of why.
+
+    Torch's Windows builds lack a row-wise FP8 GEMM, so ours stands in for that. After it comes the route's fallback.
+    """
     try:
         with NO_CAPTURE:  # the server checks a request, which may need a new route, while a job runs
             _self_test(route, device, with_lora)
-    except InputError:
-        if (route.gemm, route.inputs) != ("scaled_mm", Format.FP8) or not device.kernels:
+    except InputError as fault:
+        if (route.gemm, route.inputs) == ("scaled_mm", Format.FP8) and device.kernels:
+            notice = f"torch's FP8 GEMM does not work on {device.name}, so h3gen's own runs instead"
+            return tested(replace(route, gemm="triton").noting(notice), device, with_lora)
+        if route.fallback is None:
             raise
-        notice = f"torch's FP8 GEMM does not work on {device.name}, so h3gen's own runs instead"
-        ours = replace(route, gemm="triton", notice="; ".join(filter(None, [route.notice, notice])))
-        return tested(ours, device, with_lora)
+        other = tested(route.fallback, device, with_lora)
+        return other.noting(f"{str(fault).removesuffix(_ADVICE)}, so {other.name} runs instead")
     return route
 
 
@@ -170,7 +176,7 @@ def _self_test(route: Route, device: Device, with_lora: bool) -> None:
     generator = torch.Generator().manual_seed(0)
     shapes = [(200, 256), (512, 256), (512,), (16, 256), (512, 16)]
     x, weight, bias, down, up = (torch.randn(shape, generator=generator) for shape in shapes)
-    weight, up, advice = weight / 16, up / 200, "choose another precision"
+    weight, up = weight / 16, up / 200
     product = F.linear(x, weight + up @ down if with_lora else weight, bias)
     expected = torch.cat([product, rows.swiglu(product, Format.FP32).values, product * bias], 1)
     try:
@@ -185,6 +191,6 @@ def _self_test(route: Route, device: Device, with_lora: bool) -> None:
         actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values, stream.settle()], 1)
         error = relative_error(actual.cpu(), expected)
     except Exception as fault:
-        raise InputError(f"{route.name} linears do not run on {device.name} ({brief(fault)}); {advice}") from fault
+        raise InputError(f"{route.name} linears do not run on {device.name} ({brief(fault)}){_ADVICE}") from fault
     if not error < 0.06:  # FP8 rounding of both operands gives 0.03
-        raise WrongResult(f"{route.name} linears give wrong results on {device.name} (error {error:.2g}); {advice}")
+        raise WrongResult(f"{route.name} linears give wrong results on {device.name} (error {error:.2g}){_ADVICE}")

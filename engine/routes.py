@@ -1,7 +1,8 @@
 """What `--precision` means on each device: how the large linears store weights, take inputs and multiply."""
 
+import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,6 +13,7 @@ from .device import Device
 from .errors import InputError
 from .formats import MX_GROUP, Format
 from .packed import Held
+from .random_weights import RandomWeights
 
 Gemm = Literal["plain", "triton", "scaled_mm", "int_mm", "quack"]
 
@@ -27,6 +29,7 @@ class Route:
     swiglu_epilogue: bool = False  # SwiGLU layers use our Triton GEMM, even if the others do not
     as_stored: bool = False  # the weights stay as a quantised file holds them
     few_rows: bool = False  # it is given about a hundred, so our GEMM takes small tiles to keep the GPU busy
+    fallback: "Route | None" = None  # what `auto` runs if this route fails its self-test
 
     @property
     def fuses_swiglu(self) -> bool:
@@ -37,9 +40,40 @@ class Route:
         """A weight with no GEMM of its own is decoded at each call."""
         return self.gemm == "plain" and (self.as_stored or self.weights.is_8bit)
 
+    def adapted(self, change: Callable[["Route"], "Route"]) -> "Route":
+        """This route and each of its fallbacks, after the same change."""
+        return replace(change(self), fallback=self.fallback and self.fallback.adapted(change))
+
+    def noting(self, notice: str | None) -> "Route":
+        """This route with one more thing to tell the user, ahead of its own notice."""
+        return replace(self, notice="; ".join(filter(None, [notice, self.notice])) or None)
+
 
 def plain_route(format: Format) -> Route:
     return Route(format.value, format, format, format)
+
+
+def automatic_precisions(device: Device) -> list[str]:
+    """What `auto` tries on this device, the best first.
+
+    INT8 errs under half as much as FP8. GeForce cards also multiply it at twice FP8's rate, or at MXFP8's, so FP8 leads
+    only on Hopper and on data-centre Blackwell.
+    """
+    if device.capability >= 120:
+        return ["int8", "mxfp8", "bf16"]
+    if device.has_mxfp8:
+        return ["mxfp8", "int8", "bf16"]
+    if device.has_fp8:
+        return ["fp8", "int8", "bf16"] if device.capability == 90 else ["int8", "fp8", "bf16"]
+    if device.capability >= 80 or _is_rdna3(device):
+        return ["int8", "bf16"]
+    return [wide_format(device).value]
+
+
+def best_8bit(device: Device) -> str:
+    """The 8-bit precision that suits this device. INT8 has a GEMM everywhere, even where `auto` does not round."""
+    best = automatic_precisions(device)[0]
+    return best if Format(best).is_8bit else "int8"
 
 
 def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route:
@@ -47,27 +81,32 @@ def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route
     ragged = [width for width in widths if width % MX_GROUP]
     wide = wide_format(device)
     if precision == "auto":
-        precision = wide.value if ragged or not device.has_fp8 else "mxfp8" if device.has_mxfp8 else "fp8"
+        names = [wide.value] if ragged else automatic_precisions(device)
+        routes = [choose_route(name, device, ragged) for name in reversed(names)]
+        return functools.reduce(lambda fallback, route: replace(route, fallback=fallback), routes)
     hopper = device.kernels and device.capability == 90  # the one GPU on which our GEMM is known to match torch's
     if precision in ("fp32", "bf16"):
         return replace(plain_route(Format(precision)), swiglu_epilogue=hopper and precision == "bf16" and not ragged)
     if ragged:
         raise InputError(f"{precision} needs layer widths that are multiples of 32, not {ragged[0]}; use bf16")
 
-    fp8_gemm: Gemm = "triton" if hopper else "scaled_mm"
+    fp8_gemm = _fp8_gemm(device)
     match precision:
         case "int8":
             return Route("int8", Format.INT8, Format.INT8, wide, "triton" if device.kernels else "int_mm")
-        case "fp8" if device.has_fp8:
+        case "fp8" if fp8_gemm:
             return Route("fp8", Format.FP8, Format.FP8, wide, fp8_gemm)
         case "fp8":
-            notice = f"{device.name} has no FP8 GEMM: fp8 weights save memory, but multiply in {wide.value}"
+            lack = "FP8 GEMM without Triton or torch 2.12" if device.has_fp8 else "FP8 GEMM"
+            notice = f"{device.name} has no {lack}: fp8 weights save memory, but multiply in {wide.value}"
             return Route("fp8-storage", Format.FP8, wide, wide, notice=notice)
         case "mxfp8" if device.has_mxfp8:
             return Route("mxfp8", Format.MXFP8, Format.MXFP8, wide, "scaled_mm")
-        case "mxfp8" if device.has_fp8:
+        case "mxfp8" if fp8_gemm:
             notice = f"{device.name} has no block-scaled GEMM: mxfp8 exponents are folded into FP8 row scales"
             return Route("mxfp8-folded", Format.MXFP8, Format.FP8, wide, fp8_gemm, notice)
+        case "mxfp8" if device.has_fp8:
+            return replace(choose_route("fp8", device, ()), name="mxfp8-storage", weights=Format.MXFP8)
         case "mxfp8":
             raise InputError(
                 f"mxfp8 needs an Ada, Hopper or Blackwell GPU, not {device.name}; "
@@ -89,6 +128,8 @@ def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Col
     widths = {width for key in keys for width in weights.shapes[key]}
     quantised = any(key in weights.encodings for key in keys)
     asked = choose_route(wide_format(device).value if quantised and precision == "auto" else precision, device, widths)
+    if precision == "auto" and not isinstance(weights, RandomWeights):
+        asked = asked.noting(_rounding_notice(asked, device))
 
     def route(key: str) -> Route:
         encoding = weights.encodings.get(key)
@@ -104,7 +145,7 @@ def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Col
             f"--precision {precision} rounds the {encoding.name} weights of {weights.name} a second time; "
             "--precision auto keeps them as they are"
         )
-        return replace(asked, notice="; ".join(filter(None, [again, asked.notice])))
+        return asked.noting(again)
 
     return {key: route(key) for key in keys}
 
@@ -147,14 +188,44 @@ def weight_bytes(weights: Checkpoint, key: str, route: Route) -> int:
     return count * route.weights.dtype.itemsize + scales
 
 
+def _is_rdna3(device: Device) -> bool:
+    return device.arch.startswith("gfx11")
+
+
+def _fp8_gemm(device: Device) -> Gemm | None:
+    """The GEMM for FP8 with row scales, if the device has one.
+
+    Before 2.12, torch's kernel for Ada sets up its workspace on the default stream. On any other stream, as in a CUDA
+    Graph, it can hang or give wrong numbers.
+    """
+    unsafe = device.capability == 89 and torch.__version__ < "2.12"
+    if device.kernels and (unsafe or device.capability == 90):
+        return "triton"
+    return "scaled_mm" if device.has_fp8 and not unsafe else None
+
+
+def _rounding_notice(route: Route, device: Device) -> str | None:
+    """What `auto` gives up when it rounds a 16-bit file, and the flag that is more exact."""
+    if route.weights in (Format.FP8, Format.MXFP8):
+        advice = "--precision int8 is more exact, with under half the error"
+    elif route.weights is Format.INT8 and _is_rdna3(device):
+        advice = f"that halves their memory, but --precision bf16 is more exact and as fast on {device.name}"
+    elif route.weights is Format.INT8 and not device.has_fp8:
+        advice = "--precision bf16 is more exact, but slower and twice as large"
+    else:
+        return None
+    return f"--precision auto rounds the transformer's weights to {route.weights.name}; {advice}"
+
+
 def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> Route:
     format, wide = encoding.format, wide_format(device)
     if encoding.full_precision:
         notice = f"the file marks some {encoding.name} layers as full precision, so they multiply in {wide.value}"
         return replace(_storage_route(encoding, wide), notice=notice)
-    if format and (format is Format.INT8 or device.has_fp8) and not is_ragged(widths):
-        return replace(choose_route(format.value, device, ()), as_stored=True)
-    return _storage_route(encoding, wide)
+    storage = _storage_route(encoding, wide)
+    if format and (format is Format.INT8 or _fp8_gemm(device)) and not is_ragged(widths):
+        return replace(choose_route(format.value, device, ()), as_stored=True, fallback=storage)
+    return storage
 
 
 def _storage_route(encoding: Encoding, wide: Format) -> Route:

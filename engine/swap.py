@@ -14,7 +14,7 @@ from .errors import InputError, choice
 from .formats import MX_GROUP
 from .linear import Linear, tested
 from .record import log
-from .routes import Route, choose_route
+from .routes import Route, automatic_precisions, best_8bit, choose_route
 
 _PRECISIONS = ("auto", "int8", "fp8", "mxfp8", "mxfp8-emulated")
 
@@ -95,8 +95,8 @@ def swap_linears(
 
 
 def _route(precision: str, device: Device) -> Route:
-    if precision == "auto" and not device.has_fp8:
-        precision = "int8"
+    if precision == "auto" and automatic_precisions(device)[0] != best_8bit(device):
+        precision = best_8bit(device)
     return tested(choose_route(precision, device, ()), device)
 
 

@@ -32,8 +32,8 @@ class Parts:
         routes = {}
         for key, route in choose_routes(precision, device, weights, cls._large_keys(config)).items():
             if loras.branch_bytes(key, route):
-                route = beside_lora(route, device)
-            routes[key] = tested(cls._tuned(key, route), device, with_lora=bool(loras.identity))
+                route = route.adapted(partial(beside_lora, device=device))
+            routes[key] = tested(route.adapted(partial(cls._tuned, key)), device, with_lora=bool(loras.identity))
         return cls(config, weights, routes, loras, device)
 
     @staticmethod

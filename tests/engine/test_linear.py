@@ -20,12 +20,15 @@ def posing_as(arch):
 @pytest.mark.parametrize(
     ("arch", "auto", "fp8", "mxfp8"),
     [
-        ("sm_120", "mxfp8", "fp8", "mxfp8"),
+        ("sm_121", "int8", "fp8", "mxfp8"),
+        ("sm_120", "int8", "fp8", "mxfp8"),
         ("sm_100", "mxfp8", "fp8", "mxfp8"),
         ("sm_90", "fp8", "fp8", "mxfp8-folded"),
-        ("sm_89", "fp8", "fp8", "mxfp8-folded"),
-        ("sm_86", "bf16", "fp8-storage", None),
-        ("gfx1100", "bf16", "fp8-storage", None),
+        ("sm_89", "int8", "fp8", "mxfp8-folded"),
+        ("sm_86", "int8", "fp8-storage", None),
+        ("sm_80", "int8", "fp8-storage", None),
+        ("gfx1100", "int8", "fp8-storage", None),
+        ("gfx942", "bf16", "fp8-storage", None),
         ("sm_75", "fp32", "fp8-storage", None),
         ("cpu", "fp32", "fp8-storage", None),
     ],
@@ -110,5 +113,5 @@ def test_a_route_that_fails_its_self_test_is_refused(cpu, monkeypatch, broken, c
 def test_our_fp8_gemm_stands_in_where_torch_has_none(fp8_device, monkeypatch):
     monkeypatch.setitem(linear._TORCH_GEMMS, "scaled_mm", lambda *_: 1 / 0)
     ada = replace(fp8_device, arch="sm_89", name="an Ada card under Windows")
-    route = linear.tested(choose_route("auto", ada, []), ada)
+    route = linear.tested(replace(choose_route("fp8", ada, []), gemm="scaled_mm"), ada)
     assert (route.name, route.gemm) == ("fp8", "triton") and "instead" in route.notice
