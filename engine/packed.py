@@ -50,6 +50,12 @@ def derived(weights: Sequence[Held], shape: tuple[int, ...], finish: Callable[..
     return Packed(tuple(tensor for part in parts for tensor in part.tensors), shape, decoder)
 
 
+def bit_fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
+    """Unpack fields of `bits` bits: within each `run` bytes, the lowest field of every byte, then the next."""
+    shifts = constant(tuple(range(0, 8, bits)), torch.uint8, data.device)
+    return (data.unflatten(1, (-1, 1, run)) >> shifts[:, None]).bitwise_and_(2**bits - 1).flatten(1)
+
+
 def look_up_nibbles(codes: Tensor, levels: Tensor) -> Tensor:
     """[n, m] bytes as [n, 2m] of the 16 fp32 `levels`, high nibble first. Both of a byte's move as one 64-bit word."""
     pairs = torch.stack(torch.meshgrid(levels, levels, indexing="ij"), 2).view(torch.int64).flatten()

@@ -8,7 +8,7 @@ from torch import Tensor
 from .checkpoint import FLOAT_TYPES, Checkpoint, KeyTest, Quantised, RawTensors, Safetensors, anything
 from .errors import InputError
 from .packed import Held, as_packed
-from .quantised import bnb, comfy
+from .quantised import bnb, comfy, quanto
 from .weight_files import container, weight_files
 
 FORMAT_VERSION = "1"  # of the files that `h3gen convert` writes
@@ -19,7 +19,7 @@ _FOREIGN = {  # how a tensor's name ends, in schemes that we do not read
     (".SCB",): "bitsandbytes LLM.int8",
     (".weight_packed",): "compressed-tensors",
     (".weight_scale_inv",): "block-wise FP8",
-    (".weight._data",): "quanto",
+    (".weight._shift", ".weight._zeropoint", ".weight._data._data"): "quanto's INT4 or INT2",
 }
 
 
@@ -61,7 +61,7 @@ def open_weights(path: Path, needed: KeyTest = anything) -> Weights:
     for endings, scheme in _FOREIGN.items():
         if any(key.endswith(endings) for key in raw.shapes):
             raise comfy.unreadable(raw, f"it is quantised with {scheme}")
-    quantised = bnb.find(raw)
+    quantised = bnb.find(raw) | quanto.find(raw)
     quantised |= comfy.find(raw, [key for key in raw.shapes if key not in quantised])
     weights = Weights(raw, quantised)
     for key in sorted(weights.shapes.keys() - quantised.keys()):

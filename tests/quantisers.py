@@ -15,8 +15,14 @@ COMFY = {
     "mxfp8": {"format": "mxfp8"},
     "nvfp4": {"format": "nvfp4"},
     "nvfp4-awq": {"format": "nvfp4", "full_precision_matrix_mult": True},
+    "fp8-convrot": {"format": "float8_e4m3fn", "convrot": True, "convrot_groupsize": 64},
+    "mxfp8-convrot": {"format": "mxfp8", "convrot": True, "convrot_groupsize": 16},
+    "nvfp4-convrot-awq": {"format": "nvfp4", "convrot": True, "convrot_groupsize": 64},
+    "int4": {"format": "convrot_w4a4", "convrot_groupsize": 64, "linear_dtype": "int8"},
+    "w4a8": {"format": "asym_w4a8_int8", "convrot_groupsize": 64},
+    "w6a8": {"format": "w6a8_int8", "convrot_groupsize": 16, "group_size": 32},
 }
-SCHEMES = [*COMFY, "nf4", "fp4"]
+SCHEMES = [*COMFY, "nf4", "fp4", "quanto-int8"]
 
 
 def as_bytes(marker):
@@ -29,6 +35,11 @@ def quantised(layer, weight, scheme, **marked):
         marker = COMFY[scheme] | marked
         tensors, decoded = _by_comfy_kitchen(weight, scheme, marker)
         tensors["comfy_quant"] = as_bytes(marker)
+    elif scheme == "quanto-int8":
+        scale = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
+        tensors = {"weight._data": (weight / scale).round().clamp(-127, 127).to(torch.int8), "weight._scale": scale}
+        tensors |= {"input_scale": torch.ones(()), "output_scale": torch.ones(())}
+        decoded = tensors["weight._data"] * scale.float()
     else:
         tensors, decoded = _by_bitsandbytes(weight, scheme)
     return {f"{layer}.{name}": tensor.contiguous() for name, tensor in tensors.items()}, decoded
@@ -36,6 +47,20 @@ def quantised(layer, weight, scheme, **marked):
 
 def _by_comfy_kitchen(weight, scheme, marker):
     eager = pytest.importorskip("comfy_kitchen.backends.eager.quantization")
+    if "-convrot" in scheme:
+        group, gains = marker["convrot_groupsize"], _gains(weight, scheme)
+        rotated = eager.rotate_int8_convrot_weight(weight / gains, group)
+        tensors, decoded = _by_comfy_kitchen(rotated, scheme.partition("-")[0], marker)
+        tensors |= {"pre_quant_scale": gains} if gains.ndim else {}
+        return tensors, eager.rotate_int8_convrot_weight(decoded, group) * gains
+    if scheme == "int4":
+        from comfy_kitchen.backends.eager import convrot_w4a4
+
+        codes, scale = convrot_w4a4.quantize_convrot_w4a4_weight(weight, marker["convrot_groupsize"])
+        decoded = convrot_w4a4.dequantize_convrot_w4a4_weight(codes, scale, marker["convrot_groupsize"])
+        return {"weight": codes, "weight_scale": scale}, decoded
+    if scheme.endswith("a8"):
+        return grouped(weight, marker, bits=int(scheme[1]))
     if scheme.startswith("fp8"):
         dtype = getattr(torch, marker["format"])
         scale = weight.abs().max() / torch.finfo(dtype).max
@@ -46,18 +71,32 @@ def _by_comfy_kitchen(weight, scheme, marker):
         values, scale = eager.quantize_int8_tensorwise(weight)
         return {"weight": values, "weight_scale": scale}, eager.dequantize_int8_simple(values, scale)
     if scheme.startswith("int8"):
-        group = marker.get("params", marker)["convrot_groupsize"]
+        group = (marker | marker.get("params", {}))["convrot_groupsize"]
         values, scale = eager.quantize_int8_convrot_weight(weight, group)
         return {"weight": values, "weight_scale": scale}, eager.dequantize_int8_convrot_weight(values, scale, group)
     if scheme == "mxfp8":
         values, scale = eager.quantize_mxfp8(weight)
         return {"weight": values, "weight_scale": scale}, eager.dequantize_mxfp8(values, scale, torch.float32)
-    gains = (0.5 + torch.rand(weight.shape[1])).bfloat16() if scheme == "nvfp4-awq" else torch.tensor(1.0)
+    gains = _gains(weight, scheme)
     overall = (weight / gains).abs().max() / (448 * 6)
     codes, scale = eager.quantize_nvfp4(weight / gains, overall)
     tensors = {"weight": codes, "weight_scale": scale, "weight_scale_2": overall}
     tensors |= {"pre_quant_scale": gains} if gains.ndim else {}
     return tensors, eager.dequantize_nvfp4(codes, overall, scale, torch.float32) * gains
+
+
+def grouped(weight, marker, **options):
+    from comfy_kitchen.backends.eager import w4a8_int8
+
+    sizes = {"group_size": marker.get("group_size", 16), "convrot_groupsize": marker["convrot_groupsize"]}
+    names = "weight", "weight_s_rel", "weight_s_channel", "weight_correction", "weight_codebook"
+    *parts, correction, codebook = stored = w4a8_int8.quantize_w4a8_int8_weight(weight, **sizes, **options)
+    decoded = w4a8_int8.dequantize_w4a8_int8_weight(*parts, codebook, correction, **sizes, output_dtype=torch.float32)
+    return {name: tensor for name, tensor in zip(names, stored, strict=True) if tensor is not None}, decoded
+
+
+def _gains(weight, scheme):
+    return (0.5 + torch.rand(weight.shape[1])).bfloat16() if scheme.endswith("-awq") else torch.tensor(1.0)
 
 
 def _by_bitsandbytes(weight, scheme):

@@ -5,15 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..packed import constant
+from ..packed import bit_fields, constant
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-
-
-def _fields(data: Tensor, bits: int, run: int) -> Tensor:
-    """Unpack fields of `bits` bits: within each `run` bytes, the lowest field of every byte, then the next."""
-    shifts = constant(tuple(range(0, 8, bits)), torch.uint8, data.device)
-    return (data.unflatten(1, (-1, 1, run)) >> shifts[:, None]).bitwise_and_(2**bits - 1).flatten(1)
 
 
 def _half(data: Tensor) -> Tensor:
@@ -35,15 +29,15 @@ def _q8_0(blocks: Tensor) -> Tensor:
 
 
 def _q4_0(blocks: Tensor) -> Tensor:
-    return _scaled(_centred(_fields(blocks[:, 2:], 4, 16), 8), _half(blocks[:, :2]))
+    return _scaled(_centred(bit_fields(blocks[:, 2:], 4, 16), 8), _half(blocks[:, :2]))
 
 
 def _q4_1(blocks: Tensor) -> Tensor:
-    return _scaled(_fields(blocks[:, 4:], 4, 16), *_half(blocks[:, :4]).split(1, 1))
+    return _scaled(bit_fields(blocks[:, 4:], 4, 16), *_half(blocks[:, :4]).split(1, 1))
 
 
 def _five_bits(data: Tensor) -> Tensor:
-    return _fields(data[:, 4:], 4, 16).add_(_fields(data[:, :4], 1, 1), alpha=16)
+    return bit_fields(data[:, 4:], 4, 16).add_(bit_fields(data[:, :4], 1, 1), alpha=16)
 
 
 def _q5_0(blocks: Tensor) -> Tensor:
@@ -56,40 +50,42 @@ def _q5_1(blocks: Tensor) -> Tensor:
 
 def _q2_k(blocks: Tensor) -> Tensor:
     groups, codes, scale, floor = blocks.split([16, 64, 2, 2], 1)
-    return _scaled(_fields(codes, 2, 32), _half(scale) * (groups & 15), -_half(floor) * (groups >> 4))
+    return _scaled(bit_fields(codes, 2, 32), _half(scale) * (groups & 15), -_half(floor) * (groups >> 4))
 
 
 def _q3_k(blocks: Tensor) -> Tensor:
     high, low, groups_low, groups_high, scale = blocks.split([32, 64, 8, 4, 2], 1)
-    groups = _fields(groups_low, 4, 8).add_(_fields(groups_high, 2, 4), alpha=16)
-    codes = _fields(low, 2, 32).add_(_fields(high, 1, 32), alpha=4)
+    groups = bit_fields(groups_low, 4, 8).add_(bit_fields(groups_high, 2, 4), alpha=16)
+    codes = bit_fields(low, 2, 32).add_(bit_fields(high, 1, 32), alpha=4)
     return _scaled(_centred(codes, 4), _half(scale) * _centred(groups, 32))
 
 
 def _k_groups(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Eight 6-bit scales and floors. Four of each fill a byte's low bits; the others use what is left."""
-    whole, nibbles = blocks[:, 4:12], _fields(blocks[:, 12:16], 4, 4)
+    whole, nibbles = blocks[:, 4:12], bit_fields(blocks[:, 12:16], 4, 4)
     halves = (whole & 63).unflatten(1, (2, 4)), nibbles.add_(whole >> 6, alpha=16).unflatten(1, (2, 4))
     scales, floors = (torch.cat(halves, 2) * _half(blocks[:, :4])[..., None]).unbind(1)
     return scales, -floors
 
 
 def _q4_k(blocks: Tensor) -> Tensor:
-    return _scaled(_fields(blocks[:, 16:], 4, 32), *_k_groups(blocks))
+    return _scaled(bit_fields(blocks[:, 16:], 4, 32), *_k_groups(blocks))
 
 
 def _q5_k(blocks: Tensor) -> Tensor:
-    return _scaled(_fields(blocks[:, 48:], 4, 32).add_(_fields(blocks[:, 16:48], 1, 32), alpha=16), *_k_groups(blocks))
+    return _scaled(
+        bit_fields(blocks[:, 48:], 4, 32).add_(bit_fields(blocks[:, 16:48], 1, 32), alpha=16), *_k_groups(blocks)
+    )
 
 
 def _q6_k(blocks: Tensor) -> Tensor:
     low, high, groups, scale = blocks.split([128, 64, 16, 2], 1)
-    codes = _fields(low, 4, 64).add_(_fields(high, 2, 32), alpha=16)
+    codes = bit_fields(low, 4, 64).add_(bit_fields(high, 2, 32), alpha=16)
     return _scaled(_centred(codes, 32), _half(scale) * groups.view(torch.int8))
 
 
 def _iq4_levels(data: Tensor) -> Tensor:
-    return constant(_IQ4_LEVELS, torch.int8, data.device)[_fields(data, 4, 16).int()]
+    return constant(_IQ4_LEVELS, torch.int8, data.device)[bit_fields(data, 4, 16).int()]
 
 
 def _iq4_nl(blocks: Tensor) -> Tensor:
@@ -98,7 +94,7 @@ def _iq4_nl(blocks: Tensor) -> Tensor:
 
 def _iq4_xs(blocks: Tensor) -> Tensor:
     scale, groups_high, groups_low, codes = blocks.split([2, 2, 4, 128], 1)
-    groups = _fields(groups_low, 4, 1).add_(_fields(groups_high, 2, 1), alpha=16)
+    groups = bit_fields(groups_low, 4, 1).add_(bit_fields(groups_high, 2, 1), alpha=16)
     return _scaled(_iq4_levels(codes), _half(scale) * _centred(groups, 32))
 
 

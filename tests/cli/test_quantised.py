@@ -60,6 +60,7 @@ def export(state, scheme, name="quantised"):
             decoded[key] = torch.from_numpy(gguf.dequantize(*tensors[key]))
         else:
             layer, decoded[key] = quantised(key.removesuffix(".weight"), state[key], scheme)
+            del tensors[key]
             tensors |= layer
     save_file({key: x.contiguous() for key, x in decoded.items()}, "decoded.safetensors")
     if scheme in gguf.GGMLQuantizationType.__members__:
@@ -76,6 +77,8 @@ def export(state, scheme, name="quantised"):
         ("mxfp8", "diffusers", "mxfp8-storage", 0.027),
         ("int8-g16", "comfy", "int8-g16-storage", 0.007),
         ("nvfp4-awq", "comfy", "nvfp4-storage", 0.1),
+        ("w4a8", "diffusers", "w4a8-storage", 0.1),
+        ("quanto-int8", "comfy", "quanto-int8-storage", 0.007),
         ("nf4", "diffusers", "nf4-storage", 0.1),
         ("Q8_0", "comfy", "q8_0-storage", 0.006),
     ],

@@ -1,5 +1,6 @@
 """The readers against comfy-kitchen, gguf and bitsandbytes, and the route that each layer then takes."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ from h3gen.engine.quantised.ggml import DECODERS
 from h3gen.engine.routes import choose_routes, read_weight, weight_bytes
 from h3gen.engine.weights import open_weights
 
-from ..quantisers import COMFY, SCHEMES, as_bytes, quantised, write_gguf
+from ..quantisers import COMFY, SCHEMES, as_bytes, grouped, quantised, write_gguf
 
 DEVICE = find_device("auto")
 WHERE = DEVICE.where
@@ -59,6 +60,59 @@ def test_a_weight_reads_as_its_library_decodes_it(opened, scheme):
     assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"bits": 3}, {"bits": 5}, {"codebook": False}, {"symmetric": False}, {"scale_dtype": torch.float32}],
+    ids=str,
+)
+def test_every_variant_of_w4a8_reads_as_comfy_kitchen_decodes_it(opened, options):
+    tensors, expected = grouped(uneven(), COMFY["w4a8"], **options)
+    if tensors["weight_s_rel"].itemsize == 1:  # as some writers type it
+        tensors["weight_s_rel"] = tensors["weight_s_rel"].view(torch.uint8)
+    weights = opened({f"a.{name}": x for name, x in tensors.items()} | {"a.comfy_quant": as_bytes(COMFY["w4a8"])})
+    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+
+
+@pytest.mark.parametrize("scheme", [scheme for scheme in COMFY if "convrot" in scheme])
+def test_a_rotated_float_weight_is_the_weight_that_was_quantised(opened, scheme):
+    weight = uneven()
+    assert relative_error(opened(quantised("a", weight, scheme)[0]).read("a.weight", WHERE).cpu(), weight) < 0.12
+
+
+@pytest.mark.parametrize(
+    ("scheme", "field", "value"),
+    [
+        ("fp8", "transposed", True),
+        ("int8", "tiled", True),
+        ("int8", "hadamard_seed", 7),
+        ("mxfp8", "group_size", 64),
+        ("mxfp8", "orig_shape", [150, 192]),
+        ("nvfp4", "hi_first", False),
+        ("int4", "quant_group_size", 32),
+        ("int4", "convrot", False),
+        ("w4a8", "mma_packed", True),
+        ("w4a8", "bits", 6),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_marker_field_that_would_change_the_values_is_refused(opened, scheme, field, value, nested):
+    fields = {"params": {field: value}} if nested else {field: value}
+    with pytest.raises(InputError, match=f'the marker of a.weight has "{field}"'):
+        opened(quantised("a", uneven(), scheme, **fields)[0])
+
+
+def test_marker_fields_that_only_describe_the_weight_are_passed_over(opened):
+    fields = {"orig_dtype": "torch.bfloat16", "orig_shape": [160, 192], "group_size": 16, "transposed": False}
+    tensors, expected = quantised("a", uneven(), "nvfp4", **fields, convrot=False, params=None, made_by="a tool")
+    assert relative_error(opened(tensors).read("a.weight", WHERE).cpu(), expected) < 1e-6
+
+
+def test_a_field_outweighs_its_twin_under_params_as_in_comfyui(opened):
+    tensors, expected = quantised("a", uneven(), "int8")
+    tensors["a.comfy_quant"] = as_bytes(COMFY["int8"] | {"params": {"convrot_groupsize": 16}})
+    assert relative_error(opened(tensors).read("a.weight", WHERE).cpu(), expected) < 1e-6
+
+
 @pytest.mark.parametrize("name", DECODERS)
 def test_ggml_blocks_read_as_gguf_decodes_them(tmp_path, name):
     """Any bytes are a block. Drawing them until the scales are finite reaches every bit."""
@@ -79,11 +133,12 @@ def test_ggml_blocks_read_as_gguf_decodes_them(tmp_path, name):
     assert weights.encodings["a.weight"].size == data.size
 
 
-def test_markers_in_the_header_may_lack_the_prefix(opened):
-    tensors, expected = quantised("model.diffusion_model.a", uneven(), "int8")
-    del tensors["model.diffusion_model.a.comfy_quant"]
-    weights = opened(tensors, {"_quantization_metadata": json.dumps({"layers": {"a": COMFY["int8"]}})})
-    assert relative_error(weights.read("model.diffusion_model.a.weight", WHERE).cpu(), expected) < 1e-6
+@pytest.mark.parametrize(("layer", "named"), itertools.permutations(["model.diffusion_model.a", "a"]))
+def test_markers_in_the_header_may_have_another_prefix(opened, layer, named):
+    tensors, expected = quantised(layer, uneven(), "fp8-convrot")
+    del tensors[f"{layer}.comfy_quant"]
+    weights = opened(tensors, {"_quantization_metadata": json.dumps({"layers": {named: COMFY["fp8-convrot"]}})})
+    assert relative_error(weights.read(f"{layer}.weight", WHERE).cpu(), expected) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -177,7 +232,10 @@ FP8 = torch.ones(8, 64).to(torch.float8_e4m3fn)
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        (INT8 | {"a.comfy_quant": as_bytes({"format": "w6a8_int8"})}, "'w6a8_int8'"),
+        (INT8 | {"a.comfy_quant": as_bytes({"format": "awq_w4a16"})}, "'awq_w4a16'"),
+        (INT8 | {"a.comfy_quant": as_bytes(COMFY["w4a8"]), "a.weight_s_rel": FP8.clone()}, "group_size does not fit"),
+        ({"a.weight._data": INT8["a.weight"], "a.weight._scale": torch.ones(1, 64)}, "one scale for each row"),
+        ({"a.weight._data._data": INT8["a.weight"], "a.weight._shift": torch.ones(8, 1)}, "quanto's INT4"),
         (INT8 | {"a.comfy_quant": as_bytes(COMFY["int8"] | {"convrot_groupsize": 32})}, "group is 32"),
         (INT8 | {"a.comfy_quant": as_bytes(COMFY["fp8"])}, "weight is I8"),
         (INT8 | {"a.comfy_quant": as_bytes(COMFY["int8"]), "a.weight_zero": torch.ones(8)}, "weight_zero"),
