@@ -80,7 +80,8 @@ class Denoiser:
         self._model, self._precision, self._device, self._memory = model, precision, device, memory
         choose_route(precision, device, [])  # what the device rules out is refused before anything downloads
         self._kept_as = "transformer", precision
-        self._parts: Parts | None = None
+        self._loaded: Parts | None = None  # what the kept transformer was built from
+        self._planned: Parts | None = None
         self._tables: tuple[Hashable, Tables] | None = None
 
     def plan(self, request: Request, pixels_a_cell: int) -> Job:
@@ -171,17 +172,20 @@ class Denoiser:
         return layout.video_latent(video.cpu()), layout.audio_latent(audio.cpu())
 
     def _parts_for(self, request: Request) -> Parts:
-        """The last request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
+        """An earlier request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
         config, weights = self._model.transformer
-        loras, kept = Loras.opened(asked_loras(request), config, weights), self._parts
-        if kept is None or not kept.are_of(weights, loras):
-            kept = self._parts = Parts.planned(config, weights, self._precision, loras, self._device)
-            self._tables = None
-            self._memory.drop(self._kept_as)
-        return kept
+        loras = Loras.opened(asked_loras(request), config, weights)
+        for known in self._loaded, self._planned:
+            if known and known.are_of(weights, loras):
+                return known
+        self._planned = Parts.planned(config, weights, self._precision, loras, self._device)
+        return self._planned
 
     def _load(self, job: Job, layout: Layout, footprint: Footprint, run: Run) -> tuple[Transformer, Tables]:
         parts, version = job.parts, (job.schedule, layout.kind_count)
+        if parts is not self._loaded:
+            self._memory.drop(self._kept_as)
+            self._loaded, self._tables = parts, None
         run.progress("load", 0, parts.config.layers)
         transformer = self._memory.keep(
             self._kept_as, footprint, lambda: Transformer(parts, footprint.streamed, run.progress)

@@ -44,7 +44,7 @@ class Model(AnyModel[Components, RandomModel]):
         self.named = given is not None
         if chosen != given:
             self.name_notices.append("there is no --model and no H3GEN_MODEL, so the model is demo")
-        self._transformer: TransformerFile | None = None
+        self._transformers: dict[Path | str | None, TransformerFile] = {}  # by place
         self._place: Path | str | None = None  # of the transformer
         self._decoders: dict[str, Source] = {}
 
@@ -52,14 +52,12 @@ class Model(AnyModel[Components, RandomModel]):
         """Take the transformer that was trained for this kind of request."""
         self._components.partition = "ref2va" if references else "fl2va"
         self._components.require_before_download("tokenizer", "text_encoder", "audio_vae")
-        before, self._place = self._place, self._components.place("transformer")
-        if before != self._place:
-            self._transformer = None
+        self._place = self._components.place("transformer")
 
     @property
     def notices(self) -> list[str]:
         """About the components opened so far."""
-        if not self._transformer:
+        if self._place not in self._transformers:
             return self.name_notices
         notices, wanted = self.name_notices + self.file_notices, self._components.partition
         if self.partition not in (None, wanted):
@@ -169,13 +167,11 @@ class Model(AnyModel[Components, RandomModel]):
         return self._text_width == TransformerConfig.text_width
 
     def _transformer_file(self) -> TransformerFile:
-        if self._transformer is None:
-            if random := self._drawn("transformer"):
-                self._transformer = random.transformer_file()
-            else:
-                self._place = self._components.place("transformer")
-                self._transformer = self._open("transformer", partial(open_transformer, qkv_layout=self._qkv_layout))
-        return self._transformer
+        self._place = self._place or self._components.place("transformer")
+        if self._place not in self._transformers:
+            random, opener = self._drawn("transformer"), partial(open_transformer, qkv_layout=self._qkv_layout)
+            self._transformers[self._place] = random.transformer_file() if random else self._open("transformer", opener)
+        return self._transformers[self._place]
 
     def _drawn_decoder(self, component: str) -> RandomModel | None:
         """A random decoder is nothing to check a real one against."""

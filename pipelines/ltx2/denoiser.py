@@ -39,7 +39,9 @@ class Denoiser:
     def __init__(self, model: Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
         self._model, self._precision, self._device, self._memory = model, flags["precision"], device, memory
         choose_route(self._precision, device, [])  # what the device rules out is refused before anything downloads
-        self._parts: dict[int, Parts] = {}  # 1 is a second stage that has a LoRA of its own
+        # What each kept transformer was built from, and the newest plan's. 1 is a second stage with a LoRA of its own.
+        self._built: dict[int, Parts] = {}
+        self._planned: dict[int, Parts] = {}
 
     def plan(self, request: Request, cell: int) -> Job:
         return make_job(request, self._model, cell, self._parts_for)
@@ -65,6 +67,7 @@ class Denoiser:
     ) -> tuple[Tensor, Tensor]:
         """The video and audio latents, on the CPU."""
         first, last = job.stages[0], job.stages[-1]
+        self._drop_outdated(job)
         generator, channels = torch.Generator().manual_seed(job.plan.seed), self._model.audio_vae[0]["latent_channels"]
         sampling = _Sampling(job, prompt, preview, run, probe)
 
@@ -85,13 +88,22 @@ class Denoiser:
         return _latent(rows.video, last).cpu(), rows.audio.unflatten(1, (channels, -1)).transpose(0, 1).cpu()
 
     def _parts_for(self, number: int, files: LoraFiles) -> Parts:
-        """The last request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
+        """An earlier request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
         config, weights = self._model.transformer
-        loras, kept = open_loras(files, self._model), self._parts.get(number)
-        if kept is None or not kept.are_of(weights, loras):
-            kept = self._parts[number] = Parts.planned(config, weights, self._precision, loras, self._device)
-            self._memory.drop(self._kept_as(number))
-        return kept
+        loras = open_loras(files, self._model)
+        for known in self._built.get(number), self._planned.get(number):
+            if known and known.are_of(weights, loras):
+                return known
+        self._planned[number] = Parts.planned(config, weights, self._precision, loras, self._device)
+        return self._planned[number]
+
+    def _drop_outdated(self, job: Job) -> None:
+        """Free the kept transformers that were built from other files than this job's."""
+        for stage in job.stages:
+            number = int(stage.parts is not job.parts)
+            if self._built.get(number) is not stage.parts:
+                self._memory.drop(self._kept_as(number))
+                self._built[number] = stage.parts
 
     def _kept_as(self, number: int) -> tuple[str, str]:
         return "refiner" if number else "transformer", self._precision
