@@ -1,7 +1,9 @@
 """A video decoder by itself, outside any pipeline."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ..engine.device import find_device
-from ..engine.errors import choice
+from ..engine.errors import InputError, choice
 from ..engine.files import user_path
 from ..engine.record import log
 from .catalog import KINDS, LTX2_KINDS
 from .decoder import Decoder, Frames
+from .h3.config import RELEASED, VideoConfig
+from .h3.sources import config_around
 from .names import DECODER_PRECISIONS
 
 _FAMILIES = {"h3": KINDS, "ltx2": LTX2_KINDS}
@@ -47,14 +51,33 @@ def load_decoder(
     family: str = "h3",
     precision: str = "auto",
     device: str | torch.device = "auto",
+    latents_mean: Sequence[float] | Tensor | None = None,
+    latents_std: Sequence[float] | Tensor | None = None,
 ) -> VideoDecoder:
-    """A decoder of `h3` or `ltx2`, from the file or folder that its flag would take."""
+    """A decoder of `h3` or `ltx2`, from the file or folder that its flag would take.
+
+    H3's latent statistics are the given ones, else those of the weights, else those of the model folder around them.
+    """
     kinds = _FAMILIES[choice("family", family, _FAMILIES)]
     kind, precision = kinds[choice("decoder", name, kinds)], choice("precision", precision, DECODER_PRECISIONS)
-    found, source = find_device(device), kind.open(user_path(weights), lambda: None)
+    path, found = user_path(weights), find_device(device)
+    source = kind.open(path, partial(config_around, path))
+    if latents_mean is not None or latents_std is not None:
+        if kind not in KINDS.values() or kind.component == "preview_vae":
+            raise InputError(f"{family}'s {name} decoder needs no statistics; leave out latents_mean and latents_std")
+        source = replace(source, config=_with_statistics(source.config, latents_mean, latents_std))
+    elif kinds is KINDS and source.config.mean is RELEASED.mean:  # equal values would be some file's own
+        _tell(f"{path} states no latent statistics, so the released H3's are used")
     with found.current():
         _tell(source.notice, kind.route(source, precision, found).notice)
         return VideoDecoder(kind.build(source, precision, found))
+
+
+def _with_statistics(config: VideoConfig, *given: Sequence[float] | Tensor | None) -> VideoConfig:
+    mean, std = (torch.as_tensor([] if values is None else values, dtype=torch.float64).flatten() for values in given)
+    if not (len(mean) == len(std) == config.channels and mean.isfinite().all() and (std.isfinite() & (std > 0)).all()):
+        raise InputError(f"give both latents_mean and a positive latents_std, as {config.channels} finite numbers each")
+    return replace(config, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
 
 
 def _tell(*notices: str | None) -> None:

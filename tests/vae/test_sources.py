@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from h3gen.engine import InputError
 from h3gen.engine.metrics import compare_frames
+from h3gen.pipelines import Latents, load
+from h3gen.pipelines.h3.model import DEMO
 from h3gen.vae import load_decoder
 from h3gen.vae.h3.config import RELEASED
 from h3gen.vae.h3.sources import open_fast
@@ -82,3 +84,22 @@ def test_an_unknown_quantisation_is_refused(golden_file, tmp_path):
     save_file(state, tmp_path / "int8.safetensors")
     with pytest.raises(InputError, match=r"blocks\.0\.ff\.w2\.weight is quantised"):
         load_decoder("fast", tmp_path / "int8.safetensors")
+
+
+@pytest.mark.parametrize("weights", [".", "vae_fast", "vae_fast/fast_h3_vae.safetensors"])
+def test_the_statistics_come_from_the_model_folder_as_in_the_pipeline(weights, caplog):
+    latent = torch.randn(24, 2, 2, 2)
+    expected = load("demo", precision="fp32").decode(Latents(video=latent), decoder="fast").frames
+    caplog.clear()
+    assert np.array_equal(decode(DEMO / weights, {"latent": latent}), expected) and not caplog.text
+
+
+def test_statistics_as_arguments(golden, golden_file, case_a, tmp_path, caplog):
+    """Halving the latents and doubling their deviation leaves what the decoder sees."""
+    bare = shutil.copy(golden_file, tmp_path / "fast.safetensors")
+    given = {"latents_mean": list(RELEASED.mean), "latents_std": 2 * torch.tensor(RELEASED.std)}
+    frames = load_decoder("fast", bare, precision="fp32", **given)(case_a["latent"] / 2)
+    assert not caplog.text and np.array_equal(frames, decode(bare, case_a)) and "released H3's" in caplog.text
+    for wrong in None, [1.0], [0.0] * 24:
+        with pytest.raises(InputError, match="24 finite numbers"):
+            load_decoder("fast", bare, **given | {"latents_std": wrong})

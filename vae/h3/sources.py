@@ -72,6 +72,14 @@ def open_fast(path: Path, model_config: ConfigFinder) -> Source:
         return _decoder(config, header, keys.in_fused_file(config.heads, prefix, "blocks."))
 
 
+def config_around(path: Path) -> Path | None:
+    """The full VAE's config in the model folder that holds these weights, for a decoder that has no pipeline."""
+    folder = (path if path.is_dir() else path.parent).absolute()
+    places = "vae", "video_vae", "FL2VA/video_vae", "Ref2VA/video_vae"
+    configs = (root / place / "config.json" for root in (folder, folder.parent) for place in places)
+    return next((x for x in configs if x.is_file() and read_json(x).keys() & {"clip_length", "vae_clip_length"}), None)
+
+
 def latent_statistics(header: Header, model_config: ConfigFinder) -> dict[str, Any]:
     """For a VAE with no config of its own: the model's, under the statistics that ComfyUI's files carry."""
     carried = header.present(
