@@ -81,6 +81,21 @@ class Remapped(Checkpoint):
         )
 
 
+class Reshaped(Checkpoint):
+    """A checkpoint in which some tensors have other shapes, with their values in the same order."""
+
+    def __init__(self, source: Checkpoint, shapes: Shapes) -> None:
+        self.name, self.identity, self.shapes = source.name, source.identity, {**source.shapes, **shapes}
+        self.encodings = {key: encoding for key, encoding in source.encodings.items() if key not in shapes}
+        self._source = source
+
+    def read(self, key: str, where: torch.device) -> Tensor:
+        return self._source.read(key, where).view(self.shapes[key])
+
+    def stored(self, key: str, where: torch.device) -> Held:
+        return self._source.stored(key, where) if key in self.encodings else self.read(key, where)
+
+
 class Joined(Checkpoint):
     """The tensors of several checkpoints, whose names differ."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from ...engine.checkpoint import Checkpoint, understood
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
-from ...engine.keymap import Stored
+from ...engine.keymap import Reshaped, Stored
 from ...engine.weights import open_weights
 from ..text.language import ANCHORS, EMBEDDING, TO_LLAMA_CPP
 from .places import CONDITION_LAYER, in_vision_tower, reads_text
@@ -73,7 +73,7 @@ def open_text_encoder(path: Path, model_config: ConfigFinder) -> tuple[TextEncod
 
 def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], Checkpoint]:
     role = "a text encoder with Qwen3-VL's vision tower, which pictures need"
-    header = Header(open_weights(path, in_vision_tower), role, "patch_embed.proj.weight")
+    header = Header(_unfolded(open_weights(path, in_vision_tower)), role, "patch_embed.proj.weight")
     width, channels, frames, patch, _ = header.sizes("patch_embed.proj.weight", 5)
     measured = {
         "depth": count(header.shapes, "blocks"),
@@ -91,6 +91,13 @@ def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str,
         if max(config["deepstack_visual_indexes"], default=0) >= config["depth"]:
             raise InputError(f"the vision tower in {path} has other sizes than H3's; put its config.json beside it")
     return config, header.present(header.shapes)
+
+
+def _unfolded(file: Checkpoint) -> Checkpoint:
+    """GGUF has at most four dimensions, so there the patch embedding's three colours are folded into its rows."""
+    patches = {key: shape for key, shape in file.shapes.items() if key.endswith("patch_embed.proj.weight")}
+    folded = {key: shape for key, shape in patches.items() if len(shape) == 4 and shape[0] % 3 == 0}
+    return Reshaped(file, {key: (rows // 3, 3, *rest) for key, (rows, *rest) in folded.items()})
 
 
 def _in_llama_cpp(name: str) -> Stored:
