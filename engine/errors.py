@@ -1,6 +1,9 @@
 """The two ways a command fails. Each message is one line that names the cause and the fix."""
 
-from collections.abc import Collection
+import os
+import shlex
+import subprocess
+from collections.abc import Collection, Sequence
 
 
 class InputError(ValueError):
@@ -22,6 +25,11 @@ def explained(error: Exception) -> str:
     """As one line. The error itself is not kept, since its traceback holds tensors."""
     cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {brief(error)}"
     return "; ".join([cause, *getattr(error, "__notes__", [])])
+
+
+def shell_line(words: Sequence[str]) -> str:
+    """A command for a message, quoted so that it runs as printed."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def choice(flag: str, value: str, choices: Collection[str]) -> str:

@@ -1,7 +1,7 @@
 """Which files hold a component's weights, and what kind of file each is."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -19,23 +19,33 @@ def weight_files(path: Path, needed: Callable[[str], object]) -> list[Path]:
         raise InputError(f"{path} is one file of a sharded checkpoint; give its folder")
     if not path.is_dir():
         return [path]
-    # A variant such as model.fp16.safetensors has a longer name than the file it varies. macOS leaves ._ files.
-    names = sorted((file.name.count("."), file.name) for file in path.glob("[!.]*"))
-
-    def plainest(pattern: str) -> list[Path]:
-        found = [(dots, path / name) for dots, name in names if Path(name.lower()).match(pattern)]
-        return [file for dots, file in found if dots == found[0][0]]
-
-    if indexes := plainest("*.safetensors.index*.json"):
-        return _shards(indexes[0], needed)
-    files = plainest("*.safetensors") or plainest("*.gguf")
+    names = [file.name for file in path.glob("[!.]*")]  # macOS leaves ._ files
+    if indexes := preferred_indexes(names):
+        return _shards([path / index for index in indexes], needed)
+    files = [path / name for name in unsharded(names)]
     if len(files) > 1:
         raise InputError(f"{path} holds several weight files and no index; name one, or download the index")
     if files:
         return files
-    if pickles := [path / name for _, name in names if name.lower().endswith(PICKLES)]:
+    if pickles := [path / name for name in sorted(names) if name.lower().endswith(PICKLES)]:
         raise InputError(f"{pickles[0]} is the only kind of weights in its folder: {_NO_PICKLES}")
     raise InputError(f"{path} holds no .safetensors or .gguf weights; name the folder that does")
+
+
+def preferred_indexes(names: Iterable[str]) -> list[str]:
+    """The indexes of shards among a folder's files. Lightricks' Gemma has a stale one under diffusers' name."""
+    return sorted(_plainest(names, "*.safetensors.index*.json"), key=lambda name: "diffusion_pytorch_model" in name)
+
+
+def unsharded(names: Collection[str]) -> list[str]:
+    """Of a folder's files, those that may be its weights if it has no index."""
+    return _plainest(names, "*.safetensors") or _plainest(names, "*.gguf")
+
+
+def _plainest(names: Iterable[str], pattern: str) -> list[str]:
+    """The matches that are no variants: model.fp16.safetensors has more dots than the file that it varies."""
+    found = sorted((name.count("."), name) for name in names if Path(name.lower()).match(pattern))
+    return [name for dots, name in found if dots == found[0][0]]
 
 
 def container(path: Path) -> Literal["safetensors", "gguf"]:
@@ -60,13 +70,15 @@ def container(path: Path) -> Literal["safetensors", "gguf"]:
     return "safetensors"
 
 
-def _shards(index: Path, needed: Callable[[str], object]) -> list[Path]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
-        raise InputError(f"{index} does not list the shards; download it again")
-    shards = sorted({index.parent / name for key, name in places.items() if needed(key)})
-    if missing := [shard for shard in shards if not shard.is_file()]:
-        raise InputError(
-            f"there is no file {missing[0]} (missing shards: {len(missing)} of {len(shards)}); finish the download"
-        )
-    return shards
+def _shards(indexes: list[Path], needed: Callable[[str], object]) -> list[Path]:
+    """Those of the first index whose download is complete."""
+    faults = []
+    for index in indexes:
+        places = read_json(index).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+            raise InputError(f"{index} does not list the shards; download it again")
+        shards = sorted({index.parent / name for key, name in places.items() if needed(key)})
+        if not (missing := [shard for shard in shards if not shard.is_file()]):
+            return shards
+        faults.append(f"there is no file {missing[0]} (missing shards: {len(missing)} of {len(shards)})")
+    raise InputError(f"{faults[0]}; finish the download")

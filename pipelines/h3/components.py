@@ -1,8 +1,11 @@
 """H3's choice among a model's files: the transformer for the request, and its own Qwen among others."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+from ...engine.errors import shell_line
 from ..models import components
+from ..models.roles import is_converted_copy
 from .places import PARTITIONS, PLACES, partition_of, reads_text
 
 
@@ -25,6 +28,9 @@ class Components(components.Components):
     def _suits(self, name: str, component: str) -> bool:
         return component != "transformer" or partition_of(self._local(name)) in (self.partition, None)
 
+    def _wishes(self, component: str, names: list[str]) -> list[Callable[[str], object]]:
+        return [lambda name: not is_converted_copy(self._header(name, component), names)]
+
     def _fits(self, name: str, component: str) -> bool:
         header = self._header(name, component) if component == "text_encoder" else None
         return super()._fits(name, component) and (not header or self.text_width == components.text_width(header))
@@ -34,5 +40,6 @@ class Components(components.Components):
             return "there is no full VAE; use --decoder fast, or pass --vae or a --model that has one"
         if component == "tokenizer":
             to = self._folder.root if self._folder and self._is_local else "FOLDER"
-            return f"there is no tokenizer; run `h3gen download --only tokenizer --to {to}`, or pass --tokenizer"
+            command = shell_line(["h3gen", "download", "--only", "tokenizer", "--to", str(to)])
+            return f"there is no tokenizer; run `{command}`, or pass --tokenizer"
         return super()._lack(component)

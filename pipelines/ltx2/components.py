@@ -12,7 +12,7 @@ from ..models import components
 from ..models.components import Memo, Place
 from ..models.folders import WEIGHT_SUFFIXES
 from ..models.places import narrowed
-from ..models.roles import holds
+from ..models.roles import holds, is_converted_copy
 from ..request import flag
 from .marks import doubles_space, has, is_superseded, recipe_named, shares_latents, version_named, versions_of
 from .places import PLACES, is_whole, reads_gemma
@@ -163,9 +163,13 @@ class Components(components.Components):
         def is_newest(name: str) -> bool:
             return not is_superseded(name, names)
 
+        def is_original(name: str) -> bool:
+            return not is_converted_copy(self._header(name, component), names)
+
         if component == "transformer":
             return [
                 lambda name: self.recipe_of(name) == self.recipe if self.recipe else self.recipe_of(name) != "dev",
+                is_original,
                 is_newest,
             ]
         header, version = partial(self._header, component=component), self.version()
@@ -179,7 +183,7 @@ class Components(components.Components):
         if component == "text_encoder":
             wishes.append(lambda name: holds(header(name), "ltx2", "connectors"))
             wishes.append(lambda name: (found := header(name)) and components.text_width(found) == _GEMMA_WIDTH)
-        return [*wishes, is_newest]
+        return [*wishes, is_original, is_newest]
 
     def _lack(self, component: str) -> str:
         later = self.version() == "2.5"

@@ -20,7 +20,8 @@ from ...engine.formats import Format, Operand, combine_rows
 from ...engine.numerics import require_finite
 from ...engine.quantised.writer import as_comfy, as_nf4, rounded, write_layers
 from ...engine.record import Progress, log
-from ...engine.routes import is_ragged, ragged_notice
+from ...engine.routes import best_8bit, is_ragged, ragged_notice
+from ...engine.weight_files import preferred_indexes, unsharded
 from ...engine.weights import FORMAT_VERSION
 from ..own_flags import require_own
 from .families import family_of, model_name
@@ -62,12 +63,25 @@ def convert(
     own = import_module(f"..{family}.convert", __package__)
     model = own.source(name, overrides, flags)
     require_own(family, model.name, overrides | flags)
-    if output.resolve() in {file.resolve() for file in model.weight_files()}:
-        raise InputError(f"{output} is one of the model's own files and would be overwritten; name another output")
+    _require_harmless(output, {file.resolve() for file in model.weight_files()})
     contents = own.transformer(model, flags) if component == "transformer" else own.text_encoder(model)
     if component.replace("-", "_") not in overrides and model.defaults.notice:
         contents.notices.append(model.defaults.notice)
     _write(contents, precision, output, device, progress)
+
+
+def _require_harmless(output: Path, model_files: set[Path]) -> None:
+    """Refuse an output that would replace anything but an earlier conversion, or change what the model loads."""
+    if output.resolve() in model_files:
+        raise InputError(f"{output} is one of the model's own files and would be overwritten; name another output")
+    if output.is_file() and output.stat().st_size:
+        header = header_of(output)
+        if not (header and header.encodings and "h3gen_format" in header.metadata):
+            raise InputError(f"{output} was not written by convert, and would be overwritten; name another output")
+    if (folder := output.resolve().parent) in model_files:
+        names = [file.name for file in folder.glob("[!.]*")]
+        if not preferred_indexes(names) and unsharded({*names, output.name}) != unsharded(names):
+            raise InputError(f"{output} would be taken for the weights of its folder; name an output in another folder")
 
 
 def _write(contents: Contents, precision: str, output: Path, device: Device, progress: Progress) -> None:
@@ -82,7 +96,7 @@ def _write(contents: Contents, precision: str, output: Path, device: Device, pro
         encoding, shape = weights.encodings.get(key), weights.shapes[key]
         target = own = encoding.format.value if encoding and encoding.format else None
         if large and key not in ragged:
-            target = (own or _best_for(device)) if precision == "auto" else precision
+            target = (own or best_8bit(device)) if precision == "auto" else precision
             if encoding and own != target:
                 notices.append(f"the {encoding.name} weights of {weights.name} are rounded a second time")
         targets.append(target)
@@ -98,15 +112,11 @@ def _write(contents: Contents, precision: str, output: Path, device: Device, pro
             yield from _layers(entry, target, device.where)
             progress("convert", done, len(targets))
 
-    metadata = {"format": "pt", "h3gen_format": FORMAT_VERSION, **contents.metadata}
+    source = Path(contents.entries[0].weights.name).name
+    metadata = {"format": "pt", "h3gen_format": FORMAT_VERSION, "h3gen_source": source, **contents.metadata}
     write_layers(output, layers(), sum(len(entry.names) for entry in contents.entries) + 1, metadata)
     formats = dict.fromkeys(filter(None, targets))
     log.warning("wrote %s, with the large linears in %s", decimal(output.stat().st_size), " and ".join(formats))
-
-
-def _best_for(device: Device) -> str:
-    """The format with this GPU's fastest GEMM. Every other GPU has one for INT8."""
-    return "mxfp8" if device.has_mxfp8 else "fp8" if device.has_fp8 else "int8"
 
 
 def _layers(entry: Entry, target: str | None, where: torch.device) -> Iterator[dict[str, Tensor]]:

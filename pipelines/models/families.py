@@ -63,7 +63,7 @@ def _of_flags(folder: Folder | None, overrides: dict[str, Path], *components: st
 
 def _of_file(folder: Folder, name: str, component: str) -> set[str]:
     """By its header, or where that cannot be read by its name."""
-    if not isinstance(folder, Hub) and (header := header_of(folder.root / name)):
+    if not isinstance(folder, Hub) and (header := header_of(folder.path(name))):
         return {role.family for role in roles_of(header) if role.family and role.component != "text_encoder"}
     return {
         places.family for places in (H3, LTX2) if component in places.shared and places.is_named_for(name, component)

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from rich.filesize import decimal
 
 from ...engine.errors import InputError, RunError, brief
 from ...engine.files import read_json, user_path
+from ...engine.weight_files import preferred_indexes
+from .comfy_paths import LISTING, search_paths
 
 Needed = Callable[[str], bool]  # of a tensor's name
 
@@ -28,8 +29,12 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
 
+    def path(self, name: str) -> Path:
+        """Where a file or folder of the model is, or will be once it is fetched."""
+        return self.root / name
+
     def has(self, name: str) -> bool:
-        return (self.root / name).exists()
+        return self.path(name).exists()
 
     def files_in(self, folder: str) -> list[str]:
         """At any depth, and through links, which is how people share large files between programs."""
@@ -44,11 +49,31 @@ class Folder:
         return sorted(path.name for path in self.root.glob("[!.]*"))
 
     def file(self, name: str) -> Path:
-        return self.root / name
+        return self.path(name)
 
     def component(self, name: str, needed: Needed) -> Path:
         """A weight file or a component's folder, ready to open."""
-        return self.root / name
+        return self.path(name)
+
+
+class ComfyFolder(Folder):
+    """ComfyUI's `models`, joined with the folders that its extra_model_paths.yaml lists for each of its subfolders."""
+
+    def __init__(self, root: Path, listing: Path) -> None:
+        super().__init__(root)
+        self._places = search_paths(root, listing)
+
+    def path(self, name: str) -> Path:
+        """As in ComfyUI, the first folder to have a name hides the later ones' files of that name."""
+        kind, _, inner = name.partition("/")
+        found = (place / inner for place in self._places.get(kind, ()))
+        return next(filter(Path.exists, found), self.root / name)
+
+    def files_in(self, folder: str) -> list[str]:
+        kind, _, inner = folder.partition("/")
+        if kind not in self._places:
+            return super().files_in(folder)
+        return sorted({f"{kind}/{name}" for place in self._places[kind] for name in Folder(place).files_in(inner)})
 
 
 class Hub(Folder):
@@ -92,7 +117,7 @@ class Hub(Folder):
             return [name]
         names = sorted(self.files_in(name), key=lambda file: (file.count("."), file))  # variants have longer names
         small = [file for file in names if file.endswith(_SMALL_SUFFIXES)]
-        index = next((file for file in names if fnmatch(file, "*.safetensors.index*.json")), None)
+        index = next(iter(preferred_indexes(names)), None)
         if index is None:
             return small + [file for file in names if file.endswith(WEIGHT_SUFFIXES)][:1]
         where = read_json(self._download(index, None)).get("weight_map", {})
@@ -173,6 +198,10 @@ def open_folder(model: str, announce: Callable[[str], None]) -> Folder:
     """A folder, ComfyUI's own included, or a repository. Out of the hub's reach, that is what the cache holds of it."""
     if check_model(model):
         root = user_path(model)
+        if (root / LISTING).is_file() and (root / "models").is_dir():
+            return ComfyFolder(root / "models", root / LISTING)
+        if root.absolute().name == "models" and (listing := root.absolute().with_name(LISTING)).is_file():
+            return ComfyFolder(root, listing)
         is_comfy = any((root / "models" / name).is_dir() for name in ("diffusion_models", "checkpoints"))
         return Folder(root / "models" if is_comfy else root)
     from huggingface_hub import resolve_revision

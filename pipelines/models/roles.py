@@ -69,6 +69,11 @@ def holds(header: "Weights | None", family: str, component: str) -> bool:
     return any(role[:2] == (family, component) for role in roles_of(header))
 
 
+def is_converted_copy(header: "Weights | None", others: list[str]) -> bool:
+    """Whether `h3gen convert` made it from one of these. The model then stays what it was before the conversion."""
+    return header is not None and header.metadata.get("h3gen_source") in {Path(name).name for name in others}
+
+
 @contextmanager
 def in_role(path: Path, family: str, component: str) -> Iterator[None]:
     """Around opening a component: if that fails because the file is another one, say which."""

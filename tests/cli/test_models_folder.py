@@ -1,6 +1,7 @@
 """A ComfyUI `models` folder as people have it, and files that are not what their flag takes."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -137,3 +138,9 @@ def test_a_look_alike(refused, tiny_model, changes, cause):
 
 def test_no_output_replaces_a_weight_file(refused):
     refused("is an input", words=("--save-latents", TRANSFORMER))
+
+
+def test_the_suggested_download_runs_as_printed(refused):
+    shutil.rmtree("models/tokenizer")
+    Path("models").rename("my models")
+    refused('--to "my models"`' if os.name == "nt" else "--to 'my models'`", words=["--model", "my models"])

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import gguf
 import pytest
 import torch
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -20,8 +21,9 @@ from h3gen.engine.numerics import relative_error
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.engine.weights import open_weights
 from h3gen.pipelines.h3 import footprint
-from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.h3.model import DEMO, Model
 
+from .. import layouts
 from ..quantisers import quantised, write_gguf
 
 CPU = torch.device("cpu")
@@ -201,7 +203,9 @@ def test_convert_writes_the_text_encoder_as_nf4(convert, tiny_model, components)
     assert convert("--component", "text-encoder", "--precision", "nf4").code == 0
     model = Model(str(tiny_model), {"text_encoder": Path("out.safetensors")})
     weight = components["text_encoder"].model.language_model.layers[49].mlp.up_proj.weight
-    expected = functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
+    # As one row: bitsandbytes' AVX-512 decoder takes the wrong scales where a block spans rows.
+    stored = functional.quantize_4bit(weight.view(1, -1), quant_type="nf4", compress_statistics=True)
+    expected = functional.dequantize_4bit(*stored).view(weight.shape)
     assert relative_error(model.text_encoder.weights.read("layers.49.mlp.up_proj.weight", CPU), expected) < 1e-6
     assert len(model.text_encoder.weights.encodings) == 50 * 7
     assert model.vision_tower[1].shapes.keys() == components["text_encoder"].model.visual.state_dict().keys()
@@ -258,3 +262,32 @@ def test_convert_refuses_bad_input(convert, monkeypatch, flags, cause):
     ended = convert(*flags)
     assert (ended.code, len(ended.err.splitlines())) == (2, 1) and cause in ended.err
     assert [path.name for path in Path().iterdir()] == ["in.safetensors"]
+
+
+def test_convert_leaves_the_model_that_it_read_as_it_was(convert, generate, tiny_model):
+    shutil.copytree(DEMO, "folder")
+    ended = convert(model="folder", to="folder/transformer/int8.safetensors")
+    assert ended.code == 2 and "another folder" in ended.err and not list(Path().rglob("int8*"))
+
+    layouts.export_comfy(tiny_model, Path("models"))
+    assert convert(model="models", to="models/diffusion_models/int8.safetensors").code == 0
+    assert generate(model="models").model["transformer"].endswith("minimax_h3_fl2va.safetensors")
+    assert "int8" in generate("--transformer", "int8.safetensors", model="models").linears
+
+
+def test_convert_replaces_only_an_earlier_conversion(convert, generate):
+    generate()
+    save_file({"blocks.0.mlp.fc1.lora_A.weight": torch.ones(2, 64)}, "lora.safetensors")
+    for name in "latents.safetensors", "lora.safetensors":
+        before = Path(name).read_bytes()
+        assert convert(to=name).code == 2 and Path(name).read_bytes() == before
+    assert [convert("--precision", precision).code for precision in ("int8", "fp8")] == [0, 0]
+
+
+def test_a_gguf_text_encoder_has_its_vision_tower(generate, tiny_model):
+    state = layouts.cut_text_encoder(tiny_model)
+    folded = {key: (x.flatten(0, 1) if x.ndim == 5 else x).numpy() for key, x in state.items()}
+    write_gguf("qwen.gguf", folded)
+    Image.effect_noise((32, 32), 60).convert("RGB").save("first.png")
+    picture = "--first-frame", "first.png"
+    assert torch.equal(generate(*picture, "--text-encoder", "qwen.gguf").latents, generate(*picture).latents)

@@ -1,6 +1,5 @@
 """The readers against comfy-kitchen, gguf and bitsandbytes, and the route that each layer then takes."""
 
-import itertools
 import json
 from dataclasses import replace
 
@@ -133,7 +132,7 @@ def test_ggml_blocks_read_as_gguf_decodes_them(tmp_path, name):
     assert weights.encodings["a.weight"].size == data.size
 
 
-@pytest.mark.parametrize(("layer", "named"), itertools.permutations(["model.diffusion_model.a", "a"]))
+@pytest.mark.parametrize(("layer", "named"), [("model.diffusion_model.a", "a"), ("a", "diffusion_model.a")])
 def test_markers_in_the_header_may_have_another_prefix(opened, layer, named):
     tensors, expected = quantised(layer, uneven(), "fp8-convrot")
     del tensors[f"{layer}.comfy_quant"]

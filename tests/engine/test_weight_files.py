@@ -91,3 +91,16 @@ def test_a_file_replaced_after_opening_is_not_read_at_the_old_offsets(tmp_path):
     save_file(TENSORS | {"a": torch.ones(9)}, tmp_path / "w.safetensors")
     with pytest.raises(RunError, match="has changed"):
         weights.read("a.weight", WHERE)
+
+
+def test_the_live_index_is_preferred_and_a_complete_stale_one_still_opens(tmp_path):
+    for stem, key in ("model", "live"), ("diffusion_pytorch_model", "stale"):
+        save_file({key: torch.ones(1)}, tmp_path / f"{stem}-1-of-1.safetensors")
+        index = {"weight_map": {key: f"{stem}-1-of-1.safetensors"}}
+        (tmp_path / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
+    assert list(open_weights(tmp_path).shapes) == ["live"]
+    (tmp_path / "model-1-of-1.safetensors").unlink()
+    assert list(open_weights(tmp_path).shapes) == ["stale"]
+    (tmp_path / "diffusion_pytorch_model-1-of-1.safetensors").unlink()
+    with pytest.raises(InputError, match=r"\Wmodel-1-of-1"):
+        open_weights(tmp_path)
