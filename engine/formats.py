@@ -2,8 +2,10 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,12 @@ from torch import Tensor
 
 FP8_MAX = 448.0
 INT8_MAX = 127.0
+FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of E2M1's codes 0 to 7; adding 8 makes one negative
+FP4_MAX = FP4_SIZES[-1]
+FP8_LEAST = 2.0**-9
 MX_GROUP = 32
+NVFP4_GROUP = 16
+SCALE_TILE = 4 * MX_GROUP  # columns of an MXFP8 operand whose exponents lie in one swizzled tile
 SLICE = 1 << 25  # values decoded at once, which bounds the fp32 temporaries
 TINY = 1e-30  # stands in for the magnitude of an all-zero row, so that nothing divides by zero
 
@@ -23,6 +30,7 @@ class Format(enum.Enum):
     FP8 = "fp8"  # E4M3, one fp32 scale a row
     INT8 = "int8"  # rotated by `rotate`, one fp32 scale a row
     MXFP8 = "mxfp8"  # E4M3, one E8M0 exponent per 32 columns, swizzled
+    NVFP4 = "nvfp4"  # E2M1, two to a byte, with one E4M3 scale per 16 columns, swizzled, and one fp32 scale a row
 
     @property
     def dtype(self) -> torch.dtype:
@@ -30,6 +38,7 @@ class Format(enum.Enum):
 
     @property
     def is_8bit(self) -> bool:
+        """Whether values are rounded to 8 bits or fewer, and so come with scales."""
         return self.dtype.itemsize == 1
 
 
@@ -40,7 +49,21 @@ _DTYPES = {
     Format.FP8: torch.float8_e4m3fn,
     Format.INT8: torch.int8,
     Format.MXFP8: torch.float8_e4m3fn,
+    Format.NVFP4: torch.uint8,
 }
+
+
+class Padded(NamedTuple):
+    """MXFP8 with `spare` columns of zeros at the end of each row, where a linear puts its LoRA's activations."""
+
+    spare: int
+
+
+Target = Format | Padded  # what a linear asks of the kernel before it
+
+
+def format_and_spare(into: Target) -> tuple[Format, int]:
+    return (Format.MXFP8, into.spare) if isinstance(into, Padded) else (into, 0)
 
 
 @dataclass(frozen=True)
@@ -50,12 +73,31 @@ class Operand:
     values: Tensor
     format: Format
     scales: Tensor | None = None
+    blocks: Tensor | None = None  # NVFP4's swizzled E4M3 scales, as bytes
+
+    @property
+    def width(self) -> int:
+        """K, which for NVFP4 is twice the bytes of a row."""
+        return self.values.shape[1] * (2 if self.format is Format.NVFP4 else 1)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The values and whichever scales the format has, in the order of the fields."""
+        return tuple(x for x in (self.values, self.scales, self.blocks) if x is not None)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Operand":
+        values, *scales = map(change, self.tensors)
+        return Operand(values, self.format, *scales)
 
 
-def quantize(x: Tensor, into: Format) -> Operand:
+def quantize(x: Tensor, into: Target) -> Operand:
+    if isinstance(into, Padded):
+        return widened(quantize(x, Format.MXFP8), into.spare)
     if not into.is_8bit:
         return Operand(x.to(into.dtype), into)
     x = x.float()
+    if into is Format.NVFP4:
+        return _quantize_nvfp4(x)
     if into is Format.MXFP8:
         groups = x.unflatten(1, (-1, MX_GROUP))
         exponents = _ceil_exponent(groups.abs().amax(2).clamp_min(TINY))
@@ -71,10 +113,21 @@ def quantize(x: Tensor, into: Format) -> Operand:
 def dequantize(x: Operand, dtype: torch.dtype = torch.float32) -> Tensor:
     if x.scales is None:
         return x.values.to(dtype)
+    if x.format is Format.NVFP4:
+        return in_slices(_decode_nvfp4, x.width, dtype, x.values, _blocks(x), x.scales)
     if x.format is Format.MXFP8:
         groups = x.values.to(dtype).unflatten(1, (-1, MX_GROUP))
         return groups.mul_(_power_of_two(_exponents(x)).to(dtype)[..., None]).flatten(1)
     return decode_rows(dtype, x.values, x.scales, rotation_group(x.values.shape[1]) if x.format is Format.INT8 else 1)
+
+
+def stored_bytes(format: Format, rows: int, width: int) -> int:
+    """The size of an operand with its scales, apart from their padding."""
+    count = rows * width
+    if format is Format.NVFP4:
+        return count // 2 + count // NVFP4_GROUP + 4 * rows
+    scales = count // MX_GROUP if format is Format.MXFP8 else 4 * rows if format.is_8bit else 0
+    return count * format.dtype.itemsize + scales
 
 
 def decode_rows(dtype: torch.dtype, values: Tensor, scales: Tensor, group: int) -> Tensor:
@@ -102,7 +155,22 @@ def combine_rows(parts: list[Operand], combine: Callable[..., Tensor]) -> Operan
     values = combine(*(part.values.view(torch.uint8) for part in parts)).view(format.dtype)
     if format is Format.MXFP8:
         return Operand(values, format, swizzle(combine(*map(_exponents, parts))))
-    return Operand(values, format, combine(*(part.scales for part in parts)))
+    blocks = swizzle(combine(*map(_blocks, parts))) if format is Format.NVFP4 else None
+    return Operand(values, format, combine(*(part.scales for part in parts)), blocks)
+
+
+def widened(x: Operand, spare: int) -> Operand:
+    """A copy of an MXFP8 operand with more columns, which are zero."""
+    values = F.pad(x.values.view(torch.uint8), (0, spare)).view(x.values.dtype)
+    return Operand(values, x.format, swizzle(F.pad(_exponents(x), (0, spare // MX_GROUP))))
+
+
+def fill_spare(x: Operand, more: Operand) -> None:
+    """Overwrite the last columns of an MXFP8 operand. Both widths are multiples of `SCALE_TILE`."""
+    assert x.scales is not None and more.scales is not None
+    x.values[:, -more.width :] = more.values
+    exponents, last = (scales.view(len(scales) // 128, -1) for scales in (x.scales, more.scales))  # tile after tile
+    exponents[:, -last.shape[1] :] = last
 
 
 def fold_exponents(x: Operand) -> Operand:
@@ -159,6 +227,41 @@ def unswizzle(swizzled: Tensor) -> Tensor:
 def _exponents(x: Operand) -> Tensor:
     assert x.scales is not None
     return unswizzle(x.scales)[: x.values.shape[0], : x.values.shape[1] // MX_GROUP]
+
+
+def _blocks(x: Operand) -> Tensor:
+    assert x.blocks is not None
+    return unswizzle(x.blocks)[: len(x.values), : x.width // NVFP4_GROUP]
+
+
+def _quantize_nvfp4(x: Tensor) -> Operand:
+    """NVFP4 usually has one outer scale a tensor. Under that, a row in the millions would round all others to zero.
+
+    The first value of a pair takes the high nibble, as in ComfyUI's files. Tensor cores read the low one first, which
+    gives the same sum, since both operands are swapped alike and a pair shares its scale.
+    """
+    groups = x.unflatten(1, (-1, NVFP4_GROUP))
+    tops = groups.abs().amax(2).clamp_min(TINY)
+    scales = tops.amax(1) * (1 / (FP4_MAX * FP8_MAX))
+    blocks = (tops / (scales[:, None] * FP4_MAX)).clamp(FP8_LEAST, FP8_MAX).to(torch.float8_e4m3fn)
+    sizes = (groups * (blocks.float() * scales[:, None]).reciprocal()[..., None]).abs_().flatten(1)
+    codes = (x < 0).to(torch.uint8) << 3
+    for code, (below, above) in enumerate(itertools.pairwise(FP4_SIZES)):
+        codes += sizes >= (below + above) / 2 if code % 2 else sizes > (below + above) / 2  # ties go to even codes
+    return Operand(codes[:, ::2] << 4 | codes[:, 1::2], Format.NVFP4, scales, swizzle(blocks.view(torch.uint8)))
+
+
+def _decode_nvfp4(codes: Tensor, blocks: Tensor, scales: Tensor) -> Tensor:
+    levels = _fp4_pairs(codes.device).index_select(0, codes.flatten().int()).view(torch.float32)
+    steps = blocks.view(torch.float8_e4m3fn).float() * scales[:, None]
+    return levels.view(*steps.shape, NVFP4_GROUP).mul_(steps[..., None])
+
+
+@functools.cache
+def _fp4_pairs(where: torch.device) -> Tensor:
+    """Each byte's two fp32 values as one 64-bit word, so that one look-up moves both."""
+    levels = torch.tensor([*FP4_SIZES, *(-size for size in FP4_SIZES)], dtype=torch.float32, device=where)
+    return torch.cartesian_prod(levels, levels).view(torch.int64).flatten()
 
 
 def _ceil_exponent(top: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import MX_GROUP, Format, Operand, dequantize, swizzle, unswizzle
+from .formats import Format, Operand, dequantize, in_slices
 
 
 def plain(
@@ -15,13 +15,6 @@ def plain(
     if side:  # as one GEMM: cuBLAS's addmm rounds its product before adding, which loses half of a small change
         rows, matrix = (torch.cat([a, dequantize(b, dtype)], 1) for a, b in zip((rows, matrix), side, strict=True))
     return F.linear(rows, matrix, None if bias is None else bias.to(dtype))
-
-
-def widened(x: Operand, more: Operand) -> Operand:
-    """Two MXFP8 operands side by side. Each group keeps its exponent, so one GEMM can sum two products."""
-    assert x.scales is not None and more.scales is not None
-    exponents = torch.cat([unswizzle(x.scales)[:, : x.values.shape[1] // MX_GROUP], unswizzle(more.scales)], 1)
-    return Operand(torch.cat([x.values, more.values], 1), x.format, swizzle(exponents))
 
 
 def scaled_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -37,6 +30,29 @@ def scaled_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dty
     return torch._scaled_mm(
         x.values, weight.values.T, x_scales, weight_scales, bias, out_dtype=torch.bfloat16, use_fast_accum=not blocked
     ).to(dtype)
+
+
+def fp4_sums(x: Operand, weight: Operand) -> Tensor:
+    """The bf16 product of two NVFP4 operands, before their row scales, which torch's GEMM has no place for."""
+    assert x.blocks is not None and weight.blocks is not None
+    values, matrix = (part.values.view(torch.float4_e2m1fn_x2) for part in (x, weight))
+    blocks = x.blocks.view(torch.float8_e4m3fn), weight.blocks.view(torch.float8_e4m3fn)
+    return torch._scaled_mm(values, matrix.T, *blocks, out_dtype=torch.bfloat16)
+
+
+def rescale(
+    sums: Tensor, x: Operand, weight: Operand, bias: Tensor | None, side: tuple[Operand, Operand] | None
+) -> Tensor:
+    """Finish `fp4_sums` in fp32: apply both row scales, then add the bias and the product of the 16-bit `side`."""
+    assert x.scales is not None and weight.scales is not None
+    column_scales, up = weight.scales, side and side[1].values.float().T
+
+    def finish(sums: Tensor, scales: Tensor, down: Tensor | None = None) -> Tensor:
+        y = (sums * scales[:, None]).mul_(column_scales)
+        y = y if down is None or up is None else y.addmm_(down.float(), up)
+        return y if bias is None else y.add_(bias)
+
+    return in_slices(finish, sums.shape[1], sums.dtype, sums, x.scales, *([side[0].values] if side else []))
 
 
 def int_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,19 @@ from torch import Tensor
 from . import gemm, rows
 from .device import Device
 from .errors import InputError, brief
-from .formats import Format, Operand, combine_rows, fold_exponents, quantize
+from .formats import (
+    SCALE_TILE,
+    Format,
+    Operand,
+    Padded,
+    Target,
+    combine_rows,
+    dequantize,
+    fill_spare,
+    fold_exponents,
+    quantize,
+    widened,
+)
 from .graphs import NO_CAPTURE
 from .lora import Factors, side_branch, with_headroom
 from .numerics import relative_error
@@ -35,7 +47,8 @@ class Linear:
     """Rounds a plain `weight` [N, K] once, or takes one as stored. Counts each call in `calls` under its route's name.
 
     A `lora` is never merged, which would round most of it away. It runs as a side branch, and its product joins the
-    weight's before the result is rounded.
+    weight's before the result is rounded. In MXFP8 it is `spare` further columns of the one GEMM: the weight holds
+    `up` there, and the linear `takes` inputs with room for the branch's activations, so no call copies an operand.
     """
 
     def __init__(
@@ -52,7 +65,14 @@ class Linear:
             weight = quantize(weight.to(device.where), route.weights)
         if isinstance(weight, Operand) and (weight.format, route.inputs) == (Format.MXFP8, Format.FP8):
             weight = fold_exponents(weight)
-        self._branch = lora and side_branch(lora, route.inputs)
+        self._down, self._up = side_branch(lora, route) if lora else (None, None)
+        self.spare = 0
+        if self._down and self._up and route.inputs is Format.MXFP8:
+            assert isinstance(weight, Operand)
+            self.spare = -weight.width % SCALE_TILE + self._up.width
+            weight, self._down = widened(weight, self.spare), widened(self._down, self.spare)
+            fill_spare(weight, self._up)
+            self._up = None
         if lora and route.inputs in (Format.FP8, Format.INT8):
             assert isinstance(weight, Operand)
             weight = with_headroom(weight, lora)
@@ -62,8 +82,8 @@ class Linear:
         self._bias = None if bias is None else bias.to(device.where, torch.float32)
 
     @property
-    def takes(self) -> Format:
-        return self.route.inputs
+    def takes(self) -> Target:
+        return Padded(self.spare) if self.spare else self.route.inputs
 
     @property
     def can_add(self) -> bool:
@@ -73,28 +93,24 @@ class Linear:
         """If it `can_add`, the product may go `onto` a stream. Then only its first rows, not yet added, come back."""
         return self._apply(x if isinstance(x, Operand) else self._quantize(x, self.takes), onto=onto)
 
-    def swiglu(self, x: Operand, into: Format) -> Operand:
+    def swiglu(self, x: Operand, into: Target) -> Operand:
         """SwiGLU of the product, for a weight whose first half of rows is the gate."""
         if self.route.fuses_swiglu:
             return self._quantize(self._apply(x, swiglu=True), into)
         return row_ops(self._device, into).swiglu(self._apply(x), into)
 
-    def gelu(self, x: Operand, into: Format) -> Operand:
+    def gelu(self, x: Operand, into: Target) -> Operand:
         return row_ops(self._device, into).gelu(self._apply(x), into)
 
     def map(self, move: Callable[[Tensor], Tensor]) -> Self:
         """A copy with `move(tensor)` for each of its tensors, which always come in the same order."""
-
-        def moved(x: Operand) -> Operand:
-            return Operand(move(x.values), x.format, None if x.scales is None else move(x.scales))
-
         other, weight = copy(self), self._weight
         if isinstance(weight, Packed):
             other._weight = replace(weight, tensors=tuple(move(tensor) for tensor in weight.tensors))
         else:
-            other._weight = moved(weight)
+            other._weight = weight.map(move)
         other._bias = None if self._bias is None else move(self._bias)
-        other._branch = self._branch and (moved(self._branch[0]), moved(self._branch[1]))
+        other._down, other._up = (factor and factor.map(move) for factor in (self._down, self._up))
         return other
 
     def select(self, columns: Tensor) -> Self:
@@ -111,20 +127,24 @@ class Linear:
         else:
             other._weight = taken(weight)
         other._bias = None if self._bias is None else self._bias[columns]
-        other._branch = self._branch and (self._branch[0], taken(self._branch[1]))
+        other._up = self._up and taken(self._up)
         return other
 
-    def _quantize(self, x: Tensor, into: Format) -> Operand:
-        return Operand(x, into) if x.dtype == into.dtype else row_ops(self._device, into).quantize(x, into)
+    def _quantize(self, x: Tensor, into: Target) -> Operand:
+        if isinstance(into, Format) and x.dtype == into.dtype:
+            return Operand(x, into)
+        return row_ops(self._device, into).quantize(x, into)
 
     def _apply(self, x: Operand, swiglu: bool = False, onto: Residual | None = None) -> Tensor:
         self._calls[self.route.name] += 1
         weight, side = self._weight, None
         if isinstance(weight, Packed):
             weight = Operand(weight.decode(self.route.outputs.dtype), self.route.outputs)
-        if self._branch:
-            down, up = self._branch
-            side = self._quantize(self._multiply(x, down), self.takes), up
+        if self._down and self._up:
+            side = self._quantize(self._multiply(x, self._down), self._up.format), self._up
+        elif self._down:
+            x = x if x.width == weight.width else widened(x, self.spare)  # the caller did not ask what this `takes`
+            fill_spare(x, self._quantize(self._multiply(x, self._down), x.format))
         return self._multiply(x, weight, self._bias, side, swiglu, onto)
 
     def _multiply(
@@ -144,11 +164,31 @@ class Linear:
 
             few_rows = self.route.few_rows
             return matmul(x, weight, bias, dtype, self._device, side=side, swiglu=swiglu, few_rows=few_rows, onto=onto)
-        if side and self.route.gemm == "scaled_mm":
-            x, weight = gemm.widened(x, side[0]), gemm.widened(weight, side[1])
-        elif side:
+        if self.route.gemm == "scaled_mm" and x.format is Format.NVFP4:
+            if not self._device.kernels:
+                return gemm.rescale(gemm.fp4_sums(x, weight), x, weight, bias, side)
+            from .kernels.rescale import rescale
+
+            return rescale(gemm.fp4_sums(x, weight), x, weight, bias, side)
+        if side:
             return gemm.plain(x, weight, bias, dtype, side)
         return _TORCH_GEMMS[self.route.gemm](x, weight, bias, dtype)
+
+
+class FineLinear(Linear):
+    """A narrow linear that reads another's rounded inputs, but keeps about twice the format's bits of its own weight.
+
+    What rounding takes from the weight becomes further rows of it, and the two halves of the product are summed.
+    """
+
+    def __init__(self, weight: Tensor, route: Route, device: Device, *, bias: Tensor | None = None) -> None:
+        rest = weight - dequantize(quantize(weight, route.weights))
+        bias = None if bias is None else F.pad(bias, (0, len(bias)))
+        super().__init__(torch.cat([weight, rest]), route, device, bias=bias)
+
+    def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor:
+        assert onto is None
+        return torch.add(*super().__call__(x).chunk(2, 1))
 
 
 @functools.cache
@@ -176,15 +216,14 @@ def _self_test(route: Route, device: Device, with_lora: bool) -> None:
     generator = torch.Generator().manual_seed(0)
     shapes = [(200, 256), (512, 256), (512,), (16, 256), (512, 16)]
     x, weight, bias, down, up = (torch.randn(shape, generator=generator) for shape in shapes)
-    weight, up = weight / 16, up / 200
+    x, weight = dequantize(quantize(x, route.inputs)), dequantize(quantize(weight / 16, route.weights))
+    up = up / 200
     product = F.linear(x, weight + up @ down if with_lora else weight, bias)
     expected = torch.cat([product, rows.swiglu(product, Format.FP32).values, product * bias], 1)
     try:
         lora = Factors(down.to(device.where), up.to(device.where)) if with_lora else None
-        linear, operand = (
-            Linear(weight, route, device, bias=bias, lora=lora),
-            quantize(x.to(device.where), route.inputs),
-        )
+        linear = Linear(weight, route, device, bias=bias, lora=lora)
+        operand = row_ops(device, linear.takes).quantize(x.to(device.where), linear.takes)
         zeros = torch.zeros(product.shape, dtype=route.outputs.dtype, device=device.where)
         stream = Stream(zeros, device, zeros.new_zeros(len(x), dtype=torch.int32), mixed=1)  # both ends of the epilogue
         stream.add_product(linear, operand, bias[None].to(device.where))
@@ -192,5 +231,5 @@ def _self_test(route: Route, device: Device, with_lora: bool) -> None:
         error = relative_error(actual.cpu(), expected)
     except Exception as fault:
         raise InputError(f"{route.name} linears do not run on {device.name} ({brief(fault)}){_ADVICE}") from fault
-    if not error < 0.06:  # FP8 rounding of both operands gives 0.03
+    if not error < 0.06:  # x and the weight are exact in their formats; a LoRA's rounding gives up to 0.03
         raise WrongResult(f"{route.name} linears give wrong results on {device.name} (error {error:.2g}){_ADVICE}")

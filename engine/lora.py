@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .checkpoint import Checkpoint
-from .formats import TINY, Format, Operand, quantize
+from .formats import TINY, Format, Operand, quantize, stored_bytes
+from .routes import Route
 
 RANK_STEP = 128  # a branch is padded to whole steps of a GEMM's loop
 
@@ -67,7 +68,7 @@ def padded_rank(rank: int) -> int:
     return rank + -rank % RANK_STEP
 
 
-def side_branch(change: Factors, into: Format) -> tuple[Operand, Operand]:
+def side_branch(change: Factors, route: Route) -> tuple[Operand, Operand]:
     """`down` and `up` as the weights of two GEMMs.
 
     Each rank's size is shared equally between them, so that ranks from any mix of files fit under one scale a row.
@@ -75,7 +76,18 @@ def side_branch(change: Factors, into: Format) -> tuple[Operand, Operand]:
     down_size, up_size = (size.clamp_min(TINY).sqrt() for size in (change.down.norm(dim=1), change.up.norm(dim=0)))
     down, up = change.down / down_size[:, None] * up_size[:, None], change.up / up_size * down_size
     padding = padded_rank(len(down)) - len(down)
-    return quantize(F.pad(down, (0, 0, 0, padding)), into), quantize(F.pad(up, (0, padding)), into)
+    return quantize(F.pad(down, (0, 0, 0, padding)), route.inputs), quantize(F.pad(up, (0, padding)), _up_format(route))
+
+
+def branch_bytes(rank: int, sides: tuple[int, int], route: Route) -> int:
+    """The size of `side_branch` for a weight [N, K]."""
+    rank, (n, k) = padded_rank(rank), sides
+    return stored_bytes(route.inputs, rank, k) + stored_bytes(_up_format(route), n, rank)
+
+
+def _up_format(route: Route) -> Format:
+    """NVFP4's side product is added by the pass that follows its GEMM, in 16 bits."""
+    return route.outputs if route.inputs is Format.NVFP4 else route.inputs
 
 
 def with_headroom(weight: Operand, change: Factors) -> Operand:

@@ -1,7 +1,6 @@
 """What `--precision` means on each device: how the large linears store weights, take inputs and multiply."""
 
 import functools
-import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -11,7 +10,7 @@ import torch
 from .checkpoint import Checkpoint, Encoding
 from .device import Device
 from .errors import InputError
-from .formats import MX_GROUP, Format
+from .formats import MX_GROUP, Format, stored_bytes
 from .packed import Held
 from .random_weights import RandomWeights
 
@@ -112,8 +111,16 @@ def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route
                 f"mxfp8 needs an Ada, Hopper or Blackwell GPU, not {device.name}; "
                 "use --precision mxfp8-emulated for the same rounding"
             )
-        case "mxfp8-emulated":
-            return Route("mxfp8-emulated", Format.MXFP8, Format.MXFP8, wide)
+        case "nvfp4" if device.has_mxfp8:
+            return Route("nvfp4", Format.NVFP4, Format.NVFP4, wide, "scaled_mm")
+        case "nvfp4":
+            raise InputError(
+                f"nvfp4 needs a Blackwell GPU, not {device.name}; --precision auto runs an NVFP4 file on any device, "
+                "and --precision nvfp4-emulated gives the same rounding"
+            )
+        case "mxfp8-emulated" | "nvfp4-emulated":
+            format = Format(precision.removesuffix("-emulated"))
+            return Route(precision, format, format, wide)
     raise InputError(f"unknown precision {precision!r}")
 
 
@@ -125,6 +132,11 @@ def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Col
         kept = choose_routes(wide_format(device).value, device, weights, ragged)
         routes = choose_routes(precision, device, weights, [key for key in keys if key not in ragged])
         return {key: replace(kept[key], notice=notice) if key in ragged else routes[key] for key in keys}
+    four_bit = [key for key in keys if _offers_4_bits(weights.encodings.get(key))]
+    if precision.startswith("nvfp4") and 0 < len(four_bit) < len(keys):  # its maker chose the layers that bear 4 bits
+        notice = f"{len(keys) - len(four_bit)} of {len(keys)} large linears keep the format that the file gives them"
+        routes = {key: route.noting(notice) for key, route in choose_routes("auto", device, weights, keys).items()}
+        return routes | choose_routes(precision, device, weights, four_bit)
     widths = {width for key in keys for width in weights.shapes[key]}
     quantised = any(key in weights.encodings for key in keys)
     asked = choose_route(wide_format(device).value if quantised and precision == "auto" else precision, device, widths)
@@ -183,9 +195,7 @@ def weight_bytes(weights: Checkpoint, key: str, route: Route) -> int:
     """What that `Linear` keeps on the device."""
     if route.as_stored:
         return weights.encodings[key].size
-    rows, count = weights.shapes[key][0], math.prod(weights.shapes[key])
-    scales = count // MX_GROUP if route.weights is Format.MXFP8 else 4 * rows if route.weights.is_8bit else 0
-    return count * route.weights.dtype.itemsize + scales
+    return stored_bytes(route.weights, *weights.shapes[key])
 
 
 def _is_rdna3(device: Device) -> bool:
@@ -217,12 +227,19 @@ def _rounding_notice(route: Route, device: Device) -> str | None:
     return f"--precision auto rounds the transformer's weights to {route.weights.name}; {advice}"
 
 
+def _offers_4_bits(encoding: Encoding | None) -> bool:
+    return encoding is not None and encoding.format is Format.NVFP4 and not encoding.full_precision
+
+
 def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> Route:
     format, wide = encoding.format, wide_format(device)
     if encoding.full_precision:
         notice = f"the file marks some {encoding.name} layers as full precision, so they multiply in {wide.value}"
         return replace(_storage_route(encoding, wide), notice=notice)
     storage = _storage_route(encoding, wide)
+    if format is Format.NVFP4:  # 4-bit activations are never a default
+        faster = "; --precision nvfp4 is faster, but rounds activations to 4 bits too" if device.has_mxfp8 else ""
+        return replace(storage, notice=f"{storage.notice}{faster}")
     if format and (format is Format.INT8 or _fp8_gemm(device)) and not is_ragged(widths):
         return replace(choose_route(format.value, device, ()), as_stored=True, fallback=storage)
     return storage

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import Format, Operand, quantize
+from .formats import Operand, Target, quantize
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
 
 
 def norm(
-    x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Format, out: Tensor | None = None
+    x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Target, out: Tensor | None = None
 ) -> Operand:
     """Add a pending update to x in place, then normalise, modulate and quantise it."""
     if update is not None:
@@ -58,18 +58,18 @@ def norm(
     return operand if out is None else replace(operand, values=out.copy_(operand.values))
 
 
-def swiglu(x: Tensor, into: Format) -> Operand:
+def swiglu(x: Tensor, into: Target) -> Operand:
     """SiLU of each row's first half times its second half, quantised."""
     gate, value = x.chunk(2, dim=1)
     return quantize(F.silu(gate.float()) * value, into)
 
 
-def gelu(x: Tensor, into: Format) -> Operand:
+def gelu(x: Tensor, into: Target) -> Operand:
     """The tanh form, quantised."""
     return quantize(F.gelu(x.float(), approximate="tanh"), into)
 
 
-def gate_heads(x: Tensor, logits: Tensor, into: Format) -> Operand:
+def gate_heads(x: Tensor, logits: Tensor, into: Target) -> Operand:
     """Each head of a row times twice the sigmoid of its entry in `logits` [rows, heads], quantised."""
     gates = 2 * logits.float().sigmoid()
     return quantize((x.unflatten(1, (gates.shape[1], -1)) * gates[..., None]).flatten(1), into)

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from . import rows
 from .device import Device
-from .formats import Format, Operand
+from .formats import Format, Operand, Target, format_and_spare
 from .rows import Norm, Residual, Update
 
 if TYPE_CHECKING:
     from .linear import Linear
 
 
-def row_ops(device: Device, into: Format = Format.FP32) -> ModuleType:
+def row_ops(device: Device, into: Target = Format.FP32) -> ModuleType:
     """The kernels where they run, else the twins. Triton has no FP8 type on a GPU without FP8 units."""
-    if device.kernels and (device.has_fp8 or into not in (Format.FP8, Format.MXFP8)):
+    if device.kernels and (device.has_fp8 or format_and_spare(into)[0] not in (Format.FP8, Format.MXFP8, Format.NVFP4)):
         from .kernels import rows as kernels
 
         return kernels
@@ -44,7 +44,7 @@ class Stream:
         if len(early):
             row_ops(self._device).add(self._x[: len(early)], self._kinds, Update(early, gate))
 
-    def norm(self, spec: Norm, into: Format, out: Tensor | None = None) -> Operand:
+    def norm(self, spec: Norm, into: Target, out: Tensor | None = None) -> Operand:
         """With `out`, which is contiguous, the operand's values go there."""
         update, self._pending = self._pending, None
         return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into, out)

@@ -16,7 +16,7 @@ from .linear import Linear, tested
 from .record import log
 from .routes import Route, automatic_precisions, best_8bit, choose_route
 
-_PRECISIONS = ("auto", "int8", "fp8", "mxfp8", "mxfp8-emulated")
+_PRECISIONS = ("auto", "int8", "fp8", "mxfp8", "mxfp8-emulated", "nvfp4", "nvfp4-emulated")
 
 
 @dataclass(frozen=True)

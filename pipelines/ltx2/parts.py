@@ -5,10 +5,11 @@ from collections import Counter
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.formats import MX_GROUP
-from ...engine.linear import Linear
+from ...engine.linear import FineLinear, Linear
 from ...engine.residency import Linears
 from ...engine.routes import Route, plain_route, read_weight, weight_bytes
 from .. import parts
@@ -30,24 +31,26 @@ class Parts(parts.Parts):
         return replace(route, few_rows=True) if re.search(OF_AUDIO_ROWS, key) else route
 
     def block_bytes(self, n: int) -> int:
-        return sum(
-            weight_bytes(self.weights, key, self._gate_route(key)) if GATE in key else self.linear_bytes(key)
-            for key in _keys(self.config, n)
-        )
+        return sum(self._gate_bytes(key) if GATE in key else self.linear_bytes(key) for key in _keys(self.config, n))
 
     def linears(self, n: int, calls: Counter[str]) -> Linears:
         """In the order of `config.block_linears`. Only the large ones are counted."""
-        where = self.device.where
+        where, keys = self.device.where, _keys(self.config, n)
 
-        def linear(key: str) -> Linear:
+        def bias(key: str) -> Tensor | None:
             name = key.removesuffix("weight") + "bias"
-            bias = self.read(name) if name in self.weights.shapes else None
-            if GATE in key:
-                return Linear(self.read(key), self._gate_route(key), self.device, bias=bias)
-            weight, lora = read_weight(self.weights, key, self.routes[key], where), self.loras.factors(key, where)
-            return Linear(weight, self.routes[key], self.device, bias=bias, calls=calls, lora=lora)
+            return self.read(name) if name in self.weights.shapes else None
 
-        return tuple(map(linear, _keys(self.config, n)))
+        def large(key: str) -> Linear:
+            weight, lora = read_weight(self.weights, key, self.routes[key], where), self.loras.factors(key, where)
+            return Linear(weight, self.routes[key], self.device, bias=bias(key), calls=calls, lora=lora)
+
+        def gate(key: str) -> Linear:
+            route, weight = self._gate_route(key), F.pad(self.read(key), (0, built[self._queries(key)].spare))
+            return (FineLinear if route.weights.is_8bit else Linear)(weight, route, self.device, bias=bias(key))
+
+        built = {key: large(key) for key in keys if GATE not in key}
+        return tuple(gate(key) if GATE in key else built[key] for key in keys)
 
     def gains(self, n: int) -> dict[str, Tensor]:
         """Of q and k in each attention of a block."""
@@ -57,11 +60,23 @@ class Parts(parts.Parts):
         }
 
     def _gate_route(self, key: str) -> Route:
-        """The heads' gates read the operand that was made for the queries, so they share its format."""
-        queries = self.routes.get(key.replace(GATE, "to_q")) or self.routes[key.replace(GATE, "to_qkv")]
+        """The heads' gates read the operand that was made for the queries, so they share its GEMM.
+
+        Lightricks leaves their weights out when it rounds to FP8. A `FineLinear` keeps them about as exact.
+        """
+        queries = self.routes[self._queries(key)]
         if queries.inputs.is_8bit and self.weights.shapes[key][0] % MX_GROUP == 0:
             return replace(queries, as_stored=False)
         return plain_route(self.wide)
+
+    def _gate_bytes(self, key: str) -> int:
+        route = self._gate_route(key)
+        return weight_bytes(self.weights, key, route) * (2 if route.weights.is_8bit else 1)
+
+    def _queries(self, gate: str) -> str:
+        """The key of the linear whose input a gate shares."""
+        alone = gate.replace(GATE, "to_q")
+        return alone if alone in self.routes else gate.replace(GATE, "to_qkv")
 
 
 def _keys(config: TransformerConfig, n: int) -> list[str]:

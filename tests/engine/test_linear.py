@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from h3gen.engine import InputError, gemm, linear
 from h3gen.engine.device import Device, find_device
-from h3gen.engine.formats import Format, Operand, quantize
-from h3gen.engine.linear import Linear
+from h3gen.engine.formats import Format, Operand, dequantize, quantize
+from h3gen.engine.linear import FineLinear, Linear
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.routes import choose_route
 
@@ -61,6 +61,7 @@ def test_ragged_widths_are_refused_in_8_bits_and_avoided_by_auto():
         ("int8", 5e-3, 0.016),
         ("fp8", 0.02, 0.04),
         ("mxfp8-emulated", 0.03, 0.04),
+        ("nvfp4-emulated", 0.12, 0.145),
     ],
 )
 @pytest.mark.parametrize("rows", [3, 200])
@@ -89,6 +90,17 @@ def test_a_feed_forward_errs_no_more_fused_than_unfused(fp8_device, precision):
         return ((y - want).norm(dim=1) / want.norm(dim=1)).mean()
 
     assert error(fp8_device) < 1.02 * error(replace(fp8_device, kernels=False)) < 0.075
+
+
+@pytest.mark.parametrize(("precision", "most"), [("fp8", 0.004), ("int8", 0.004), ("nvfp4-emulated", 0.012)])
+def test_a_fine_linear_keeps_its_weight(precision, most):
+    """Rounded once, the weight alone would err by 0.008 in INT8, 0.027 in FP8 and 0.095 in NVFP4."""
+    device = find_device("auto")
+    x, weight, bias = (torch.randn(shape, device=device.where) for shape in [(40, 512), (32, 512), 32])
+    route = choose_route(precision if device.has_fp8 or precision != "fp8" else "mxfp8-emulated", device, [])
+    rounded = quantize(x, route.inputs)
+    y = FineLinear(weight, route, device, bias=bias)(rounded)
+    assert relative_error(y, F.linear(dequantize(rounded), weight, bias)) < most
 
 
 @pytest.mark.parametrize("rows", [1, 38222])

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from h3gen.engine import InputError, gemm, linear
 from h3gen.engine.device import find_device
-from h3gen.engine.formats import Format, dequantize, quantize
+from h3gen.engine.formats import Format, Padded, dequantize, fill_spare, quantize, stored_bytes
 from h3gen.engine.linear import Linear
-from h3gen.engine.lora import Factors
+from h3gen.engine.lora import Factors, branch_bytes, side_branch
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.packed import as_packed
 from h3gen.engine.routes import choose_route, plain_route
@@ -79,10 +79,40 @@ def test_a_packed_weight_takes_a_change_and_a_selection(cpu):
     assert relative_error(layer.select(torch.tensor([7, 2]))(x), expected[:, [7, 2]]) < 1e-6
 
 
-@pytest.mark.parametrize("width", [96, 256])
-def test_widened_mxfp8_holds_both_operands_exactly(width):
-    x, more = (quantize(torch.randn(130, n) * torch.logspace(-3, 3, n), Format.MXFP8) for n in (width, 128))
-    assert torch.equal(dequantize(gemm.widened(x, more)), torch.cat([dequantize(x), dequantize(more)], 1))
+@pytest.mark.parametrize(("width", "spare"), [(96, 160), (256, 128)])
+def test_padded_mxfp8_holds_both_operands_exactly(width, spare):
+    x, more = (torch.randn(130, n) * torch.logspace(-3, 3, n) for n in (width, 128))
+    padded, x, more = quantize(x, Padded(spare)), quantize(x, Format.MXFP8), quantize(more, Format.MXFP8)
+    fill_spare(padded, more)
+    assert torch.equal(dequantize(padded), torch.cat([F.pad(dequantize(x), (0, spare - 128)), dequantize(more)], 1))
+
+
+def test_an_mxfp8_lora_copies_no_operand(cpu, monkeypatch):
+    """Torch's GEMM is given the very memory that the caller and the linear hold."""
+    seen, held, blackwell = [], [], replace(cpu, arch="sm_120")
+
+    def scaled_mm(x, weight, bias, dtype):
+        seen.append((x.values.data_ptr(), weight.values.data_ptr()))
+        return gemm.plain(x, weight, bias, dtype)
+
+    monkeypatch.setitem(linear._TORCH_GEMMS, "scaled_mm", scaled_mm)
+    x, weight, lora = torch.randn(9, K), torch.randn(N, K), change(1, "cpu")
+    layer = Linear(weight, choose_route("mxfp8", blackwell, []), blackwell, lora=lora)
+    layer.map(lambda tensor: held.append(tensor.data_ptr()) or tensor)
+    operand = quantize(x, layer.takes)
+    first, again = layer(operand), layer(operand)
+    assert len(seen) == 4 and all(rows == operand.values.data_ptr() and matrix in held for rows, matrix in seen)
+    assert torch.equal(first, again) and relative_error(first, x @ weight.T + product(x, lora)) < 0.06
+
+
+@pytest.mark.parametrize("precision", ["bf16", "mxfp8", "nvfp4"])
+def test_the_planned_size_of_a_linear_with_a_lora_is_what_it_holds(cpu, precision):
+    blackwell, sizes = replace(cpu, where=torch.device("meta"), arch="sm_120"), []
+    weight, down, up = (torch.empty(shape, device="meta") for shape in [(5376, 7168), (100, 7168), (5376, 100)])
+    route = choose_route(precision, blackwell, [])
+    Linear(weight, route, blackwell, lora=Factors(down, up)).map(lambda x: sizes.append(x.nbytes) or x)
+    planned = stored_bytes(route.weights, *weight.shape) + branch_bytes(100, weight.shape, route)
+    assert sum(sizes) == pytest.approx(planned, rel=1e-3)
 
 
 def test_torch_accepts_the_widened_block_scaled_call(cpu):
@@ -92,10 +122,10 @@ def test_torch_accepts_the_widened_block_scaled_call(cpu):
     assert layer.route.gemm == "scaled_mm" and layer(x).shape == (999, 512)
 
 
-def test_the_self_test_notices_a_side_product_that_is_lost(cpu, monkeypatch):
-    route = choose_route("mxfp8-emulated", cpu, [])
+@pytest.mark.parametrize("precision", ["mxfp8-emulated", "nvfp4-emulated"])
+def test_the_self_test_notices_a_side_product_that_is_lost(cpu, monkeypatch, precision):
+    route = choose_route(precision, cpu, [])
     assert linear.tested.__wrapped__(route, cpu, with_lora=True) == route
-    plain = gemm.plain
-    monkeypatch.setattr(gemm, "plain", lambda *arguments: plain(*arguments[:4]))
+    monkeypatch.setattr(linear, "side_branch", lambda lora, route: side_branch(lora._replace(up=0 * lora.up), route))
     with pytest.raises(InputError, match="wrong results"):
         linear.tested.__wrapped__(route, cpu, with_lora=True)

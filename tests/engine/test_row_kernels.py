@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from h3gen.engine import rows as twins
-from h3gen.engine.formats import Format, dequantize
+from h3gen.engine.formats import Format, Padded, dequantize
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.rows import Norm, Update
 
 kernels = pytest.importorskip("h3gen.engine.kernels.rows")
 
-FORMATS = [Format.FP32, Format.BF16, Format.FP8, Format.INT8, Format.MXFP8]
+FORMATS = [Format.FP32, Format.BF16, Format.FP8, Format.INT8, Format.MXFP8, Padded(160)]
 
 
 def activations(rows, width, device):
@@ -77,7 +77,24 @@ def test_mxfp8_exponents_land_in_swizzled_order(fp8_device):
     assert torch.equal(kernels.quantize(x, Format.MXFP8).scales, twins.quantize(x, Format.MXFP8).scales)
 
 
-@pytest.mark.parametrize("into", [Format.FP8, Format.INT8, Format.MXFP8])
+def test_each_fused_pass_rounds_its_own_result_to_nvfp4(fp8_device):
+    """The twins' results differ in the last bit, which would move a tie by a whole step of 4 bits."""
+    x, logits = activations(11, 384, fp8_device), torch.randn(11, 3, device=fp8_device.where)
+    spec = Norm(torch.randn(1, 384, device=fp8_device.where), 1e-5)
+    for name, *given in [("norm", None, None, spec), ("swiglu",), ("gelu",), ("gate_heads", logits)]:
+        got, exact = (getattr(kernels, name)(x, *given, into) for into in (Format.NVFP4, Format.FP32))
+        assert_same_rounding(got, twins.quantize(exact.values, Format.NVFP4))
+
+
+def test_nvfp4_is_the_twins_bit_for_bit(fp8_device):
+    x = activations(131, 160, fp8_device) * torch.logspace(-3, 3, 160, device=fp8_device.where).bfloat16()
+    x[3] = torch.arange(160) % 16 * 0.25 + 0.25
+    x[3, ::16] = 6  # so that the others are ties
+    got, want = kernels.quantize(x, Format.NVFP4), twins.quantize(x, Format.NVFP4)
+    assert all(map(torch.equal, got.tensors, want.tensors))
+
+
+@pytest.mark.parametrize("into", [Format.FP8, Format.INT8, Format.MXFP8, Format.NVFP4])
 def test_quantizing_does_not_swallow_a_nan(fp8_device, into):
     x = torch.randn(2, 64, device=fp8_device.where)
     x[1, 5] = torch.nan
