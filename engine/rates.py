@@ -12,6 +12,7 @@ from .device import Device
 from .files import cache_folder, write_json
 from .formats import Format
 from .routes import Route
+from .tensor_cache import trim
 
 # Units a second: FLOPs for a GEMM's format and for an attention's METHOD:PROVIDER, and those of `Work` for the rest.
 Rates = Mapping[str, float]
@@ -89,6 +90,7 @@ def sources(device: Device) -> list[Source]:
 def save(device: Device, rates: Rates) -> None:
     _file(device).parent.mkdir(parents=True, exist_ok=True)
     write_json(_file(device), dict(rates))
+    trim(_file(device).parent)
 
 
 def _file(device: Device) -> Path:

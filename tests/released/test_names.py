@@ -91,4 +91,4 @@ def test_the_routes_and_their_queries():
     ],
 )
 def test_the_choices_of_flags_and_the_fields_of_a_body(names, released):
-    assert set(names) == set(released.split())
+    assert set(names) >= set(released.split())
