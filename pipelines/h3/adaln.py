@@ -98,7 +98,9 @@ def tabulate(
     blocks = torch.empty(schedule.steps, config.layers, 2, 3, kinds, config.width)
     for n in range(config.layers):
         weight, bias = (f"blocks.{n}.adaln_proj.linear.{part}" for part in ("weight", "bias"))
-        table = _block_table(features, weights.read(weight, where), read(bias), loras.factors(weight, where))
+        table = _block_table(
+            features, loras.merged(weight, weights.read(weight, where)), read(bias), loras.factors(weight, where)
+        )
         norms = torch.stack([read(f"blocks.{n}.norm{i}.weight") for i in (1, 2)])
         table[:, :, 1] = (1 + table[:, :, 1]) * norms[:, None]
         blocks[:, n] = table

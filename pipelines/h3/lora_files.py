@@ -2,13 +2,13 @@
 
 import re
 from functools import cached_property, partial
-from pathlib import Path
 
 from ...engine.checkpoint import Shapes
 from ...engine.errors import InputError
 from ...engine.headers import as_named
 from ...engine.keymap import stack_heads
 from ...engine.lora_alpha import Alpha, stated_alpha
+from ..lora_spec import LoraSpec
 from ..models.lora_files import LoraFile, Target, targets
 from .config import TransformerConfig
 from .keys import in_diffusers
@@ -20,7 +20,7 @@ END_EMBEDDER = "endpoint_time_embedder"  # HyperFlow's: the model's time embedde
 class H3LoraFile(LoraFile):
     family = "MiniMax H3"
 
-    def __init__(self, path: Path, strength: float, config: TransformerConfig, shapes: Shapes) -> None:
+    def __init__(self, spec: LoraSpec, config: TransformerConfig, shapes: Shapes) -> None:
         self._config, known = config, targets(shapes, in_diffusers, as_named)
         known |= {
             f"endpoint_{name}": target._replace(module=f"endpoint_{target.module}")
@@ -28,7 +28,7 @@ class H3LoraFile(LoraFile):
             if name.startswith("time_embedder")
         }
         ends = {f"endpoint_{key}": shape for key, shape in shapes.items() if key.startswith("time_embedder")}
-        super().__init__(path, strength, {**shapes, **ends}, known)
+        super().__init__(spec, {**shapes, **ends}, known)
 
     @cached_property
     def recipe(self) -> Recipe | None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 from ...engine.checkpoint import Checkpoint
+from ..lora_spec import LoraSpec
 from ..models import loras
 from .config import TransformerConfig
 from .lora_files import END_EMBEDDER, H3LoraFile
@@ -16,9 +16,9 @@ class Loras(loras.Loras):
     _active: Sequence[H3LoraFile]
 
     @classmethod
-    def opened(cls, files: Sequence[tuple[Path, float]], config: TransformerConfig, weights: Checkpoint) -> Self:
+    def opened(cls, files: Sequence[tuple[Any, ...]], config: TransformerConfig, weights: Checkpoint) -> Self:
         """From each file's path and strength. They are checked against the model from headers alone."""
-        return cls([H3LoraFile(path, strength, config, weights.shapes) for path, strength in files])
+        return cls([H3LoraFile(LoraSpec(*spec), config, weights.shapes) for spec in files])
 
     @property
     def end_gate(self) -> float | None:

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ...attention.interface import Attention
@@ -12,9 +11,10 @@ from ...attention.methods import SparsePolicy
 from ...engine.files import read_json
 from ...engine.headers import Part
 from ...engine.memory import Footprint
+from ..lora_spec import LoraSpec, parse_lora
 from ..media.inputs import canvas_like, probe_input
 from ..plan import FrameRule, Plan, make_plan, never_sparse, one_stage_policy, require_rows
-from ..request import Request, asked_loras, asked_policy, asked_size, flag, parse_lora
+from ..request import Request, asked_loras, asked_policy, asked_size, flag
 from .conditioning import FirstFrame
 from .footprint import transformer_footprint
 from .layout import FRAMES_A_LATENT, HOP, MELS_A_LATENT, SAMPLE_RATE, Layout
@@ -31,7 +31,7 @@ AUDIO_ROWS_A_SECOND = SAMPLE_RATE / HOP / MELS_A_LATENT
 ONE_STAGE_PIXELS = 1280 * 768  # a larger clip is made in two, unless told otherwise
 TAU_RISE = 0.25  # at each step of stage 2
 
-LoraFiles = Sequence[tuple[Path, float]]
+LoraFiles = Sequence[LoraSpec]
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
             refiner = parts_for(1, [*asked_loras(request), lora])
             if refiner.loras.identity_at(keys := model.connectors[1].shapes) != parts.loras.identity_at(keys):
                 notices.append(
-                    f"the prompt is encoded once, so the changes of {lora[0]} to the connectors are left out"
+                    f"the prompt is encoded once, so the changes of {lora.path} to the connectors are left out"
                 )
         stages = (
             stage(half, recipe.schedule(plan.steps, half.rows), parts, replace(policy, tau_rise=0)),
@@ -181,11 +181,11 @@ def _unshifted(model: Model) -> str | None:
     return None
 
 
-def _distilled_lora(request: Request, model: Model, notices: list[str | None]) -> tuple[Path, float] | None:
+def _distilled_lora(request: Request, model: Model, notices: list[str | None]) -> LoraSpec | None:
     if request.distilled_lora is not None:
         return parse_lora(request.distilled_lora)
     if model.distilled_lora:
-        return model.distilled_lora, 1.0
+        return LoraSpec(model.distilled_lora)
     notices.append(
         "stage 2's three steps need the distilled LoRA, and this model has none, so the clip may be blurry; "
         "give it with --distilled-lora, or use --stages 1"

@@ -2,23 +2,24 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 from ...engine.keymap import Stored
 from ...engine.lora_alpha import Alpha, stated_alpha
+from ..lora_spec import LoraSpec
 from ..models.lora_files import LoraFile, Target, targets
 from ..models.loras import Loras
 from .keys import in_diffusers, in_official
 from .model import Model
 
 
-def open_loras(files: Sequence[tuple[Path, float]], model: Model) -> Loras:
+def open_loras(files: Sequence[tuple[Any, ...]], model: Model) -> Loras:
     """From each file's path and strength. They are checked against the model from headers alone."""
     if not files:
         return Loras()
     shapes = {**model.transformer[1].shapes, **model.connectors[1].shapes}
     known = targets(shapes, in_diffusers, lambda key: Stored(tuple(map(in_official, in_diffusers(key).keys))))
-    opened = [_File(path, strength, shapes, known) for path, strength in files]
+    opened = [_File(LoraSpec(*spec), shapes, known) for spec in files]
     notices = [
         f"{file.path.name} was made for LTX-{file.version}, and this is LTX-{model.version}; quality may suffer"
         for file in opened

@@ -4,8 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +14,9 @@ from ...engine.errors import InputError
 from ...engine.keymap import KeyMap
 from ...engine.lora import Delta
 from ...engine.lora_alpha import Alpha
+from ...engine.lora_merge import Merge
 from ...engine.weight_files import weight_files
+from ..lora_spec import LoraSpec
 
 _KEY = re.compile(
     r"(?:(?:base_model|model|diffusion_model|transformer|transformer_ref|connectors|pipe|dit)\.)*(?P<flat>lora_unet_)?"
@@ -52,14 +53,17 @@ class LoraFile:
 
     family: str  # for messages
 
-    def __init__(self, path: Path, strength: float, shapes: Shapes, known: Mapping[str, Target]) -> None:
-        self.strength, self._shapes = strength, shapes
-        self.path = weight_files(path, bool)[0]  # a folder's name tells no recipe
-        self.source = Safetensors(path)
+    def __init__(self, spec: LoraSpec, shapes: Shapes, known: Mapping[str, Target]) -> None:
+        self.strength, self._shapes = spec.strength, shapes
+        self.path = weight_files(spec.path, bool)[0]  # a folder's name tells no recipe
+        self.source = Safetensors(spec.path)
+        self.notices: list[str] = []
+        self.facts: dict[str, Any] = {}  # for the run record
         modules = self._modules(known)
         self.alpha = self._alpha()
         self.alpha_sources: Counter[str] = Counter()
         self.deltas: dict[str, list[Delta]] = defaultdict(list)
+        self.merges: dict[str, list[Merge]] = defaultdict(list)
         for name, (target, keys) in modules.items():
             self._add_module(name, target, keys)
 
