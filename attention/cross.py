@@ -15,7 +15,7 @@ LEAST_CUDNN_QUERIES = 2048  # cuDNN never shares out the keys, so fewer leave mo
 class CrossAttention:
     def __init__(self, device: Device, head_size: int, dtype: torch.dtype) -> None:
         self._device = device
-        leads = 90 <= device.capability < 120 and dtype != torch.float32
+        leads = (90 <= device.capability < 120 or device.lacks_flash) and dtype != torch.float32
         self._has_cudnn = leads and not fault("dense", "cudnn", device, head_size, dtype)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -8,10 +8,11 @@ from torch import Tensor
 from ..engine.device import Device, find_device
 from ..engine.errors import InputError
 from ..engine.record import log
+from . import cost, fastest
 from .call import Answer, Call
 from .heads import UNCHANGED, HeadTransform
 from .methods import SparsePolicy, parse_attention
-from .providers import choose_provider
+from .providers import CAPTURABLE, choose_provider, providers_to_time
 from .selftest import provider_function
 
 MAX_ROWS = 2**21  # routes number the blocks in 16 bits
@@ -20,7 +21,8 @@ MAX_ROWS = 2**21  # routes number the blocks in 16 bits
 class Attention:
     """`dense`, `sage` or `sparse` self-attention, optionally with a provider, as in `dense:cudnn`.
 
-    The provider is chosen and tested here. `notices` says why a faster one was passed over.
+    The provider is chosen and tested here. `notices` says why a faster one was passed over. Off Hopper, a method
+    without a provider times those of `sage` at its first long call, once for each GPU. `timed` has their seconds.
     """
 
     def __init__(
@@ -38,6 +40,10 @@ class Attention:
         self._device = device if isinstance(device, Device) else find_device(device)
         self.provider, self.notices = choose_provider(self.method, named, self._device, head_size, dtype)
         self._attend = provider_function(self.method, self.provider)
+        bare = self.method != "dense" and named is None
+        candidates = providers_to_time(self.provider, self._device, head_size, dtype) if bare else []
+        self.timed = fastest.recall(candidates, self._device, head_size, dtype) if candidates else {}
+        self._untimed = [] if self.timed else candidates
         self._density_sum: Tensor | float = 0.0
         self._sparse_calls = 0
         if not isinstance(device, Device):  # a pipeline gives its own notices, once its whole plan has passed
@@ -71,12 +77,26 @@ class Attention:
     def _answer(self, call: Call) -> Answer:
         _require_valid(call, self._device.where)
         with self._device.current():
-            out, density = self._attend(call, self._device)
+            method = "sage" if self.method == "sparse" and call.tau is None else self.method
+            provider = self._sage_provider(call) if method == "sage" else self.provider
+            attend = self._attend if provider == self.provider else provider_function(method, provider)
+            out, density = attend(call, self._device)
         if density is not None:
             self._density_sum, self._sparse_calls = self._density_sum + density, self._sparse_calls + 1
-        ran = "sparse" if density is not None else "dense" if self.method == "dense" else "sage"
-        self.calls[f"{ran}:{self.provider}"] += 1
+        self.calls[f"{method}:{provider}"] += 1
         return Answer(out, density)
+
+    def _sage_provider(self, call: Call) -> str:
+        """The timings also choose for the dense steps of `sparse`, whose provider may then differ from its own."""
+        if not (self._untimed or self.timed):
+            return self.provider
+        batch, tokens, heads, size = call.q.shape
+        flops = batch * cost.flops(tokens, heads * size)
+        capturing = call.q.is_cuda and torch.cuda.is_current_stream_capturing()
+        if self._untimed and flops >= fastest.LEAST_FLOPS and not capturing:
+            self.timed, self._untimed = fastest.measure(self._untimed, call, self._device), []
+        chosen = fastest.pick(self.provider, self.timed, flops)
+        return self.provider if capturing and chosen not in CAPTURABLE else chosen
 
 
 def _require_valid(call: Call, where: torch.device) -> None:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.device import Device
+from ..engine.errors import InputError
 from ..engine.numerics import relative_error
-from .adapter import through
+from .adapter import through, through_in_groups
 from .call import Answer, Call
 
 
@@ -47,7 +48,9 @@ def attend_sageattention(call: Call, device: Device) -> Answer:
 
     sage = partial(sageattention.sageattn, tensor_layout="NHD")
     version_2 = hasattr(sageattention, "sageattn_qk_int8_pv_fp16_cuda")
-    return Answer(through(sage if version_2 else partial(_sage_1, sage), call, device))
+    if version_2 and call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise InputError("a CUDA Graph would leave out SageAttention 2's kernels; use sage:h3gen inside a graph")
+    return Answer(through_in_groups(sage if version_2 else partial(_sage_1, sage), call, device))
 
 
 def _sage_1(sage: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -7,7 +7,12 @@ import torch
 from ..engine.device import Device
 from ..engine.errors import InputError
 from .methods import PROVIDERS
+from .obstacles import obstacle
 from .selftest import fault
+
+CUDA_HEAD_SIZES = (64, 128)  # of our CUDA C++ kernels
+# These are known to launch on torch's current stream. A CUDA Graph would leave out the kernels of one that does not.
+CAPTURABLE = frozenset({"h3gen", "triton", "torch", "kitchen", "sdpa", "cudnn", "fa2", "fa3", "fa4"})
 
 
 def choose_provider(
@@ -19,7 +24,7 @@ def choose_provider(
         working = " or ".join(f"{method}:{other}" for other in PROVIDERS[method] if not test(other))
         raise InputError(f"{method}:{named} cannot run on {device.name} ({found.reason}); use {working or 'dense'}")
     passed_over: list[str] = []
-    for provider in [named] if named else _fastest_first(method, device, dtype):
+    for provider in [named] if named else _fastest_first(method, device, head_size, dtype):
         if not (found := test(provider)):
             cost = ", which is far slower than dense" if provider == "torch" else ""
             return provider, [f"{reason}, so {method}:{provider} runs instead{cost}" for reason in passed_over]
@@ -28,13 +33,28 @@ def choose_provider(
     raise InputError(f"{passed_over[-1]}; `h3gen doctor` shows what works here")
 
 
-def _fastest_first(method: str, device: Device, dtype: torch.dtype) -> list[str]:
+def providers_to_time(first: str, device: Device, head_size: int, dtype: torch.dtype) -> list[str]:
+    """`first` and the other installed providers of `sage` that might beat it here, or none if there is no contest."""
+    if device.capability == 90 or first == "torch":  # on Hopper the order is from our benchmarks
+        return []
+    order = _fastest_first("sage", device, head_size, dtype)[:-1]
+    others = [name for name in order[order.index(first) + 1 :] if not obstacle(name, device, head_size, dtype)]
+    return [first, *others] if others else []
+
+
+def _fastest_first(method: str, device: Device, head_size: int, dtype: torch.dtype) -> list[str]:
     if method != "dense":
-        others = ["triton"] * (device.capability == 90) + ["kitchen"] + ["sageattention"] * (method == "sage")
-        return ["h3gen", *others, "torch"] if device.is_gpu or device.kernels else ["torch"]
+        if not (device.is_gpu or device.kernels):
+            return ["torch"]
+        two_loops = device.kernels and device.capability and head_size in CUDA_HEAD_SIZES  # else `h3gen` is `triton`
+        packages = ["kitchen", "sageattention"] if method == "sage" else ["kitchen"]
+        return ["h3gen", "triton", *packages, "torch"] if two_loops else ["h3gen", *packages, "torch"]
     if not device.is_gpu or dtype == torch.float32:
         return ["sdpa"]
     if device.capability == 90:
         return ["fa4", "fa3", "cudnn", "sdpa"]
     # cuDNN and FA4 lead on data-centre Blackwell. On other cards SDPA is reported level with or ahead of the rest.
-    return ["fa4", "cudnn", "sdpa"] if 100 <= device.capability < 120 else ["sdpa", "fa2", "xformers"]
+    if 100 <= device.capability < 120:
+        return ["fa4", "cudnn", "sdpa"]
+    # Without a flash kernel, as on Windows, SDPA is reported to take up to twice as long as cuDNN or FA2.
+    return ["cudnn", "fa2", "sdpa", "xformers"] if device.lacks_flash else ["sdpa", "fa2", "xformers"]

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..engine.device import Device
+from ..engine.device import AOTRITON_VARIABLE, Device
 from ..engine.errors import brief
 from ..engine.files import cache_folder, fingerprint
+from ..engine.graphs import NO_CAPTURE
 from ..engine.numerics import relative_error
 from ..engine.record import environment, version
 from . import kitchen, sol
@@ -23,11 +24,12 @@ from .obstacles import Fault, obstacle
 from .twin import block_attention
 
 # On AMD these switch on torch's fused SDPA and FA2's Triton backend.
-ROCM_VARIABLES = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1", "FLASH_ATTENTION_TRITON_AMD_ENABLE": "TRUE"}
+_ROCM_VARIABLES = AOTRITON_VARIABLE, "FLASH_ATTENTION_TRITON_AMD_ENABLE"
 # Relative L2 on the test's input: bf16 gives 0.003 and 8 bits 0.04. A softmax scale off by log2(e) gives 0.08.
 _ERROR_LIMITS = {"dense": 0.02, "sage": 0.065, "sparse": 0.065}
 # What the providers run on, beside their own packages and what a run record names.
 _UNDERNEATH = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cutlass-dsl", "mslk")
+_SAMPLED_QUERIES = 256
 
 
 def provider_function(method: str, provider: str) -> Provider:
@@ -55,6 +57,21 @@ def expected_answer(provider: str, call: Call) -> Tensor:
     return out.transpose(0, 1)[None].cpu()
 
 
+def sampled_error(call: Call, out: Tensor) -> float:
+    """The distance of `out` from exact attention, where the call is too long to compute all of that in fp32.
+
+    It samples evenly spaced queries, ending with the last, in the first and the last head.
+    """
+    tokens, scale = call.q.shape[1], call.q.shape[3] ** -0.5
+    queries = torch.arange(tokens - 1, -1, -max(tokens // _SAMPLED_QUERIES, 1), device=out.device)
+    got, exact = [], []
+    for head in (slice(1), slice(-1, None)):
+        q, k = call.q_transform(call.q[-1:, :, head])[0, queries, 0], call.k_transform(call.k[-1:, :, head])[0, :, 0]
+        exact.append((scale * q @ k.T).softmax(1) @ call.v[-1, :, head][:, 0].float())
+        got.append(out[-1, :, head][queries, 0])
+    return relative_error(torch.cat(got), torch.cat(exact))
+
+
 def judge(method: str, provider: str, call: Call, expected: Tensor, device: Device) -> Fault | None:
     """Run a `trial`. A failure also withdraws an earlier pass."""
     passed = _pass_file(method, provider, device, call.q.shape[3], call.q.dtype)
@@ -78,14 +95,20 @@ def fault(method: str, provider: str, device: Device, head_size: int, dtype: tor
         return known
     if os.path.exists(_pass_file(method, provider, device, head_size, dtype)):  # noqa: PTH110 (pathlib's may raise)
         return None
-    call = trial(method, 330, 2, head_size, device, dtype)
-    return judge(method, provider, call, expected_answer(provider, call), device)
+    with NO_CAPTURE:  # the server checks a request, which may name a new provider, while a job runs
+        call = trial(method, 330, 2, head_size, device, dtype)
+        return judge(method, provider, call, expected_answer(provider, call), device)
 
 
-def _pass_file(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Path:
+def identity(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> str:
+    """A digest of all that a provider's results and speed depend on, including the GPU's name and architecture."""
     package = PACKAGES.get(provider)
     versions = [version(name) for name in (*_UNDERNEATH, *([package.distribution] if package else []))]
     ours = fingerprint(sorted(file for kind in ("py", "cu*") for file in Path(__file__).parent.rglob(f"*.{kind}")))
-    setting = [os.environ.get(name) for name in ROCM_VARIABLES]
+    setting = [os.environ.get(name) for name in _ROCM_VARIABLES]
     key = repr((method, provider, head_size, dtype, environment(device), versions, ours, setting))
-    return cache_folder() / "self-tests" / hashlib.sha256(key.encode()).hexdigest()
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def _pass_file(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Path:
+    return cache_folder() / "self-tests" / identity(method, provider, device, head_size, dtype)

@@ -38,6 +38,7 @@ class Run:
         self._warnings: list[str] = []
         self._held = True
         self.stage = self._timer.stage
+        self.warn(device.notice and f"{device.notice}, so this runs on the CPU")
 
     @contextmanager
     def planning(self) -> Iterator[None]:

@@ -37,6 +37,11 @@ def warn_of_streaming(footprint: Footprint, run: Run) -> None:
 
 def attention_facts(attentions: Sequence[Attention], rows: int) -> dict[str, Any]:
     """For the run record. The density is the mean of all their sparse calls."""
-    facts = {"calls": dict(sum((attention.calls for attention in attentions), Counter[str]())), "rows": rows}
+    facts: dict[str, Any] = {
+        "calls": dict(sum((attention.calls for attention in attentions), Counter[str]())),
+        "rows": rows,
+    }
     sparse = [(a.density, a.calls[f"sparse:{a.provider}"]) for a in attentions if a.density is not None]
+    if timed := next((a.timed for a in attentions if a.timed), None):
+        facts["timed"] = {f"sage:{provider}": seconds for provider, seconds in timed.items()}
     return facts | ({"density": fmean(*zip(*sparse, strict=True))} if sparse else {})

@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 from ...attention import selftest
 from ...attention.call import Call
 from ...attention.methods import PROVIDERS
-from ...attention.obstacles import obstacle
+from ...attention.obstacles import not_installed, obstacle
 from ...engine import rates
 from ...engine.device import Device, find_device
 from ...engine.errors import InputError, RunError, brief
@@ -119,7 +119,10 @@ def _advice(device: Device) -> list[str]:
             advice.append(
                 "Triton needs Python's headers: install python3-dev, or a Python that is not the embedded one"
             )
-    if device.arch.startswith("gfx"):
-        unset = [f"{name}={value}" for name, value in selftest.ROCM_VARIABLES.items() if name not in os.environ]
-        advice += [f"AMD GPUs may need {setting} for fused attention" for setting in unset]
+    if device.is_amd:
+        advice.append("AMD's driver counts other programs' memory as free: if the card drives a screen, set --max-vram")
+        if not not_installed("fa2") and "FLASH_ATTENTION_TRITON_AMD_ENABLE" not in os.environ:
+            advice.append("on an AMD GPU, dense:fa2 may need FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE")
+    if device.notice:
+        advice.append(device.notice)
     return advice

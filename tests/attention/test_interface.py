@@ -82,7 +82,7 @@ def test_a_provider_that_gives_noise_is_never_chosen(cpu, monkeypatch):
     ("arch", "first"), [("sm_90", "fa4"), ("sm_100", "fa4"), ("sm_120", "sdpa"), ("gfx1100", "sdpa")]
 )
 def test_dense_leaves_sdpa_only_where_another_leads(cpu, arch, first):
-    assert providers._fastest_first("dense", replace(cpu, arch=arch), torch.bfloat16)[0] == first
+    assert providers._fastest_first("dense", replace(cpu, arch=arch), 128, torch.bfloat16)[0] == first
 
 
 def test_dense_splits_by_heads_before_offsets_overflow(cpu, monkeypatch):

@@ -39,4 +39,4 @@ def test_advice_for_an_amd_card_without_a_compiler(cpu, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("FLASH_ATTENTION_TRITON_AMD_ENABLE", "TRUE")
     advice = " ".join(doctor._advice(replace(cpu, arch="gfx1100", kernel_fault="no compiler")))
-    assert "install gcc" in advice and "AOTRITON" in advice and "FLASH_ATTENTION" not in advice
+    assert "install gcc" in advice and "--max-vram" in advice and "FLASH_ATTENTION" not in advice
