@@ -1,8 +1,10 @@
 """The one owner of CUDA Graphs."""
 
+import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -36,7 +38,8 @@ class GraphCache(Generic[Output]):
     """A graph for each of a few input shapes. Off a GPU, programs just run.
 
     The graphs share a memory pool and a capture stream. Destroying one frees that stream's cuBLAS workspace under the
-    others, so the stream is this cache's own, and a full cache is emptied as a whole.
+    others, so the stream is this cache's own, and a full cache is emptied as a whole. A program must not refer to the
+    cache's owner: the cycle would keep the graphs' memory until the collector ran.
     """
 
     def __init__(self, device: Device, counters: Sequence[Counter[str]], *, enabled: bool = True, limit: int = 4):
@@ -82,7 +85,8 @@ class GraphCache(Generic[Output]):
         pool: Any = next((entry.stages[0][0].pool() for entry in self._entries.values()), None)
         outputs, stages = program(x, False), []
         for graph in graphs:
-            with NO_CAPTURE, torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local")
+            with NO_CAPTURE, _collector_paused(), capture:
                 stages.append((graph, next(outputs)))
             pool = graph.pool()
         counts = [counter.copy() for counter in self._counters]
@@ -91,3 +95,15 @@ class GraphCache(Generic[Output]):
             counter.update(earlier)
         self.events["captured"] += 1
         return _Entry(program, x, stages, counts)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The collector may find anyone's old graph, and destroying one on the capturing thread voids the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from ...attention.across import Rotary
 from ...attention.cross import CrossAttention
 from ...attention.interface import Attention
+from ...attention.providers import CAPTURABLE
 from ...attention.ulysses import across_ranks
 from ...engine.formats import Format
 from ...engine.graphs import GraphCache
@@ -91,12 +92,13 @@ class Transformer:
         """Each pass's velocities of the fp32 video and audio rows. Ranks share out the video, and all get the whole."""
         packed = torch.cat([video.flatten(), audio.flatten(), video.new_full((1,), float(sigma))])
         attend = partial(across_ranks(attention, self.device.ranks, len(video)), step=step)
+        tables = replace(context, graph=None)  # the graph keeps `forward`, which must not keep the graph
 
         def forward(x: Tensor, rehearsal: bool = False) -> Velocities:
             if rehearsal:  # the step before was one
                 return []
             rows, sound, level = x.split([video.numel(), audio.numel(), 1])
-            return self._forward(rows.view_as(video), sound.view_as(audio), level, passes, context, attend, cache)
+            return self._forward(rows.view_as(video), sound.view_as(audio), level, passes, tables, attend, cache)
 
         if cache or not (graph := self._graph(passes, context, attention, step)):
             return forward(packed)
@@ -162,7 +164,7 @@ class Transformer:
         layers = range(self.config.layers)
         if not self._capturable or not isinstance(attention, Attention) or torch.autograd._profiler_enabled():
             return None
-        if not launches_dominate(self.parts, context.layout.rows):
+        if attention.provider not in CAPTURABLE or not launches_dominate(self.parts, context.layout.rows):
             return None
         if any(attention.policy.method_at(attention.method, step, layer) == "sparse" for layer in layers):
             return None

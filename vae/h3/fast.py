@@ -56,14 +56,14 @@ class FastDecoder(FusedDecoder[Chunk]):
 
     def levels(self, latent: Tensor) -> Tensor:
         """The whole clip before it is rounded to bytes, without a graph."""
-        return torch.cat(list(self._decode(latent, self._plan(latent.shape), self.network.config.layers)))
+        return torch.cat(list(_decode(self.network, latent, self._plan(latent.shape), self.network.config.layers)))
 
     def _program(self, shape: torch.Size) -> Stages[Chunk]:
-        plan, layers = self._plan(shape), self.network.config.layers
+        network, plan, layers = self.network, self._plan(shape), self.network.config.layers
 
         def decode(x: Tensor, rehearsal: bool) -> Iterator[Chunk]:
             count = min(layers, 2 + layers % 2) if rehearsal else layers  # the last layer's steps give the runs
-            return map(Chunk.from_levels, self._decode(x, plan, count))
+            return map(Chunk.from_levels, _decode(network, x, plan, count))
 
         return decode
 
@@ -83,20 +83,22 @@ class FastDecoder(FusedDecoder[Chunk]):
         voxels = [rows.to(where) for rows in layout.voxels(parts)]
         return _Tables(order.to(where), voxels, transform, Groups.of(layout.groups(parts, shift), where))
 
-    def _decode(self, latent: Tensor, plan: Plan, count: int) -> Iterator[Tensor]:
-        """Runs of levels, after `count` layers."""
-        clip = _Clip(self.network, latent, plan[0])
-        for n, layer, turn in self._schedule(plan, count):
-            if n + 1 < count:
-                clip.advance(n, layer, *plan[n % 2][turn])
-            else:
-                yield clip.levels(n, layer, *plan[n % 2][turn])
 
-    def _schedule(self, plan: Plan, count: int) -> Iterable[tuple[int, Layer, int]]:
-        """Layers' numbers, with their steps'. Streamed weights pass through once, so each then takes the whole clip."""
-        layers = enumerate(islice(self.network.layers(), count))
-        turns = ((n, layer, turn) for n, layer in layers for turn in range(len(plan[n % 2])))
-        return turns if self.network.streamed else sorted(turns, key=lambda entry: entry[0] // 2 + entry[2])
+def _decode(network: Network, latent: Tensor, plan: Plan, count: int) -> Iterator[Tensor]:
+    """Runs of levels, after `count` layers."""
+    clip = _Clip(network, latent, plan[0])
+    for n, layer, turn in _schedule(network, plan, count):
+        if n + 1 < count:
+            clip.advance(n, layer, *plan[n % 2][turn])
+        else:
+            yield clip.levels(n, layer, *plan[n % 2][turn])
+
+
+def _schedule(network: Network, plan: Plan, count: int) -> Iterable[tuple[int, Layer, int]]:
+    """Layers' numbers, with their steps'. Streamed weights pass through once, so each then takes the whole clip."""
+    layers = enumerate(islice(network.layers(), count))
+    turns = ((n, layer, turn) for n, layer in layers for turn in range(len(plan[n % 2])))
+    return turns if network.streamed else sorted(turns, key=lambda entry: entry[0] // 2 + entry[2])
 
 
 class _Clip:

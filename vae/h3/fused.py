@@ -68,7 +68,7 @@ class FusedDecoder(Decoder, Generic[Output]):
         )
         if not device.kernels or config.width % MX_GROUP:
             return route
-        if route.name == "fp8" and route.gemm == "triton":  # at this depth torch's GEMM is the faster, SwiGLU aside
+        if route.name == "fp8" and device.capability == 90:  # at this depth torch's GEMM is the faster, SwiGLU aside
             return replace(route, gemm="scaled_mm", swiglu_epilogue=True)
         return replace(route, swiglu_epilogue=route.name in ("bf16", "fp16"))
 
