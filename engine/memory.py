@@ -2,15 +2,16 @@
 
 import gc
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
 
-from .device import Device
+from .device import Device, why_no_gpu
 from .errors import InputError
 from .residency import SLOTS, spread
 from .routes import Route
@@ -22,6 +23,7 @@ SMALL_BYTES = GIB // 4  # inside it, and in no footprint: small layers, tables a
 HEADROOM = 1.5  # the allocator reserves more than is in use, and is slow if it must keep giving pieces back
 LEAST_HEADROOM = 1.3
 HOST_SHARE = 0.9  # of the available host memory, that weights may take
+DESKTOP_BYTES = 2 * GIB  # left free on an AMD GPU, whose driver counts what other programs hold as free
 
 Kept = TypeVar("Kept")
 
@@ -88,27 +90,28 @@ class Memory:
         self._tenants: dict[Hashable, _Tenant] = {}
         available = psutil.virtual_memory().available  # now, before any of it holds our weights
         self._host = HOST_SHARE * available / processes_here()
-        self._allowed, self._free = self._max_vram * GIB, math.inf
+        self._allowed, self._free, self._cap = self._max_vram * GIB, math.inf, math.inf
         if device.where.type == "cuda":
             torch.cuda.empty_cache()
             x = torch.ones(8, 8, device=device.where)
             torch.addmm(x[0], x, x @ x)  # cuBLAS keeps its workspaces for good, so it takes them from an empty cache
-            self._allowed -= CONTEXT_BYTES + SMALL_BYTES + torch.cuda.memory_reserved(device.where)
-            self._free = torch.cuda.mem_get_info(device.where)[0] - CONTEXT_BYTES // 2  # much of it is loaded already
+            reserved = torch.cuda.memory_reserved(device.where)
+            self._allowed -= CONTEXT_BYTES + SMALL_BYTES + reserved
+            self._free = _free_bytes(device) - SMALL_BYTES
+            self._cap = reserved + self._free + SMALL_BYTES
         self.budget = min(self._allowed, self._free)
-        self._room = min(self.budget, device.memory)
+        self._room = min(self.budget, device.memory if device.is_gpu else self._host)
+
+    def arranged(self, footprint: Footprint) -> Footprint:
+        """The stage with as many layers streamed as the budget needs. Unified memory has nowhere to stream from."""
+        return replace(footprint, streamed=0) if self._device.unified else footprint.within(self.budget)
 
     def fit(self, *demands: Demand) -> list[Footprint]:
         """Each stage as it will run, by itself. If the largest cannot, it is refused."""
-        fitted = [demand.footprint.within(self.budget) for demand in demands]
+        fitted = [self.arranged(demand.footprint) for demand in demands]
         sizes = [footprint.reserved(LEAST_HEADROOM) for footprint in fitted]
         needed, (_, what, advice) = max(sizes), demands[sizes.index(max(sizes))]
-        on_host = max(footprint.host + (0 if self._device.is_gpu else footprint.weights) for footprint in fitted)
-        if on_host > self._host:
-            raise DoesNotFit(
-                f"the weights need {on_host / GIB:.1f} GiB of host memory, and {self._host / GIB:.1f} can be spared; "
-                "close other programs, or use --precision int8 or a smaller quantised file"
-            )
+        self._require_host(fitted, demands)
         if needed > self._free:
             raise DoesNotFit(
                 f"{what} needs {(needed - self._free) / GIB:.1f} GiB more than is free on {self._device.name}; "
@@ -121,19 +124,35 @@ class Memory:
             )
         return fitted
 
-    @contextmanager
-    def enforced(self) -> Iterator[None]:
-        """At the cap, torch hands back its cache, and fails if that is not enough."""
-        where, share = self._device.where, (self._max_vram * GIB - CONTEXT_BYTES) / self._device.memory
-        if where.type != "cuda" or not 0 < share < 1:
-            yield
-            return
-        before = torch.cuda.get_per_process_memory_fraction(where)
-        torch.cuda.set_per_process_memory_fraction(share, where)
-        try:
-            yield
-        finally:
-            torch.cuda.set_per_process_memory_fraction(before, where)
+    def _require_host(self, fitted: Sequence[Footprint], demands: Sequence[Demand]) -> None:
+        """The host holds the layers that stream. On a CPU it also holds the others, and the working memory."""
+        on_cpu = not self._device.is_gpu
+        spared = f"of host memory, and {self._host / GIB:.1f} can be spared"
+        if on_cpu and (reason := why_no_gpu()):
+            spared += f"; {reason}"
+        weights = max(footprint.host + (footprint.weights if on_cpu else 0) for footprint in fitted)
+        if weights > self._host:
+            raise DoesNotFit(
+                f"the weights need {weights / GIB:.1f} GiB {spared}; "
+                "close other programs, or use --precision int8 or a smaller quantised file"
+            )
+        sizes = [footprint.host + footprint.peak for footprint in fitted]
+        if on_cpu and max(sizes) > self._host:
+            _, what, advice = demands[sizes.index(max(sizes))]
+            raise DoesNotFit(f"{what} needs {max(sizes) / GIB:.1f} GiB {spared}; close other programs, or {advice}")
+
+    def enforced(self) -> AbstractContextManager[None]:
+        """Caps torch's allocator for a run. At the cap, torch hands back its cache, and fails if that is not enough.
+
+        Without a cap it would do so only when the driver refused, and Windows never does: it spills into RAM.
+        """
+        device = self._device
+        if device.where.type != "cuda":
+            return nullcontext()
+        cap = max(self._cap, torch.cuda.memory_reserved(device.where) + _free_bytes(device))  # more may be free by now
+        if (asked := self._max_vram * GIB - CONTEXT_BYTES) > 0:  # a smaller one is left for `fit` to refuse
+            cap = min(cap, asked)
+        return _capped(device.where, cap / device.memory) if self._free > 0 else nullcontext()
 
     def keep(self, name: Hashable, footprint: Footprint, build: Callable[[], Kept]) -> Kept:
         """What was kept under that name, or else a new one, with room to run it."""
@@ -173,6 +192,36 @@ class Memory:
     def _surplus(self, kept: list[Footprint], footprint: Footprint) -> int:
         """How many of the first must go."""
         return sum(footprint.reserved() + sum(k.idle for k in kept[n:]) > self._room for n in range(len(kept)))
+
+
+def _free_bytes(device: Device) -> float:
+    """What torch could still reserve on a GPU."""
+    if device.unified:  # the driver's figure leaves out the page cache, which a download or an earlier run has filled
+        free = HOST_SHARE * psutil.virtual_memory().available
+    else:
+        free = torch.cuda.mem_get_info(device.where)[0] - (DESKTOP_BYTES if device.is_amd else 0)
+    return free - CONTEXT_BYTES // 4  # for kernels that are not loaded yet
+
+
+_CAPS: dict[torch.device, list[float]] = {}  # the program's own share of each GPU, then those of the runs under way
+_CAPS_LOCK = threading.Lock()
+
+
+@contextmanager
+def _capped(where: torch.device, share: float) -> Iterator[None]:
+    """The cap is the whole process's, so it never exceeds the program's own, which returns when the last run ends."""
+    with _CAPS_LOCK:
+        shares = _CAPS.setdefault(where, [torch.cuda.get_per_process_memory_fraction(where)])
+        shares.append(share := min(share, shares[0]))
+        torch.cuda.set_per_process_memory_fraction(share, where)
+    try:
+        yield
+    finally:
+        with _CAPS_LOCK:
+            del shares[shares.index(share, 1)]
+            torch.cuda.set_per_process_memory_fraction(shares[-1], where)
+            if len(shares) == 1:
+                del _CAPS[where]
 
 
 def swiglu_bytes(hidden: int, route: Route, device: Device) -> int:

@@ -1,21 +1,18 @@
 """A stack of layers that need not fit on the device: some stay there, and the rest pass through two slots."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .device import Device
-from .errors import RunError, brief
+from .host_pages import HostPages
 from .linear import Linear
 
 Linears = tuple[Linear, ...]  # one layer's
 
 SLOTS = 2
 ALIGNMENT = 512  # as torch allocates, so that a library picks the same kernel wherever a weight lies
-PAGE_BYTES = 2**24  # torch rounds pinned allocations up to powers of two: in one piece, 385 MB would take 537
 
 
 def spread(streamed: int, count: int) -> list[int]:
@@ -28,10 +25,9 @@ class Residency:
 
     def __init__(self, load: Callable[[int], Linears], count: int, streamed: int, device: Device) -> None:
         self._device, self._streamed = device, spread(streamed, count)
-        self._copier = torch.cuda.Stream(device.where) if device.where.type == "cuda" else None
+        self._host = HostPages(device)
         device.synchronize()  # an earlier stack's slots may become our buffers
         self._layers: list[Linears] = []
-        self._pages: list[list[Tensor]] = []  # in host memory, of each streamed layer
         for n in range(count):
             self._layers.append(self._store(load(n), n in self._streamed))
         largest = max((_size(self._layers[n]) for n in self._streamed), default=0)
@@ -47,46 +43,28 @@ class Residency:
             if n not in self._streamed:
                 yield layer
                 continue
-            if self._copier is not None:
-                torch.cuda.current_stream(self._device.where).wait_event(arrivals[turn])
+            arrivals[turn]()
             yield layer
             if turn + SLOTS < len(self._streamed):
                 arrivals.append(self._fetch(turn + SLOTS))
             turn += 1
 
-    def _fetch(self, turn: int) -> Any:
-        """Queue a layer's copy behind all work so far, which ends with its slot's last reader. Gives its event."""
-        if self._copier is not None:
-            self._copier.wait_stream(torch.cuda.current_stream(self._device.where))
-        with self._copying():
-            for place, page in zip(self._slots[turn % SLOTS].split(PAGE_BYTES), self._pages[turn], strict=False):
-                place[: len(page)].copy_(page, non_blocking=True)
-        return None if self._copier is None else self._copier.record_event()
+    def _fetch(self, turn: int) -> Callable[[], None]:
+        """Queue a layer's copy behind all work so far, which ends with its slot's last reader."""
+        return self._host.send(turn, self._slots[turn % SLOTS])
 
     def _store(self, layer: Linears, streams: bool) -> Linears:
         if not streams:
             return _placed(layer, self._lasting(_size(layer)), copy=True)
         packed = torch.empty(_size(layer), dtype=torch.uint8, device=self._device.where)
         _placed(layer, packed, copy=True)
-        self._pages.append([self._page(len(part)).copy_(part) for part in packed.split(PAGE_BYTES)])
+        self._host.store(packed)
         return tuple(linear.map(lambda x: torch.empty_like(x, device="meta")) for linear in layer)
-
-    def _page(self, size: int) -> Tensor:
-        try:
-            return torch.empty(size, dtype=torch.uint8, pin_memory=self._copier is not None)
-        except RuntimeError as error:  # CUDA words this as it does a full GPU, whose remedy is the opposite
-            raise RunError(
-                f"there is no host memory left to stream weights from ({brief(error)}); "
-                "free some, raise --max-vram, or use a smaller quantised file"
-            ) from error
 
     def _lasting(self, size: int) -> Tensor:
         """Torch pools memory by stream. From the compute stream's pool, this would pin down a larger cached piece."""
-        with self._copying():
+        with self._host.copying():
             return torch.empty(size, dtype=torch.uint8, device=self._device.where)
-
-    def _copying(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._copier is None else torch.cuda.stream(self._copier)
 
 
 def _room(x: Tensor) -> int:

@@ -58,6 +58,13 @@ class Extent:
                 read_into(out)
                 return
             with torch.cuda.stream(stream):
-                staging = torch.empty(CHUNK, dtype=torch.uint8, pin_memory=True)  # torch keeps these for reuse
+                staging = _staging()
                 for chunk in out.split(CHUNK):
                     chunk.copy_(read_into(staging[: len(chunk)]))  # waits, so the staging is free again
+
+
+def _staging() -> Tensor:
+    try:
+        return torch.empty(CHUNK, dtype=torch.uint8, pin_memory=True)  # torch keeps these for reuse
+    except RuntimeError:  # streamed weights may have taken all that the system will pin
+        return torch.empty(CHUNK, dtype=torch.uint8)

@@ -151,8 +151,9 @@ class Decoders(ABC):
         return Demand(self.footprint(choice, grid), f"the {choice[0]} decoder", advice)
 
     def footprint(self, choice: Choice, grid: Grid) -> Footprint:
-        name, precision = choice
-        return self.kinds[name].footprint(self.model.decoder(name), precision, self.device, grid, self.memory.budget)
+        (name, precision), memory = choice, self.memory
+        source = self.model.decoder(name)
+        return memory.arranged(self.kinds[name].footprint(source, precision, self.device, grid, memory.budget))
 
     def preview_work(self, choice: Choice, grid: Grid, block: int) -> Work:
         """That decoder takes `block` latent frames at once."""

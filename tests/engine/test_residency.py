@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 import torch
 
-from h3gen.engine import InputError, residency
+from h3gen.engine import InputError, host_pages
 from h3gen.engine.device import find_device
 from h3gen.engine.linear import Linear
 from h3gen.engine.memory import GIB, Demand, Footprint, Memory
@@ -36,7 +36,7 @@ def forward(layers, x, pause=lambda: None):
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("streamed", [1, 2, 3, 6, 7])
 def test_streamed_layers_give_the_same_bits_even_after_a_pass_was_cut_short(where, streamed, monkeypatch):
-    monkeypatch.setattr(residency, "PAGE_BYTES", 3000)
+    monkeypatch.setattr(host_pages, "PAGE_BYTES", 3000)
     device = find_device(where)
     x, layers = torch.randn(40, 64, device=device.where), stack(device, streamed)
     expected = forward(stack(device, 0), x)
@@ -47,16 +47,21 @@ def test_streamed_layers_give_the_same_bits_even_after_a_pass_was_cut_short(wher
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("late", ["compute", "copy"])
-def test_neither_stream_overtakes_the_other(late):
+@pytest.mark.parametrize("pinned", [2**30, 2**21, 0])
+def test_neither_stream_overtakes_the_other_however_much_is_pinned(late, pinned, monkeypatch):
+    monkeypatch.setattr(host_pages, "PAGE_BYTES", 2**16)
+    monkeypatch.setattr(host_pages, "pinning_budget", lambda: pinned + sum(host_pages._PINNED.values()))
     device = find_device("cuda")
     x, layers = torch.randn(40, 512, device=device.where), stack(device, 6, width=512)
     expected = forward(stack(device, 0, width=512), x)
 
     def pause():
-        with torch.cuda.stream(layers._copier if late == "copy" else torch.cuda.current_stream()):
+        with torch.cuda.stream(layers._host._copier if late == "copy" else torch.cuda.current_stream()):
             torch.cuda._sleep(20_000_000)
 
-    assert all(page.is_pinned() for pages in layers._pages for page in pages)
+    kinds = {page.is_pinned() for pages in layers._host._buffers for page in pages}
+    assert kinds == {2**30: {True}, 2**21: {True, False}, 0: {False}}[pinned]
+    forward(islice(layers, 3), x, pause)
     assert all(torch.equal(out, expected) for out in [forward(layers, x, pause) for _ in range(3)])
 
 
