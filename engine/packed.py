@@ -29,12 +29,11 @@ def as_packed(weight: Held) -> Packed:
         return weight
     if isinstance(weight, Tensor):
         return Packed((weight,), weight.shape, lambda dtype, values: values.to(dtype))
-    assert weight.scales is not None
     format = weight.format
     return Packed(
-        (weight.values, weight.scales),
-        weight.values.shape,
-        lambda dtype, values, scales: dequantize(Operand(values, format, scales), dtype),
+        weight.tensors,
+        (len(weight.values), weight.width),
+        lambda dtype, values, *scales: dequantize(Operand(values, format, *scales), dtype),
     )
 
 

@@ -16,6 +16,7 @@ from ..errors import InputError, brief
 from ..formats import (
     INT8_MAX,
     MX_GROUP,
+    NVFP4_GROUP,
     Format,
     Operand,
     decode_rows,
@@ -24,14 +25,11 @@ from ..formats import (
     rotate,
     rotation_group,
     swizzled_shape,
-    unswizzle,
 )
-from ..packed import Held, Packed, as_packed, bit_fields, constant, derived, look_up_nibbles
+from ..packed import Held, Packed, as_packed, bit_fields, derived
 
 FP8_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-NVFP4_GROUP = 16
 _PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}  # by bits a code: a row holds the low bits of all, then the high
-_E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 # An input scale is one number for all rows. Ours are per row and measured at each call, so it is not needed.
 _UNUSED = {"comfy_quant", "input_scale", "scale_input"}
 _LIGHTRICKS = {"model_version", "config"}  # of the metadata; its oldest files have only the second
@@ -146,12 +144,7 @@ class _Layer:
         self.columns *= 2
         codes, scales = self._tensor("weight", ("U8",)), self._block_scales(NVFP4_GROUP, "F8_E4M3")
         overall = self._row_scales("weight_scale_2")
-
-        def load(where: torch.device) -> Packed:
-            blocks = unswizzle(scales(where))[: self.rows, : self.columns // NVFP4_GROUP].contiguous()
-            return Packed((codes(where), blocks, overall(where)), (self.rows, self.columns), _decode_nvfp4)
-
-        return "nvfp4", None, load
+        return "nvfp4", Format.NVFP4, lambda where: Operand(codes(where), Format.NVFP4, overall(where), scales(where))
 
     def _int4(self) -> tuple[str, Format | None, Loader]:
         """W4A4. Its `linear_dtype` is what ComfyUI rounds the inputs to, and ours stay in 16 bits."""
@@ -253,15 +246,6 @@ class _Layer:
             raise ValueError(f"its {member} is {raw.dtypes[key]} {list(raw.shapes[key])}")
         self._used.add(member)
         return lambda where: raw.read(key, where)
-
-
-def _decode_nvfp4(dtype: torch.dtype, codes: Tensor, blocks: Tensor, overall: Tensor) -> Tensor:
-    def decode(codes: Tensor, blocks: Tensor, overall: Tensor) -> Tensor:
-        levels = look_up_nibbles(codes, constant(_E2M1, torch.float32, codes.device))
-        scales = blocks.view(torch.float8_e4m3fn).float() * overall[:, None]
-        return levels.unflatten(1, (-1, NVFP4_GROUP)).mul_(scales[..., None])
-
-    return in_slices(decode, 2 * codes.shape[1], dtype, codes, blocks, overall)
 
 
 def _decode_int4(group: int, codes: Tensor, scales: Tensor) -> Tensor:

@@ -94,7 +94,8 @@ def _write(contents: Contents, precision: str, output: Path, device: Device, pro
     notices += [ragged_notice(len(ragged), len(linears))] * bool(ragged)
     for weights, key, _, large in contents.entries:
         encoding, shape = weights.encodings.get(key), weights.shapes[key]
-        target = own = encoding.format.value if encoding and encoding.format else None
+        format = encoding.format if encoding else None
+        target = own = format.value if format and format is not Format.NVFP4 else None  # only 8 bits are copied
         if large and key not in ragged:
             target = (own or best_8bit(device)) if precision == "auto" else precision
             if encoding and own != target:

@@ -10,7 +10,8 @@ from typing import Generic, TypeVar
 from ...engine.files import PathLike
 from ...engine.headers import ConfigFinder
 from ..defaults import Defaults
-from ..request import Request, parse_lora
+from ..lora_spec import parse_lora
+from ..request import Request
 from .components import Components
 from .folders import Needed
 from .roles import in_role
@@ -52,9 +53,9 @@ class Model(Generic[Found, Random]):
         """With a path for each LoRA that it names within the model."""
 
         def located(spec: PathLike, component: str) -> PathLike:
-            name, strength = parse_lora(spec)
-            path = self._components.lora(name, component)
-            return f"{path}:{strength}" if path else spec
+            lora = parse_lora(spec)
+            path = self._components.lora(lora.path, component)
+            return str(lora._replace(path=path)) if path else spec
 
         loras, distilled = [located(spec, "loras") for spec in request.loras], request.distilled_lora
         return replace(request, loras=loras, distilled_lora=distilled and located(distilled, "distilled_lora"))

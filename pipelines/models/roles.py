@@ -23,7 +23,7 @@ class Role(NamedTuple):
     pattern: str  # of a tensor's name, or of "NAME of LENGTH" for a vector
 
 
-_LORA = Role(None, "lora", "a LoRA", r"lora_(A|down)\b")
+_LORA = Role(None, "lora", "a LoRA", r"lora_(A|down)\b|lokr_w1|hada_w1_a")
 # One of LTX-2's files may hold several components. Any other holds the first whose pattern it matches.
 _SHARING = (
     Role("ltx2", "transformer", "LTX-2's transformer", r"\.0\.audio_to_video_attn\.to_q\.weight$"),

@@ -169,7 +169,7 @@ def test_joining_and_reordering_rows_keeps_the_stored_weight(opened, schemes):
     weights = Remapped(opened(first[0] | second[0]), {"qk": (320, 192)}, lambda _: layout, "a test")
     stored = weights.stored("qk", WHERE)
     assert relative_error(as_packed(stored).decode().cpu(), layout.assemble(first[1], second[1])) < 1e-6
-    assert isinstance(stored, Operand) == (schemes[0] == schemes[1] and schemes[0] in ("fp8", "int8", "mxfp8"))
+    assert isinstance(stored, Operand) == (schemes[0] == schemes[1] and schemes[0] in ("fp8", "int8", "mxfp8", "nvfp4"))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
