@@ -136,7 +136,7 @@ class Denoiser:
         layout = plan.layout(len(prompt.states), job.conditioning.spans, prompt.pictured)
         if layout.rows > job.layout.rows:  # the prompt has more tokens than its length suggested
             working = max(footprint.working, job.denoising(layout).working)
-            footprint = replace(footprint, working=working).within(self._memory.budget)
+            footprint = self._memory.arranged(replace(footprint, working=working))
         warn_of_streaming(footprint, run)
         with run.stage("load"):
             transformer, tables = self._load(job, layout, footprint, run)

@@ -111,7 +111,7 @@ class Denoiser:
     def _loaded(self, job: Job, stage: Stage, footprint: Footprint, run: Run) -> Transformer:
         parts, name = stage.parts, self._kept_as(stage.parts is not job.parts)
         if parts is not job.stages[-1].parts:  # its blocks are smaller by a LoRA
-            footprint = replace(footprint, layers=job.stage_footprint(stage).layers).within(self._memory.budget)
+            footprint = self._memory.arranged(replace(footprint, layers=job.stage_footprint(stage).layers))
         warn_of_streaming(footprint, run)
         with run.stage("load"):
             return self._memory.keep(name, footprint, lambda: Transformer(parts, footprint.streamed, run.progress))
