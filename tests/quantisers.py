@@ -103,7 +103,13 @@ def _by_bitsandbytes(weight, scheme):
     functional = pytest.importorskip("bitsandbytes.functional")
     codes, state = functional.quantize_4bit(weight, quant_type=scheme, compress_statistics=scheme == "nf4")
     tensors = {f"weight.{name}": tensor.clone() for name, tensor in state.as_dict(packed=True).items()}
-    return {"weight": codes, **tensors}, functional.dequantize_4bit(codes, state)
+    return {"weight": codes, **tensors}, _decoded_4bit(functional, codes, state)
+
+
+def _decoded_4bit(functional, codes, state):
+    """As one row, because bitsandbytes' AVX-512 decoder takes the wrong scales where a block spans rows."""
+    shape, state.shape = state.shape, torch.Size([1, state.shape.numel()])
+    return functional.dequantize_4bit(codes, state).view(shape)
 
 
 def write_gguf(path, tensors, fields=()):

@@ -11,6 +11,7 @@ from h3gen.pipelines.ltx2.model import Model
 
 from ..ltx2_models import tiny_gemma
 from ..pipelines.test_ltx2_text import flat
+from ..quantisers import quantised
 
 pytestmark = pytest.mark.usefixtures("no_model")
 
@@ -55,7 +56,7 @@ def test_a_lone_transformer_is_given_its_recipe_and_lacks_connectors(convert, lt
 
 
 def test_gemma_as_nf4_keeps_its_tokenizer_and_projection(convert):
-    functional = pytest.importorskip("bitsandbytes.functional")
+    pytest.importorskip("bitsandbytes")
     state = flat(tiny_gemma("2.5"))
     others = {
         "tokenizer_json": torch.arange(7).byte(),
@@ -64,7 +65,7 @@ def test_gemma_as_nf4_keeps_its_tokenizer_and_projection(convert):
     save_file(state | others, "in.safetensors")
     assert convert("--text-encoder", "in.safetensors", "--precision", "nf4").code == 0
     gemma, weight = Model(None, {"text_encoder": OUT}).text_encoder, state["model.layers.1.mlp.up_proj.weight"]
-    expected = functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
+    _, expected = quantised("a", weight, "nf4")
     assert relative_error(gemma.weights.read("layers.1.mlp.up_proj.weight", CPU), expected) < 1e-6
     assert len(gemma.weights.encodings) == 7 + 6 and gemma.version is None
     assert all(torch.equal(load_file(OUT)[key], x) for key, x in others.items())

@@ -199,13 +199,11 @@ def test_converting_keeps_8bit_layers_or_says_that_it_rounds_again(convert, stat
 
 
 def test_convert_writes_the_text_encoder_as_nf4(convert, tiny_model, components):
-    functional = pytest.importorskip("bitsandbytes.functional")
+    pytest.importorskip("bitsandbytes")
     assert convert("--component", "text-encoder", "--precision", "nf4").code == 0
     model = Model(str(tiny_model), {"text_encoder": Path("out.safetensors")})
     weight = components["text_encoder"].model.language_model.layers[49].mlp.up_proj.weight
-    # As one row: bitsandbytes' AVX-512 decoder takes the wrong scales where a block spans rows.
-    stored = functional.quantize_4bit(weight.view(1, -1), quant_type="nf4", compress_statistics=True)
-    expected = functional.dequantize_4bit(*stored).view(weight.shape)
+    _, expected = quantised("a", weight, "nf4")
     assert relative_error(model.text_encoder.weights.read("layers.49.mlp.up_proj.weight", CPU), expected) < 1e-6
     assert len(model.text_encoder.weights.encodings) == 50 * 7
     assert model.vision_tower[1].shapes.keys() == components["text_encoder"].model.visual.state_dict().keys()
