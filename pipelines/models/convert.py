@@ -13,7 +13,7 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint
+from ...engine.checkpoint import Checkpoint, open_safetensors
 from ...engine.device import Device
 from ...engine.errors import InputError
 from ...engine.formats import Format, Operand, combine_rows
@@ -71,17 +71,23 @@ def convert(
 
 
 def _require_harmless(output: Path, model_files: set[Path]) -> None:
-    """Refuse an output that would replace anything but an earlier conversion, or change what the model loads."""
+    """Refuse an output that would replace other tensors than an earlier conversion, or change what the model loads."""
     if output.resolve() in model_files:
         raise InputError(f"{output} is one of the model's own files and would be overwritten; name another output")
-    if output.is_file() and output.stat().st_size:
-        header = header_of(output)
-        if not (header and header.encodings and "h3gen_format" in header.metadata):
-            raise InputError(f"{output} was not written by convert, and would be overwritten; name another output")
+    if _holds_other_tensors(output):
+        raise InputError(f"{output} was not written by convert, and would be overwritten; name another output")
     if (folder := output.resolve().parent) in model_files:
         names = [file.name for file in folder.glob("[!.]*")]
         if not preferred_indexes(names) and unsharded({*names, output.name}) != unsharded(names):
             raise InputError(f"{output} would be taken for the weights of its folder; name an output in another folder")
+
+
+def _holds_other_tensors(file: Path) -> bool:
+    """Whether it is a safetensors file that is no conversion, such as a LoRA or latents."""
+    try:
+        return "h3gen_format" not in (open_safetensors(file).metadata() or {})
+    except InputError:
+        return False
 
 
 def _write(contents: Contents, precision: str, output: Path, device: Device, progress: Progress) -> None:
