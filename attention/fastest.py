@@ -38,6 +38,11 @@ def pick(first: str, seconds: Mapping[str, float], flops: float = math.inf) -> s
     return fastest if seconds[fastest] <= (1 - LEAST_GAIN) * seconds.get(first, math.inf) else first
 
 
+def named(seconds: Mapping[str, float]) -> dict[str, float]:
+    """The timings under the names that records use."""
+    return {f"sage:{provider}": x for provider, x in seconds.items()}
+
+
 def recall(providers: Sequence[str], device: Device, head_size: int, dtype: torch.dtype) -> dict[str, float]:
     """The seconds that `measure` saved for these providers, versions and GPU, less any provider that now fails."""
     try:

@@ -28,7 +28,7 @@ _ROCM_VARIABLES = AOTRITON_VARIABLE, "FLASH_ATTENTION_TRITON_AMD_ENABLE"
 # Relative L2 on the test's input: bf16 gives 0.003 and 8 bits 0.04. A softmax scale off by log2(e) gives 0.08.
 _ERROR_LIMITS = {"dense": 0.02, "sage": 0.065, "sparse": 0.065}
 # What the providers run on, beside their own packages and what a run record names.
-_UNDERNEATH = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cutlass-dsl", "mslk")
+UNDERNEATH = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cutlass-dsl", "mslk")
 _SAMPLED_QUERIES = 256
 
 
@@ -103,7 +103,7 @@ def fault(method: str, provider: str, device: Device, head_size: int, dtype: tor
 def identity(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> str:
     """A digest of all that a provider's results and speed depend on, including the GPU's name and architecture."""
     package = PACKAGES.get(provider)
-    versions = [version(name) for name in (*_UNDERNEATH, *([package.distribution] if package else []))]
+    versions = [version(name) for name in (*UNDERNEATH, *([package.distribution] if package else []))]
     ours = fingerprint(sorted(file for kind in ("py", "cu*") for file in Path(__file__).parent.rglob(f"*.{kind}")))
     setting = [os.environ.get(name) for name in _ROCM_VARIABLES]
     key = repr((method, provider, head_size, dtype, environment(device), versions, ours, setting))

@@ -17,7 +17,7 @@ from h3gen.engine.device import find_device
 from h3gen.engine.memory import GIB
 from h3gen.engine.rates import Source
 from h3gen.pipelines import Request, forecast, load
-from h3gen.pipelines.measuring.calibration import measure_rates
+from h3gen.pipelines.measuring.calibration import calibrate
 
 PROMPT = (Path(__file__).parent / "prompt.txt").read_text().strip()
 
@@ -27,7 +27,7 @@ def doctors(plan, device):
     providers = {*plan["attention"]["calls"], "dense:sdpa"}
     precisions = {*plan["routes"], "bf16" if device.has_bf16 else "fp32"}
     with device.current():
-        return measure_rates(device, sorted(providers), sorted(precisions))
+        return calibrate(device, sorted(providers), sorted(precisions)).rates
 
 
 def by_stage(report, figure, overall):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..attention import fastest
 from ..attention.interface import Attention
 from ..engine.memory import GIB, Footprint
 from ..engine.numerics import require_finite
@@ -43,5 +44,5 @@ def attention_facts(attentions: Sequence[Attention], rows: int) -> dict[str, Any
     }
     sparse = [(a.density, a.calls[f"sparse:{a.provider}"]) for a in attentions if a.density is not None]
     if timed := next((a.timed for a in attentions if a.timed), None):
-        facts["timed"] = {f"sage:{provider}": seconds for provider, seconds in timed.items()}
+        facts["timed"] = fastest.named(timed)
     return facts | ({"density": fmean(*zip(*sparse, strict=True))} if sparse else {})

@@ -1,35 +1,41 @@
 """Which attention providers and precisions work on this machine, each with the proof of a real call."""
 
 import os
+import platform
 import shutil
 import statistics
+import subprocess
 import sysconfig
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from ...attention import selftest
+from ...attention import fastest, selftest
 from ...attention.call import Call
-from ...attention.methods import PROVIDERS
+from ...attention.methods import PACKAGES, PROVIDERS
 from ...attention.obstacles import not_installed, obstacle
+from ...attention.providers import choose_provider, providers_to_time
 from ...engine import rates
 from ...engine.device import Device, find_device
 from ...engine.errors import InputError, RunError, brief
 from ...engine.linear import Linear, WrongResult, tested
 from ...engine.numerics import relative_error
-from ...engine.record import environment
+from ...engine.record import environment, version
 from ...engine.routes import choose_route, wide_format
 from ..request import PRECISIONS
-from .calibration import measure_rates
+from .calibration import HEAD_SIZE, calibrate, video_call
 
 DOCTOR_FORMAT = 1
+SPARSE_ERROR_LIMIT = 0.5  # at a video's length, where skipping blocks costs about 0.04
 Row = dict[str, Any]
 
 
@@ -43,6 +49,7 @@ def examine(device_name: str = "auto") -> dict[str, Any]:
     return {
         "format": DOCTOR_FORMAT,
         "environment": environment(device),
+        "machine": _machine(device),
         "advice": _advice(device),
         "attention_shape": list(shape),
         "attention": attention,
@@ -51,18 +58,89 @@ def examine(device_name: str = "auto") -> dict[str, Any]:
     }
 
 
-def calibrate(report: dict[str, Any], device_name: str = "auto") -> None:
-    """Add the rates of whatever works to the report, and save them for `h3gen plan`."""
+def measure(report: dict[str, Any], device_name: str = "auto") -> None:
+    """Add how whatever works does at a video's length, and what h3gen therefore chooses here.
+
+    The rates are saved for `h3gen plan`, and the choice of `sage`'s provider for later runs.
+    """
     device = find_device(device_name)
-    working = (
-        [row["name"] for row in report[kind] if row["status"] == "works"] for kind in ("attention", "precisions")
+    attention, precisions = (
+        {row["name"]: row for row in report[kind] if row["status"] == "works"} for kind in ("attention", "precisions")
     )
     with device.current():
-        report["rates"] = measure_rates(device, *working)
+        figures, report["rates"] = calibrate(device, attention, precisions)
+        report["choices"] = _choices(device)
+    for name, row in (attention | precisions).items():
+        limit = SPARSE_ERROR_LIMIT if name.startswith("sparse") else fastest.ERROR_LIMIT
+        if (error := figures[name].get("error", 0)) < limit:
+            row["video"] = figures[name]
+        else:
+            row |= {"status": "wrong result", "reason": f"at a video's length it was wrong by {error:.2g}"}
+    report["advice"] += _faster_sparse(attention, report["choices"]["sparse"])
     try:
         rates.save(device, report["rates"])
     except (OSError, RunError) as error:
         report["advice"].append(f"the timings were not saved for `h3gen plan` ({brief(error)}); set H3GEN_CACHE")
+
+
+def _choices(device: Device) -> dict[str, Any]:
+    """What `auto` and each bare method run on a long call, or None where nothing can. `sage` is timed afresh."""
+    dtype = wide_format(device).dtype
+    choices: dict[str, Any] = {"precision": None, **dict.fromkeys(PROVIDERS), "timed": {}}
+    with suppress(InputError):  # the rows give the reason
+        choices["precision"] = tested(choose_route("auto", device, []), device).name
+    for method in PROVIDERS:
+        with suppress(InputError, torch.OutOfMemoryError):
+            provider, _ = choose_provider(method, None, device, HEAD_SIZE, dtype)
+            if method == "sage" and (candidates := providers_to_time(provider, device, HEAD_SIZE, dtype)):
+                seconds = fastest.measure(candidates, video_call(method, device), device)
+                provider, choices["timed"] = fastest.pick(provider, seconds), fastest.named(seconds)
+            choices[method] = f"{method}:{provider}"
+    return choices
+
+
+def _faster_sparse(rows: dict[str, Row], chosen: str | None) -> list[str]:
+    """comfy-kitchen's kernel is another approximation, so it is recommended and never taken unasked."""
+    ours, theirs = (rows.get(name or "", {}).get("video", {}) for name in (chosen, "sparse:kitchen"))
+    if "seconds" not in ours or "seconds" not in theirs or theirs["seconds"] >= ours["seconds"]:
+        return []
+    return [
+        f"--attention sparse:kitchen is faster here than {chosen} ({1000 * theirs['seconds']:.1f} ms against "
+        f"{1000 * ours['seconds']:.1f}); it is another approximation (error {theirs['error']:.3f} against "
+        f"{ours['error']:.3f})"
+    ]
+
+
+def _machine(device: Device) -> dict[str, Any]:
+    """What else decides the speed, beside the run record's `environment`."""
+    distributions = [*(package.distribution for package in PACKAGES.values()), *selftest.UNDERNEATH]
+    facts = {
+        "host_bytes": psutil.virtual_memory().total,
+        "release": platform.release(),
+        "packages": {name: found for name in distributions if (found := version(name))},
+    }
+    if device.where.type != "cuda":
+        return facts
+    return facts | {
+        "memory_bytes": device.memory,
+        "free_bytes": torch.cuda.mem_get_info(device.where)[0],
+        "unified_memory": device.unified,
+        "processors": device.processors,
+        "l2_bytes": torch.cuda.get_device_properties(device.where).L2_cache_size,
+        "driver": _driver(device),
+        "runtime": torch.version.hip or torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+        "torch_has_flash": torch.backends.cuda.is_flash_attention_available(),
+    }
+
+
+def _driver(device: Device) -> str | None:
+    """NVIDIA's version. AMD's driver is part of the system, whose `release` is given."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    if device.capability:
+        with suppress(OSError, subprocess.SubprocessError):
+            return subprocess.check_output(query, text=True, timeout=10).partition("\n")[0]
+    return None
 
 
 def _providers(method: str, shape: tuple[int, int, int, int], device: Device) -> Iterator[Row]:

@@ -21,6 +21,44 @@ def test_every_row_has_a_proof_or_a_reason(h3gen):
     assert all(rows[name]["seconds"] > 0 and rows[name]["kernel"] for name in working)
     assert rows["dense:sdpa"]["error"] < 1e-5 < rows["sage:torch"]["error"] < 0.05 > rows["sparse:torch"]["error"]
     assert "GPU" in rows["dense:fa4"]["reason"] and "mxfp8-emulated" in rows["mxfp8"]["reason"]
+    methods = {"dense": "dense:sdpa", "sage": "sage:torch", "sparse": "sparse:torch"}
+    assert report["choices"] == {"precision": "fp32", **methods, "timed": {}}
+    assert all(rows[name]["video"]["seconds"] > 0 for name in working) and report["machine"]["host_bytes"]
+    errors = [rows[name]["video"]["error"] for name in ("fp32", "bf16", "int8", "fp8")]
+    assert errors == sorted(set(errors)) and 0.1 < rows["sparse:torch"]["video"]["density"] < 0.5
+
+
+def test_a_provider_that_fails_only_at_a_videos_length_is_reported(h3gen, monkeypatch):
+    attend = twin.attend
+
+    def short_only(call, device):
+        out, density = attend(call, device)
+        if call.q.shape[1] > 1000 and call.tau is None:
+            raise torch.OutOfMemoryError("out of memory")
+        return Answer(out * torch.nan if call.q.shape[1] > 1000 else out, density)
+
+    monkeypatch.setattr(twin, "attend", short_only)
+    run = h3gen("doctor", "--device", "cpu", "--json", "doctor.json")
+    rows = {row["name"]: row for row in json.loads(Path("doctor.json").read_text())["attention"]}
+    assert run.code == 1 and rows["sparse:torch"]["status"] == "wrong result"
+    assert rows["sage:torch"]["video"] == {"reason": "out of memory"}
+
+
+@pytest.mark.parametrize(("seconds", "recommended"), [(0.02, True), (0.04, False)])
+def test_kitchens_sparse_kernel_is_recommended_where_it_is_faster(seconds, recommended):
+    times = {"sparse:h3gen": 0.03, "sparse:kitchen": seconds}
+    rows = {name: {"video": {"seconds": x, "error": 0.05}} for name, x in times.items()}
+    advice = "".join(doctor._faster_sparse(rows, "sparse:h3gen"))
+    assert ("--attention sparse:kitchen is faster" in advice) == recommended
+
+
+@pytest.mark.gpu
+def test_a_gpus_report_holds_its_card_and_its_times_at_a_videos_length(h3gen):
+    run = h3gen("doctor", "--json", "doctor.json")
+    report = json.loads(Path("doctor.json").read_text())
+    ours = next(row for row in report["attention"] if row["name"] == report["choices"]["sparse"])["video"]
+    assert run.code == 0 and report["machine"]["runtime"] and report["machine"]["l2_bytes"]
+    assert ours["shape"][1] == 38_222 and ours["error"] < 0.07 and 0.15 < ours["density"] < 0.25
 
 
 @pytest.mark.parametrize("factor", [0.9, torch.nan])
