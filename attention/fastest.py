@@ -19,6 +19,7 @@ from ..engine.device import Device
 from ..engine.errors import RunError, brief
 from ..engine.files import cache_folder, write_json
 from ..engine.record import log
+from ..engine.tensor_cache import trim
 from ..engine.timing import compile_clock
 from . import selftest
 from .call import Call
@@ -80,6 +81,7 @@ def measure(providers: Sequence[str], call: Call, device: Device) -> dict[str, f
             file = _file(providers, device, call.q.shape[3], call.q.dtype)
             file.parent.mkdir(parents=True, exist_ok=True)
             write_json(file, seconds)
+            trim(file.parent)
     return seconds
 
 

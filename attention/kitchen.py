@@ -23,7 +23,7 @@ def attend(call: Call, device: Device) -> Answer:
         return comfy_kitchen.int8_attention(*(_aligned(x).transpose(1, 2) for x in qkv)).transpose(1, 2)
 
     if (tau := call.tau) is None:
-        return Answer(through_in_groups(dense, call, device))
+        return Answer(through_in_groups(dense, call, device).contiguous())  # its output has the heads outermost
 
     size, prefix, shares = call.q.shape[3], sol.block_count(call.prefix), []
     if not comfy_kitchen.sol_attn_is_available(device.where, size):  # `sol_attn` would run its slow reference

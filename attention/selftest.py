@@ -16,6 +16,7 @@ from ..engine.files import cache_folder, fingerprint
 from ..engine.graphs import NO_CAPTURE
 from ..engine.numerics import relative_error
 from ..engine.record import environment, version
+from ..engine.tensor_cache import trim
 from . import kitchen, sol
 from .call import Call, Provider
 from .heads import HeadTransform, Rope
@@ -85,6 +86,7 @@ def judge(method: str, provider: str, call: Call, expected: Tensor, device: Devi
     with suppress(OSError):  # without a cache the test just runs each time
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.unlink() if found else passed.touch()
+        trim(passed.parent)
     return found
 
 
