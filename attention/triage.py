@@ -12,6 +12,11 @@ from .methods import SparsePolicy, parse_attention
 from .obstacles import KERNEL_HEAD_SIZES, not_installed
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ADVICE = {
+    "short": "lower min_rows to take short calls",
+    "gradient": "run the model under torch.no_grad()",
+    "dropout": "call model.eval()",
+}
 
 
 class Triage:
@@ -41,7 +46,6 @@ class Triage:
             "grouped": k.shape[2] != heads,
             "dropout": dropout > 0,
             "short": rows < self._min_rows,
-            "scale": scale is not None and not math.isclose(scale, size**-0.5, rel_tol=1e-6),
             "shape": not q.shape == k.shape == v.shape or (self._method != "dense" and size not in KERNEL_HEAD_SIZES),
             "dtype": q.dtype not in _DTYPES or not (autocast or q.dtype == k.dtype == v.dtype),
             "gradient": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
@@ -49,9 +53,21 @@ class Triage:
         if obstacle := next((name for name, applies in obstacles.items() if applies), None):
             self.calls[f"exact:{obstacle}"] += 1
             return None
+        if scale is not None and not math.isclose(scale, size**-0.5, rel_tol=1e-6):
+            q = q * (scale * size**0.5)  # every provider divides the scores by the root of the head size
         q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).to(dtype) for x in (q, k, v))
         with torch.autocast(where, enabled=False):  # it would round the fp32 steps of the twins and the self-test
             return self._attention(q.device, size, dtype)(q, k, v, prefix=self._prefix)
+
+    def idleness(self) -> str | None:
+        """Why no call has been taken so far, or None if one has."""
+        if self._chosen:
+            return None
+        if not self.calls:
+            return "none of them reached it"
+        counts = ", ".join(f"{count} {name.removeprefix('exact:')}" for name, count in self.calls.most_common())
+        advice = [words for name, words in _ADVICE.items() if f"exact:{name}" in self.calls]
+        return "; ".join([f"all ran on the library's SDPA ({counts})", *advice])
 
     def _attention(self, where: torch.device, size: int, dtype: torch.dtype) -> Attention:
         if (where, size, dtype) not in self._chosen:

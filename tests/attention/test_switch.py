@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -71,7 +73,6 @@ def test_flux_under_autocast():
     [
         ("causal", None, {"is_causal": True}),
         ("dropout", None, {"dropout_p": 0.5}),
-        ("scale", None, {"scale": 1.0}),
         ("cross", lambda q, k, v: (q, k[:, :70], v[:, :70]), {}),
         ("grouped", lambda q, k, v: (q, k[:, :, :2], v[:, :, :2]), {"enable_gqa": True}),
         ("short", lambda *qkv: [x[:, :63] for x in qkv], {}),
@@ -91,6 +92,59 @@ def test_other_calls_are_exact_and_counted(reason, change, options):
         results.append(dispatch_attention_fn(*(change(*qkv) if change else qkv), **options, backend=backend))
     assert torch.equal(*results)
     assert calls == {f"exact:{reason}": 1}
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.03, 0.0])
+def test_a_custom_scale_is_folded_into_q(scale):
+    model, qkv = flux(), torch.randn(3, 1, 96, 4, 32)
+    calls, before = switch_attention(model, "dense", min_rows=64), qkv.clone()
+    backend = model.transformer_blocks[0].attn.processor._attention_backend
+    ours, theirs = (dispatch_attention_fn(*qkv, scale=scale, backend=name) for name in (backend, None))
+    assert relative_error(ours, theirs) < 1e-5 and calls == {"dense:sdpa": 1} and torch.equal(qkv, before)
+
+
+def test_a_switch_that_takes_no_call_says_so_once(caplog):
+    model = flux()
+    switch_attention(model, "dense", min_rows=9999)  # replaced before it could run
+    switch_attention(model, "sage", min_rows=9999)
+    for _ in range(2):
+        run_flux(model)
+    (warning,) = caplog.messages
+    assert "sage has taken none of FluxTransformer2DModel's" in warning and "(2 short); lower min_rows" in warning
+    assert not model._forward_hooks
+
+
+def test_a_part_that_is_run_alone_is_judged_at_its_second_call(caplog):
+    model, pixels = florence().requires_grad_(False), florence_inputs()["pixel_values"]
+    switch_attention(model, "sage")
+    for warnings in (0, 1, 1):
+        model.model.vision_tower(pixels)
+        assert len(caplog.messages) == warnings
+
+
+def test_a_switch_that_takes_a_call_in_a_later_part_is_silent(caplog):
+    model = florence()
+    calls = switch_attention(model, "dense", min_rows=64)
+    model.generate(**florence_inputs(), max_new_tokens=2)
+    assert calls["exact:short"] and not [record for record in caplog.records if record.name == "h3gen"]
+    assert not any(module._forward_hooks for module in (model, model.model.vision_tower))
+
+
+def test_a_deep_copy_shares_the_counts_and_a_compiled_model_runs(caplog):
+    model = flux()
+    calls = switch_attention(model, "dense")
+    run_flux(copy.deepcopy(model))
+    run_flux(torch.compile(model, backend="eager"))
+    assert calls == {"dense:sdpa": 4} and "taken none" not in caplog.text
+
+
+def test_a_sequence_within_the_default_prefix_is_exact_throughout():
+    model, qkv, results = flux(), torch.randn(3, 1, 40, 4, 32), []
+    for spec in ("sage", "sparse"):
+        switch_attention(model, spec, min_rows=1)
+        backend = model.transformer_blocks[0].attn.processor._attention_backend
+        results.append(dispatch_attention_fn(*qkv, backend=backend))
+    assert relative_error(*results) < 1e-5
 
 
 def test_flux_models_that_share_a_processor_stay_apart_and_can_go_back():
