@@ -181,6 +181,17 @@ def beside_lora(route: Route, device: Device) -> Route:
     return replace(route, name=f"{route.name}-emulated", gemm="plain", notice=slower)
 
 
+def merging_route(route: Route, encoding: Encoding | None) -> Route:
+    """The route of a weight that a LoKr, LoHa or DoRA is merged into. A second rounding would lose the change."""
+    if encoding is None or (route.weights is Format.FP32 and not route.as_stored):
+        return route
+    notice = (
+        f"a LoKr, LoHa or DoRA is added to {encoding.name} weights as they are decoded at each call, "
+        f"so those linears multiply in {route.outputs.value}"
+    )
+    return replace(_storage_route(encoding, route.outputs), notice=notice)
+
+
 def adds_in_epilogue(route: Route, device: Device) -> bool:
     """Whether its GEMM can put a gated product onto the residual stream."""
     return route.gemm == "triton" and device.capability == 90

@@ -41,7 +41,7 @@ def forecast(job: Job, family: Family, decoders: Decoders, run: Run, *, preview:
         refusal = None
     except DoesNotFit as error:
         refusal = str(error)
-    encode, denoise, sound, *decodes = (demand.footprint.within(memory.budget) for demand in wanted)
+    encode, denoise, sound, *decodes = (memory.arranged(demand.footprint) for demand in wanted)
 
     outlook = family.outlook(job, decoders.model, denoise)
     steps = outlook.steps

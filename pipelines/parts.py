@@ -15,7 +15,7 @@ from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.formats import Format
 from ..engine.linear import tested
-from ..engine.routes import Route, beside_lora, choose_routes, weight_bytes
+from ..engine.routes import Route, beside_lora, choose_routes, merging_route, weight_bytes
 from .models.loras import Loras
 
 
@@ -31,6 +31,8 @@ class Parts:
     def planned(cls, config: Any, weights: Checkpoint, precision: str, loras: Loras, device: Device) -> Self:
         routes = {}
         for key, route in choose_routes(precision, device, weights, cls._large_keys(config)).items():
+            if loras.merges_into(key):
+                route = merging_route(route, weights.encodings.get(key))
             if loras.branch_bytes(key, route):
                 route = route.adapted(partial(beside_lora, device=device))
             routes[key] = tested(route.adapted(partial(cls._tuned, key)), device, with_lora=bool(loras.identity))
@@ -49,12 +51,19 @@ class Parts:
         """The format of the residual stream, and of every linear's result."""
         return next(iter(self.routes.values())).outputs
 
+    @property
+    def loads_in_fp32(self) -> bool:
+        """Whether loading makes fp32 copies of a large weight, to round it or to merge a change into it."""
+        changed = (route for key, route in self.routes.items() if route.weights.is_8bit or self.loras.merges_into(key))
+        return any(not route.as_stored for route in changed)
+
     def are_of(self, weights: Checkpoint, loras: Loras) -> bool:
         return self.weights is weights and self.loras.identity == loras.identity
 
     def linear_bytes(self, key: str) -> int:
-        """Of a large linear, with its LoRAs' side branch."""
-        return weight_bytes(self.weights, key, self.routes[key]) + self.loras.branch_bytes(key, self.routes[key])
+        """Of a large linear, with its LoRAs' side branch and whatever they merge at each call."""
+        route, loras = self.routes[key], self.loras
+        return weight_bytes(self.weights, key, route) + loras.branch_bytes(key, route) + loras.merge_bytes(key, route)
 
     def read(self, key: str) -> Tensor:
         """Any tensor but a large linear's weight, in fp32."""

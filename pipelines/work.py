@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..attention import cost
+from ..attention import cost, fastest
 from ..attention.interface import Attention
 from ..engine.random_weights import RandomWeights
 from ..engine.rates import GEMM_RATES, Work
@@ -56,6 +56,10 @@ class Forward:
             work.add("fp32" if slow else "dense:sdpa", self.cross_flops)
             for method, calls in Counter(policy.method_at(attention.method, step, n) for n in self.layers).items():
                 name, density = f"{method}:{attention.provider}", None
+                if method == "sage":
+                    name = (
+                        f"sage:{fastest.pick(attention.provider, attention.timed, cost.flops(self.rows, self.width))}"
+                    )
                 if method == "sparse":
                     density = cost.expected_density(self.rows, self.prefix, policy.tau_at(step), trained=trained)
                     steps.densities.extend([density] * calls)

@@ -74,9 +74,8 @@ def _call_bytes(parts: Parts, key: str) -> int:
 
 def loading_bytes(parts: Parts) -> int:
     """Rounding a weight takes three fp32 copies of it. A block's AdaLN passes through too."""
-    rounds = any(route.weights.is_8bit and not route.as_stored for route in parts.routes.values())
     adaln = 6 * math.prod(parts.weights.shapes["blocks.0.adaln_proj.linear.weight"])  # as stored, and in fp32
-    return max(rounds * 15 * max(_block_sizes(parts)), adaln)
+    return max(15 * max(_block_sizes(parts)) if parts.loads_in_fp32 else 0, adaln)
 
 
 def refining_bytes(parts: Parts, text_rows: int, given_rows: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...engine.linear import Linear
 from ...engine.residency import Linears
-from ...engine.routes import Route, plain_route, read_weight
+from ...engine.routes import Route, plain_route
 from .. import parts
 from .config import TransformerConfig
 from .loras import Loras
@@ -36,7 +36,7 @@ class Parts(parts.Parts):
 
         def linear(key: str) -> Linear:
             route, where = self.routes.get(key) or plain_route(self.wide), self.device.where
-            weight = read_weight(self.weights, key, route, where)
+            weight = self.loras.weight(self.weights, key, route, where)
             return Linear(weight, route, self.device, calls=calls, lora=self.loras.factors(key, where))
 
         return tuple(map(linear, linear_keys(block)))

@@ -46,9 +46,9 @@ def _fixed_bytes(parts: Parts) -> int:
 
 def _loading_bytes(parts: Parts) -> int:
     """Rounding a weight takes three fp32 copies of it, beside the rest of its block."""
-    rounds = any(route.weights.is_8bit and not route.as_stored for route in parts.routes.values())
     embedder = 8 * math.prod(parts.weights.shapes["time_embed.linear.weight"])
-    return max(rounds * 15 * _largest(parts) + parts.block_bytes(0), embedder)
+    copies = 15 * _largest(parts) if parts.loads_in_fp32 else 0
+    return max(copies + parts.block_bytes(0), embedder)
 
 
 def _largest(parts: Parts) -> int:

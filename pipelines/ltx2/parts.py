@@ -11,7 +11,7 @@ from torch import Tensor
 from ...engine.formats import MX_GROUP
 from ...engine.linear import FineLinear, Linear
 from ...engine.residency import Linears
-from ...engine.routes import Route, plain_route, read_weight, weight_bytes
+from ...engine.routes import Route, plain_route, weight_bytes
 from .. import parts
 from .config import TransformerConfig
 
@@ -42,8 +42,9 @@ class Parts(parts.Parts):
             return self.read(name) if name in self.weights.shapes else None
 
         def large(key: str) -> Linear:
-            weight, lora = read_weight(self.weights, key, self.routes[key], where), self.loras.factors(key, where)
-            return Linear(weight, self.routes[key], self.device, bias=bias(key), calls=calls, lora=lora)
+            route = self.routes[key]
+            weight, lora = self.loras.weight(self.weights, key, route, where), self.loras.factors(key, where)
+            return Linear(weight, route, self.device, bias=bias(key), calls=calls, lora=lora)
 
         def gate(key: str) -> Linear:
             route, weight = self._gate_route(key), F.pad(self.read(key), (0, built[self._queries(key)].spare))

@@ -5,14 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 
 from h3gen.engine import InputError, gemm, linear
 from h3gen.engine.formats import Format, Operand, combine_rows, dequantize, quantize
 from h3gen.engine.linear import Linear
 from h3gen.engine.lora import Factors
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.routes import choose_route
+from h3gen.engine.routes import choose_route, choose_routes, read_weight
+from h3gen.engine.weights import open_weights
 
+from ..quantisers import quantised
 from .test_linear import posing_as
 
 eager = pytest.importorskip("comfy_kitchen.backends.eager.quantization")
@@ -95,3 +98,19 @@ def test_torch_accepts_the_call(rows):
 def test_other_devices_refuse_it(arch):
     with pytest.raises(InputError, match=r"needs a Blackwell GPU.*nvfp4-emulated"):
         choose_route("nvfp4", posing_as(arch), [])
+
+
+def test_a_file_multiplies_as_stored_and_keeps_the_layers_that_it_left_wider(blackwell, tmp_path):
+    weight, keys = torch.randn(96, 128), [f"{layer}.weight" for layer in "abcd"]
+    tensors, decoded = quantised("a", weight, "nvfp4")
+    tensors |= quantised("b", weight, "nvfp4", full_precision_matrix_mult=True)[0] | quantised("c", weight, "int8")[0]
+    save_file(tensors | {"d.weight": weight}, tmp_path / "mixed.safetensors")
+    weights = open_weights(tmp_path / "mixed.safetensors")
+    automatic, routes = (choose_routes(precision, blackwell, weights, keys) for precision in ("auto", "nvfp4"))
+    assert automatic[keys[0]].name == "nvfp4-storage" and "--precision nvfp4" in automatic[keys[0]].notice
+    assert [route.name for route in routes.values()] == ["nvfp4", "nvfp4-storage", "int8", "bf16"]
+    assert "3 of 4 large linears keep" in routes[keys[3]].notice
+
+    route, x = routes[keys[0]], quantize(torch.randn(9, 128, device=blackwell.where), Format.NVFP4)
+    y = Linear(read_weight(weights, keys[0], route, blackwell.where), route, blackwell)(x)
+    assert relative_error(y.cpu(), dequantize(x).cpu() @ decoded.T) < 0.004
