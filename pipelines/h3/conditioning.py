@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...engine.errors import InputError
+from ...engine.errors import InputError, RunError
 from ...engine.record import Run
 from ..media.files import Media
 from ..media.footage import read_sound
@@ -46,10 +46,15 @@ class Prompt:
 
 
 class Conditioning:
-    """Making one decodes the media and checks the encoders' headers, so bad input is found before weights load."""
+    """Making one checks the media and the encoders' headers, so bad input is found before weights load.
 
-    def __init__(self, inputs: Inputs, model: Model, canvas: Size, frames: int, pixels_a_cell: int) -> None:
-        self._inputs, self._model = inputs, model
+    Pictures and videos are then only shapes, since a plan needs no more. Encoding reads them again, `with_pixels`.
+    """
+
+    def __init__(
+        self, inputs: Inputs, model: Model, canvas: Size, frames: int, pixels_a_cell: int, *, with_pixels: bool = False
+    ) -> None:
+        self._inputs, self._model, self._read = inputs, model, inputs.frames if with_pixels else inputs.outline
         self._canvas, self._frames, self._cell = canvas, min(frames, MAX_USED_SECONDS * FPS), pixels_a_cell
         self.tags: dict[str, str] = {}  # as a prompt names each file
         self.notices: list[str | None] = []
@@ -76,7 +81,8 @@ class Conditioning:
         states, pictured = text["states"], text["pictured"]
         run.facts["text"]["tokens"] = len(states)
 
-        videos, sounds = ([x for kind, x in self._given if kind == wanted] for wanted in (GIVEN_VIDEO, GIVEN_AUDIO))
+        given = self._with_pixels._given
+        videos, sounds = ([x for kind, x in given if kind == wanted] for wanted in (GIVEN_VIDEO, GIVEN_AUDIO))
         latents = {
             GIVEN_VIDEO: iter(self._video_encoder(videos, where, run.progress) if videos else ()),
             GIVEN_AUDIO: iter(self._audio_encoder(sounds, where) if sounds else ()),
@@ -122,7 +128,7 @@ class Conditioning:
             audio_latents = self._audio_encoder.latents(sound.shape[1])
             seconds = sound.shape[1] / self._audio_encoder.sample_rate
         if media.kind != "audio":
-            frames = self._inputs.frames(item, self._canvas, self._frames, self._model.defaults, PATCH * self._cell)
+            frames = self._read(item, self._canvas, self._frames, self._model.defaults, PATCH * self._cell)
             (self._show_video if media.kind == "video" else self._show_picture)(frames, media)
             self._given.append((GIVEN_VIDEO, frames))
             count, height, width, _ = frames.shape
@@ -167,6 +173,13 @@ class Conditioning:
             )
 
     @cached_property
+    def _with_pixels(self) -> "Conditioning":
+        whole = Conditioning(self._inputs, self._model, self._canvas, self._frames, self._cell, with_pixels=True)
+        if whole.spans != self.spans:
+            raise RunError("a --reference file changed while the run was reading it; start again")
+        return whole
+
+    @cached_property
     def _tower(self) -> VisionTower:
         return VisionTower(*self._model.vision_tower)
 
@@ -189,6 +202,7 @@ def encode_texts(
         encoded = missing[0][0]._model.text_encoder([tokens for tokens, _ in read], where, dtype, run.progress)
         return [{"states": states, "pictured": pictured} for states, (_, pictured) in zip(encoded, read, strict=True)]
 
+    prompts = [(conditioning._with_pixels, prompt) for conditioning, prompt in prompts]
     keyed = {(item[0]._text_key(item[1]), where.type, dtype): item for item in prompts}
     longest = max(conditioning.vision_rows + len(prompt) for conditioning, prompt in prompts)
     return cached_texts(keyed.items(), encode, 1 + ROWS_A_PASS // (1 + longest), run)

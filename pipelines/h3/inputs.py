@@ -15,8 +15,8 @@ from ...engine.errors import InputError
 from ...engine.files import PathLike
 from ..defaults import Defaults
 from ..media.files import Media
-from ..media.footage import read_frames
-from ..media.images import read_image
+from ..media.footage import count_frames, read_frames
+from ..media.images import check_image, read_image
 from ..media.inputs import Size, canvas_like, on_grid, probe_input
 from .config import FPS
 
@@ -61,22 +61,37 @@ class Inputs:
         keyframes = [item.media.size for item in self.items if item.keyframe]
         return canvas_like(keyframes[0], defaults.size, step) if keyframes else None
 
+    def outline(self, item: Input, canvas: Size, most: int, defaults: Defaults, step: int) -> Tensor:
+        """A meta tensor in the shape of `frames`. The file is checked to its last used frame, and no pixel is kept."""
+        if item.media.kind == "video":
+            count = count_frames(item.media.path, FPS, most)
+        else:
+            check_image(item.media.path)
+            count = 1
+        width, height = _used_size(item, canvas, defaults, step)
+        return torch.empty(count, height, width, 3, dtype=torch.uint8, device="meta")
+
     def frames(self, item: Input, canvas: Size, most: int, defaults: Defaults, step: int) -> Tensor:
         """uint8 [F, H, W, 3]: the pixels that both the VAE and the text encoder are given."""
-        path, size = item.media.path, item.media.size
+        path, size, used = item.media.path, item.media.size, _used_size(item, canvas, defaults, step)
         if item.media.kind == "video":
-            return read_frames(path, canvas_like(size, defaults.size, step), FPS, most)
+            return read_frames(path, used, FPS, most)
         image = read_image(path)
-        if not item.keyframe:
-            image = image.resize(on_grid(size, defaults.reference_edge / min(size), step), LANCZOS)
-        elif item is self.items[0]:
-            image = image.resize(canvas, LANCZOS)
+        if not item.keyframe or item is self.items[0]:
+            image = image.resize(used, LANCZOS)
         else:
             scale = max(canvas[0] / size[0], canvas[1] / size[1])
             width, height = (max(round(side * scale), least) for side, least in zip(size, canvas, strict=True))
             left, top = (width - canvas[0]) // 2, (height - canvas[1]) // 2
             image = image.resize((width, height), LANCZOS).crop((left, top, left + canvas[0], top + canvas[1]))
         return torch.from_numpy(np.array(image))[None]
+
+
+def _used_size(item: Input, canvas: Size, defaults: Defaults, step: int) -> Size:
+    size = item.media.size
+    if item.media.kind == "video":
+        return canvas_like(size, defaults.size, step)
+    return canvas if item.keyframe else on_grid(size, defaults.reference_edge / min(size), step)
 
 
 def _require_counts(references: list[Media]) -> None:

@@ -77,6 +77,8 @@ class VisionTower:
             size = [math.ceil(side * grow / self.side) * self.side for side in sides]
         if size == sides:
             return frames
+        if frames.is_meta:
+            return frames.new_empty(len(frames), *size, 3)
         if count == 1:
             picture = Image.fromarray(frames[0].numpy()).resize((size[1], size[0]), Image.Resampling.BICUBIC)
             return torch.from_numpy(np.array(picture))[None]

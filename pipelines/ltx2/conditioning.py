@@ -14,7 +14,7 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.headers import Part
 from ...engine.numerics import require_finite
 from ..media.files import Media
-from ..media.images import read_image
+from ..media.images import check_image, read_image
 from ..media.inputs import Size, misfit
 from ..request import MAX_SIDE
 
@@ -28,14 +28,14 @@ def statistics(vae: Checkpoint, where: torch.device) -> tuple[Tensor, Tensor]:
 
 
 class FirstFrame:
-    """Making one decodes the image, so that bad input is found before weights load."""
+    """Making one checks the image, so that bad input is found before weights load. Only `encode` holds its pixels."""
 
     def __init__(self, media: Media, canvases: Sequence[Size], vae: Part, crf: int, *, compat: bool) -> None:
         """There is a canvas for each stage. diffusers encodes only the first, and keeps its upsampled frame."""
         self._canvases = canvases[:1] if compat else canvases
         self._vae, self._crf, self._compat = vae, crf, compat
-        self._image = read_image(media.path)
-        self._image.thumbnail((MAX_SIDE, MAX_SIDE))  # H.264 cannot hold the largest photos
+        self._path = media.path
+        check_image(media.path)
         self.notices = [media.notice, misfit(media, canvases[-1], "stretched" if compat else "cropped")]
 
     def peak_bytes(self, dtype: torch.dtype) -> int:
@@ -47,11 +47,13 @@ class FirstFrame:
     @torch.no_grad()
     def encode(self, where: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """A normalised latent [C, 1, h, w] on the CPU for each canvas."""
+        image = read_image(self._path)
+        image.thumbnail((MAX_SIDE, MAX_SIDE))  # H.264 cannot hold the largest photos
         config, weights = self._vae
         vae = empty_module("AutoencoderKLLTX2Video", config)
         vae = filled(vae, weights, module_shapes(vae, lambda key: key.startswith("encoder.")), where, dtype)
         mean, std = statistics(weights, where)
-        image, latents = _compressed(self._image, self._crf), []
+        image, latents = _compressed(image, self._crf), []
         for canvas in self._canvases:
             levels = _levels(image.resize(canvas, Image.Resampling.BILINEAR)) if self._compat else _cover(image, canvas)
             latent = vae.encode((levels[:, :, None] / 127.5 - 1).to(where, dtype)).latent_dist.mode()[0].float()

@@ -28,6 +28,7 @@ from .resample import resample
 # No playlist is among these, and with no protocol allowed FFmpeg can read nothing but the file that it is handed.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,gif,apng,wav,w64,mp3,flac,aac,ac3,aiff,caf,amr"
 HEIF_BRANDS = (b"heic", b"heix", b"mif1", b"msf1", b"avif")  # FFmpeg would give one tile of such a photo
+MAX_THREADED_PIXELS = 4096 * 2304  # each of up to 16 decoding threads holds frames of its own
 
 
 def probe_footage(path: Path) -> Media:
@@ -58,18 +59,21 @@ def probe_footage(path: Path) -> Media:
         return Media(path, "video", size, seconds, bool(sounds), notice)
 
 
+def count_frames(path: Path, fps: int, most: int) -> int:
+    """How many frames `read_frames` gives. They are decoded, so damage is found, but none is kept."""
+    with opened(path) as container:
+        return sum(len(places) for _, places in _placed_frames(container, fps, most))
+
+
 def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tensor:
     """uint8 [F, H, W, 3], upright. Frames are repeated or dropped by their own times, so their rate may vary."""
     frames = np.empty((most, size[1], size[0], 3), np.uint8)
     count = 0
     with opened(path) as container:
-        for frame, end in _timed_frames(container, fps):
-            if (stop := min(math.floor(end + 0.5), most)) > count:
-                image = over_white(Image.fromarray(_upright(frame))).resize(size, Image.Resampling.LANCZOS)
-                frames[count:stop] = np.asarray(image)
-                count = stop
-            if count == most:
-                break
+        for frame, places in _placed_frames(container, fps, most):
+            image = over_white(Image.fromarray(_upright(frame))).resize(size, Image.Resampling.LANCZOS)
+            frames[places.start : places.stop] = np.asarray(image)
+            count = places.stop
     return torch.from_numpy(frames[:count])
 
 
@@ -104,11 +108,22 @@ def _start(stream: av.stream.Stream) -> float:
     return float((stream.start_time or 0) * (stream.time_base or 0))
 
 
+def _placed_frames(container: InputContainer, fps: int, most: int) -> Iterator[tuple[av.VideoFrame, range]]:
+    """Each frame that is shown at `fps`, and its places among the first `most`."""
+    count = 0
+    for frame, end in _timed_frames(container, fps):
+        if (stop := min(math.floor(end + 0.5), most)) > count:
+            yield frame, range(count, stop)
+            count = stop
+        if count == most:
+            break
+
+
 def _timed_frames(container: InputContainer, fps: int) -> Iterator[tuple[av.VideoFrame, float]]:
     """Each frame, and when it ends, counted in frames at `fps`."""
     stream = video_stream(container)
     assert stream is not None
-    stream.thread_type = "AUTO"
+    stream.thread_type = "AUTO" if stream.width * stream.height <= MAX_THREADED_PIXELS else "SLICE"
     rate, tick = float(stream.average_rate or stream.guessed_rate or fps), float(stream.time_base or 0)
     origin = None
     for number, (frame, following) in enumerate(

@@ -4,18 +4,35 @@ import io
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ...engine.errors import InputError, brief
-from .files import MAX_IMAGE_PIXELS, Media, require_pixels
+from .files import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, Media, require_pixels
 
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM")
 MOVING_FORMATS = ("GIF", "PNG")  # those whose animations also open as videos
-_READING = threading.RLock()  # Pillow's limit is one for all threads, and the server reads on several
+STRIP_PIXELS = 2**22  # converted at a time, since each step of a conversion makes a copy
+
+
+class Header(NamedTuple):
+    format: str
+    size: tuple[int, int]  # as stored
+    progressive: bool
+
+
+def read_header(path: Path) -> Header | None:
+    """None if the file is no image. Nothing is decoded, whereas finding a PNG's rotation decodes it."""
+    with reading(path):
+        try:
+            with Image.open(path, formats=FORMATS) as image:
+                return Header(str(image.format), image.size, "progressive" in image.info)
+        except UnidentifiedImageError:
+            return None
 
 
 def probe_image(path: Path, *, still: bool) -> Media | None:
@@ -38,23 +55,50 @@ def probe_image(path: Path, *, still: bool) -> Media | None:
             return Media(path, "image", (width, height), notice=notice)
 
 
+def check_image(path: Path) -> None:
+    """Refuse what `read_image` would, such as a file that is cut off, and keep no pixels."""
+    with _opened(path) as stored:
+        stored.draft(None, (1, 1))
+        _rgb(stored.crop((0, 0, 1, 1)))
+
+
 def read_image(path: Path) -> Image.Image:
+    """An image with more pixels than the largest video frame comes at half its width and height."""
+    with _opened(path) as stored:
+        if stored.width * stored.height > MAX_VIDEO_PIXELS:
+            stored.draft(None, (max(stored.width // 2, 1), max(stored.height // 2, 1)))  # a JPEG decodes at that size
+        stored.load()
+        width, height = stored.size
+        factor, rows = 2 if width * height > MAX_VIDEO_PIXELS else 1, 2 * max(STRIP_PIXELS // (2 * width), 1)
+        image = Image.new("RGB", (-(-width // factor), -(-height // factor)))
+        for top in range(0, height, rows):
+            strip = _rgb(stored.crop((0, top, width, min(top + rows, height))))
+            image.paste(strip.reduce(factor), (0, top // factor))
+        image.getexif()[ExifTags.Base.Orientation] = stored.getexif().get(ExifTags.Base.Orientation, 1)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     # Given a path, Pillow maps an uncompressed TIFF into memory and gets its turned rows wrong.
-    with reading(path), path.open("rb") as file, Image.open(file, formats=FORMATS) as stored:
-        image = ImageOps.exif_transpose(stored)
-        profile = image.info.get("icc_profile") or b""
-        if image.mode == "CMYK" and profile[16:20] == b"CMYK":  # some editors leave the RGB original's in place
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
-                or image
-            )
-        elif image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-            values = np.asarray(image)
-            grey = np.nan_to_num(values * np.float32(255 if image.mode == "F" else 1 / 257))
-            if "transparency" in image.info:
-                grey[values == image.info["transparency"]] = 255
-            image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
-        return over_white(image)
+    with reading(path), path.open("rb") as file, closing(Image.open(file, formats=FORMATS)) as stored:
+        require_pixels(path, stored.size, MAX_IMAGE_PIXELS)
+        yield stored
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile") or b""
+    if image.mode == "CMYK" and profile[16:20] == b"CMYK":  # some editors leave the RGB original's in place
+        srgb = ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    elif image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.asarray(image)
+        grey = np.nan_to_num(values * np.float32(255 if image.mode == "F" else 1 / 257))
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
+    return over_white(image)
 
 
 def over_white(image: Image.Image) -> Image.Image:
@@ -63,16 +107,40 @@ def over_white(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
+class _PillowSettings:
+    """Pillow's limit and the warning filters belong to the process: they are set while any thread reads."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                self._undo.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", category=UserWarning, module="PIL")
+                self._undo.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+                Image.MAX_IMAGE_PIXELS = None
+            self._readers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                self._undo.close()
+
+
+_SETTINGS = _PillowSettings()
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Under our limit on pixels, since Pillow's own refuses a large photo, and without its remarks on metadata."""
-    with _READING, warnings.catch_warnings(action="ignore", category=UserWarning):
-        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    with _SETTINGS:
         try:
             yield
         except InputError:
             raise
+        except MemoryError as error:
+            raise InputError(f"there is not enough free memory to read the image {path}; scale it down") from error
         except Exception as error:  # Pillow's readers raise all kinds
             raise InputError(f"cannot read the image {path} ({brief(error)}); copy or save it again") from error
-        finally:
-            Image.MAX_IMAGE_PIXELS = usual

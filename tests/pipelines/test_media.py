@@ -1,4 +1,5 @@
 import wave
+from dataclasses import replace
 from fractions import Fraction
 
 import av
@@ -8,9 +9,10 @@ import torch
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from h3gen.engine.errors import InputError
+from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3.config import DEFAULTS
 from h3gen.pipelines.h3.inputs import Inputs
-from h3gen.pipelines.media import footage
+from h3gen.pipelines.media import footage, images
 from h3gen.pipelines.media.footage import probe_footage, read_frames, read_sound
 from h3gen.pipelines.media.images import probe_image, read_image
 from h3gen.pipelines.media.inputs import canvas_like
@@ -210,3 +212,29 @@ def test_a_cmyk_image_with_an_rgb_profile(tmp_path):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     Image.new("CMYK", (8, 8), (0, 255, 255, 0)).save(tmp_path / "a.tif", icc_profile=profile)
     assert read_image(tmp_path / "a.tif").getpixel((0, 0)) == (255, 0, 0)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tiff"])
+def test_a_huge_image_is_halved_in_strips_and_stays_upright(tmp_path, monkeypatch, name):
+    stored = Image.linear_gradient("L").resize((96, 62)).convert("RGB")
+    stored.getexif()[ExifTags.Base.Orientation] = 6
+    stored.save(path := tmp_path / name, exif=stored.getexif().tobytes())
+    whole = read_image(path)
+    monkeypatch.setattr(images, "STRIP_PIXELS", 96 * 7)
+    assert whole.size == (62, 96) and read_image(path).tobytes() == whole.tobytes()
+    monkeypatch.setattr(images, "MAX_VIDEO_PIXELS", 96 * 62 - 1)
+    assert np.abs(np.asarray(read_image(path), int) - whole.reduce(2)).max() <= 2 * (name == "a.jpg")
+
+
+def test_a_plan_checks_media_and_keeps_no_pixels(tmp_path, monkeypatch):
+    video = media.footage(tmp_path / "a.mkv", [media.pattern(64, 32, n) for n in range(30)], fps=30)
+    photo = media.picture(tmp_path / "a.jpg", 640, 480)
+    inputs, asked = Inputs.opened(None, None, [video, photo]), ((64, 32), 22, replace(DEFAULTS, size=(64, 32)), 32)
+    for item in inputs.items:
+        assert inputs.outline(item, *asked).shape == inputs.frames(item, *asked).shape
+    monkeypatch.setattr(Inputs, "frames", lambda *_: pytest.fail("a plan read the pixels"))
+    pipeline, request = load(), Request(prompt="a fox", references=[video, photo], size="64x32", frames=22)
+    pipeline.plan(request)
+    photo.write_bytes(photo.read_bytes()[:-500])
+    with pytest.raises(InputError, match="cannot read the image"):
+        pipeline.plan(request)

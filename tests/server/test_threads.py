@@ -1,6 +1,6 @@
 """What the check of a request shares with the job that runs beside it."""
 
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 
@@ -20,18 +20,19 @@ def test_a_route_is_tested_while_no_graph_can_be_captured(cpu, monkeypatch):
     assert held == [True] and not NO_CAPTURE.locked()
 
 
-def test_two_threads_that_read_pictures_leave_each_other_pillows_limit():
+def test_two_threads_read_pictures_at_once_and_leave_each_other_pillows_limit():
     usual = Image.MAX_IMAGE_PIXELS
 
     def read():
         with reading(Path("second.png")):
+            second_began.set()
             first_done.wait(60)
             return Image.MAX_IMAGE_PIXELS
 
-    first_done = Event()
+    first_done, second_began = Event(), Event()
     with ThreadPoolExecutor(1) as other:
         with reading(Path("first.png")):
             second = other.submit(read)
-            wait([second], 0.1)
+            at_once = second_began.wait(30)
         first_done.set()
-    assert (second.result(), Image.MAX_IMAGE_PIXELS) == (None, usual)
+    assert at_once and (second.result(), Image.MAX_IMAGE_PIXELS) == (None, usual)
