@@ -1,7 +1,7 @@
 """`h3gen decode`."""
 
 from ..pipelines import Request
-from ..pipelines.outputs.destination import Outputs, default_output
+from ..pipelines.outputs.destination import Outputs, output_or_default
 from . import flags
 from .console import summarise
 from .ranks import leads, one_clip
@@ -16,9 +16,8 @@ def decode(
     min_psnr_full: flags.MinPsnrFull = Request.min_psnr_full,
 ) -> None:
     """Turn saved latents into a clip."""
-    output = str(default_output()) if output is None else output
-    Outputs.checked(output)
-    with one_clip() as (distributed, progress):
+    with output_or_default(output) as output, one_clip() as (distributed, progress):
+        Outputs.checked(output)
         result = loading.open(distributed=distributed).decode_saved(
             latents, decoder=decoder, min_psnr_full=min_psnr_full, output=output, keep_frames=False, progress=progress
         )

@@ -1,7 +1,7 @@
 """`h3gen generate`."""
 
 from ..pipelines.batch import Job, checked, run_jobs
-from ..pipelines.outputs.destination import Outputs, default_output
+from ..pipelines.outputs.destination import Outputs, output_or_default
 from . import flags
 from .console import summarise
 from .ranks import dealt, leads, one_clip
@@ -18,7 +18,11 @@ def generate(
     save_latents: flags.SaveLatents = None,
 ) -> None:
     """Make one clip, or one for each seed, with its run record beside it."""
-    output = str(default_output()) if output is None else output
+    with output_or_default(output) as output:
+        _make(clip, loading, output, save_latents, preview)
+
+
+def _make(clip: Seeded, loading: flags.Loading, output: str, save_latents: str | None, preview: str | None) -> None:
     takes = clip.takes(output, save_latents, preview)
     for take in takes:
         Outputs.checked(take.output, take.save_latents, take.preview, inputs=filter(None, [clip.prompt_file]))

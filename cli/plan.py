@@ -32,6 +32,7 @@ def plan(
         outputs.clip.require_fit(*size)
     checked_output("--json", json)
     runner = loading.open()
+    Outputs.checked(output, save_latents, preview, inputs=runner.input_files(request))
     json = checked_output("--json", json, [*runner.input_files(request), *filter(None, [clip.prompt_file])])
     report = runner.forecast(request, preview=bool(preview))
     if clip.unprompted:

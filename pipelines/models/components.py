@@ -1,12 +1,13 @@
 """Which file or folder each component comes from: the one that its flag names, or else the model's own."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from ...engine.errors import InputError
-from ...engine.weight_files import PICKLES
+from ...engine.weight_files import PICKLES, weight_files
 from ..own_flags import TITLES
 from ..request import flag
 from .folders import WEIGHT_SUFFIXES, Folder, Hub, Needed, check_model, open_folder
@@ -22,6 +23,25 @@ Place = Path | str  # a path, or a name within the model
 
 def _is_part(file: Path | str) -> bool:
     return str(file).endswith((*WEIGHT_SUFFIXES, "config.json", "index.json", "tokenizer.json", "vocab.json", ".txt"))
+
+
+def _files_of(path: Path, needed: Needed) -> list[Path]:
+    """List what opening a component at `path` reads: its weights, and the configs and vocabularies with them."""
+    if not path.is_dir():
+        return [path, path.with_name("config.json")]
+    small = [file for file in path.glob("[!.]*") if file.suffix in (".json", ".txt", ".model")]
+    with suppress(InputError):
+        return weight_files(path, needed) + small
+    if any(file.stem in ("tokenizer", "vocab") for file in small):
+        return small
+    return [path / name for name in Folder(path).files_in("") if _is_part(name)]  # some releases nest their weights
+
+
+class Sources(NamedTuple):
+    """Where a model's opened components came from."""
+
+    files: list[Path]
+    snapshot: Path | None  # of a hub model: the folder that holds its files, named after their commit
 
 
 def text_width(header: "Weights") -> int | None:
@@ -50,6 +70,7 @@ class Components:
         self._is_local = isinstance(model, str) and check_model(model)
         self.may_download = True  # weights; configs and vocabularies always are
         self._read_header = cache(header_of)
+        self._handed_out: dict[Path, set[Needed]] = {}
         for component in overrides:
             self.place(component)
 
@@ -92,6 +113,7 @@ class Components:
         return self.fetched(self.required(component), needed)
 
     def fetched(self, place: Place, needed: Needed = bool) -> Path:
+        self._handed_out.setdefault(self._local(place), set()).add(needed)
         if isinstance(place, Path):
             return place
         assert self._folder
@@ -106,7 +128,16 @@ class Components:
 
     def find(self, name: str) -> Path | None:
         """A small file of the model."""
-        return self._folder.file(name) if self._folder and self._folder.has(name) else None
+        if not (self._folder and self._folder.has(name)):
+            return None
+        self._handed_out.setdefault(self._local(name), set()).add(bool)
+        return self._folder.file(name)
+
+    def sources(self) -> Sources:
+        """List the files that were handed out to be opened. Candidates that lost are not among them."""
+        files = {file for path, tests in self._handed_out.items() for test in tests for file in _files_of(path, test)}
+        snapshot = self._folder.root if self._folder and not self._is_local else None
+        return Sources(sorted(filter(Path.is_file, files)), snapshot)
 
     def lora(self, given: Path, component: str) -> Path | None:
         """The file that a name stands for in `loras/` of a model on this machine, unless it is a path."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.files import write_json
 from ...engine.record import Run
 from ...vae.audio import Sound
 from ...vae.decoder import Decoder, Frames
@@ -48,9 +47,17 @@ class Delivery:
             clip = replace(clip, sound=sound[0], sample_rate=sound[1])
             if self.destination and not self.destination.holds_sound:
                 run.warn(f"a {self.destination.kind} file holds no sound; write .mp4 or .mkv to keep it")
+        closing_since = 0.0
+
+        def final_record() -> dict[str, Any]:
+            """The writer asks for it once the encoder has finished."""
+            record["stages"]["write"]["seconds"] += time.perf_counter() - closing_since
+            return record
+
         with ExitStack() as stack:
             with run.stage("write"):
-                write = stack.enter_context(open_writer(self.destination, clip)) if self.destination else None
+                writer = self.destination and open_writer(self.destination, clip, final_record)
+                write = stack.enter_context(writer) if writer else None
             frames = self._stream(latents, video, clip, write, run)
             run.warn(video.notice())
             run.facts["decoder"] = video.report()
@@ -59,11 +66,9 @@ class Delivery:
         result = Result(frames=frames, fps=clip.fps, sound=clip.sound, sample_rate=rate, latents=latents, record=record)
 
         def finish() -> Result:
-            start = time.perf_counter()
+            nonlocal closing_since
+            closing_since = time.perf_counter()
             writing.close()
-            record["stages"]["write"]["seconds"] += time.perf_counter() - start
-            if self.destination:
-                write_json(self.destination.record, record)
             return result
 
         return finish

@@ -1,20 +1,22 @@
 """Where a run's files go, checked before any work is done. Imports no torch."""
 
 import itertools
+import json
 import os
 import re
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...engine.errors import InputError, brief
-from ...engine.files import PathLike, user_path
+from ...engine.files import PathLike, read_json, user_path, workspace
 
 FILE_KINDS = (".mp4", ".mkv", ".gif", ".npy")
 SILENT_KINDS = (".gif", ".npy")
 FOLDER = "folder"
+MAX_HEADER_BYTES = 2**24  # of a latents file, whose metadata holds the prompts
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Destination:
     kind: str  # one of FILE_KINDS, or FOLDER
 
     @classmethod
-    def checked(cls, output: PathLike) -> "Destination":
+    def named(cls, output: PathLike) -> "Destination":
+        """Tell the kind of output from its name, without trying to write it."""
         text = os.fspath(output)
         path = user_path(text)
         if _is_nameless(path):
@@ -33,17 +36,27 @@ class Destination:
             kind = FOLDER
         elif kind not in FILE_KINDS:
             raise InputError(f"cannot write {kind} files; use {', '.join(FILE_KINDS)} or a folder name for PNGs")
-        destination = cls(path, kind)
-        if kind != FOLDER:
-            require_writable(path)
-        require_writable(destination.record)
-        if kind != FOLDER:
-            return destination
-        if path.exists() and (path.resolve() == Path.cwd() or not _holds_only_our_frames(path)):
-            raise InputError(f"{path} exists and cannot be replaced by this clip's frames; name a new folder")
-        if destination.record.exists() and b'"stages"' not in destination.record.read_bytes():
-            raise InputError(f"{destination.record} exists and the run record would replace it; name another folder")
+        return cls(path, kind)
+
+    @classmethod
+    def checked(cls, output: PathLike) -> "Destination":
+        destination = cls.named(output)
+        destination.require_replaceable()
         return destination
+
+    def require_replaceable(self) -> None:
+        """Refuse a clip or a record that cannot be written, or that would replace something of another kind."""
+        path, record = self.path, self.record
+        if self.kind != FOLDER:
+            require_writable(path)
+        elif path.exists():
+            if path.resolve() == Path.cwd() or not _holds_only_our_frames(path):
+                raise InputError(f"{path} exists and cannot be replaced by this clip's frames; name a new folder")
+            for entry in path, *path.iterdir():
+                _require_unprotected(entry)
+        require_writable(record)
+        if has_content(record) and not is_record(record):
+            raise InputError(f"{record} is not a run record, and would be replaced by one; name another output")
 
     @property
     def record(self) -> Path:
@@ -70,6 +83,21 @@ class Outputs:
     preview: Destination | None
 
     @classmethod
+    def named(cls, clip: PathLike | None, latents: PathLike | None, preview: PathLike | None) -> "Outputs":
+        """Check the names alone: each is of its kind, and no output would replace another."""
+        if preview is not None and Path(preview).suffix.lower() != ".gif":
+            raise InputError(f"--preview {os.fspath(preview)!r} must name a .gif file")
+        outputs = cls(
+            None if clip is None else Destination.named(clip),
+            None if latents is None else user_path(latents),
+            None if preview is None else Destination.named(preview),
+        )
+        for (path, inner), (_, outer) in itertools.permutations([(x, x.resolve()) for x in outputs.paths], 2):
+            if inner.is_relative_to(outer):
+                raise InputError(f"{path} would be overwritten by another of this run's outputs; rename it")
+        return outputs
+
+    @classmethod
     def checked(
         cls,
         clip: PathLike | None,
@@ -78,22 +106,19 @@ class Outputs:
         *,
         inputs: Iterable[PathLike] = (),
     ) -> "Outputs":
-        """No output may replace another, or one of `inputs`."""
-        if preview is not None and Path(preview).suffix.lower() != ".gif":
-            raise InputError(f"--preview {os.fspath(preview)!r} must name a .gif file")
-        outputs = cls(
-            None if clip is None else Destination.checked(clip),
-            None if latents is None else user_path(latents),
-            None if preview is None else Destination.checked(preview),
-        )
+        """Check the disk too: each output can be written, and replaces none of `inputs` and nothing of another kind."""
+        outputs = cls.named(clip, latents, preview)
+        if clash := overwritten_input(outputs.paths, inputs):
+            raise InputError(f"{clash} is an input of this run and would be overwritten; name another output")
+        if outputs.clip:
+            outputs.clip.require_replaceable()
         if outputs.latents:
             require_writable(outputs.latents)
-        paths = outputs.paths
-        for inner, outer in itertools.permutations(paths, 2):
-            if inner.resolve().is_relative_to(outer.resolve()):
-                raise InputError(f"{inner} would be overwritten by another of this run's outputs; rename it")
-        if clashes := {path.resolve() for path in paths} & {user_path(path).resolve() for path in inputs}:
-            raise InputError(f"{min(clashes)} is an input of this run and would be overwritten; name another output")
+            require_no_other_than_latents(outputs.latents)
+        if outputs.preview:
+            require_writable(outputs.preview.path)
+            if outputs.preview.path.exists() and is_record(outputs.preview.record):
+                raise InputError(f"{outputs.preview.path} is a finished clip; give --preview another name")
         return outputs
 
     @property
@@ -102,18 +127,41 @@ class Outputs:
         return paths + [path for path in (self.latents, self.preview and self.preview.path) if path]
 
 
+def overwritten_input(outputs: Iterable[Path], inputs: Iterable[PathLike]) -> Path | None:
+    """Find an input that is one of `outputs` under any spelling, or that lies in a folder which is."""
+    existing = [path for path in outputs if path.exists()]
+    for path in filter(Path.exists, map(user_path, inputs)):
+        if any(output.samefile(place) for output in existing for place in (path, path.resolve().parent)):
+            return path
+    return None
+
+
 def require_writable(path: Path) -> None:
-    try:
+    with _trying(path):
         if path.exists() and not path.is_file():
             raise InputError(f"cannot write {path}: it is a folder or a device; choose another name")
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}; create it, or choose another")
-        with tempfile.TemporaryDirectory(dir=path.parent) as trial:
-            (Path(trial) / path.name).touch()
-    except (OSError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"cannot write {path} ({brief(error)}); choose another name or folder") from error
+        _require_unprotected(path)
+        with workspace(path.resolve().parent) as trial:
+            (trial / path.name).touch()
+
+
+def require_no_other_than_latents(path: Path) -> None:
+    """Refuse to replace any other file. Weights have the same extension, so one tab completion could lose a LoRA."""
+    if has_content(path) and _tensor_names(path) not in ({"video"}, {"video", "audio"}):
+        raise InputError(f"{path} exists and is not a latents file; give --save-latents another name")
+
+
+def has_content(path: Path) -> bool:
+    """Whether replacing this file would lose anything. `mktemp` leaves an empty one."""
+    return path.is_file() and path.stat().st_size > 0
+
+
+def is_record(path: Path) -> bool:
+    with suppress(InputError):
+        return {"request", "stages"} <= read_json(path).keys()
+    return False
 
 
 def unused_name(folder: Path, stem: str, suffix: str) -> Path:
@@ -122,8 +170,18 @@ def unused_name(folder: Path, stem: str, suffix: str) -> Path:
     return next(folder / name for name in names if not any((folder / (name + end)).exists() for end in ("", ".json")))
 
 
-def default_output() -> Path:
-    return unused_name(Path(), time.strftime("h3gen-%Y%m%d-%H%M%S"), ".mp4")
+@contextmanager
+def output_or_default(output: str | None) -> Iterator[str]:
+    """Yield `output`, or else a new name that no other process takes while the block runs."""
+    with ExitStack() as reserved:
+        second = int(time.time())
+        while output is None:  # a later second, since a number at the end could be another run's seed
+            moment = time.strftime("%Y%m%d-%H%M%S", time.localtime(second))
+            name, second = f"h3gen-{moment}.mp4", second + 1
+            with _trying(Path(name)), suppress(FileExistsError):
+                reserved.enter_context(workspace(Path.cwd(), moment))
+                output = None if any(Path().glob(f"h3gen-{moment}*")) else name
+        yield output
 
 
 def tagged(name: str, tag: object) -> str:
@@ -133,6 +191,30 @@ def tagged(name: str, tag: object) -> str:
     if name.endswith(("/", os.sep)):
         return f"{Path(name)}-{tag}/"
     return str(Path(name).with_stem(f"{Path(name).stem}-{tag}"))
+
+
+@contextmanager
+def _trying(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {path} ({brief(error)}); choose another name or folder") from error
+
+
+def _require_unprotected(path: Path) -> None:
+    """A rename ignores the permissions of the file that it replaces, and so does root."""
+    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise InputError(f"cannot write {path}: it is write-protected; choose another name, or allow writing to it")
+
+
+def _tensor_names(path: Path) -> set[str]:
+    """Read the names in a safetensors header. Any other file has none."""
+    with suppress(OSError, ValueError, TypeError), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return set(json.loads(file.read(min(length, MAX_HEADER_BYTES)))) - {"__metadata__"}
+    return set()
 
 
 def _is_nameless(path: Path) -> bool:

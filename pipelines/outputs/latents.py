@@ -12,7 +12,7 @@ from ...engine.checkpoint import open_safetensors
 from ...engine.errors import InputError
 from ...engine.files import PathLike, atomic, user_path
 from ..request import MAX_SEED, parse_size
-from .destination import FILE_KINDS
+from .destination import FILE_KINDS, require_no_other_than_latents
 
 LATENTS_FORMAT = 1
 
@@ -31,7 +31,8 @@ class Latents:
         tensors = {name: x.contiguous() for name, x in (("video", self.video), ("audio", self.audio)) if x is not None}
         metadata = {"format": str(LATENTS_FORMAT), "request": json.dumps(self.request)}
         metadata |= {name: x for name, x in (("family", self.family), ("version", self.version)) if x}
-        with atomic(user_path(path)) as partial:
+        require_no_other_than_latents(path := user_path(path))
+        with atomic(path) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
     @classmethod

@@ -23,6 +23,7 @@ from ...engine.files import atomic
 from ...vae.audio import Sound
 from ...vae.decoder import Frames
 from .destination import FOLDER, Destination
+from .publishing import publishing
 
 Sink = Callable[[Frames], None]
 MAX_WAITING_BYTES = 1_200_000_000  # of frames behind a slow encoder: 15 s at 1344x768, so the device need not wait
@@ -43,11 +44,14 @@ class Clip:
 
 
 @contextmanager
-def open_writer(destination: Destination, clip: Clip) -> Iterator[Sink]:
-    """A sink that encodes on another thread. The output appears, whole, only if the block succeeds."""
+def open_writer(
+    destination: Destination, clip: Clip, record: Callable[[], dict[str, Any]] | None = None
+) -> Iterator[Sink]:
+    """Yield a sink that encodes on another thread. If the block succeeds, the output appears whole, with its record."""
+    placing = publishing(destination, record) if record else atomic(destination.path)
     waiting: deque[Future[None]] = deque()
     try:
-        with atomic(destination.path) as path, _WRITERS[destination.kind](path, clip) as sink, _worker() as worker:
+        with placing as path, _WRITERS[destination.kind](path, clip) as sink, _worker() as worker:
 
             def submit(frames: Frames) -> None:
                 while waiting and (waiting[0].done() or len(waiting) * frames.nbytes > MAX_WAITING_BYTES):

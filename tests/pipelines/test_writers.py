@@ -14,11 +14,12 @@ from h3gen.pipelines.outputs.writers import Clip, open_writer
 
 NOISE = np.random.default_rng(0).integers(256, size=(24, 34, 50, 3), dtype=np.uint8)
 SINE = np.sin(np.arange(32000) * 2 * np.pi * np.array([[440], [660]]) / 32000).astype(np.float32)
+RECORD = {"request": {}, "stages": {}}
 
 
 def write(path, frames=NOISE, sound=0.5 * SINE):
     clip = Clip(len(frames), frames.shape[2], frames.shape[1], 24, sound, 32000)
-    with open_writer(Destination.checked(path), clip) as sink:
+    with open_writer(Destination.checked(path), clip, lambda: RECORD) as sink:
         for start in range(0, len(frames), 2):
             sink(frames[start : start + 2])
     return path
@@ -74,7 +75,7 @@ def test_a_failure_leaves_the_earlier_output_and_nothing_else(tmp_path, name):
 
     destination = Destination.checked(write(tmp_path / name))
     before = contents()
-    with pytest.raises(KeyboardInterrupt), open_writer(destination, Clip(24, 50, 34, 24)) as sink:
+    with pytest.raises(KeyboardInterrupt), open_writer(destination, Clip(24, 50, 34, 24), dict) as sink:
         sink(NOISE[::-1][:5])
         raise KeyboardInterrupt
     assert contents() == before
@@ -106,7 +107,8 @@ def files_held_to(size):
 def test_a_disk_that_fills_under_the_encoder_is_named(tmp_path, capsys, name, share):
     frames = np.random.default_rng(0).integers(256, size=(96, 128, 128, 3), dtype=np.uint8)
     room = int(share * write(tmp_path / name, frames).stat().st_size)
-    (tmp_path / name).unlink()
+    for path in tmp_path.iterdir():
+        path.unlink()
     with pytest.raises(RunError, match=r"File too large.*free space"), files_held_to(room):
         write(tmp_path / name, frames)
     assert not list(tmp_path.iterdir()) and not capsys.readouterr().err
