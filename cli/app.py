@@ -4,27 +4,28 @@ import atexit
 import gc
 import os
 import re
-import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import typer
 
 from ..engine.errors import InputError, RunError, brief
 from .batch import batch
 from .compare import compare
-from .console import say, showing_warnings
+from .console import forgiving_streams, say, showing_warnings
 from .convert import convert
 from .decode import decode
 from .doctor import doctor
 from .download import download
 from .generate import generate
+from .interrupts import signals_interrupt
 from .plan import plan
 from .profile import profile
 from .ranks import require_shareable, speaker
 from .serve import serve
 from .validate_vae import validate_vae
+
+_PRINT_RESULTS = "compare", "plan", "profile", "doctor", "validate-vae"  # the others' results are files
 
 app = typer.Typer(
     help="Video with sound from MiniMax H3 and LTX-2. `h3gen --prompt ...` is short for `h3gen generate --prompt ...`.",
@@ -36,8 +37,7 @@ for _command in generate, batch, serve, decode, validate_vae, compare, plan, pro
     app.command(short_help=str(_command.__doc__).partition(". ")[0].rstrip(".") + ".")(_command)  # or it is cut short
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """0 done, 1 a run or a check failed, 2 bad input, 130 interrupted."""
+def run(arguments: Sequence[str] | None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0].startswith("-") and words[0] not in ("-h", "--help"):
         words.insert(0, "generate")
@@ -46,10 +46,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # the process is ours; full collections over torch's modules take seconds, and free nothing
         gc.set_threshold(*gc.get_threshold()[:2], 1000)
         atexit.register(gc.freeze)
+    with forgiving_streams() as stdout:
+        code = _invoke(words)
+        stdout.flush()
+        if stdout.fault and not isinstance(stdout.fault, BrokenPipeError):  # `head` has all that it wants
+            say(f"note: stdout is incomplete ({brief(stdout.fault)})")
+            return code or int(words[0] in _PRINT_RESULTS)
+        return code
+
+
+def _invoke(words: list[str]) -> int:
     command = typer.main.get_command(app)
     try:
         require_shareable(words[0])
-        with _signals_interrupt(), showing_warnings(), command.make_context("h3gen", words) as context:
+        with signals_interrupt(), showing_warnings(), command.make_context("h3gen", words) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
@@ -72,20 +82,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         return _fail(1, f"error: out of memory ({brief(error).partition('. GPU')[0]}); {advice}", error)
     return 0
-
-
-@contextmanager
-def _signals_interrupt() -> Iterator[None]:
-    """A `kill` or a closed terminal ends a run as Ctrl-C does, and so keeps its latents. `nohup` still holds."""
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-    for number in taken:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _misuse(error: typer.TyperException) -> str:

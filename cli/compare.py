@@ -34,9 +34,11 @@ def compare(
     results = comparison.results(min_psnr)
     for warning in results["warnings"]:
         say(f"note: {warning}")
-    print_name(tables.plain(f"A: {a}\nB: {b}"))
+    print_name(f"A: {a}")
+    print_name(f"B: {b}")
     tables.show(*tables.comparison(results), *tables.record_differences(results, MAX_CELL))
-    print_name(tables.plain("\n".join(tables.verdict(results))))
+    for line in tables.verdict(results):
+        print_name(line)
     if json:
         write_json(json, results)
     if report:

@@ -1,17 +1,81 @@
 """Progress, warnings and errors on stderr. Nothing a user typed is read as markup or as a terminal escape."""
 
+import io
 import logging
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn, TimeRemainingColumn
 
+from .interrupts import allow_interrupt, defer_interrupt
+
+# Controls, line breaks, and the marks that reverse text. Wide spaces and joiners stay, since file names hold them.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+CHECKS_A_LINE = 500  # of a batch's jobs, in a log
+
 
 def say(message: str) -> None:
-    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr)
+    sys.stderr.write(f"{_escaped(message, sys.stderr)}\n")
+
+
+def print_name(text: str) -> None:
+    """Print one line of results that may hold a user's text, such as a file's name."""
+    print(_escaped(text, sys.stdout), flush=True)
+
+
+def _escaped(text: str, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+class Forgiving:
+    """A stream that notes a failure to write instead of raising it."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or io.StringIO()  # Python gives None for a stream that was closed at the start
+        self.fault: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def drop_unwritten(self) -> None:
+        """Python would try the buffer again as it exits, and turn the exit code into 120."""
+        try:
+            self._stream.flush()
+        except OSError:
+            with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def _attempt(self, act: Callable[..., object], *given: str) -> None:
+        try:
+            act(*given)
+        except OSError as error:
+            self.fault = error
+
+
+@contextmanager
+def forgiving_streams() -> Iterator[Forgiving]:
+    """Keep a full disk, a closed pipe or a closed terminal from ending the work that prints to it. Yields stdout."""
+    stdout, stderr = Forgiving(sys.stdout), Forgiving(sys.stderr)
+    try:
+        with redirect_stdout(cast(TextIO, stdout)), redirect_stderr(cast(TextIO, stderr)):
+            yield stdout
+    finally:
+        stdout.drop_unwritten()
+        stderr.drop_unwritten()
 
 
 class _Warnings(logging.Handler):
@@ -46,9 +110,15 @@ def progress_bars(*, shown: bool = True) -> Iterator[Callable[[str, int, int], N
     tasks: dict[str, TaskID] = {}
 
     def report(stage: str, done: int, total: int) -> None:
+        if stage == "denoise" and done == total:  # by the next report, the latents are saved if the run ends
+            defer_interrupt()
+        else:
+            allow_interrupt()
         if not shown:
             return
-        if bars.disable and (stage not in tasks or stage == "denoise"):
+        if bars.disable and (
+            stage not in tasks or stage == "denoise" or (stage == "check" and not done % CHECKS_A_LINE)
+        ):
             say(f"{stage} {done}/{total}")
         if stage not in tasks:
             bars.start()
@@ -57,6 +127,7 @@ def progress_bars(*, shown: bool = True) -> Iterator[Callable[[str, int, int], N
 
     try:
         yield report
+        allow_interrupt()
     finally:
         if tasks and not bars.disable:
             bars.stop()
@@ -86,8 +157,3 @@ def _seconds(stages: dict[str, Any]) -> str:
         return f"{name.replace('_', ' ')} {stage['seconds']:.1f}{parts}"
 
     return ", ".join(said(name, stage) for name, stage in stages.items() if stage["seconds"])
-
-
-def print_name(output: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(output.encode(encoding, "backslashreplace").decode(encoding))

@@ -16,7 +16,7 @@ from ..vae.names import DECODERS
 from . import flags
 from .console import print_name, progress_bars, say
 from .report.profile_tables import profile_tables
-from .report.tables import Results, Table, plain, show
+from .report.tables import Results, Table, show
 from .result_files import checked_output, checked_outputs
 
 
@@ -100,7 +100,7 @@ def _print(results: Results, tables: list[Table]) -> None:
     show(*tables)
     for row in results["rows"]:
         if row["error"]:
-            print_name(plain(f"FAILED {row['name']}: {row['error']}"))
+            print_name(f"FAILED {row['name']}: {row['error']}")
 
 
 @dataclass(frozen=True)
