@@ -14,7 +14,7 @@ from ..engine.files import PathLike, user_path
 from ..vae.limits import MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODERS
 
-PRECISIONS = ("auto", "mxfp8", "mxfp8-emulated", "fp8", "int8", "bf16", "fp32")
+PRECISIONS = ("auto", "mxfp8", "mxfp8-emulated", "nvfp4", "nvfp4-emulated", "fp8", "int8", "bf16", "fp32")
 SAMPLERS = ("euler", "res_multistep")
 RECIPES = ("distilled", "dev")
 COMPATS = ("diffusers",)
@@ -169,5 +169,7 @@ def files_read(request: Request) -> list[PathLike]:
 def _check_text(name: str, text: str) -> None:
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise InputError(f"the {name} is over the limit of {MAX_PROMPT_CHARACTERS:,} characters; shorten it")
-    if re.search("[\0\ud800-\udfff]", text):
+    if "\0" in text:
+        raise InputError(f"the {name} holds a NUL character; remove it, or if its file is UTF-16, save that as UTF-8")
+    if re.search("[\ud800-\udfff]", text):
         raise InputError(f"the {name} is not UTF-8 text; save or type it as UTF-8")
