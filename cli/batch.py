@@ -10,6 +10,7 @@ from ..engine.errors import explained
 from ..pipelines.batch import Job, run_batch
 from ..pipelines.takes import DeviceLost
 from . import flags
+from .console import say
 from .ranks import dealt, leads
 from .seeds import Seeded
 from .tally import Tally
@@ -32,7 +33,8 @@ def batch(
     defaults.takes("any", None, None)  # a bad flag is refused now, as it is no one line's fault
     tally = Tally()
     by_model: dict[flags.Loading, list[Job]] = {}
-    for own, job in dealt(JobFile(jobs, context).read(tally.failed if leads() else lambda name, fault: None)):
+    told = (tally.failed, say) if leads() else (lambda name, fault: None, lambda message: None)
+    for own, job in dealt(JobFile(jobs, context).read(*told)):
         by_model.setdefault(own, []).append(job)
     for own, share in by_model.items():
         try:

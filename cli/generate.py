@@ -1,6 +1,6 @@
 """`h3gen generate`."""
 
-from ..pipelines.batch import Job, checked, run_jobs
+from ..pipelines.batch import Job, checked_outputs, planned, run_jobs
 from ..pipelines.outputs.destination import Outputs, output_or_default
 from . import flags
 from .console import summarise
@@ -35,7 +35,8 @@ def _make(clip: Seeded, loading: flags.Loading, output: str, save_latents: str |
         return
     runner = loading.open()
     for take in takes:
-        checked(runner, take)
-    tally = Tally()
-    run_jobs(runner, [Job(f"seed {take.request.seed}", take) for take in dealt(takes)], tally, tally.made)
+        checked_outputs(runner, take)
+    planned(runner, takes[0])  # they differ only in their seeds
+    tally, jobs = Tally(), [Job(f"seed {take.request.seed}", take) for take in dealt(takes)]
+    run_jobs(runner, jobs, len(jobs), tally, tally.made)
     tally.finish()

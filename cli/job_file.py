@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
@@ -15,8 +15,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..engine.errors import InputError, brief, explained
 from ..engine.files import user_path
-from ..pipelines.batch import Job
+from ..pipelines.batch import MAX_QUIET_JOBS, Job
+from ..pipelines.models.families import model_name
 from ..pipelines.outputs.destination import Outputs, tagged
+from ..pipelines.receipts import PLACEMENT
 from ..pipelines.request import files_read
 from . import flags
 from .seeds import Seeded
@@ -45,19 +47,33 @@ class JobFile:
             for spelling in flag.opts
             if spelling.startswith("--")
         }
-        self._readers = {self._path.resolve(): "the list of jobs"}
-        self._writers: dict[Path, str] = {}
+        self._claims = _Claims(self._path)
         self._tags: Counter[str] = Counter()
+        self._former_tags: Counter[str] = Counter()
 
-    def read(self, refuse: Callable[[str, str], None]) -> list[tuple[flags.Loading, Job]]:
+    def read(
+        self, refuse: Callable[[str, str], None], announce: Callable[[str], None]
+    ) -> list[tuple[flags.Loading, Job]]:
         """The jobs of the good lines. `refuse` is given each other line's name and fault."""
         jobs: list[tuple[flags.Loading, Job]] = []
+        lines: dict[str, dict[str, Any] | str] = {}  # the values, or the fault
         for name, line in self._lines():
             try:
-                jobs += self._jobs(name, self._values(_parsed(line)))
+                lines[name] = self._values(_parsed(line))
+            except InputError as error:
+                lines[name] = str(error)
+        seeds = (own.get("seed", self._context.params["seed"]) for own in lines.values() if isinstance(own, dict))
+        _require_few(count := sum(str(listed).count(",") + 1 for listed in seeds))
+        if count > MAX_QUIET_JOBS:
+            announce(f"reading {count:,} jobs")
+        for name, own in lines.items():
+            try:
+                if isinstance(own, str):
+                    refuse(name, own)
+                else:
+                    jobs += self._jobs(name, own)
             except Exception as error:  # a line can hold what no command line can, such as a path with a null byte
                 refuse(name, explained(error))
-            _require_few(len(jobs))
         return jobs
 
     def _lines(self) -> list[tuple[str, str]]:
@@ -111,33 +127,68 @@ class JobFile:
         aside = {key: None for rivals in _RIVALS if rivals & own.keys() for key in rivals}
         values = self._context.params | aside | own
         clip, loading = _group(Seeded, values), _group(flags.Loading, values)
-        named = {key: own.get(key) for key in (*asdict(loading), "output")}
-        tag = self._tag(asdict(clip) | named | {"model": loading.model})
+        settings = vars(clip) | {"output": own.get("output")}
+        # Release 0.1.0 took the loading flags from the line alone. Its finished clips are found by that tag.
+        of_line = {key: own.get(key) for key in vars(loading)} | {"model": loading.model}
+        tags = _tag(settings | _naming(loading), self._tags), _tag(settings | of_line, self._former_tags)
         values["output"] = values["output"] or f"{self._path.stem}.mp4"
-        files: list[Any] = [own.get(key, values[key] and tagged(str(values[key]), tag)) for key in _FILES]
-        takes = clip.takes(*files)
+        files: list[list[Any]] = [
+            [own.get(key, values[key] and tagged(str(values[key]), tag)) for key in _FILES] for tag in tags
+        ]
+        takes, formers = (clip.takes(*names) for names in files)
         read = [*files_read(takes[0].request), *filter(None, [clip.prompt_file])]
-        checked = [Outputs.checked(take.output, take.save_latents, take.preview, inputs=read) for take in takes]
-        written = [path.resolve() for outputs in checked for path in outputs.paths]
-        self._claim(name, [user_path(path).resolve() for path in read], written)
-        return [(loading, Job(name if len(takes) == 1 else f"{name}, seed {x.request.seed}", x)) for x in takes]
+        named = [Outputs.named(take.output, take.save_latents, take.preview) for take in takes]
+        written = [path.resolve() for outputs in named for path in outputs.paths]
+        self._claims.add(name, [user_path(path).resolve() for path in read], written)
+        return [
+            (
+                loading,
+                Job(f"{name}, seed {take.request.seed}" if takes[1:] else name, take, former, "output" not in own),
+            )
+            for take, former in zip(takes, formers, strict=True)
+        ]
 
-    def _tag(self, settings: dict[str, Any]) -> str:
-        """For the files that a job does not name. It stays the same when lines are added or moved."""
-        given = sorted((key, str(value)) for key, value in settings.items() if value not in (None, (), []))
-        tag = hashlib.sha256(ascii(given).encode()).hexdigest()[:8]
-        self._tags[tag] += 1
-        return tag if self._tags[tag] == 1 else f"{tag}-take{self._tags[tag]}"
 
-    def _claim(self, name: str, read: list[Path], written: list[Path]) -> None:
+class _Claims:
+    """Which job reads and which writes each path. Writing a folder replaces the files in it."""
+
+    def __init__(self, job_file: Path) -> None:
+        self._readers: dict[Path, str] = {}
+        self._writers: dict[Path, str] = {}
+        self._around: dict[Path, str] = {}  # the folders that hold any of those paths
+        self.add("the list of jobs", [job_file.resolve()], [])
+
+    def add(self, name: str, read: list[Path], written: list[Path]) -> None:
+        own = {place: "this job" for path in read for place in (path, path.parent)}
         for path in written:
-            if other := self._writers.get(path) or self._readers.get(path):
+            if other := self._writer(path) or self._readers.get(path) or self._around.get(path) or own.get(path):
                 raise InputError(f"{path} would be overwritten, and {other} uses it; name another output")
         for path in read:
-            if other := self._writers.get(path):
+            if other := self._writer(path):
                 raise InputError(f"{path} is an output of {other}; put this job in a later batch")
         self._writers |= dict.fromkeys(written, name)
         self._readers |= dict.fromkeys(read, name)
+        self._around |= dict.fromkeys((path.parent for path in (*read, *written)), name)
+
+    def _writer(self, path: Path) -> str | None:
+        return self._writers.get(path) or self._writers.get(path.parent)
+
+
+def _naming(loading: flags.Loading) -> dict[str, Any]:
+    """Select the loading flags that an automatic name follows. Defaults are left out, so a new flag renames nothing."""
+    usual = flags.Loading()
+    given = {
+        key: value for key, value in vars(loading).items() if key not in PLACEMENT and value != getattr(usual, key)
+    }
+    return given | {"model": model_name(loading.model)}
+
+
+def _tag(settings: dict[str, Any], seen: Counter[str]) -> str:
+    """Name the files that a job does not name. The tag stays the same when lines are added or moved."""
+    given = sorted((key, str(value)) for key, value in settings.items() if value not in (None, (), []))
+    tag = hashlib.sha256(ascii(given).encode()).hexdigest()[:8]
+    seen[tag] += 1
+    return tag if seen[tag] == 1 else f"{tag}-take{seen[tag]}"
 
 
 def _parsed(line: str) -> list[tuple[str, Any]]:

@@ -26,8 +26,10 @@ class Tally:
         with progress_bars(shown=leads()) as progress:
             yield progress
 
-    def skipped(self, job: Job) -> None:
-        self._tell("skipped", job, "which is finished and unchanged")
+    def skipped(self, job: Job, reason: str | None) -> None:
+        self._tell("skipped", job, "which exists" if reason else "which is finished and unchanged")
+        if reason:
+            self.warn(f"{job.name}: {job.take.output} is kept: {reason}; to have it made again, move or delete it")
 
     def made(self, job: Job, record: Record) -> None:
         seconds = sum(stage["seconds"] for stage in record["stages"].values())
@@ -53,4 +55,3 @@ class Tally:
         say(f"{job.name}: {fate} {job.take.output}, {detail}")
         if not sys.stdout.isatty():  # there it would repeat that line, across the next job's bars
             print_name(os.fspath(job.take.output))
-            sys.stdout.flush()

@@ -1,15 +1,14 @@
 """Many jobs on one model: all checked first, the finished ones skipped, and the prompts encoded together."""
 
-import hashlib
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..engine.errors import InputError, explained
-from ..engine.files import fingerprint, read_json, user_path, write_json
+from ..engine.errors import explained
 from .outputs.destination import Destination, Outputs
+from .receipts import Identity, Receipts, Verdict, holds_clip
 from .request import Request, asked_loras
 from .takes import Record, Take, Turn, run_turns
 
@@ -17,19 +16,26 @@ if TYPE_CHECKING:
     from ..engine.record import Progress
     from .runner import Runner
 
+MAX_QUIET_JOBS = 20  # checking more shows its progress
 MAX_MEDIA_TOGETHER = 16  # files whose decoded pixels are in host memory at once, while prompts are encoded
+# One pass must fit in the text cache: LTX-2 takes 13 MB a prompt, and H3 10 kB a token.
+MAX_JOBS_TOGETHER, MAX_CHARACTERS_TOGETHER = 64, 200_000
 
 
 class Job(NamedTuple):
     name: str  # in messages; no two are the same
     take: Take
+    former: Take | None = None  # the take with the automatic names that release 0.1.0 gave it
+    automatic: bool = False  # whether the batch named the clip
 
 
 class Listener(Protocol):
     """Each job is `skipped`, `made` or `failed`. The last two may be called on the writing thread."""
 
     def watching(self, what: str) -> AbstractContextManager["Progress"]: ...
-    def skipped(self, job: Job) -> None: ...
+    def skipped(self, job: Job, reason: str | None) -> None:
+        """Without a reason, the clip is finished and unchanged."""
+
     def made(self, job: Job, record: Record) -> None: ...
     def failed(self, name: str, message: str) -> None: ...
     def warn(self, message: str) -> None: ...
@@ -37,44 +43,96 @@ class Listener(Protocol):
 
 def run_batch(runner: "Runner", jobs: Sequence[Job], listener: Listener) -> None:
     """Jobs share nothing but the text cache, so several processes may each run a part of one list."""
-    groups: dict[Hashable, list[Job]] = {}  # so that each set of weights loads once
-    identities: dict[str, str] = {}
-    for job in jobs:
-        try:
-            outputs, planned = checked(runner, job.take)
-            identity = identities[job.name] = _identity(runner, job.take, planned)
-            if outputs.clip and _is_finished(job.take, outputs.clip, identity):
-                listener.skipped(job)
-            else:
-                groups.setdefault(_weights_for(job.take.request), []).append(job)
-        except Exception as error:
-            listener.failed(job.name, explained(error))
-    due = [job for group in groups.values() for job in group]
-    for together in _encoder_passes(due):
-        if len(together) > 1:
-            _encode_together(runner, together, listener)
-
-    def made(job: Job, record: Record) -> None:
-        _mark_finished(job.take, identities[job.name], record)
-        listener.made(job, record)
-
-    run_jobs(runner, due, listener, made)
+    batch = _Batch(runner, listener)
+    due = batch.due(jobs)
+    run_jobs(runner, batch.prepared(due), len(due), listener, batch.made)
 
 
-def run_jobs(runner: "Runner", jobs: Sequence[Job], listener: Listener, made: Callable[[Job, Record], None]) -> None:
+def run_jobs(
+    runner: "Runner", jobs: Iterable[Job], count: int, listener: Listener, made: Callable[[Job, Record], None]
+) -> None:
     def turns() -> Generator[Turn, None, None]:
         for number, job in enumerate(jobs, 1):
-            with listener.watching(f"{job.name}: making {job.take.output} ({number} of {len(jobs)})") as progress:
+            with listener.watching(f"{job.name}: making {job.take.output} ({number} of {count})") as progress:
                 yield Turn(job.take, progress, partial(made, job), partial(listener.failed, job.name))
 
     with closing(turns()) as each:
         run_turns(runner, each)
 
 
-def checked(runner: "Runner", take: Take) -> tuple[Outputs, Record]:
-    """Refuse what `generate` would refuse."""
-    outputs = Outputs.checked(take.output, take.save_latents, take.preview, inputs=runner.input_files(take.request))
-    return outputs, runner.check(take.request, outputs.clip, preview=bool(outputs.preview))
+def checked_outputs(runner: "Runner", take: Take) -> Outputs:
+    return Outputs.checked(take.output, take.save_latents, take.preview, inputs=runner.input_files(take.request))
+
+
+def planned(runner: "Runner", take: Take) -> Record:
+    return runner.check(take.request, Destination.named(take.output), preview=bool(take.preview))
+
+
+class _Batch:
+    def __init__(self, runner: "Runner", listener: Listener) -> None:
+        self._runner, self._listener, self._receipts = runner, listener, Receipts(runner)
+        self._identities: dict[str, Identity] = {}  # by job
+
+    def due(self, jobs: Sequence[Job]) -> list[Job]:
+        """Check every job, and order those that must be made so that each set of weights loads once."""
+        groups: dict[Hashable, list[Job]] = {}
+        quiet = len(jobs) <= MAX_QUIET_JOBS
+        with nullcontext() if quiet else self._listener.watching(f"checking {len(jobs):,} jobs") as progress:
+            for done, job in enumerate(jobs):
+                if progress:
+                    progress("check", done, len(jobs))
+                try:
+                    if self._is_due(job):
+                        groups.setdefault(_weights_for(job.take.request), []).append(job)
+                except Exception as error:
+                    self._listener.failed(job.name, explained(error))
+            if progress:
+                progress("check", len(jobs), len(jobs))
+        return [job for group in groups.values() for job in group]
+
+    def prepared(self, jobs: Sequence[Job]) -> Iterator[Job]:
+        """Yield each job with its prompt encoded, and with its recorded seed if it was made before."""
+        for together in _encoder_passes(jobs):
+            if len(together) > 1:
+                _encode_together(self._runner, together, self._listener)
+            for job in together:
+                try:  # judged again, since hours may have passed
+                    verdict = self._verdict(job)
+                except Exception as error:
+                    self._listener.failed(job.name, explained(error))
+                    continue
+                if verdict.fate != "due":
+                    self._listener.skipped(job, verdict.reason)
+                elif verdict.seed is None:
+                    yield job
+                else:
+                    again = f"{job.take.output} is made again with seed {verdict.seed}"
+                    self._listener.warn(f"{job.name}: {again}, since {verdict.reason}")
+                    yield job._replace(take=replace(job.take, request=replace(job.take.request, seed=verdict.seed)))
+
+    def made(self, job: Job, record: Record) -> None:
+        self._receipts.write(job.take, self._identities[job.name], record)
+        self._listener.made(job, record)
+
+    def _is_due(self, job: Job) -> bool:
+        """Refuse what `generate` would refuse, but let a clip that stays be write-protected."""
+        runner, take = self._runner, job.take
+        if not (exists := holds_clip(Destination.named(take.output))):
+            checked_outputs(runner, take)  # first, because planning may start a download
+        self._identities[job.name] = self._receipts.identity(take.request, planned(runner, take))
+        verdict = self._verdict(job)
+        if job.former and verdict.fate == "due" and not verdict.reason:
+            earlier = job._replace(take=job.former)
+            if (found := self._verdict(earlier)).fate == "finished":
+                job, verdict = earlier, found
+        if verdict.fate != "due":
+            self._listener.skipped(job, verdict.reason)
+        elif exists:
+            checked_outputs(runner, take)
+        return verdict.fate == "due"
+
+    def _verdict(self, job: Job) -> Verdict:
+        return self._receipts.verdict(job.take, self._identities[job.name], automatic=job.automatic)
 
 
 def _weights_for(request: Request) -> Hashable:
@@ -84,15 +142,16 @@ def _weights_for(request: Request) -> Hashable:
 
 def _encoder_passes(jobs: Sequence[Job]) -> Iterator[list[Job]]:
     together: list[Job] = []
-    media = 0
+    media = characters = 0
     for job in jobs:
         request = job.take.request
         own = len(request.references) + bool(request.first_frame) + bool(request.last_frame)
-        if media + own > MAX_MEDIA_TOGETHER:
+        too_long = characters + len(request.prompt) > MAX_CHARACTERS_TOGETHER
+        if too_long or len(together) == MAX_JOBS_TOGETHER or media + own > MAX_MEDIA_TOGETHER:
             yield together
-            together, media = [], 0
+            together, media, characters = [], 0, 0
         together.append(job)
-        media += own
+        media, characters = media + own, characters + len(request.prompt)
     yield together
 
 
@@ -102,32 +161,3 @@ def _encode_together(runner: "Runner", jobs: Sequence[Job], listener: Listener) 
             runner.encode_ahead([job.take.request for job in jobs], progress)
     except Exception as error:  # the job that is at fault will fail by itself
         listener.warn(f"encoding the prompts together failed ({explained(error)}), so each job encodes its own")
-
-
-def _identity(runner: "Runner", take: Take, planned: Record) -> str:
-    """Of all that decides the job's files. A random seed counts as asked for, not as drawn."""
-    seed = None if take.request.seed == -1 else take.request.seed
-    settings = sorted((planned["request"] | {"seed": seed, "max_vram": None}).items())
-    files = sorted(filter(Path.is_file, map(user_path, runner.input_files(take.request))))
-    return hashlib.sha256(repr((settings, fingerprint(files))).encode()).hexdigest()
-
-
-def _receipt(take: Take, identity: str) -> dict[str, str]:
-    written = hashlib.sha256()
-    for path in map(user_path, filter(None, [take.output, take.save_latents])):
-        for name in sorted(path.iterdir()) if path.is_dir() else [path]:
-            with name.open("rb") as file:
-                written.update(hashlib.file_digest(file, "sha256").digest())
-    return {"job": identity, "files": written.hexdigest()}
-
-
-def _mark_finished(take: Take, identity: str, record: Record) -> None:
-    """The last thing that a job writes, so a kill at any earlier moment leaves it unfinished."""
-    write_json(Destination.checked(take.output).record, record | {"batch": _receipt(take, identity)})
-
-
-def _is_finished(take: Take, clip: Destination, identity: str) -> bool:
-    try:
-        return bool(read_json(clip.record).get("batch") == _receipt(take, identity))
-    except (InputError, OSError):
-        return False

@@ -25,7 +25,7 @@ def _is_part(file: Path | str) -> bool:
     return str(file).endswith((*WEIGHT_SUFFIXES, "config.json", "index.json", "tokenizer.json", "vocab.json", ".txt"))
 
 
-def _files_of(path: Path, needed: Needed) -> list[Path]:
+def files_of(path: Path, needed: Needed = bool) -> list[Path]:
     """List what opening a component at `path` reads: its weights, and the configs and vocabularies with them."""
     if not path.is_dir():
         return [path, path.with_name("config.json")]
@@ -135,7 +135,7 @@ class Components:
 
     def sources(self) -> Sources:
         """List the files that were handed out to be opened. Candidates that lost are not among them."""
-        files = {file for path, tests in self._handed_out.items() for test in tests for file in _files_of(path, test)}
+        files = {file for path, tests in self._handed_out.items() for test in tests for file in files_of(path, test)}
         snapshot = self._folder.root if self._folder and not self._is_local else None
         return Sources(sorted(filter(Path.is_file, files)), snapshot)
 

@@ -12,7 +12,7 @@ from ...engine.headers import ConfigFinder
 from ..defaults import Defaults
 from ..lora_spec import parse_lora
 from ..request import Request
-from .components import Components
+from .components import Components, Sources
 from .folders import Needed
 from .roles import in_role
 
@@ -48,6 +48,10 @@ class Model(Generic[Found, Random]):
 
     def weight_files(self) -> list[Path]:
         return self._components.weight_files()
+
+    def sources(self) -> Sources:
+        """The files and the hub commit that the components opened so far came from."""
+        return self._components.sources()
 
     def with_own_loras(self, request: Request) -> Request:
         """With a path for each LoRA that it names within the model."""

@@ -56,7 +56,7 @@ class Destination:
                 _require_unprotected(entry)
         require_writable(record)
         if has_content(record) and not is_record(record):
-            raise InputError(f"{record} is not a run record, and would be replaced by one; name another output")
+            raise InputError(f"{record} is not a run record, and the run record would replace it; name another output")
 
     @property
     def record(self) -> Path:
@@ -129,7 +129,7 @@ class Outputs:
 
 def overwritten_input(outputs: Iterable[Path], inputs: Iterable[PathLike]) -> Path | None:
     """Find an input that is one of `outputs` under any spelling, or that lies in a folder which is."""
-    existing = [path for path in outputs if path.exists()]
+    existing = list(filter(os.path.exists, outputs))  # Path.exists raises for a name that is too long
     for path in filter(Path.exists, map(user_path, inputs)):
         if any(output.samefile(place) for output in existing for place in (path, path.resolve().parent)):
             return path

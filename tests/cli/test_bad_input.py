@@ -44,7 +44,7 @@ def refused(h3gen, monkeypatch):
         (["--prompt", "x" * 100_001], "limit"),
         (["--prompt-file", "p.txt"], "only one"),
         (["--attention", "flash"], "dense, sage, sparse"),
-        (["--attention", "sparse:cudnn"], "h3gen, triton, torch"),
+        (["--attention", "sparse:cudnn"], "h3gen, triton, kitchen, torch"),
         (["--attention", "sparse:h3gen", "--device", "cpu"], "use sparse:torch"),
         (["--tau", "nan"], "tau"),
         (["--dense-steps", "-1"], "--dense-steps"),

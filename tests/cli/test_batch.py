@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -10,7 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from h3gen.engine import tensor_cache
 from h3gen.engine.device import Device
+from h3gen.pipelines import batch
 from h3gen.pipelines.h3.text import TextEncoder
 from h3gen.pipelines.h3.transformer import Transformer
 from h3gen.pipelines.outputs import writers
@@ -126,15 +129,42 @@ def test_bad_lines_are_named_and_the_others_run(h3gen):
         ('[{"prompt": "a"}]', [], "JSON Lines"),
         ('{\n "prompt": "a"\n}', [], "JSON Lines"),
         ("{}\n" * 10_001, [], "10,000"),
+        ('{"prompt": "a"}\n' * 11, ["--seed", ",".join(map(str, range(1000)))], "10,000"),
         ('{"prompt": "a"}', ["--size", "wide"], "--size"),
         ('{"prompt": "a"}', ["--model", "./absent"], "absent"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_fault_of_the_whole_batch_is_one_line(h3gen, content, words, named):
     Path("jobs.jsonl").write_text(content)
     run = h3gen("batch", "jobs.jsonl", *words)
     assert run.code == 2 and named in run.err and run.err.count("\n") == 1
+
+
+def test_no_job_reads_or_writes_in_a_folder_that_another_replaces(h3gen):
+    h3gen("--prompt", "old", *SMALL, "-o", "fr/")
+    folder, reader = {"output": "fr/"}, {"first_frame": "fr/h3gen-00004.png", "output": "next.npy"}
+    for jobs, named in [
+        ([folder, reader], "later batch"),
+        ([reader, folder], "line 1 uses it"),
+        ([folder, {"output": "fr/a.npy"}], "line 1 uses it"),
+        ([reader, reader | {"first_frame": "other/h3gen-00000.png", "output": "other/"}], "this job uses it"),
+    ]:
+        write(*jobs)
+        run = h3gen("batch", "jobs.jsonl", "--prompt", "new", *SMALL)
+        assert run.code == 1 and any("error: line 2:" in x and named in x for x in run.err.splitlines()), run.err
+
+
+def test_a_long_batch_says_that_it_is_checking_and_encodes_no_more_than_the_cache_holds(h3gen, monkeypatch):
+    h3gen("--prompt", "a fox 9", *SMALL)
+    (entry,) = Path(os.environ["H3GEN_CACHE"], "text").iterdir()
+    monkeypatch.setitem(tensor_cache.MAX_BYTES, "text", int(3.5 * entry.stat().st_size))
+    monkeypatch.setattr(batch, "MAX_JOBS_TOGETHER", 2)
+    monkeypatch.setattr(batch, "MAX_QUIET_JOBS", 5)
+    write(*({"prompt": f"a fox {n}", "output": f"{n}.npy"} for n in range(6)))
+    run = h3gen("batch", "jobs.jsonl", *SMALL)
+    assert "checking 6 jobs\ncheck 0/6\n" in run.err and "(6 of 6)" in run.err
+    assert all(json.loads(Path(f"{n}.npy.json").read_text())["text"]["cached"] for n in range(6))
 
 
 def test_a_model_that_cannot_open_spares_the_jobs_of_another(h3gen, tiny_model):
@@ -178,7 +208,7 @@ def test_running_again_makes_only_what_is_missing_or_changed(h3gen):
     picture(Path("first.png"), 64, 32, phase=1)
     Path("dog.st").unlink()
     assert remade() == [1, 2]
-    Path("bird.npy").write_bytes(Path("bird.npy").read_bytes()[:-1])
+    Path("bird.npy").unlink()
     write(jobs[3], jobs[2] | {"prompt": "a red dog"}, jobs[0])
     assert remade() == [1, 2]
     assert remade("--steps", 2) == [1, 2, 3]

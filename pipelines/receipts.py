@@ -1,0 +1,211 @@
+"""What a batch job is, and whether the clip under its name is finished, out of date, or not the batch's to replace.
+
+A receipt is the `batch` entry of a run record. It has hashes of the `job` (its settings and sources), of its `files`
+(the clip and the saved latents) and of the `clip` alone, and a hash for each source that the job `read`.
+"""
+
+import hashlib
+import json
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from ..engine.errors import InputError
+from ..engine.files import PathLike, fingerprint, read_json, user_path, write_json
+from .models.components import Sources, files_of
+from .outputs.destination import FOLDER, Destination, has_content
+from .request import Request, files_read, flag
+from .takes import Record, Take
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+PLACEMENT = "device", "max_vram"  # the options of `load` that say where a job runs, and not what it makes
+MAX_HASHED_BYTES = 2**26  # a larger file is known by its size, its date and samples of its bytes
+SAMPLES, SAMPLE_BYTES = 64, 4096
+_COMMIT = "the model's commit"
+
+
+class Verdict(NamedTuple):
+    fate: Literal["finished", "kept", "due"]
+    reason: str | None = None  # for the user; a first making and a plainly finished clip need none
+    seed: int | None = None  # with which a clip that is due was made before
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that decides a job's files."""
+
+    settings: dict[str, Any]  # as the record's `request` has them, with None for a random seed
+    locations: frozenset[str]  # the settings that only say where files are, for which `read` stands
+    read: dict[str, str]  # a hash of each source, by its path
+    files: list[Path]
+
+    def digest(self, seed: int) -> str:
+        settings = {key: value for key, value in self.settings.items() if value is not None} | {"seed": seed}
+        deciding = {key: value for key, value in settings.items() if key not in {*self.locations, *PLACEMENT}}
+        return _hash(json.dumps([deciding, sorted(self.read.values())], sort_keys=True))
+
+
+class Receipts:
+    """Writes and judges the receipts of one batch on one model."""
+
+    def __init__(self, runner: "Runner") -> None:
+        self._runner = runner
+        self._sources: dict[Hashable, Sources] = {}
+        self._stamp = cache(_stamp)
+
+    def identity(self, request: Request, planned: Record) -> Identity:
+        model, (own, snapshot) = self._runner.model, self._model_sources(request, planned)
+        inputs = [file for name in files_read(model.with_own_loras(request)) for file in _input_files(user_path(name))]
+        read = {str(file): self._stamp(file) for file in own if not (snapshot and file.is_relative_to(snapshot))}
+        read |= {str(file): _hash(ascii((str(file), self._stamp(file)))) for file in inputs}  # two may trade contents
+        if snapshot:
+            read[_COMMIT] = snapshot.name
+        locations = set(model.overrides)
+        if not model.name.lower().startswith("synthetic"):  # that has no files to stand for it
+            locations.add("model")
+        seed = None if request.seed in (None, -1) else planned["request"]["seed"]
+        return Identity(planned["request"] | {"seed": seed}, frozenset(locations), read, own + inputs)
+
+    def write(self, take: Take, identity: Identity, record: Record) -> None:
+        receipt = {
+            "job": identity.digest(record["request"]["seed"]),
+            "files": _contents(take.output, take.save_latents),
+            "clip": _contents(take.output),
+            "read": identity.read,
+        }
+        write_json(Destination.named(take.output).record, record | {"batch": receipt})
+
+    def verdict(self, take: Take, identity: Identity, *, automatic: bool) -> Verdict:
+        """Decide what to do about a job's output. `automatic` says that the batch chose its name."""
+        clip = Destination.named(take.output)
+        record = _with_receipt(clip.record)
+        if not holds_clip(clip):
+            return Verdict("due", "its clip is missing", _seed(identity, record)) if record else Verdict("due")
+        if not record:
+            return Verdict("kept", "no record shows that a batch made it")
+        receipt, seed, alone = record["batch"], _seed(identity, record), _contents(take.output)
+        whole = (_contents(take.output, take.save_latents) if take.save_latents else alone) == receipt.get("files")
+        if not whole and alone != receipt.get("clip", receipt.get("files")):
+            what = "it" if "clip" in receipt or not take.save_latents else "it or its latents file"
+            return Verdict("kept", f"{what} has changed since the batch made it")
+
+        changes = _changed_settings(record["request"], identity.settings | {"seed": seed})
+        if "read" not in receipt:
+            verdict = self._verdict_of_0_1(take, identity, record, changes, automatic)
+        elif receipt.get("job") == identity.digest(seed):
+            verdict = Verdict("finished")
+        else:
+            verdict = _changed([*changes, *_changed_sources(receipt["read"], identity.read)], seed)
+        if verdict.fate != "finished" or whole or not take.save_latents:
+            return verdict
+        if has_content(user_path(take.save_latents)):
+            return Verdict("kept", f"{take.save_latents} is not the latents file that the batch saved with it")
+        return Verdict("due", "its latents file is missing", seed)
+
+    def _verdict_of_0_1(
+        self, take: Take, identity: Identity, record: Record, changes: list[str], automatic: bool
+    ) -> Verdict:
+        """Release 0.1.0 hashed the paths and dates of every file that the model might have used, as one."""
+        seed, written = _seed(identity, record), Destination.named(take.output).record.stat().st_mtime_ns
+        if automatic and changes:  # it gave one name to jobs of different loading flags
+            return Verdict("kept", f"it was made with another {' and '.join(changes[:3])}")
+        users = (file for file in identity.files if not file.is_relative_to(Path(__file__).parent))  # not the demo's
+        if changes := changes + [str(file) for file in users if file.stat().st_mtime_ns > written]:
+            return _changed(changes, seed)
+        candidates = fingerprint(sorted(filter(Path.is_file, map(user_path, self._runner.input_files(take.request)))))
+        for asked in None, seed:
+            settings = sorted((record["request"] | {"seed": asked, "max_vram": None}).items())
+            if record["batch"].get("job") == _hash(repr((settings, candidates))):
+                return Verdict("finished")
+        return Verdict("finished", "its receipt is from h3gen 0.1.0, and none of the files that it reads is newer")
+
+    def _model_sources(self, request: Request, planned: Record) -> Sources:
+        """Plan on a newly opened model, which then holds what this job reads and nothing of an earlier job's."""
+        from .runner import Runner
+
+        runner, model = self._runner, self._runner.model
+        choices = (planned["request"].get(name) for name in ("lora", "distilled_lora", "recipe", "stages", "decoder"))
+        kind = repr((*choices, list(planned.get("tags", ())), bool(request.references), bool(request.first_frame)))
+        if kind not in self._sources:
+            fresh = runner.family.open(model.name if model.named else None, model.overrides, runner.flags)
+            Runner(runner.family, fresh, runner.flags, runner.device).check(request)
+            self._sources[kind] = fresh.sources()
+        return self._sources[kind]
+
+
+def holds_clip(clip: Destination) -> bool:
+    return any(clip.path.glob("h3gen-*.png")) if clip.kind == FOLDER else has_content(clip.path)
+
+
+def _with_receipt(path: Path) -> Record | None:
+    """Read a run record, if it is whole and has a receipt."""
+    with suppress(InputError, KeyError, TypeError, AttributeError):
+        record = read_json(path)
+        if isinstance(record["request"]["seed"], int) and isinstance(record["batch"].get("read", {}), dict):
+            return record
+    return None
+
+
+def _seed(identity: Identity, record: Record) -> int:
+    """A job that asks for a random seed keeps the one that it drew."""
+    return int(record["request"]["seed"] if identity.settings["seed"] is None else identity.settings["seed"])
+
+
+def _changed(changes: list[str], seed: int) -> Verdict:
+    more = f" and {len(changes) - 3} more" if len(changes) > 3 else ""
+    return Verdict("due", f"{', '.join(changes[:3]) or 'the job'}{more} changed", seed)
+
+
+def _changed_settings(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [flag(key) for key in now | then if key not in PLACEMENT and then.get(key) != now.get(key)]
+
+
+def _changed_sources(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    new = [name for name, stamp in now.items() if stamp not in then.values()]
+    return new or [name for name, stamp in then.items() if stamp not in now.values()]
+
+
+def _input_files(path: Path) -> list[Path]:
+    """A LoRA may be a folder, and PEFT keeps a LoRA's alpha in a config beside it."""
+    if path.is_dir():
+        return files_of(path)
+    config = path.with_name("adapter_config.json")
+    return [path, config] if path.name.lower().startswith("adapter_model") and config.is_file() else [path]
+
+
+def _stamp(path: Path) -> str:
+    """Hash a source without its path, so that it may move."""
+    status = path.stat()
+    if status.st_size <= MAX_HASHED_BYTES:
+        return _contents(path)
+    digest = hashlib.sha256(repr((status.st_size, status.st_mtime_ns)).encode())
+    with path.open("rb") as file:  # an archive or an image may give two checkpoints of one size the same date
+        for start in range(0, status.st_size, status.st_size // SAMPLES):
+            file.seek(start)
+            digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _contents(*paths: PathLike | None) -> str:
+    """Hash files, and the files of folders. The hash is empty if one cannot be read."""
+    digest = hashlib.sha256()
+    try:
+        for file in _expanded(map(user_path, filter(None, paths))):
+            with file.open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest())
+    except OSError:
+        return ""
+    return digest.hexdigest()
+
+
+def _expanded(paths: Iterable[Path]) -> list[Path]:
+    return [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
