@@ -59,7 +59,12 @@ class Clip:
     first_frame: Annotated[str | None, Option(metavar="IMAGE", help="Start on this picture.")] = None
     loras: Annotated[
         list[str] | None,
-        Option("--lora", metavar="FILE[:STRENGTH]", help="A path, or a name in the model's loras/. Repeatable."),
+        Option(
+            "--lora",
+            metavar="FILE[:STRENGTH]",
+            help="A path, or a name in the model's loras/. Repeatable. "
+            "H3: end it with :stacked or :interleaved to state the order of q, k and v.",
+        ),
     ] = None
     seed: Annotated[int | None, Option(help="Equal seeds give equal clips. Default, or -1: random, recorded.")] = None
     size: Annotated[str | None, Option(metavar="WxH", help="Default: the first picture's shape, or the model's.")] = (

@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 
 from ..attention.methods import SparsePolicy, parse_attention
 from ..engine.errors import InputError, choice
-from ..engine.files import PathLike, user_path
+from ..engine.files import PathLike
 from ..vae.limits import MIN_PSNR_FULL, require_limit
 from ..vae.names import DECODERS
+from .lora_spec import LoraSpec, parse_lora
 
 PRECISIONS = ("auto", "mxfp8", "mxfp8-emulated", "nvfp4", "nvfp4-emulated", "fp8", "int8", "bf16", "fp32")
 SAMPLERS = ("euler", "res_multistep")
@@ -24,7 +24,6 @@ MAX_SIDE = 8192
 MAX_FRAMES = 10_000
 MAX_STEPS = 1000
 MAX_SEED = 2**64 - 1
-MAX_STRENGTH = 1000
 MAX_REPEAT = 1000  # of a timed run
 SHIFT_RANGE = (0.01, 1000)
 RANGES = {
@@ -48,23 +47,6 @@ def parse_size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def parse_lora(spec: PathLike) -> tuple[Path, float]:
-    """FILE[:STRENGTH]. A colon that is followed by no number, or that names a file, is part of the path."""
-    text = os.fspath(spec)
-    name, colon, tail = text.rpartition(":")
-    if not (name if colon else text):  # as an unset shell variable leaves it, and it would mean this folder's file
-        raise InputError("a LoRA's name is empty; give its file, or leave the flag out")
-    try:
-        strength = float(tail)
-    except ValueError:
-        return user_path(text), 1.0
-    if not colon or user_path(text).exists():
-        return user_path(text), 1.0
-    if not abs(strength) <= MAX_STRENGTH:
-        raise InputError(f"the strength of --lora {text} must be a number from -{MAX_STRENGTH} to {MAX_STRENGTH}")
-    return user_path(name), strength
-
-
 def require_count(what: str, value: int | None, most: int, least: int = 1) -> None:
     if value is not None and not (isinstance(value, Integral) and least <= value <= most):
         raise InputError(f"{what} must be a whole number from {least} to {most}, not {value}")
@@ -76,7 +58,7 @@ class Request:
 
     prompt: str
     first_frame: PathLike | None = None
-    loras: Sequence[PathLike] = ()  # each FILE[:STRENGTH]
+    loras: Sequence[PathLike] = ()  # each FILE[:STRENGTH][:stacked|interleaved]
     seed: int | None = None
     size: tuple[int, int] | str | None = None  # (width, height) or "WxH"
     frames: int | None = None
@@ -148,7 +130,7 @@ def asked_size(request: Request) -> tuple[int, int] | None:
     return parse_size(request.size) if isinstance(request.size, str) else request.size
 
 
-def asked_loras(request: Request) -> list[tuple[Path, float]]:
+def asked_loras(request: Request) -> list[LoraSpec]:
     return [parse_lora(spec) for spec in request.loras]
 
 
@@ -162,7 +144,7 @@ def asked_policy(request: Request, usual: SparsePolicy) -> SparsePolicy:
 
 
 def files_read(request: Request) -> list[PathLike]:
-    loras = [parse_lora(spec)[0] for spec in (*request.loras, request.distilled_lora) if spec is not None]
+    loras = [parse_lora(spec).path for spec in (*request.loras, request.distilled_lora) if spec is not None]
     return [file for file in (request.first_frame, request.last_frame, *request.references, *loras) if file is not None]
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ...engine.weights import Weights
 
 T = TypeVar("T")
+SMALL_SUFFIXES = (".json", ".txt", ".model")
 Place = Path | str  # a path, or a name within the model
 
 
@@ -27,14 +28,17 @@ def _is_part(file: Path | str) -> bool:
 
 def files_of(path: Path, needed: Needed = bool) -> list[Path]:
     """List what opening a component at `path` reads: its weights, and the configs and vocabularies with them."""
-    if not path.is_dir():
+    if not path.is_dir() and path.suffix not in SMALL_SUFFIXES:
         return [path, path.with_name("config.json")]
-    small = [file for file in path.glob("[!.]*") if file.suffix in (".json", ".txt", ".model")]
-    with suppress(InputError):
-        return weight_files(path, needed) + small
-    if any(file.stem in ("tokenizer", "vocab") for file in small):
+    folder = path if path.is_dir() else path.parent  # a tokenizer may be named by one of its files
+    small = [file for file in folder.glob("[!.]*") if file.suffix in SMALL_SUFFIXES]
+    has_vocabulary = any(file.stem in ("tokenizer", "vocab") for file in small)
+    if has_vocabulary and needed is bool and not (folder / "config.json").exists():  # a tokenizer, and no text encoder
         return small
-    return [path / name for name in Folder(path).files_in("") if _is_part(name)]  # some releases nest their weights
+    with suppress(InputError):
+        return weight_files(folder, needed) + small
+    nested = [folder / name for name in Folder(folder).files_in("") if _is_part(name)]  # as some releases keep them
+    return small if has_vocabulary else nested
 
 
 class Sources(NamedTuple):
@@ -70,7 +74,8 @@ class Components:
         self._is_local = isinstance(model, str) and check_model(model)
         self.may_download = True  # weights; configs and vocabularies always are
         self._read_header = cache(header_of)
-        self._handed_out: dict[Path, set[Needed]] = {}
+        self._handed_out: dict[Path, set[Needed]] = {}  # the components
+        self._found: set[Path] = set()  # the small files
         for component in overrides:
             self.place(component)
 
@@ -85,6 +90,11 @@ class Components:
     def has_folders(self) -> bool:
         """Whether the model is in a layout that comes with configs."""
         return self._folder is not None and not self.places.is_comfy(self._folder)
+
+    @property
+    def hub(self) -> Hub | None:
+        """The repository that the model's files are fetched from, if it is one."""
+        return self._folder if isinstance(self._folder, Hub) else None
 
     def place(self, component: str) -> Place | None:
         """Nothing is fetched."""
@@ -130,14 +140,14 @@ class Components:
         """A small file of the model."""
         if not (self._folder and self._folder.has(name)):
             return None
-        self._handed_out.setdefault(self._local(name), set()).add(bool)
+        self._found.add(self._local(name))
         return self._folder.file(name)
 
     def sources(self) -> Sources:
         """List the files that were handed out to be opened. Candidates that lost are not among them."""
         files = {file for path, tests in self._handed_out.items() for test in tests for file in files_of(path, test)}
         snapshot = self._folder.root if self._folder and not self._is_local else None
-        return Sources(sorted(filter(Path.is_file, files)), snapshot)
+        return Sources(sorted(filter(Path.is_file, files | self._found)), snapshot)
 
     def lora(self, given: Path, component: str) -> Path | None:
         """The file that a name stands for in `loras/` of a model on this machine, unless it is a path."""
@@ -147,7 +157,7 @@ class Components:
         found = called(name, known, component) or called(f"{name}.safetensors", known, component)
         if known and not found:
             raise InputError(f"there is no file {given}, here or in {folder.root / 'loras'}; check the name")
-        return folder.root / found if found else None
+        return folder.path(found) if found else None
 
     def config(self, component: str) -> Path | None:
         names = self.places.component_folders(self._folder, component) if self._folder else []
@@ -161,7 +171,7 @@ class Components:
             for component in *self.places.shared, "tokenizer":
                 names = self.places.candidates(folder, component)
                 names += [file for name in names for file in folder.files_in(name) if _is_part(file)]
-                paths += [folder.root / name for name in names]
+                paths += map(folder.path, names)
         return paths
 
     def _own(self, component: str) -> Place | None:
@@ -201,7 +211,7 @@ class Components:
 
     def _local(self, place: Place) -> Path:
         """Where it is, or will be once it is fetched."""
-        return self._folder.root / place if self._folder and isinstance(place, str) else Path(place)
+        return self._folder.path(place) if self._folder and isinstance(place, str) else Path(place)
 
     def _lack(self, component: str) -> str:
         return (

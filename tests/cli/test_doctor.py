@@ -17,7 +17,8 @@ def test_every_row_has_a_proof_or_a_reason(h3gen):
     rows = {row["name"]: row for row in report["attention"] + report["precisions"]}
     assert run.code == 0 and all(name in run.out for name in rows)
     working = {name for name, row in rows.items() if row["status"] == "works"}
-    assert working == {"dense:sdpa", "sage:torch", "sparse:torch", "mxfp8-emulated", "fp8", "int8", "bf16", "fp32"}
+    emulated = "mxfp8-emulated", "nvfp4-emulated"
+    assert working == {"dense:sdpa", "sage:torch", "sparse:torch", "fp8", "int8", "bf16", "fp32", *emulated}
     assert all(rows[name]["seconds"] > 0 and rows[name]["kernel"] for name in working)
     assert rows["dense:sdpa"]["error"] < 1e-5 < rows["sage:torch"]["error"] < 0.05 > rows["sparse:torch"]["error"]
     assert "GPU" in rows["dense:fa4"]["reason"] and "mxfp8-emulated" in rows["mxfp8"]["reason"]
