@@ -12,11 +12,12 @@ from ...engine.errors import InputError, brief
 from ...engine.files import read_json
 from ...engine.metrics import IDENTICAL_PSNR, Picture, compare_frames
 from ...engine.record import RECORD_FORMAT
-from ...engine.signal_metrics import compare_sounds, compare_tensors
+from ...engine.signal_metrics import compare_sound_blocks, compare_sounds, compare_tensors
 from ...vae.audio import Sound
 from ..outputs.destination import SILENT_KINDS
 from ..outputs.latents import Latents
-from .readers import Recording, read_clip
+from ..outputs.sharing import PROMPTS, without_folders
+from .readers import Recording, Track, read_clip
 
 COMPARISON_FORMAT = 1
 MAX_LEVEL_CHANGE = 1.0  # dB, about the least that a listener notices
@@ -37,6 +38,10 @@ def picture_distance(actual: Iterable[Picture], expected: Iterable[Picture]) -> 
 
 def sound_distance(actual: Sound, expected: Sound) -> dict[str, Any]:
     return asdict(compare_sounds(actual, expected))
+
+
+def _track_distance(actual: Track, expected: Track, samples: int) -> dict[str, Any]:
+    return asdict(compare_sound_blocks(lambda: zip(actual.blocks(samples), expected.blocks(samples), strict=True)))
 
 
 class Comparison:
@@ -85,12 +90,12 @@ class Comparison:
             self._warnings.append(f"{a} has {first.fps:.4g} frames a second and {b} has {second.fps:.4g}")
         figures: dict[str, Any] = {"size": "{}x{}".format(*first.size), "frames": len(first.frames)}
         figures["picture"] = picture_distance(second.frames, first.frames)
-        if first.sound is not None and second.sound is not None:
-            lengths = first.sound.shape[1], second.sound.shape[1]
+        if isinstance(first.sound, Track) and isinstance(second.sound, Track):
+            lengths = first.sound.samples, second.sound.samples
             if abs(lengths[0] - lengths[1]) > (rate := first.sample_rate or 1) / first.fps:
                 seconds = f"{lengths[0] / rate:.2f} s in {a} and {lengths[1] / rate:.2f} s in {b}"
                 self._mismatches.append(f"the sound lasts {seconds}; only the shared part is measured")
-            figures["sound"] = sound_distance(second.sound[:, : min(lengths)], first.sound[:, : min(lengths)])
+            figures["sound"] = _track_distance(second.sound, first.sound, min(lengths))
             figures["sound"]["identical"] &= lengths[0] == lengths[1]
         elif first.sound is not None or second.sound is not None:
             silent = a if first.sound is None else b
@@ -154,6 +159,14 @@ class Comparison:
                 yield f"the sound's correlation is {sound['correlation']:.2f}, under {MIN_CORRELATION:g}"
         if (audio := self._figures.get("latents", {}).get("audio")) and audio["psnr"] < least:
             yield f"the audio latent is at {audio['psnr']:.2f} dB, under {least:g}"
+
+
+def shareable(results: dict[str, Any]) -> dict[str, Any]:
+    """A comparison's results for a page that may be mailed: with no prompt, and no absolute path."""
+    if differences := results["record_differences"]:
+        hidden = {key: ["(not shown)"] * 2 for key in differences if key.rpartition(".")[2] in PROMPTS}
+        results = results | {"record_differences": differences | hidden}
+    return dict(without_folders(results, [Path(results[side]).absolute().parent for side in "ab"]))
 
 
 def files_of(clip: Path) -> list[Path]:

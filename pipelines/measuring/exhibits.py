@@ -11,7 +11,7 @@ from PIL import Image
 from ...engine.metrics import REGION, Picture
 from ..media.resample import resample
 from ..outputs.writers import Clip, encoding
-from .readers import Recording
+from .readers import Recording, Track
 
 SIDE = 672  # the longest, in pixels
 MAX_SECONDS = 16  # H3's longest clip
@@ -35,8 +35,9 @@ def small_clip(clip: Recording, most_bytes: int) -> bytes:
     width, height = (max(side - side % 2, 2) for side in _fitted(*clip.size))
     sound = None
     if clip.sound is not None and clip.sample_rate:
-        shown = torch.tensor(clip.sound[:, : MAX_SECONDS * clip.sample_rate])
-        sound = resample(shown, clip.sample_rate, SAMPLE_RATE).numpy()
+        most = MAX_SECONDS * clip.sample_rate
+        shown = np.hstack(list(clip.sound.blocks(most))) if isinstance(clip.sound, Track) else clip.sound[:, :most]
+        sound = resample(torch.tensor(shown), clip.sample_rate, SAMPLE_RATE).numpy()
     file = io.BytesIO()
     rate = int(8 * most_bytes / (count / fps + 1))  # the encoder's buffer holds one second more
     with encoding(file, Clip(count, width, height, fps, sound, SAMPLE_RATE), most_bits=rate) as add:

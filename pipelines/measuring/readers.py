@@ -1,4 +1,4 @@
-"""Each kind of output, read back a frame at a time."""
+"""Each kind of output, read back a frame, or a few seconds of sound, at a time."""
 
 import itertools
 import re
@@ -14,7 +14,7 @@ from ...engine.errors import InputError, brief
 from ...engine.metrics import Picture
 from ...vae.audio import Sound
 from ..media.files import MAX_SECONDS, MAX_VIDEO_PIXELS, require_pixels
-from ..media.footage import opened, probe_footage, read_sound, video_stream
+from ..media.footage import opened, probe_footage, sound_blocks, video_stream
 from ..media.images import over_white, probe_image, read_image, reading
 
 FPS = 24  # where a file states none
@@ -26,7 +26,7 @@ class Recording:
 
     frames: "Picture | Replay"
     fps: float = FPS
-    sound: Sound | None = None
+    sound: "Sound | Track | None" = None
     sample_rate: int | None = None
 
     @property
@@ -47,6 +47,22 @@ class Replay:
 
     def __iter__(self) -> Iterator[Picture]:
         return iter(self.read())
+
+
+@dataclass(frozen=True)
+class Track:
+    """Sound that is read afresh on each pass. Tracks of one sample rate come in blocks of one length."""
+
+    samples: int
+    read: Callable[[], Iterable[Sound]]
+
+    def blocks(self, most: int) -> Iterator[Sound]:
+        """The first `most` samples."""
+        left = min(most, self.samples)
+        for block in self.read():
+            yield block[:, :left]
+            if (left := left - block.shape[1]) <= 0:
+                break
 
 
 def read_clip(path: Path, sample_rate: int | None = None) -> Recording:
@@ -87,13 +103,17 @@ def _container(path: Path, sample_rate: int | None) -> Recording:
     return Recording(Replay(count, read), fps, *sound)
 
 
-def _sound(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) -> tuple[Sound, int]:
+def _sound(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) -> tuple[Track, int]:
     """`seconds` cuts off what AAC adds to fill its last packet."""
     with opened(path) as container:
         if not container.streams.audio:
             raise ValueError("it holds no sound")
         rate = sample_rate or container.streams.audio[0].sample_rate
-    return read_sound(path, rate, seconds + 1).numpy()[:, : round(seconds * rate)], rate
+
+    def read() -> Iterator[Sound]:
+        return (block.numpy() for block in sound_blocks(path, rate, seconds + 1))
+
+    return Track(min(sum(block.shape[1] for block in read()), round(seconds * rate)), read), rate
 
 
 def _gif(path: Path) -> Recording:

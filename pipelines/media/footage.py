@@ -5,13 +5,13 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
 import torch
-import torch.nn.functional as F
 from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
@@ -23,11 +23,12 @@ from torch import Tensor
 from ...engine.errors import InputError, brief
 from .files import MAX_SAMPLE_RATE, MAX_SECONDS, MAX_VIDEO_PIXELS, Media, require_pixels
 from .images import over_white
-from .resample import resample
+from .resample import resampled_blocks
 
 # No playlist is among these, and with no protocol allowed FFmpeg can read nothing but the file that it is handed.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,gif,apng,wav,w64,mp3,flac,aac,ac3,aiff,caf,amr"
 HEIF_BRANDS = (b"heic", b"heix", b"mif1", b"msf1", b"avif")  # FFmpeg would give one tile of such a photo
+MIXED_CHANNELS = range(3, 9)  # FFmpeg knows where up to eight channels stand. More are averaged.
 MAX_THREADED_PIXELS = 4096 * 2304  # each of up to 16 decoding threads holds frames of its own
 
 
@@ -79,29 +80,43 @@ def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tenso
 
 def read_sound(path: Path, sample_rate: int, most_seconds: float) -> Tensor:
     """fp32 [2, samples]. Mono goes to both sides, and more channels are mixed down. It starts with the picture."""
+    return torch.cat(list(sound_blocks(path, sample_rate, most_seconds)), 1)
+
+
+def sound_blocks(path: Path, sample_rate: int, most_seconds: float) -> Iterator[Tensor]:
+    """What `read_sound` gives, a fixed number of seconds at a time."""
     with opened(path) as container:
-        stream = container.streams.audio[0]
+        rate, channels = container.streams.audio[0].sample_rate, container.streams.audio[0].channels
+    runs = partial(_sound_runs, path, int(most_seconds * rate))
+    peak = max(1, *(float(run.abs().max()) for run in runs())) if channels in MIXED_CHANNELS else 1
+    return resampled_blocks((run / peak for run in runs()), rate, sample_rate)
+
+
+def _sound_runs(path: Path, most: int) -> Iterator[Tensor]:
+    """The first `most` samples from the first picture on, as runs [2, samples] at the file's own rate."""
+    with opened(path) as container:
+        stream, video = container.streams.audio[0], video_stream(container)
         rate, channels = stream.sample_rate, stream.channels
-        # FFmpeg knows where up to eight channels stand. More are averaged.
-        layout = "stereo" if 2 < channels <= 8 else None
-        converter, most = av.AudioResampler("flt", layout, rate), int(most_seconds * rate)
-        runs, count, video = [], 0, video_stream(container)
-        late = round(rate * (_start(stream) - _start(video))) if video else 0  # samples after the first picture
+        converter = av.AudioResampler("flt", "stereo" if channels in MIXED_CHANNELS else None, rate)
+        place = round(rate * (_start(stream) - _start(video))) if video else 0  # of the next run
+        silence, empty = min(place, most), True
+        for start in range(0, silence, rate):
+            yield torch.zeros(2, min(rate, silence - start))
         for frame in itertools.chain(container.decode(stream), [None]):
             for run in converter.resample(frame):
                 samples = torch.from_numpy(run.to_ndarray()).view(run.samples, -1)
-                runs.append(samples.mean(1, keepdim=True) if channels > 8 else samples)
-                count += run.samples
-            if count + late >= most:
+                samples = samples.mean(1, keepdim=True) if channels >= MIXED_CHANNELS.stop else samples
+                used = samples[max(-place, 0) : max(most - place, 0)]
+                if not used.isfinite().all():
+                    raise ValueError("some samples are not numbers")
+                if len(used):
+                    yield used.T.expand(2, -1)
+                place += run.samples
+                empty = min(place, most) <= 0
+            if place >= most and not empty:
                 break
-        if min(count, count + late, most) <= 0:
+        if empty:
             raise ValueError("its sound is empty")
-        wave = F.pad(torch.cat(runs).T, (min(late, most), 0))[:, :most].expand(2, -1)
-        if not wave.isfinite().all():
-            raise ValueError("some samples are not numbers")
-    if layout:
-        wave = wave / wave.abs().max().clamp(min=1)
-    return resample(wave, rate, sample_rate)
 
 
 def _start(stream: av.stream.Stream) -> float:

@@ -2,6 +2,8 @@ import base64
 import io
 import json
 import shutil
+import tracemalloc
+from dataclasses import asdict
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -15,12 +17,15 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from h3gen.cli.report import charts, tables
 from h3gen.engine.metrics import compare_frames
-from h3gen.engine.signal_metrics import compare_sounds
+from h3gen.engine.signal_metrics import compare_sound_blocks, compare_sounds
 from h3gen.pipelines import Latents
+from h3gen.pipelines.measuring.comparing import Comparison, shareable
 from h3gen.pipelines.measuring.exhibits import small_clip
 from h3gen.pipelines.measuring.readers import Recording
 from h3gen.pipelines.outputs.destination import Destination
 from h3gen.pipelines.outputs.writers import Clip, open_writer
+
+from ..media import footage, picture
 
 RATE = 32_000
 MARKUP = "<script>alert(1)</script> [red] {{ 7 * 7 }} $\\frac$ :fox: 狐"
@@ -92,6 +97,51 @@ def test_each_measure_of_sound_sees_its_own_kind_of_change():
     assert abs(other.correlation) < 0.05 and abs(other.level_change) < 0.2 and other.spectral_distance > 5
     assert (silent.level, silent.correlation) == (-120, 0) and silent.reference_level == pytest.approx(-20, abs=0.1)
     assert compare_sounds(0 * sound, 0 * sound).spectral_distance == 0
+
+
+@pytest.mark.parametrize("cuts", [[], [1, 700, 5000, 5001], [1024, 23_999]])
+def test_sound_is_measured_alike_in_any_blocks(cuts):
+    a, b = hiss() + 0.3, hiss() / 2 + hiss(seed=1) - 0.1
+    found = compare_sound_blocks(lambda: zip(np.split(a, cuts, 1), np.split(b, cuts, 1), strict=True))
+    padded = torch.nn.functional.pad(torch.tensor(np.vstack([a, b])).double(), (0, -24_000 % 1024))
+    spectra = torch.stft(padded, 1024, 512, window=torch.tensor(np.hanning(1024)), center=False, return_complex=True)
+    x, y = spectra.abs().clamp(min=spectra.abs().max() / 1e4).log10().mul(20).chunk(2)
+    assert found.spectral_distance == pytest.approx(float((x - y).square().mean(1).sqrt().mean()))
+    assert found.correlation == pytest.approx(np.corrcoef(a.ravel(), b.ravel())[0, 1])
+    assert asdict(found) == pytest.approx(asdict(compare_sounds(a, b)))
+
+
+def test_a_longer_sound_takes_no_more_memory(tmp_path):
+    def peak(seconds):
+        (folder := tmp_path / str(seconds)).mkdir()
+        sounds = 0.1 * np.random.default_rng(0).standard_normal((2, 2, 2000 * seconds), np.float32)
+        for name, sound in zip("ab", sounds, strict=True):
+            (folder / name).mkdir()
+            picture(folder / name / "1.png", 8, 8)
+            footage(folder / name / "sound.wav", sound=sound, rate=2000)
+        tracemalloc.start()
+        try:
+            assert abs(Comparison(folder / "a", folder / "b").results(None)["sound"]["correlation"]) < 0.05
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(30) * 1.5 > peak(300)
+
+
+def test_what_is_shared_of_a_comparison_has_no_prompt_and_no_folder(tmp_path):
+    (folder := tmp_path / "a client").mkdir()
+    for name in "ab":
+        request = {"prompt": f"secret {name}", "first_frame": f"{tmp_path}/secret plans/{name}.png", "seed": ord(name)}
+        record = {"request": request, "warnings": [f"{tmp_path}/secret/{name}.png is stretched to 64x32"]}
+        Path(f"{write(folder / f'{name}.npy')}.json").write_text(json.dumps(record))
+    shared = shareable(Comparison(folder / "a.npy", folder / "b.npy").results(None))
+    assert (shared["a"], shared["b"]) == ("a.npy", "b.npy") and shared["record_differences"] == {
+        "request.prompt": ["(not shown)"] * 2,
+        "request.first_frame": ["a.png", "b.png"],
+        "request.seed": [97, 98],
+        "warnings": [[f"{name}.png is stretched to 64x32"] for name in "ab"],
+    }
 
 
 @pytest.mark.parametrize(("name", "least"), [("b.MKV", 100), ("b.npy", 100), ("b", 100), ("b.mp4", 38), ("b.gif", 33)])

@@ -16,7 +16,7 @@ from h3gen.pipelines.media import footage, images
 from h3gen.pipelines.media.footage import probe_footage, read_frames, read_sound
 from h3gen.pipelines.media.images import probe_image, read_image
 from h3gen.pipelines.media.inputs import canvas_like
-from h3gen.pipelines.media.resample import resample
+from h3gen.pipelines.media.resample import resample, resampled_blocks
 
 from .. import media
 
@@ -138,6 +138,16 @@ def test_a_tone_keeps_its_pitch_and_level_at_any_rate(rate):
         return torch.sin(2 * torch.pi * 440 * torch.arange(rate, dtype=torch.float64) / rate).float()[None]
 
     assert (resample(tone(rate), rate, 32000) - tone(32000))[:, 100:-100].abs().max() < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("rate", "new_rate", "samples"), [(441, 320, 9001), (80, 320, 1280), (320, 320, 2561), (50, 80, 1)]
+)
+def test_resampling_in_blocks_changes_no_sample(rate, new_rate, samples):
+    sound = torch.randn(2, samples)
+    blocks = list(resampled_blocks(sound.split(97, 1), rate, new_rate))
+    assert torch.allclose(torch.cat(blocks, 1), resample(sound, rate, new_rate), rtol=0, atol=1e-6)
+    assert all(block.shape[1] == 8 * new_rate for block in blocks[:-1])
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 6, 7, 8, 9, 16])
