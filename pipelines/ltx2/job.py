@@ -111,7 +111,7 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
     image = None if request.first_frame is None else probe_input(request.first_frame, "--first-frame")
     config = model.transformer[0]
     notices: list[str | None] = []
-    stage_count = int(request.stages or _usual_stages(request, model, notices))
+    stage_count = int(request.stages or usual_stages(request, model, notices))
     recipe = choose_recipe(request, model.version, model.recipe, config, stage_count)
     multiple, defaults = recipe.stages * cell, model.defaults_for(recipe.stages, recipe.usual_steps)
     size = canvas_like(image.size, defaults.size, multiple) if image else defaults.size
@@ -160,7 +160,7 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
     return Job(plan, recipe, stages, policy, text, model.text_length, first_frame, upsampler, [*notices, *text.notices])
 
 
-def _usual_stages(request: Request, model: Model, notices: list[str | None]) -> int:
+def usual_stages(request: Request, model: Model, notices: list[str | None]) -> int:
     if request.distilled_lora is not None:
         return 2
     if math.prod(asked_size(request) or model.defaults.size) <= ONE_STAGE_PIXELS:

@@ -16,6 +16,7 @@ REFINING = Schedule(DISTILLED_SIGMAS[-4:])  # stage 2 of either recipe
 GUIDANCE = {"guidance": 3.0, "audio_guidance": 7.0, "stg": 1.0, "modality_guidance": 3.0}
 SHIFT_ROWS = 4096  # the official shift takes every clip to have so many
 LAST_SIGMA = 0.1  # of the dev recipe
+NEGATIVE_TAGS = "has_subtitles", "has_blurbox", "transition from black", "transition to black", "speech_ending_short"
 
 
 class Settings(NamedTuple):
@@ -122,9 +123,9 @@ def _guides(block: int, *, guidance: float, audio_guidance: float, stg: float, m
 
 
 def _usual_negative(compat: bool) -> str:
-    """diffusers ships the model's usual list of faults, but its pipelines default to none."""
+    """Lightricks' list of faults. diffusers ships all of it but its start, and its pipelines default to none."""
     if compat:
         return ""
     from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT
 
-    return DEFAULT_NEGATIVE_PROMPT
+    return ", ".join([*NEGATIVE_TAGS, DEFAULT_NEGATIVE_PROMPT])

@@ -39,6 +39,7 @@ def test_fewer_distilled_steps_follow_the_same_curve():
 def test_the_released_models_get_their_own_settings(version, steps, block):
     dev = recipe(version, "dev")
     assert dev.usual_steps == steps and [guide.perturbed for guide in dev.guides if guide.perturbed] == [(block,)]
+    assert dev.negative_prompt.startswith("has_subtitles, ") and "speech_ending_short, blurry" in dev.negative_prompt
     assert "out of focus" in dev.negative_prompt and recipe(version, "dev", negative_prompt="").negative_prompt == ""
 
 
