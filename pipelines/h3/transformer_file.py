@@ -8,19 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ...engine.checkpoint import Checkpoint, understood
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, shared_config
 from ...engine.keymap import KeyMap, Stored, stack_heads
 from ...engine.weights import open_weights
-from . import keys
+from ..lora_spec import QKV_ORDERS
+from . import keys, qkv_order
 from .config import PATCH, TransformerConfig
 from .places import PARTITIONS, partition_of
 
 ROLE = "H3's transformer (variants such as HyperFlow-Flash, PDD and p-h3-image are not)"
-QKV_LAYOUTS = "auto", "stacked", "interleaved"
+QKV_LAYOUTS = "auto", *QKV_ORDERS
 ANCHORS = "audio_patch_proj.weight", "context_embedder.weight"
 
 # Our fields, under the names that diffusers' config and the original one give them.
@@ -43,8 +42,6 @@ _CONSTANTS: dict[str, tuple[str, ...]] = {
     "final_eps": ("final_norm_eps",),
 }
 _SPARE = re.compile(r"rope\.inv_freq|comfy_attention|to_gate_compress|adaln_basis|adaln_mean")
-_SAMPLE = "token_refiner.blocks.0.attn.qkv_proj.weight"  # quantised files mostly leave it plain
-_MIN_HEADS = 8  # fewer could fall into either pattern by chance
 
 
 @dataclass(frozen=True)
@@ -70,16 +67,12 @@ def open_transformer(path: Path, model_config: ConfigFinder, qkv_layout: str) ->
     shapes = keys.transformer_shapes(config)
     weights = header.present(shapes, key_map, spare=_SPARE.search)
 
-    order, evidence = _row_order(path, file.metadata, weights, config) if fused else ("separate", "tensor names")
-    notices = []
-    if qkv_layout not in ("auto", order):
-        if fused:
-            notices.append(f"reading q, k and v as {qkv_layout}; the evidence ({evidence}) points to {order}")
-            order = qkv_layout
-        else:
-            notices.append(f"--qkv-layout is not used: {path} holds q, k and v apart")
-    if order == qkv_layout:
-        evidence = "--qkv-layout"
+    stated = None if qkv_layout == "auto" else qkv_layout
+    if fused:
+        (order, evidence, _), notices = qkv_order.of_transformer(path, file, weights, config, stated)
+    else:
+        order, evidence = "separate", "tensor names"
+        notices = [f"--qkv-layout is not used: {path} holds q, k and v apart"] if stated else []
     if order == "interleaved":
         stack = partial(stack_heads, heads=config.heads)
         weights = header.present(shapes, lambda name: Stored((name,), stack if "qkv_proj" in name else None))
@@ -150,30 +143,3 @@ def _as_stated(
         raise InputError(f"the patch of {path} is {stated['patch_size']}, not [1, 2, 2]; use MiniMax H3's transformer")
     given = {field: stated[name] for field in names for name in names[field] if name in stated}
     return replace(config, **{field: type(getattr(config, field))(x) for field, x in given.items()})
-
-
-def _row_order(
-    path: Path, metadata: Mapping[str, str], weights: Checkpoint, config: TransformerConfig
-) -> tuple[str, str]:
-    """Stacked or interleaved, and the evidence, strongest first. Names and shapes are the same in both."""
-    if metadata.get("qkv_layout") in ("stacked", "interleaved"):
-        return metadata["qkv_layout"], "metadata"
-    if order := _order_by_norms(weights, config):
-        return order, "row norms"
-    if {"repo_id", "partition", "source_revision"} <= metadata.keys():
-        return "interleaved", "metadata of merged original shards"
-    if (path / "model.safetensors.index.json").exists() and not config.pruned:
-        return "interleaved", "original folder"
-    return "stacked", "single file"
-
-
-def _order_by_norms(weights: Checkpoint, config: TransformerConfig) -> str | None:
-    """Where training has left q, k and v at different scales, only the true grouping of the heads explains them."""
-    if config.heads < _MIN_HEADS or not config.refiner_layers:
-        return None
-    rows = weights.read(_SAMPLE, torch.device("cpu")).unflatten(0, (3 * config.heads, -1))
-    scales = torch.linalg.vector_norm(rows, dim=(1, 2), dtype=torch.float32).log()
-    groups = {"stacked": scales.view(3, -1), "interleaved": scales.view(-1, 3).T}
-    explained = {order: x.mean(1).var(correction=0) / scales.var(correction=0) for order, x in groups.items()}
-    best, other = sorted(explained, key=lambda order: -explained[order])
-    return best if explained[best] > 0.7 and explained[other] < 0.1 else None

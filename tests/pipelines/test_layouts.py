@@ -107,22 +107,6 @@ def test_gguf_names(tiny_model, tmp_path, component):
     assert same_weights(*(m.transformer[1] if component == "transformer" else m.text_encoder.weights for m in models))
 
 
-@pytest.mark.parametrize(
-    ("metadata", "flag", "evidence"),
-    [
-        ({"qkv_layout": "interleaved"}, "auto", "metadata"),
-        ({"repo_id": "a/b", "partition": "FL2VA", "source_revision": "0"}, "auto", "merged original shards"),
-        (None, "Interleaved", "--qkv-layout"),
-        (None, "auto", None),
-    ],
-)
-def test_an_interleaved_single_file(tiny_model, tmp_path, metadata, flag, evidence):
-    file = write(tmp_path / "merged.safetensors", fused_transformer(tiny_model, interleaved=True), metadata=metadata)
-    model = Model(str(tiny_model), {"transformer": file}, flag)
-    assert same_weights(model.transformer[1], Model(str(tiny_model), {}).transformer[1]) == bool(evidence)
-    assert (evidence or "single file") in model.facts["qkv_evidence"]
-
-
 def test_an_int8_files_scales_move_with_its_rows(tiny_model, tmp_path):
     results, marker = [], torch.tensor(list(b'{"format": "int8_tensorwise"}'), dtype=torch.uint8)
     for order in ("stacked", "interleaved"):
@@ -136,31 +120,6 @@ def test_an_int8_files_scales_move_with_its_rows(tiny_model, tmp_path):
         )
     assert any("int8" in route for route in results[1].record["linears"])
     assert torch.equal(results[0].latents.video, results[1].latents.video)
-
-
-@pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("scales", [(1.0, 1.0, 1.0), (1.0, 1.1, 0.6)])
-def test_row_norms_tell_the_order_where_q_k_and_v_differ_in_scale(tiny_model, tmp_path, interleaved, scales):
-    state, heads = fused_transformer(tiny_model), 12
-    stacked = (
-        torch.randn(3, heads, 128, 64) * torch.tensor(scales).view(3, 1, 1, 1) * (1 + 0.1 * torch.rand(3, heads, 1, 1))
-    )
-    for key in state:
-        if "qkv_proj" in key:
-            state[key] = (stacked.transpose(0, 1) if interleaved else stacked).flatten(0, 2).clone()
-        elif "out_proj" in key:
-            state[key] = torch.randn(64, heads * 128)
-    model = Model(None, {"transformer": write(tmp_path / "file.safetensors", state)})
-    telling = len(set(scales)) > 1
-    assert ("norms" in model.facts["qkv_evidence"]) == telling
-    read = model.transformer[1].read("blocks.1.attn.qkv_proj.weight", CPU)
-    assert torch.equal(read, stacked.flatten(0, 2)) == (telling or not interleaved)
-
-
-def test_a_single_file_is_stacked_also_when_given_by_its_folder(tiny_model, tmp_path):
-    write(tmp_path / "model.safetensors", fused_transformer(tiny_model))
-    model = Model(str(tiny_model), {"transformer": tmp_path})
-    assert model.transformer and model.facts["qkv_layout"] == "stacked"
 
 
 def partition_for(model, references):
