@@ -20,10 +20,15 @@ class Alpha:
     value: float | None = None  # None stands for each module's rank
     by_module: Mapping[re.Pattern[str], float] = field(default_factory=dict)
     root_of_rank: bool = False  # rank-stabilised training divides by that instead
+    rank: float | None = None  # as PEFT's config of a LoKr states it
+    rank_by_module: Mapping[re.Pattern[str], float] = field(default_factory=dict)
 
-    def scale(self, module: str, rank: int) -> float:
-        value = next((value for pattern, value in self.by_module.items() if pattern.fullmatch(module)), self.value)
+    def scale(self, module: str, rank: float) -> float:
+        value = _matching(self.by_module, module, self.value)
         return 1.0 if value is None else value / (math.sqrt(rank) if self.root_of_rank else rank)
+
+    def stated_rank(self, module: str) -> float | None:
+        return _matching(self.rank_by_module, module, self.rank)
 
 
 def stated_alpha(path: Path, metadata: Mapping[str, str]) -> Alpha | None:
@@ -48,9 +53,19 @@ def stated_alpha(path: Path, metadata: Mapping[str, str]) -> Alpha | None:
 
 
 def _from_peft(source: str, config: dict[str, Any]) -> Alpha:
-    patterns = config.get("alpha_pattern") or {}
-    by_module = {re.compile(rf"(.*\.)?({pattern})"): _finite(value) for pattern, value in patterns.items()}
-    return Alpha(source, _finite(config["lora_alpha"]), by_module, bool(config.get("use_rslora")))
+    def patterns(name: str) -> dict[re.Pattern[str], float]:
+        return {re.compile(rf"(.*\.)?({pattern})"): _finite(x) for pattern, x in (config.get(name) or {}).items()}
+
+    if config.get("peft_type") not in ("LOKR", "LOHA"):
+        return Alpha(source, _finite(config["lora_alpha"]), patterns("alpha_pattern"), bool(config.get("use_rslora")))
+    rank, ranks = _finite(config["r"]), patterns("rank_pattern")
+    if min([rank, *ranks.values()]) < 1:
+        raise ValueError("a rank is under 1")
+    return Alpha(source, _finite(config["alpha"]), patterns("alpha_pattern"), rank=rank, rank_by_module=ranks)
+
+
+def _matching(by_module: Mapping[re.Pattern[str], float], module: str, usual: float | None) -> float | None:
+    return next((value for pattern, value in by_module.items() if pattern.fullmatch(module)), usual)
 
 
 def _finite(text: str | float) -> float:

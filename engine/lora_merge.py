@@ -47,8 +47,12 @@ class Merge:
 
     @property
     def size(self) -> int:
-        """About the bytes that `load` keeps on the device, for a file of 32 bits."""
-        return sum(4 * math.prod(self.source.shapes[key]) for matrix in self.matrices for key in matrix)
+        """The most bytes that `load` keeps on the device."""
+        shapes = self.source.shapes
+        rows = [shapes[matrix[0]][0] for matrix in self.matrices]
+        order = math.prod(rows) if self.kind == "lokr" else rows[0]
+        gain = math.prod(shapes[self.magnitude]) if self.magnitude else 1
+        return 8 * order + 4 * (gain + sum(math.prod(shapes[key]) for matrix in self.matrices for key in matrix))
 
     def load(self, weight: Tensor) -> Loaded:
         where = weight.device

@@ -1,7 +1,7 @@
 """AdaLN as tables. It depends on the time alone, so its 13 B parameters pass through once a schedule, in fp32."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,17 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint
-from ...engine.lora import Factors
 from ...engine.record import Run, version
 from ...engine.rows import Norm
 from ...engine.tensor_cache import TensorCache
 from .config import TransformerConfig
 from .layout import MODALITIES
-from .lora_files import END_EMBEDDER
+from .lora_files import END_EMBEDDER, UNPRUNED
 from .loras import Loras
 from .sampler import Schedule
 
 Read = Callable[[str], Tensor]
+Branch = tuple[Tensor, Tensor]  # a LoRA's: the time features after its factor A, and its factor B
 CACHED_STEPS = 10  # a longer schedule has large tables, and hardly notices the wait
 CACHED_SCHEDULES = 8
 
@@ -87,35 +87,42 @@ def tabulate(
 
     times = schedule.times()[:, :kinds].to(where)
     if config.pruned:
-        features = _on_curve(read("adaln_t_table"), times)
+        features = unpruned = _on_curve(read("adaln_t_table"), times)
+        if embedder := loras.time_embedder:
+            unpruned = F.silu(_embedded(lambda name: embedder.read(name, where).float(), "time_embedder", times))
     else:
         features = _embedded(read, "time_embedder", times)
         if loras.end_gate is not None:
             ends = _embedded(read, END_EMBEDDER, schedule.end_times()[:, :kinds].to(where))
             features = features.lerp(ends, loras.end_gate)
-        features = F.silu(features)
+        features = unpruned = F.silu(features)
+
+    def branches(key: str) -> list[Branch]:
+        pairs = (features, loras.factors(key, where)), (unpruned, loras.factors(UNPRUNED + key, where))
+        return [(x @ lora.down.T, lora.up) for x, lora in pairs if lora]
 
     blocks = torch.empty(schedule.steps, config.layers, 2, 3, kinds, config.width)
     for n in range(config.layers):
         weight, bias = (f"blocks.{n}.adaln_proj.linear.{part}" for part in ("weight", "bias"))
-        table = _block_table(
-            features, loras.merged(weight, weights.read(weight, where)), read(bias), loras.factors(weight, where)
-        )
+        table = _block_table(features, loras.merged(weight, weights.read(weight, where)), read(bias), branches(weight))
         norms = torch.stack([read(f"blocks.{n}.norm{i}.weight") for i in (1, 2)])
         table[:, :, 1] = (1 + table[:, :, 1]) * norms[:, None]
         blocks[:, n] = table
 
-    shift, scale = _linear(read, "final_layer.adaln_proj.linear", features).chunk(2, -1)
+    final = _linear(read, "final_layer.adaln_proj.linear", features)
+    if lora := loras.factors(f"{UNPRUNED}final_layer.adaln_proj.linear.weight", where):
+        final += unpruned @ lora.down.T @ lora.up.T
+    shift, scale = final.chunk(2, -1)
     return Tables(config, blocks, torch.stack([shift, (1 + scale) * read("final_layer.norm.weight")], 1).cpu())
 
 
-def _block_table(features: Tensor, weight: Tensor, bias: Tensor, lora: Factors | None) -> Tensor:
+def _block_table(features: Tensor, weight: Tensor, bias: Tensor, branches: Sequence[Branch]) -> Tensor:
     """Each kind of row takes its modality's third of the weight, which is too large to widen to fp32 whole."""
     entries = []
-    for x, third in zip(features.unbind(1), MODALITIES, strict=False):
+    for kind, (x, third) in enumerate(zip(features.unbind(1), MODALITIES, strict=False)):
         entry = F.linear(x, weight.chunk(3)[third].float(), bias.chunk(3)[third])
-        if lora:
-            entry += x @ lora.down.T @ lora.up.chunk(3)[third].T
+        for inner, up in branches:
+            entry += inner[:, kind] @ up.chunk(3)[third].T
         entries.append(entry.view(len(x), 2, 3, -1))
     return torch.stack(entries, 3)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from ...engine.errors import InputError, brief
 from ..request import MAX_STEPS, SHIFT_RANGE
 
+MAX_NAMED_STEPS = 16  # a larger number in a name counts steps of training
 HYPERFLOW_GRID = (1.0, 0.931506, 0.839236, 0.703462, 0.5, 0.296538, 0.160764, 0.068494, 0.0)
 
 
@@ -26,20 +27,28 @@ class Recipe:
 
 _BY_NAME = (
     Recipe("fl2v_turbo_4step_v0.1", 4, 12.0, 8),
+    Recipe("fl2v_turbo_4step_v0.1_768p_sla", 4, 6.0, 128),
     Recipe("fl2v_turbo_4step_v1.0_768p", 4, 6.0, 128),
     Recipe("fl2v_turbo_4step_v1.1_768p", 4, 6.0, 128),
     Recipe("fl2v_turbo_4step_v1.2_768p", 4, 6.0, 8),
-    Recipe("fl2v_turbo_8step_v1.0_768p", 8, 6.0, 8),  # before the name that it contains
+    Recipe("fl2v_turbo_4step_v1.3_768p", 4, 6.0),
     Recipe("fl2v_turbo_8step_v1.0", 8, 12.0, 8),
+    Recipe("fl2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
     Recipe("fl2v_turbo_8step_v1.2_768p", 8, 12.0, 128),
     Recipe("ref2v_turbo_4step_v0.1", 4, 12.0, 8),
     Recipe("ref2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
     Recipe("h3_turbo_v4_step600", 8, 12.0),
 )
+_VARIANT = re.compile(r"(?<![a-z0-9])(?:(?!544p)\d{3,4}p|sla|vsa)(?![a-z0-9])")  # words that mark another training run
+# "4step" and "4-steps", but no version ("v4step", "1.5steps") and no count of training steps ("v4_step600").
+_STEPS = re.compile(
+    r"(?:(?<![\d.v])(\d\d?)steps?|(?<![a-z\d.])(\d\d?)[-_ ]steps?(?![-_ ]\d{3,}(?![\dp])))(?![a-z\d])", re.IGNORECASE
+)
 
 
 def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe | None:
     name = re.sub(r"[-. ]", "_", path.name.lower())
+    name = re.sub(r"lightx2v_|alpha\d+_", "", name).replace("larryvrh_v", "turbo_v")  # as other hosts rename them
     if has_end_embedder or "hyperflow_sigmas" in metadata or "hyperflow_8step" in name:
         try:
             return _hyperflow(metadata, has_end_embedder)
@@ -47,7 +56,18 @@ def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool)
             raise InputError(
                 f"the HyperFlow settings in {path} are unusable ({brief(error)}); fetch it again"
             ) from error
-    return next((recipe for recipe in _BY_NAME if re.search(recipe.name.replace(".", "_") + r"(?!\d)", name)), None)
+    for recipe in _BY_NAME:
+        entry = recipe.name.replace(".", "_")
+        if re.search(rf"{entry}(?!\d)", name) and set(_VARIANT.findall(name)) == set(_VARIANT.findall(entry)):
+            return recipe
+    return None
+
+
+def steps_in_name(path: Path) -> int | None:
+    """The steps that a few-step LoRA's name gives, if it gives one number."""
+    counts = {int(joined or apart) for joined, apart in _STEPS.findall(path.name)}
+    few = counts & set(range(1, MAX_NAMED_STEPS + 1))
+    return few.pop() if len(few) == 1 else None
 
 
 def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.formats import Format
-from ...engine.lora import Delta, Factors, padded_rank, summed
+from ...engine.lora import Delta, Factors, branch_bytes, summed
 from ...engine.lora_merge import Merge, merged, merged_at_each_use
 from ...engine.packed import Held
 from ...engine.routes import Route, read_weight
@@ -68,8 +68,7 @@ class Loras:
         deltas = [delta for file in self._active for delta in file.deltas.get(key, ())]
         if not deltas:
             return 0
-        rank = padded_rank(sum(delta.rank for delta in deltas))
-        return rank * sum(deltas[0].sides) * route.inputs.dtype.itemsize
+        return branch_bytes(sum(delta.rank for delta in deltas), deltas[0].sides, route)
 
     def record(self) -> list[dict[str, Any]]:
         return [
@@ -81,6 +80,7 @@ class Loras:
                 "alpha_from": dict(file.alpha_sources),
                 "modules": sum(isinstance(change, Merge) or change.down is not None for change in applied),
                 "diffs": sum(isinstance(change, Delta) and change.down is None for change in applied),
+                "merged": sum(isinstance(change, Merge) for change in applied),
                 **file.facts,
             }
             for file, applied in self._applied.items()

@@ -26,6 +26,10 @@ def pair(module=DOWN, n=128, k=256, rank=4):
     return {f"{module}.lora_A.weight": torch.ones(rank, k), f"{module}.lora_B.weight": torch.ones(n, rank)}
 
 
+def lokr(*shapes):
+    return {f"{DOWN}.lokr_w{n}": torch.ones(shape) for n, shape in enumerate(shapes, 1)}
+
+
 def opened(*paths, config=FULL):
     weights = RandomWeights("model", transformer_shapes(config), torch.float32)
     return Loras.opened([(path, 1.0) for path in paths], config, weights)
@@ -70,6 +74,7 @@ PEFT = {"lora_alpha": 2, "alpha_pattern": {"attn.to_q": 1}}
         ("adapter_model", None, {}, 0.5),
         ("MiniMax_H3_FL2V_Turbo_4step_v0.1 (1)", None, {}, 2),
         ("minimax_h3_fl2v_turbo_4step_v0.1", None, {"alpha": "1"}, 0.25),
+        ("minimax_h3_fl2v_turbo_8step_v1.2_768p_pruned_avg_rank_24_bf16", None, {}, 1),
     ],
 )
 def test_alpha_is_found_wherever_it_is(tmp_path, cpu, name, alpha, metadata, scale):
@@ -83,7 +88,14 @@ def test_alpha_is_found_wherever_it_is(tmp_path, cpu, name, alpha, metadata, sca
 @pytest.mark.parametrize(
     ("tensors", "metadata", "config", "cause"),
     [
-        (pair() | {f"{DOWN}.dora_scale": torch.ones(128)}, {}, FULL, "unused, .*dora_scale"),
+        (pair() | {f"{DOWN}.dora_scale": torch.ones(256)}, {}, FULL, r"dora_scale .* not \[128, 1\]"),
+        ({f"{DOWN}.dora_scale": torch.ones(128)}, {}, FULL, "dora_scale: its module lacks a factor"),
+        (lokr((4, 4), (32, 63)), {}, FULL, r"lokr_w2 .* not \[32, 64\]"),
+        (lokr((5, 4), (32, 64)), {}, FULL, "no Kronecker factor"),
+        (lokr((4,), (32, 64)), {}, FULL, "another model"),
+        (lokr((4, 4)), {}, FULL, "lokr_w1: its module lacks a factor"),
+        (lokr((4, 4), (32, 64)) | pair(), {}, FULL, "factors of several adapters"),
+        (lokr((4, 4), (32, 64)) | {f"{DOWN}.lokr_t2": torch.ones(1)}, {}, FULL, "unused, .*lokr_t2"),
         (pair() | {f"{DOWN}.set_weight": torch.ones(128)}, {}, FULL, "unused, .*set_weight"),
         (pair() | {f"{DOWN}.diff_b": torch.ones(128)}, {}, FULL, "unused, .*diff_b"),
         (pair() | pair("transformer_blocks.4.ff.net.2"), {}, FULL, "unused, transformer_blocks.4"),
@@ -115,13 +127,54 @@ def test_a_file_that_cannot_apply_whole_is_refused_by_name(tmp_path, tensors, me
         ("minimax_h3_fl2v_turbo_8step_v1.0_bf16", Schedule(8, 12, 3), "alpha 8; using that"),
         ("minimax_h3_fl2v_turbo_8step_v1.0_768p_comfyui_bf16", Schedule(8, 6, 3), "audio shift 3; using that"),
         ("minimax-h3-fl2v-turbo-4step-v0_1", Schedule(4, 12, 3), "alpha 8; using that"),
+        ("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_bf16", Schedule(4, 6, 3), "alpha 128; using that"),
+        ("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_comfyui_bf16", Schedule(4, 6, 3), "shift 3; using that"),
+        ("minimax_h3_fl2v_turbo_8step_v1.2_768p_pruned_avg_rank_24_bf16", Schedule(8, 12, 3), "shift 3; using that"),
+        ("minimax_h3_fl2v_lightx2v_turbo_4step_v0.1_comfy", Schedule(4, 12, 3), "shift 3; using that"),
+        ("minimax_h3_lightx2v_fl2v_turbo_4step_alpha128_v1.0_768p_bf16", Schedule(4, 6, 3), "alpha 128; using that"),
+        ("minimax_h3_larryvrh_v4_step600_ema", Schedule(8, 12, 3), "using that"),
+        ("minimax_h3_ref2v_turbo_4step_v0.1_768p", Schedule(4, 9, 2), "its name says 4 steps"),
+        ("minimax_h3_fl2v_turbo_4step_v1.0_768p_sla", Schedule(4, 9, 2), "its name says 4 steps"),
+        ("minimax_h3_fl2v_turbo_8step_v1.1_768p_bf16", Schedule(8, 9, 2), "its name says 8 steps"),
+        ("minimax_h3_fl2va_4step_lora", Schedule(4, 9, 2), "its name says 4 steps"),
+        ("minimax_h3_turbo_4step_ema_ckpt850", Schedule(4, 9, 2), "its name says 4 steps"),
+        ("Ink-16-Steps_768p", Schedule(16, 9, 2), "its name says 16 steps"),
+        ("flash8step_500steps", Schedule(8, 9, 2), "its name says 8 steps"),
         ("my_turbo", Schedule(49, 9, 2), "no recipe is known"),
+        ("pika_h3_flex_fl2va_comfy_bf16", Schedule(49, 9, 2), "no recipe is known"),
     ],
 )
 def test_a_name_gives_the_schedule(tmp_path, name, schedule, notice):
     saved(tmp_path / f"{name}.safetensors", pair())
     found, (said, *_) = planned(opened(tmp_path))
     assert found == schedule and notice in said
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ink_v4_step600",
+        "ink_500steps",
+        "ink_17step",
+        "ink_0step",
+        "ink_v4step",
+        "ink_1.5steps",
+        "ink_h3_step",
+        "epoch_4_step_600",
+        "ink_e4step600",
+        "ink_1004steps",
+        "3steppe",
+    ],
+)
+def test_other_numbers_in_a_name_are_no_steps(tmp_path, name):
+    assert planned(opened(saved(tmp_path / f"{name}.safetensors", pair(), alpha="4"))) == (Schedule(49, 9, 2), [])
+
+
+def test_the_table_and_the_flag_win_over_the_steps_in_a_name(tmp_path):
+    named, known = (saved(tmp_path / f"{x}.safetensors", pair()) for x in ("ink_6step", "fl2v_turbo_8step_v1.0"))
+    schedule, notices = planned(opened(named, known))
+    assert schedule == Schedule(8, 12, 3) and "ink_6step.safetensors is a few-step LoRA too" in notices[1]
+    assert planned(opened(named), steps=20)[0] == Schedule(20, 9, 2)
 
 
 def test_hyperflow_brings_its_grid_and_the_first_recipe_leads(tmp_path):

@@ -37,10 +37,10 @@ def official(name):
 
 
 def spelled(lora, style):
-    """kohya's have an alpha of twice the rank."""
+    """kohya's and musubi's have an alpha of twice the rank."""
     for (component, name), (a, b) in lora.items():
-        if style == "kohya":
-            name = "lora_unet_" + official(name).replace(".", "_")
+        if style in ("kohya", "musubi"):
+            name = ("lora_unet_model_" if style == "musubi" else "lora_unet_") + official(name).replace(".", "_")
             yield from {f"{name}.lora_down.weight": a, f"{name}.lora_up.weight": b / 2}.items()
             yield f"{name}.alpha", torch.tensor(2.0 * len(a))
             continue
@@ -75,7 +75,9 @@ def distance(latents, others):
     return max(relative_error(latents.video, others.video), relative_error(latents.audio, others.audio))
 
 
-@pytest.mark.parametrize(("version", "style"), [("2.5", "comfyui"), ("2.5", "diffusers"), ("2.0", "kohya")])
+@pytest.mark.parametrize(
+    ("version", "style"), [("2.5", "comfyui"), ("2.5", "diffusers"), ("2.0", "kohya"), ("2.0", "musubi")]
+)
 def test_each_style_is_the_merged_model(trained, ltx2_folder, tmp_path, version, style):
     (lora, expected), file = trained(version), tmp_path / "lora.safetensors"
     save_file(dict(spelled(lora, style)), file, {"lora_alpha": "450", "lora_rank": "450"})
@@ -83,7 +85,7 @@ def test_each_style_is_the_merged_model(trained, ltx2_folder, tmp_path, version,
     result = generate(ltx2_folder(version), replace(SMALL, loras=[f"{file}:{STRENGTH}"]))
     assert distance(result.latents, expected) < 1e-4 < 0.02 < distance(base.latents, expected)
     (record,) = result.record["loras"]
-    assert (record["style"], record["modules"]) == (style, len(lora))
+    assert (record["style"], record["modules"]) == (style.replace("musubi", "kohya"), len(lora))
 
 
 def test_a_lora_of_the_transformer_alone_keeps_the_cached_text_and_states_its_version(ltx2_folder, tmp_path):
