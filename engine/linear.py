@@ -65,6 +65,8 @@ class Linear:
             weight = quantize(weight.to(device.where), route.weights)
         if isinstance(weight, Operand) and (weight.format, route.inputs) == (Format.MXFP8, Format.FP8):
             weight = fold_exponents(weight)
+        self._down: Operand | None
+        self._up: Operand | None
         self._down, self._up = side_branch(lora, route) if lora else (None, None)
         self.spare = 0
         if self._down and self._up and route.inputs is Format.MXFP8:

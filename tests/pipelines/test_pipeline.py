@@ -123,7 +123,7 @@ def test_h3gen_json_sets_the_defaults(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     stated = '{"size": "32x64", "frames": 5, "steps": 1,\r\n"trained_frames": [5, 5], "trained_pixels": [1, 9999]}'
     (model / "h3gen.json").write_text(stated, encoding="utf-8-sig")
-    result = load(model).generate(Request(prompt="a fox"))
+    result = load(model, precision="bf16").generate(Request(prompt="a fox"))  # on a GPU, auto has a note of its own
     assert result.frames.shape == (5, 64, 32, 3) and not result.record["warnings"]
     (model / "h3gen.json").write_text('{"step": 4}')
     with pytest.raises(InputError, match="unknown key 'step'"):
