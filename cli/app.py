@@ -16,7 +16,7 @@ from .console import forgiving_streams, say, showing_warnings
 from .convert import convert
 from .decode import decode
 from .doctor import doctor
-from .download import download
+from .download import asking_on_a_terminal, download
 from .generate import generate
 from .interrupts import signals_interrupt
 from .plan import plan
@@ -59,7 +59,12 @@ def _invoke(words: list[str]) -> int:
     command = typer.main.get_command(app)
     try:
         require_shareable(words[0])
-        with signals_interrupt(), showing_warnings(), command.make_context("h3gen", words) as context:
+        with (
+            signals_interrupt(),
+            showing_warnings(),
+            asking_on_a_terminal(),
+            command.make_context("h3gen", words) as context,
+        ):
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code

@@ -1,7 +1,9 @@
 """`h3gen download`."""
 
-import shutil
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,12 +12,13 @@ from typer import Option
 
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path, write_json
+from ..engine.torchrun import place
 from ..pipelines.h3 import download as h3
 from ..pipelines.h3.places import OFFICIAL
 from ..pipelines.ltx2 import download as ltx2
 from ..pipelines.models.download import COMPONENTS, TASKS, needed_files
 from ..pipelines.models.families import families_in
-from ..pipelines.models.folders import Hub, reaching
+from ..pipelines.models.folders import CONFIRM, Hub, nearest_existing, reaching
 from ..pipelines.request import RECIPES
 from . import flags
 from .console import say
@@ -58,8 +61,8 @@ def download(
     picks |= {"audio_vae": audio_vae, "fast_vae": fast_vae, "connectors": connectors, "upsampler": upsampler}
     picks |= {"distilled_lora": distilled_lora}
     folder = None if to is None else user_path(to)
-    if folder and not _nearest(folder).is_dir():
-        raise InputError(f"{_nearest(folder)} is a file; give --to a folder")
+    if folder and not nearest_existing(folder).is_dir():
+        raise InputError(f"{nearest_existing(folder)} is a file; give --to a folder")
     json = checked_output("--json", json)
     with reaching(model):
         hub = Hub(model, lambda message: say(f"note: {message}"), folder)
@@ -82,15 +85,25 @@ def download(
         say(f"note: {note}")
     if dry_run:
         return
-    if hub.size(missing) > (free := shutil.disk_usage(_nearest(hub.root)).free):
-        raise InputError(f"{_nearest(hub.root)} has {decimal(free)} free; make room, or give --to another folder")
-    if missing and not yes and sys.stdin.isatty():
-        say(f"Fetch {decimal(hub.size(missing))} under that licence? [y/N]")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise KeyboardInterrupt
+    with asking_on_a_terminal(ask=not yes):
+        hub.approve(names)
     hub.fetch(names, recheck=True)
     say(f"the files are whole, in {hub.root}")
 
 
-def _nearest(path: Path) -> Path:
-    return next(place for place in (path, *path.absolute().parents) if place.exists())
+@contextmanager
+def asking_on_a_terminal(*, ask: bool = True) -> Iterator[None]:
+    """While this lasts, weights are fetched only once the user agrees, if there is a user to ask."""
+    token = CONFIRM.set(_confirm if ask else None)
+    try:
+        yield
+    finally:
+        CONFIRM.reset(token)
+
+
+def _confirm(question: str) -> None:
+    """Nobody is asked from a server's threads, or from torchrun's processes, which share one terminal."""
+    if sys.stdin and sys.stdin.isatty() and threading.current_thread() is threading.main_thread() and not place():
+        say(f"{question} [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise KeyboardInterrupt

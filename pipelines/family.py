@@ -15,6 +15,8 @@ from ..engine.record import Run
 from ..vae.decoder import Source
 from .defaults import Defaults
 from .models.components import Sources
+from .models.folders import Needed
+from .models.model import Download
 from .outputs.live_preview import LivePreview
 from .parts import Parts
 from .plan import Plan
@@ -50,6 +52,7 @@ class Model(Protocol):
     def weight_files(self) -> list[Path]: ...
     def sources(self) -> Sources: ...
     def with_own_loras(self, request: Request) -> Request: ...
+    def download_of(self, components: dict[str, Needed]) -> Download | None: ...
     def without_downloads(self) -> AbstractContextManager[None]: ...
 
 
@@ -76,6 +79,9 @@ class Job(Protocol):
 
 class Denoiser(Protocol):
     """Prompt to latents. It keeps its transformer between requests."""
+
+    def before_download(self, request: Request) -> tuple[dict[str, Needed], Request]:
+        """The components that a request reads, and the same request as the family's synthetic model takes it."""
 
     def plan(self, request: Request, cell: int, /) -> Job:
         """`cell` is the pixels of a latent cell, each way."""

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..engine.device import Device
-from ..engine.errors import choice
+from ..engine.errors import InputError, choice
 from ..engine.files import PathLike
 from ..engine.ledger import Ledger
 from ..engine.memory import Footprint, Memory
@@ -19,6 +19,7 @@ from ..vae.names import DECODERS
 from .estimate import estimate
 from .family import Family, Job, Model
 from .forecast import forecast
+from .lora_spec import parse_lora
 from .outputs.delivery import Delivery, Result
 from .outputs.destination import Destination, Outputs
 from .outputs.latents import Latents, delivered_size
@@ -26,6 +27,7 @@ from .outputs.live_preview import LivePreview
 from .outputs.rescue import Rescue
 from .own_flags import require_own
 from .plan import drawn_seed
+from .preflight import require_runnable
 from .probe import Probe
 from .request import Request, asked_size, files_read
 
@@ -187,8 +189,10 @@ class Runner:
         model, decoders = self.model, self.decoders
         self.require_own(vars(request))
         self.family.check(model, request)
+        choices = decoders.choices(request.decoder) + [decoders.reference("preview")] * preview
+        self._approve_download(request, [name for name, _ in choices], preview)
         transformer = model.transformer[0]
-        config = decoders.plan(decoders.choices(request.decoder) + [decoders.reference("preview")] * preview, run)
+        config = decoders.plan(choices, run)
         decoders.require_channels(
             transformer.video_channels, transformer.audio_channels, config, "the transformer makes"
         )
@@ -199,6 +203,17 @@ class Runner:
         run.facts |= job.facts | {"model": run.facts["model"], "request": job.as_flags() | self.flags}
         run.facts["fps"] = job.plan.fps
         return job
+
+    def _approve_download(self, request: Request, decoders: list[str], preview: bool) -> None:
+        """Refuse what this machine cannot run or hold before any weights are fetched, and ask once about them all."""
+        components, generic = self._denoiser.before_download(request)
+        components |= {self.decoders.kinds[name].component: bool for name in decoders}
+        if download := self.model.download_of(components):
+            for lora in map(parse_lora, request.loras):
+                if not lora.path.exists():
+                    raise InputError(f"there is no file {lora.path}; check --lora")
+            require_runnable(download, generic, self.family, self.flags, self.device, self.memory, preview=preview)
+            download.hub.approve(download.names)
 
     def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Job, Footprints]:
         job = self._job(request, preview, run)

@@ -9,17 +9,20 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 
-def _entry(name, data):
-    entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+def _entry(name, data, size=None):
+    entry = {"type": "file", "path": name, "size": size or len(data), "oid": hashlib.sha1(data).hexdigest()}
     if name.endswith(".safetensors"):
-        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": entry["size"], "pointerSize": 130}
     return entry
 
 
 @contextmanager
 def serving(repositories):
-    """Serves {hub id: {file name: bytes}}. `tamper` may change what a GET sends, and `sent` lists the GETs."""
-    hub = SimpleNamespace(commit="c" * 40, gated=False, sent=[], tamper=lambda name, data: data)
+    """Serves {hub id: {file name: bytes}}. `sent` lists the GETs.
+
+    `tamper` may change what a GET sends, and `sizes` the size that the listing gives a file.
+    """
+    hub = SimpleNamespace(commit="c" * 40, gated=False, sent=[], sizes={}, tamper=lambda name, data: data)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -29,7 +32,8 @@ def serving(repositories):
             if files is None:
                 return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
             if action == "tree":
-                return self.answer(200, json.dumps([_entry(*item) for item in files.items()]).encode())
+                listing = [_entry(name, data, hub.sizes.get(name)) for name, data in files.items()]
+                return self.answer(200, json.dumps(listing).encode())
             if action != "resolve":
                 return self.answer(200, json.dumps({"id": f"{owner}/{name}", "sha": hub.commit}).encode())
             if hub.gated:

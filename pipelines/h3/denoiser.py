@@ -16,6 +16,7 @@ from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
 from ...engine.step_cache import StepCache
+from ..models.folders import Needed
 from ..outputs.live_preview import LivePreview
 from ..plan import require_rows
 from ..probe import Probe
@@ -31,6 +32,7 @@ from .layout import Layout
 from .loras import Loras
 from .model import Model
 from .parts import Parts
+from .places import in_vision_tower, reads_text
 from .plan import Plan, make_plan
 from .sampler import Schedule, denoise, draw_noise
 from .transformer import Transformer
@@ -83,6 +85,13 @@ class Denoiser:
         self._loaded: Parts | None = None  # what the kept transformer was built from
         self._planned: Parts | None = None
         self._tables: tuple[Hashable, Tables] | None = None
+
+    def before_download(self, request: Request) -> tuple[dict[str, Needed], Request]:
+        components: dict[str, Needed] = dict.fromkeys(("transformer", "tokenizer", "audio_vae"), bool)
+        components["text_encoder"] = reads_text
+        if request.first_frame or request.last_frame or request.references:
+            components |= {"vae": bool, "text_encoder": lambda key: reads_text(key) or in_vision_tower(key)}
+        return components, replace(request, loras=[])
 
     def plan(self, request: Request, pixels_a_cell: int) -> Job:
         inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)

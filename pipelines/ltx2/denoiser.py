@@ -13,15 +13,17 @@ from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
 from ...engine.routes import choose_route
 from ...engine.step_cache import StepCache
+from ..models.folders import Needed
 from ..outputs.live_preview import LivePreview
 from ..probe import Probe
 from ..request import Request
 from ..sampling import attention_facts, require_finite_step, warn_of_streaming
-from .job import Job, LoraFiles, Stage, make_job
+from .job import Job, LoraFiles, Stage, make_job, usual_stages
 from .loras import open_loras
 from .model import Model
 from .parts import Parts
 from .passes import Pass, Text
+from .places import reads_gemma
 from .sampler import Streams, sample
 from .transformer import Transformer
 from .upsampler import Upsampler
@@ -42,6 +44,20 @@ class Denoiser:
         # What each kept transformer was built from, and the newest plan's. 1 is a second stage with a LoRA of its own.
         self._built: dict[int, Parts] = {}
         self._planned: dict[int, Parts] = {}
+
+    def before_download(self, request: Request) -> tuple[dict[str, Needed], Request]:
+        model = self._model
+        recipe, stages = request.recipe or model.recipe, int(request.stages or usual_stages(request, model, []))
+        names = ["transformer", "connectors", "audio_vae"]
+        if stages == 2 or request.first_frame:
+            names.append(model.own_vae)
+        if stages == 2:
+            names.append("upsampler")
+            if recipe == "dev" and request.distilled_lora is None and model.has("distilled_lora"):
+                names.append("distilled_lora")
+        components: dict[str, Needed] = dict.fromkeys(names, bool)
+        components["text_encoder"] = reads_gemma
+        return components, replace(request, recipe=recipe, stages=stages, loras=[], distilled_lora=None)
 
     def plan(self, request: Request, cell: int) -> Job:
         return make_job(request, self._model, cell, self._parts_for)

@@ -163,12 +163,12 @@ class Model(AnyModel[Components, Synthetic]):
     @property
     def video_encoder(self) -> Part:
         """Both video VAEs have it, though diffusers keeps it with the convolutional decoder alone."""
-        return self._component(LTX2_KINDS[self._own_vae].component, open_encoder, lambda random: random.part("encoder"))
+        return self._component(self.own_vae, open_encoder, lambda random: random.part("encoder"))
 
     @property
     def statistics(self) -> Checkpoint:
         """Weights that hold those of the video latents."""
-        return self.decoder(self._own_vae).weights
+        return self.decoder("full" if self.own_vae == "vae" else "diffusion").weights
 
     @property
     def audio_vae(self) -> Part:
@@ -204,11 +204,11 @@ class Model(AnyModel[Components, Synthetic]):
             self._require_latents_of(component, version)
 
     @property
-    def _own_vae(self) -> str:
-        """The decoder whose file defines the latents."""
+    def own_vae(self) -> str:
+        """The component whose file defines the latents."""
         given = self.overrides.get("diffusion_vae")
         conv = "vae" in self.overrides or (not (given and given.is_file()) and self.has("vae"))
-        return "full" if conv or not self.has("diffusion_vae") else "diffusion"
+        return "vae" if conv or not self.has("diffusion_vae") else "diffusion_vae"
 
     @property
     def _transformer_file(self) -> TransformerFile:

@@ -3,8 +3,10 @@
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
 TOP = "."  # as a place for files: the model's folder itself
 _SMALL_SUFFIXES = (".json", ".txt", ".model")
 _DEPTH = 4  # of folders, which also ends a loop of links
+# A command may set this, to put a question to its user before weights are fetched. It raises if the answer is no.
+CONFIRM: ContextVar[Callable[[str], None] | None] = ContextVar("confirm", default=None)
 
 
 class Folder:
@@ -88,6 +92,7 @@ class Hub(Folder):
         tree = api.list_repo_tree(repository, recursive=True, revision=self._revision.resolved)
         self._files: dict[str, Any] = {file.path: file for file in tree if isinstance(file, RepoFile)}
         self.licence = ""  # until it has been shown
+        self._approved: set[str] = set()
         super().__init__(to or _snapshot(repository, self._revision.resolved))
 
     def has(self, name: str) -> bool:
@@ -105,8 +110,8 @@ class Hub(Folder):
 
     def component(self, name: str, needed: Needed) -> Path:
         names = self.select(name, needed)
+        self.approve(names)
         if missing := self.missing(names):
-            self.warn()
             self._announce(f"downloading {decimal(self.size(missing))} of {self._repository} for {name}")
         self.fetch(names)
         return self.root / name
@@ -137,6 +142,22 @@ class Hub(Folder):
 
     def size(self, names: Iterable[str]) -> int:
         return sum(self._files[name].size for name in names)
+
+    def approve(self, names: Iterable[str]) -> None:
+        """Before these files move: refuse a disk that cannot hold them, show the licence, and ask about new weights."""
+        if not (missing := set(self.missing(names)) - self._approved):
+            return
+        size, disk = self.size(missing), nearest_existing(self.root)
+        if size > (free := shutil.disk_usage(disk).free):
+            elsewhere = "give --to another folder" if self._to else "set HF_HUB_CACHE to a folder on another disk"
+            raise InputError(
+                f"{self._repository} needs {decimal(size)}, and {disk} has {decimal(free)} free; "
+                f"make room, or {elsewhere}"
+            )
+        self.warn()
+        if (confirm := CONFIRM.get()) and any(name.endswith(WEIGHT_SUFFIXES) for name in missing):
+            confirm(f"Fetch {decimal(size)} of {self._repository} under that licence?")
+        self._approved |= missing
 
     def warn(self) -> None:
         """Once, and before the first file."""
@@ -226,6 +247,10 @@ def reaching(repository: str) -> Iterator[None]:
         raise InputError(
             f"the hub did not give {repository} ({brief(error)}); check --model, the network and `hf auth login`"
         ) from error
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
 
 
 def _snapshot(repository: str, commit: str) -> Path:

@@ -5,20 +5,30 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ...engine.files import PathLike
 from ...engine.headers import ConfigFinder
+from ...engine.weight_files import weight_files
 from ..defaults import Defaults
 from ..lora_spec import parse_lora
 from ..request import Request
 from .components import Components, Sources
-from .folders import Needed
+from .folders import WEIGHT_SUFFIXES, Hub, Needed
 from .roles import in_role
 
 T = TypeVar("T")
 Found = TypeVar("Found", bound=Components)
 Random = TypeVar("Random")
+
+
+class Download(NamedTuple):
+    """The files that a request still needs from the hub."""
+
+    hub: Hub
+    names: list[str]
+    transformer: str  # its name, whether or not it is among them
+    transformer_bytes: int
 
 
 class Model(Generic[Found, Random]):
@@ -36,6 +46,26 @@ class Model(Generic[Found, Random]):
             yield
         finally:
             self._components.may_download = True
+
+    def download_of(self, components: dict[str, Needed]) -> Download | None:
+        """What opening these components would fetch, if that is any weights. Only the shards' indexes are fetched."""
+        found = self._components
+        if not (found.may_download and (hub := found.hub)):
+            return None
+        places = {name: found.places_of(name) or [found.required(name)] for name in components}
+        names = [
+            file
+            for name, needed in components.items()
+            for place in places[name]
+            if isinstance(place, str)
+            for file in hub.select(place, needed)
+        ]
+        missing = hub.missing(dict.fromkeys(names))
+        if not any(name.endswith(WEIGHT_SUFFIXES) for name in missing):
+            return None
+        if isinstance(place := places["transformer"][0], str):
+            return Download(hub, missing, place, hub.size(hub.select(place, bool)))
+        return Download(hub, missing, place.name, sum(file.stat().st_size for file in weight_files(place, bool)))
 
     @property
     def has_random_transformer(self) -> bool:

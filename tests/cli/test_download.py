@@ -3,14 +3,17 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from huggingface_hub import constants
+from PIL import Image
 from safetensors.torch import save_file
 
-from h3gen.pipelines import Latents
+from h3gen.pipelines import Latents, Request, load
 
 from .. import layouts, ltx2_layouts
 from ..hub import serving
@@ -22,6 +25,10 @@ USED, UNUSED, VISION = (f"text_encoder/model-0000{n}-of-00003.safetensors" for n
 
 def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def type_in(monkeypatch, text):
+    monkeypatch.setattr("sys.stdin", type("Terminal", (io.StringIO,), {"isatty": lambda _: True})(text))
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +46,7 @@ def repositories(tiny_model, tmp_path_factory):
     layouts.export_original(tiny_model, folder / "FL2VA")
     extras = {
         "LICENSE": b"terms",
-        "processor/preprocessor_config.json": b"{}",
+        "processor/preprocessor_config.json": b'{"size": {"shortest_edge": 1024, "longest_edge": 4096}}',
         "vae/model.py": b"",
         "vae/model.bin": b"0",
     }
@@ -66,6 +73,7 @@ def hub(repositories, monkeypatch, tmp_path_factory):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.address)
         hub.files = lambda: {name for name, _ in hub.sent}
+        hub.weights = lambda: {name for name in hub.files() if name.endswith(".safetensors")}
         hub.folders = lambda: {name.split("/")[0] for name in hub.files()}
         yield hub
 
@@ -117,7 +125,7 @@ def test_a_missing_tokenizer_is_told_before_any_weights_move(h3gen, hub):
 
 def test_no_weights_move_before_the_size_is_shown_and_accepted(h3gen, hub, monkeypatch):
     assert h3gen("download", "--to", "h3", "--dry-run").code == 0
-    monkeypatch.setattr("sys.stdin", type("Terminal", (io.StringIO,), {"isatty": lambda _: True})("n\n"))
+    type_in(monkeypatch, "n\n")
     run = h3gen("download", "--to", "h3")
     assert run.code == 130 and "MB" in run.out
     assert all("index" in name for name in hub.files()) and not Path("h3").exists()
@@ -274,3 +282,101 @@ def test_a_repositorys_vae_refuses_latents_of_another_space(h3gen, hub, ltx2_rep
     Latents(video=torch.zeros(8, 1, 2, 2), family="ltx2", version="2.0").save("old.safetensors")
     run = h3gen("decode", "old.safetensors", "--model", LTX_2_5_DIFFUSERS)
     assert run.code == 2 and "latents of LTX-2.0" in run.err, run.err
+
+
+def test_the_live_gemma_is_fetched_and_not_the_stale_one(h3gen, hub, repositories, ltx2_folder):
+    files = contents(ltx2_folder("2.0"))
+    live = files.pop("text_encoder/model.safetensors")
+    for stem, data in ("model", live), ("diffusion_pytorch_model", b"stale"):
+        shard = f"{stem}-00001-of-00001.safetensors"
+        index = json.dumps({"weight_map": {"model.embed_tokens.weight": shard}}).encode()
+        files |= {f"text_encoder/{shard}": data, f"text_encoder/{stem}.safetensors.index.json": index}
+    repositories["some/gemmas"] = files
+    assert h3gen("--model", "some/gemmas", "--prompt", "a fox", "--steps", 1, "--device", "cpu").code == 0
+    assert [name for name in hub.weights() if "text_encoder" in name] == [
+        "text_encoder/model-00001-of-00001.safetensors"
+    ]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Poses as a machine with no GPU, and so many GB of memory and of free disk."""
+
+    def pose(memory=1000, disk=1000):
+        real = psutil.virtual_memory()
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: real._replace(available=memory * 1e9))
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=int(disk * 1e9)))
+
+    return pose
+
+
+@pytest.fixture
+def full_size(hub, repositories, ltx2_repositories):
+    """The listings give the released sizes."""
+    shard = next(name for name in repositories[OFFICIAL] if name.startswith("transformer/") and "00001" in name)
+    hub.sizes = {shard: 66_280_000_000, USED: 53_700_000_000, VAE: 10_415_000_000}
+    hub.sizes[SPLIT.format("distilled-transformer-bf16")] = 42_000_000_000
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("words", "has", "cause"),
+    [
+        ([OFFICIAL], {}, "sees no GPU, and the model is far too slow on a CPU, so its 130.4 GB were not"),
+        ([OFFICIAL, "--device", "cpu"], {"memory": 20}, "host memory"),
+        ([OFFICIAL, "--device", "cpu", "--max-vram", 2], {}, "does not fit in --max-vram 2"),
+        ([OFFICIAL, "--device", "cpu"], {"disk": 70}, "needs 130.4 GB"),
+        ([OFFICIAL, "--device", "cpu", "--decoder", "fast"], {}, "--fast-vae"),
+        ([OFFICIAL, "--device", "cpu", "--lora", "typo.safetensors"], {}, "no file typo.safetensors"),
+        ([LTX_2_5], {}, "sees no GPU"),
+        ([LTX_2_5, "--device", "cpu", "--stages", 2], {"memory": 20}, "host memory"),
+    ],
+)
+def test_a_run_that_cannot_work_here_is_refused_before_any_weights_move(h3gen, full_size, machine, words, has, cause):
+    machine(**has)
+    run = h3gen("--prompt", "a fox", "--model", *words)
+    assert run.code == 2 and cause in run.err.splitlines()[-1] and not full_size.weights(), run.err
+
+
+def test_a_small_quantised_file_is_not_judged_by_the_released_size(h3gen, hub, machine, monkeypatch, tiny_model):
+    machine(memory=40)
+    words = *GENERATE, "--model", COMFY, "--device", "cpu", "--tokenizer", tiny_model / "tokenizer", "--transformer"
+    for size, code in (66_280_000_000, 2), (11_400_000_000, 130):
+        hub.sizes = {"diffusion_models/minimax_h3_fl2va_int8.safetensors": size}
+        type_in(monkeypatch, "n\n")
+        assert h3gen(*words, "minimax_h3_fl2va_int8.safetensors").code == code and not hub.weights()
+
+
+def test_download_needs_no_gpu_and_no_memory_but_checks_the_disk(h3gen, hub, machine):
+    machine(memory=0, disk=0.001)
+    run = h3gen("download", "--to", "h3")
+    assert run.code == 2 and "1.0 MB free" in run.err and not hub.weights()
+    machine(memory=0)
+    assert h3gen("download", "--to", "h3").code == 0
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [OFFICIAL, "--size", "32x32", "--frames", 5, "--first-frame", "first.png"],
+        [LTX_2_5, "--stages", 2, "--decoder", "full", "--first-frame", "first.png"],
+        [LTX_2_5_DIFFUSERS],
+    ],
+)
+def test_on_a_terminal_a_run_asks_once_about_all_that_it_fetches(h3gen, hub, ltx2_repositories, monkeypatch, words):
+    Image.new("RGB", (64, 64)).save("first.png")
+    words = "--prompt", "a fox", "--steps", 1, "--model", *words
+    type_in(monkeypatch, "n\n")
+    run = h3gen(*words)
+    assert run.code == 130 and "licence" in run.err.splitlines()[0] and not hub.weights()
+    type_in(monkeypatch, "y\n")
+    run = h3gen(*words)
+    assert run.code == 0 and run.err.count("[y/N]") == 1, run.err
+    run = h3gen(*words)
+    assert run.code == 0 and "[y/N]" not in run.err
+
+
+def test_the_library_never_asks(hub, monkeypatch):
+    type_in(monkeypatch, "n\n")
+    assert len(load(OFFICIAL).generate(Request(prompt="a fox", size=(32, 32), frames=5, steps=1)).frames) == 5

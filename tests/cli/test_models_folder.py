@@ -144,3 +144,50 @@ def test_the_suggested_download_runs_as_printed(refused):
     shutil.rmtree("models/tokenizer")
     Path("models").rename("my models")
     refused('--to "my models"`' if os.name == "nt" else "--to 'my models'`", words=["--model", "my models"])
+
+
+LISTING = """# Saved by Notepad
+empty:
+other_drive:
+    base_path: ../drive
+    unet: |
+        weights/unet
+        unplugged
+    diffusion_models: weights/unet
+    vae: ../ComfyUI/models/vae
+    loras: styles
+"""
+
+
+@pytest.mark.parametrize("model", ["ComfyUI", "ComfyUI/models"])
+def test_the_folders_of_extra_model_paths_are_searched(h3gen, exported, model):
+    shutil.copytree(exported, "ComfyUI/models")
+    Path("drive/weights").mkdir(parents=True)
+    Path("ComfyUI/models/diffusion_models").rename("drive/weights/unet")
+    factors = {"proj_out.lora_A.weight": torch.ones(1, 64), "proj_out.lora_B.weight": torch.ones(96, 1)}
+    write(Path("drive/styles/ink.safetensors"), factors)
+    Path("ComfyUI/extra_model_paths.yaml").write_text(LISTING, "utf-8-sig", newline="\r\n")
+    run = h3gen(*GENERATE, "--model", model, "--lora", "ink")
+    assert run.code == 0, run.err
+    record = json.loads(Path("clip.npy.json").read_text())
+    assert Path(record["model"]["transformer"]).samefile("drive/weights/unet/minimax_h3_fl2va.safetensors")
+    assert record["loras"][0]["modules"] == 1
+    assert h3gen(*GENERATE, "--model", model, "--save-latents", record["model"]["transformer"]).code == 2
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+def test_of_two_files_with_one_name_comfyuis_choice_is_taken(h3gen, exported, is_default):
+    shutil.copytree(exported, "models")
+    shutil.copytree("models/diffusion_models", "elsewhere")
+    Path("extra_model_paths.yaml").write_text(f"more:\n  is_default: {is_default}\n  diffusion_models: elsewhere\n")
+    assert h3gen(*GENERATE, "--model", ".").code == 0
+    taken = Path(json.loads(Path("clip.npy.json").read_text())["model"]["transformer"])
+    assert taken.parent.name == ("elsewhere" if is_default else "diffusion_models")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("a:\n\tvae: x", "line 2"), ("a: [b]", "section"), ("a:\n  vae: 3", "section")]
+)
+def test_a_broken_list_of_folders_is_named(refused, text, cause):
+    Path("extra_model_paths.yaml").write_text(text)
+    refused("extra_model_paths.yaml", cause)
