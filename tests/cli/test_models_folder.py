@@ -57,7 +57,7 @@ def test_a_lora_is_found_by_its_name_and_is_not_overwritten(h3gen, refused):
     assert h3gen(*GENERATE, "--model", ".", "--lora", "Ink.safetensors:0.5", "--lora", "styles/ink").code == 0
     applied = [(x["file"], x["strength"], x["modules"]) for x in json.loads(Path("clip.npy.json").read_text())["loras"]]
     assert applied == [(str(lora), 0.5, 1), (str(lora), 1, 1)]
-    refused("overwritten", words=["--lora", "ink", "--save-latents", lora])
+    refused("not a latents file", words=["--lora", "ink", "--save-latents", lora])
     refused("no file chalk, here or in models/loras", words=["--lora", "chalk"])
     shutil.copy(lora, "models/loras")
     refused("--lora one of loras/Ink.safetensors, loras/styles/", words=["--lora", "ink"])
@@ -137,7 +137,7 @@ def test_a_look_alike(refused, tiny_model, changes, cause):
 
 
 def test_no_output_replaces_a_weight_file(refused):
-    refused("is an input", words=("--save-latents", TRANSFORMER))
+    refused("not a latents file", words=("--save-latents", TRANSFORMER))
 
 
 def test_the_suggested_download_runs_as_printed(refused):
