@@ -1,5 +1,6 @@
 """Which file or folder each component comes from: the one that its flag names, or else the model's own."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from ...engine.weights import Weights
 
 T = TypeVar("T")
-SMALL_SUFFIXES = (".json", ".txt", ".model")
+_SMALL_PART = re.compile(r".*(config|index|token|vocab|merges).*\.(json|txt)|.*\.model")
 Place = Path | str  # a path, or a name within the model
 
 
@@ -28,10 +29,10 @@ def _is_part(file: Path | str) -> bool:
 
 def files_of(path: Path, needed: Needed = bool) -> list[Path]:
     """List what opening a component at `path` reads: its weights, and the configs and vocabularies with them."""
-    if not path.is_dir() and path.suffix not in SMALL_SUFFIXES:
+    if not path.is_dir() and not _SMALL_PART.fullmatch(path.name):
         return [path, path.with_name("config.json")]
     folder = path if path.is_dir() else path.parent  # a tokenizer may be named by one of its files
-    small = [file for file in folder.glob("[!.]*") if file.suffix in SMALL_SUFFIXES]
+    small = [file for file in folder.glob("[!.]*") if _SMALL_PART.fullmatch(file.name)]
     has_vocabulary = any(file.stem in ("tokenizer", "vocab") for file in small)
     if has_vocabulary and needed is bool and not (folder / "config.json").exists():  # a tokenizer, and no text encoder
         return small

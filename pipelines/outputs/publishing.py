@@ -24,7 +24,7 @@ def publishing(destination: Destination, record: Callable[[], dict[str, Any]]) -
         records = {path: stack.enter_context(staged(path)) for path in dict.fromkeys(map(Path.resolve, paths))}
         for path, new in records.items():
             new.write_text(text)
-            copy_permissions(path, new)
+            copy_permissions(path if path.exists() or clip.is_dir() else target.path, new)  # as private as its clip
         try:
             destination.require_replaceable()  # again, since the run may have taken an hour
             _replace(target, clip, records)

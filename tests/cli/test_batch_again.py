@@ -52,7 +52,8 @@ def test_what_a_job_did_not_read_does_not_concern_it(batch, tiny_model):
     assert batch([FOX], "--model", models).made == 1
     for folder in "vae", "diffusion_models", "text_encoders", "loras", "tokenizer":
         layouts.write(models / folder / "sdxl.safetensors", {"other.weight": torch.ones(2)})
-    Path("models/tokenizer/.DS_Store").touch()
+    for name in ".DS_Store", "notes.txt":
+        (models / "tokenizer" / name).touch()
     assert batch([FOX], "--model", models, "--device", "cpu", "--max-vram", 9).made == 0
     shutil.copytree(models, "copy", copy_function=shutil.copy)
     assert "finished and unchanged" in batch([FOX | {"seed": seed_of("a.npy")}], "--model", "copy").err

@@ -117,7 +117,9 @@ def test_replaced_files_keep_their_permissions_and_protected_ones_stay(h3gen, re
 
 
 @posix
-def test_an_unfinished_file_is_private(tmp_path):
+def test_an_unfinished_file_is_private_and_so_is_a_private_clips_first_record(h3gen, tmp_path):
+    Path("a.npy").touch(0o600)
+    assert h3gen(*SMALL, "-o", "a.npy").code == 0 and Path("a.npy.json").stat().st_mode & 0o777 == 0o600
     with atomic(tmp_path / "a") as partial:
         partial.touch()
         assert partial.parent.stat().st_mode & 0o077 == 0
