@@ -24,7 +24,7 @@ def compare(
     report: flags.Report = None,
 ) -> None:
     """Measure how two clips or two latent files differ, in picture and sound."""
-    from ..pipelines.measuring.comparing import Comparison, files_of
+    from ..pipelines.measuring.comparing import Comparison, files_of, shareable
 
     if min_psnr is not None:
         require_limit("--min-psnr", min_psnr)
@@ -44,6 +44,6 @@ def compare(
     if report:
         from .report.pages import comparison_page
 
-        comparison_page(report, results, comparison.clips)
+        comparison_page(report, shareable(results), comparison.clips)
     if not results["passed"]:
         raise Exit(1)

@@ -187,15 +187,21 @@ def test_a_page_shows_the_worst_frame_and_keeps_text_as_text(h3gen):
     frames[3, :, 40:] = 0
     a, b = write("a.mkv", sound=hiss()), write("b&amp;$x$.mkv", frames, hiss())
     for name, prompt, seconds in ((a, "a fox", 1), (b, MARKUP, 2)):
-        record = {"request": {"prompt": prompt, "seed": 1}, "stages": {"load": {"seconds": seconds}}}
+        record = {
+            "request": {"prompt": f"secret {seconds}", "model": prompt, "seed": 1},
+            "stages": {"load": {"seconds": seconds}},
+        }
         Path(f"{name}.json").write_text(json.dumps(record), "utf-8-sig")
     run = h3gen("compare", a, b, "--min-psnr", 40, "--json", "r.json", "--report", "r.HTML")
     assert run.code == 1 and "FAILED: the picture" in run.out and MARKUP in run.out
-    assert results()["record_differences"] == {"request.prompt": ["a fox", MARKUP]}
+    assert results()["record_differences"] == {
+        "request.prompt": ["secret 1", "secret 2"],
+        "request.model": ["a fox", MARKUP],
+    }
     assert results()["picture"]["worst_frame"]["frame"] == 3
 
     page = Page("r.HTML")
-    assert MARKUP in page.text and b in page.text and "script" not in page.tags
+    assert MARKUP in page.text and b in page.text and "script" not in page.tags and "secret" not in page.text
     expected, actual, difference = (np.asarray(Image.open(file)) for file in page.files["image/png"])
     assert np.array_equal(expected, moving()[3]) and np.array_equal(actual, frames[3])
     assert difference[:, 40:].all() and not difference[:, :40].any()
