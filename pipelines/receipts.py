@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..engine.errors import InputError
-from ..engine.files import PathLike, fingerprint, read_json, user_path, write_json
+from ..engine.files import PathLike, fingerprint, json_text, read_json, user_path, write_json
 from .models.components import Sources, files_of
 from .outputs.destination import FOLDER, Destination, has_content
+from .outputs.publishing import exclusively
 from .request import Request, files_read, flag
 from .takes import Record, Take
 
@@ -72,13 +73,17 @@ class Receipts:
         return Identity(planned["request"] | {"seed": seed}, frozenset(locations), read, own + inputs)
 
     def write(self, take: Take, identity: Identity, record: Record) -> None:
-        receipt = {
-            "job": identity.digest(record["request"]["seed"]),
-            "files": _contents(take.output, take.save_latents),
-            "clip": _contents(take.output),
-            "read": identity.read,
-        }
-        write_json(Destination.named(take.output).record, record | {"batch": receipt})
+        clip = Destination.named(take.output)
+        with exclusively(clip.path.resolve()):
+            if clip.record.read_text() != json_text(record):  # another process has replaced the clip already
+                return
+            receipt = {
+                "job": identity.digest(record["request"]["seed"]),
+                "files": _contents(take.output, take.save_latents),
+                "clip": _contents(take.output),
+                "read": identity.read,
+            }
+            write_json(clip.record, record | {"batch": receipt})
 
     def verdict(self, take: Take, identity: Identity, *, automatic: bool) -> Verdict:
         """Decide what to do about a job's output. `automatic` says that the batch chose its name."""

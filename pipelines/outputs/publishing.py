@@ -1,13 +1,18 @@
 """A finished clip and its run record take their names together, so that neither lies beside another run's."""
 
+import hashlib
+import os
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ...engine.errors import InputError, RunError, brief
-from ...engine.files import copy_permissions, json_text, staged
+from ...engine.files import clear_abandoned, copy_permissions, json_text, staged, workspace
 from .destination import FOLDER, Destination, is_record, unused_name
+
+MAX_WAIT_SECONDS = 10  # for another process to finish with a clip's name
 
 
 @contextmanager
@@ -25,6 +30,7 @@ def publishing(destination: Destination, record: Callable[[], dict[str, Any]]) -
         for path, new in records.items():
             new.write_text(text)
             copy_permissions(path if path.exists() or clip.is_dir() else target.path, new)  # as private as its clip
+        stack.enter_context(exclusively(target.path))
         try:
             destination.require_replaceable()  # again, since the run may have taken an hour
             _replace(target, clip, records)
@@ -36,6 +42,20 @@ def publishing(destination: Destination, record: Callable[[], dict[str, Any]]) -
             if isinstance(error, PermissionError):
                 cause = f"{destination.path} cannot be replaced ({brief(error)}); another program may have it open"
             raise RunError(f"{cause}; the new clip is kept as {spare}") from error
+
+
+@contextmanager
+def exclusively(clip: Path) -> Iterator[None]:
+    """Make other processes wait before they change this clip or its record."""
+    name, deadline = hashlib.sha256(os.fsencode(clip.name)).hexdigest()[:16], time.monotonic() + MAX_WAIT_SECONDS
+    with ExitStack() as held:
+        while time.monotonic() < deadline:  # a holder that was killed on another machine never lets go
+            with suppress(FileExistsError):
+                held.enter_context(workspace(clip.parent, name))
+                break
+            time.sleep(0.02)
+            clear_abandoned(clip.parent)
+        yield
 
 
 def _replace(target: Destination, clip: Path, records: dict[Path, Path]) -> None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from h3gen.pipelines import receipts
+from h3gen.pipelines import Request, load, receipts
 from h3gen.pipelines.h3.transformer import Transformer
 
 from .. import layouts, ltx2_layouts
@@ -127,6 +127,19 @@ def test_a_clip_that_appears_while_the_batch_runs_is_kept(batch, monkeypatch):
     forward = Transformer.__call__
     monkeypatch.setattr(Transformer, "__call__", lambda *given: (Path("b.npy").write_text("mine"), forward(*given))[1])
     assert batch([FOX, FOX | {"output": "b.npy"}]).made == 1 and Path("b.npy").read_text() == "mine"
+
+
+def test_no_receipt_goes_beside_another_runs_clip(batch, monkeypatch):
+    def late(*given):
+        load("synthetic:tiny").generate(
+            Request(prompt="other", seed=9, size="32x32", frames=5, steps=1), output="a.npy"
+        )
+        write(*given)
+
+    write = receipts.Receipts.write
+    monkeypatch.setattr(receipts.Receipts, "write", late)
+    batch([FOX | {"seed": 1}])
+    assert seed_of("a.npy") == 9
 
 
 def test_a_finished_clip_may_be_write_protected(batch):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from h3gen.engine.errors import InputError
 from h3gen.engine.files import ABANDONED_SECONDS, atomic, write_json
 from h3gen.pipelines import Latents
 from h3gen.pipelines.h3.transformer import Transformer
-from h3gen.pipelines.outputs.destination import output_or_default
+from h3gen.pipelines.outputs.destination import Destination, output_or_default
+from h3gen.pipelines.outputs.publishing import publishing
 
 SMALL = "--prompt", "a fox", "--size", "32x32", "--frames", 5, "--steps", 1
 posix = pytest.mark.skipif(os.name == "nt", reason="needs file modes and links")
@@ -159,6 +161,24 @@ def test_an_interruption_after_any_rename_leaves_a_clip_with_its_own_record(h3ge
         assert h3gen(*SMALL, "--seed", 2, "-o", clip).code == 130 and pair() in pairs
         seen.add(seed_of(clip))
     assert seen == {1, 2}
+
+
+def test_two_runs_that_end_together_under_one_name_leave_one_pair(h3gen, monkeypatch):
+    def publish(seed):
+        with publishing(Destination.named("a.npy"), lambda: {"request": {"seed": seed}, "stages": {}}) as clip:
+            clip.write_text(str(seed))
+
+    def overtaken(old, new):
+        replace(old, new)
+        if Path(new).name == "a.npy" and not second.ident:
+            second.start()
+            second.join(0.2)
+
+    second, replace = threading.Thread(target=publish, args=[2]), os.replace
+    monkeypatch.setattr(os, "replace", overtaken)
+    publish(1)
+    second.join()
+    assert int(Path("a.npy").read_text()) == seed_of("a.npy") == 2
 
 
 @posix
