@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from copy import deepcopy
 from dataclasses import replace
 
@@ -198,3 +199,17 @@ def test_a_lora_for_another_model_gets_one_line(h3gen, tmp_path):
     result = h3gen("--model", "demo", "--prompt", "a fox", "--lora", "wan.safetensors")
     assert result.code == 2 and len(result.err.splitlines()) == 1
     assert "wan.safetensors" in result.err and keys[0] in result.err
+
+
+def test_the_order_of_a_lora_named_within_the_model_reaches_the_run(h3gen, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "loras").mkdir()
+    factors = {"A": torch.randn(RANK, 64), "B": torch.randn(768, RANK)}
+    tensors = {f"blocks.0.attn.qkv_proj.lora_{side}.default.weight": x for side, x in factors.items()}
+    save_file(tensors, model / "loras/ink.safetensors")
+    words = "--model", model, "--prompt", "a fox", "--size", "32x32", "--frames", 5, "--steps", 1, "-o", "clip.npy"
+    refused = h3gen(*words, "--lora", "ink")
+    assert refused.code == 2 and ":stacked" in refused.err and ":interleaved" in refused.err
+    assert h3gen(*words, "--lora", "ink:0.5:interleaved").code == 0
+    (entry,) = json.loads((tmp_path / "clip.npy.json").read_text())["loras"]
+    assert (entry["strength"], entry["qkv_layout"], entry["modules"]) == (0.5, "interleaved", 1)
