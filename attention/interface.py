@@ -94,7 +94,8 @@ class Attention:
         flops = batch * cost.flops(tokens, heads * size)
         capturing = call.q.is_cuda and torch.cuda.is_current_stream_capturing()
         if self._untimed and flops >= fastest.LEAST_FLOPS and not capturing:
-            self.timed, self._untimed = fastest.measure(self._untimed, call, self._device), []
+            since = fastest.recall(self._untimed, self._device, size, call.q.dtype)  # such as by an earlier stage
+            self.timed, self._untimed = since or fastest.measure(self._untimed, call, self._device), []
         chosen = fastest.pick(self.provider, self.timed, flops)
         return self.provider if capturing and chosen not in CAPTURABLE else chosen
 

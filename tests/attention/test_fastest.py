@@ -73,6 +73,14 @@ def test_the_timing_is_done_once_for_each_gpu_and_never_before_a_long_call(card)
     assert not Attention("sage", device=replace(card.device, arch="sm_86")).timed
 
 
+def test_stages_that_were_planned_together_share_one_timing(card):
+    call = model_call(LONG, "cpu")
+    for attention in [Attention("sage", device=card.device) for _ in range(2)]:
+        card.runs.clear()
+        attention(call.q, call.k, call.v)
+    assert card.runs == {"kitchen": 1}
+
+
 @pytest.mark.parametrize("text", ["", "[1]", '{"kitchen": "fast"}'])
 def test_a_damaged_file_is_timed_again(card, text):
     used(card.device)
