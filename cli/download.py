@@ -64,8 +64,12 @@ def download(
     if folder and not nearest_existing(folder).is_dir():
         raise InputError(f"{nearest_existing(folder)} is a file; give --to a folder")
     json = checked_output("--json", json)
-    with reaching(model):
-        hub = Hub(model, lambda message: say(f"note: {message}"), folder)
+    hub: Hub
+    if "time_embedder" in parts:
+        hub = h3.HubWithTimeEmbedder(model, _note, folder, task)
+    else:
+        with reaching(model):
+            hub = Hub(model, _note, folder)
     family = ltx2 if "ltx2" in families_in(hub) else h3
     needs = family.needs(hub, {component: Path(name) for component, name in picks.items() if name}, task, recipe)
     files, notes = needed_files(hub, needs, parts)
@@ -82,7 +86,7 @@ def download(
         report: dict[str, Any] = {"format": 1, "model": model, "task": task, "folder": str(hub.root), "files": files}
         write_json(json, report | {"bytes": hub.size(names), "bytes_to_fetch": hub.size(missing)})
     for note in notes:
-        say(f"note: {note}")
+        _note(note)
     if dry_run:
         return
     with asking_on_a_terminal(ask=not yes):
@@ -99,6 +103,10 @@ def asking_on_a_terminal(*, ask: bool = True) -> Iterator[None]:
         yield
     finally:
         CONFIRM.reset(token)
+
+
+def _note(message: str) -> None:
+    say(f"note: {message}")
 
 
 def _confirm(question: str) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ from .parts import Parts
 from .places import in_vision_tower, reads_text
 from .plan import Plan, make_plan
 from .sampler import Schedule, denoise, draw_noise
+from .time_embedder import find_time_embedder
 from .transformer import Transformer
 from .work import forward_work
 
@@ -183,7 +185,8 @@ class Denoiser:
     def _parts_for(self, request: Request) -> Parts:
         """An earlier request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
         config, weights = self._model.transformer
-        loras = Loras.opened(asked_loras(request), config, weights)
+        partition = self._model.partition or ("ref2va" if request.references else "fl2va")
+        loras = Loras.opened(asked_loras(request), config, weights, partial(find_time_embedder, self._model, partition))
         for known in self._loaded, self._planned:
             if known and known.are_of(weights, loras):
                 return known
