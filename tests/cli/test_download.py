@@ -316,7 +316,7 @@ def full_size(hub, repositories, ltx2_repositories):
     """The listings give the released sizes."""
     shard = next(name for name in repositories[OFFICIAL] if name.startswith("transformer/") and "00001" in name)
     hub.sizes = {shard: 66_280_000_000, USED: 53_700_000_000, VAE: 10_415_000_000}
-    hub.sizes[SPLIT.format("distilled-transformer-bf16")] = 42_000_000_000
+    hub.sizes |= {SPLIT.format(f"{recipe}-transformer-bf16"): 42_000_000_000 for recipe in ("distilled", "dev")}
     return hub
 
 
@@ -331,6 +331,7 @@ def full_size(hub, repositories, ltx2_repositories):
         ([OFFICIAL, "--device", "cpu", "--lora", "typo.safetensors"], {}, "no file typo.safetensors"),
         ([LTX_2_5], {}, "sees no GPU"),
         ([LTX_2_5, "--device", "cpu", "--stages", 2], {"memory": 20}, "host memory"),
+        ([LTX_2_5, "--device", "cpu", "--stages", 2, "--recipe", "dev", "--guidance", 2], {"disk": 9}, "9.0 GB free"),
     ],
 )
 def test_a_run_that_cannot_work_here_is_refused_before_any_weights_move(h3gen, full_size, machine, words, has, cause):
