@@ -117,11 +117,21 @@ class Receipts:
     ) -> Verdict:
         """Release 0.1.0 hashed the paths and dates of every file that the model might have used, as one."""
         seed, written = _seed(identity, record), Destination.named(take.output).record.stat().st_mtime_ns
+        # A later release may fill in other defaults, and that record does not say which settings were given.
+        unset = {name for name, value in vars(take.request).items() if value is None and name in identity.settings}
+        if take.request.seconds:
+            unset.discard("frames")
+        defaults = [name for name in changes if name in map(flag, unset)]
+        changes = [name for name in changes if name not in defaults]
         if automatic and changes:  # it gave one name to jobs of different loading flags
             return Verdict("kept", f"it was made with another {' and '.join(changes[:3])}")
         users = (file for file in identity.files if not file.is_relative_to(Path(__file__).parent))  # not the demo's
         if changes := changes + [str(file) for file in users if file.stat().st_mtime_ns > written]:
             return _changed(changes, seed)
+        if defaults:
+            return Verdict(
+                "finished", f"h3gen 0.1.0 made it with another {' and '.join(defaults)} than today's default"
+            )
         candidates = fingerprint(sorted(filter(Path.is_file, map(user_path, self._runner.input_files(take.request)))))
         for asked in None, seed:
             settings = sorted((record["request"] | {"seed": asked, "max_vram": None}).items())

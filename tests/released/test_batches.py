@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from h3gen.engine.files import fingerprint
+from h3gen.pipelines.h3.config import SHIFTS
 
 from ..media import picture
 
@@ -39,6 +40,13 @@ def test_other_loading_flags_replace_none_of_them(h3gen):
     before = contents()
     assert "1 made" in h3gen("batch", "one.jsonl", *SMALL).err
     assert before.items() <= contents().items()
+
+
+def test_a_default_that_a_later_release_changes_replaces_none_of_them(h3gen, monkeypatch):
+    before = contents()
+    monkeypatch.setitem(SHIFTS, "scheduler", 5.0)
+    run = h3gen("batch", "shots.jsonl", "--model", "synthetic:tiny", *SMALL)
+    assert run.err.count("another --shift than today's default") == 4 and contents() == before
 
 
 def test_a_changed_job_keeps_its_seed(h3gen):
