@@ -1,31 +1,37 @@
 """Our own kernels for `sage` and `sparse`. The `triton` provider runs on any GPU; `h3gen` is the best for this one."""
 
-from types import ModuleType
-
 from ..engine.device import Device
 from .call import Answer, Call
-from .kernels import portable
-from .kernels.operands import make_operands
+from .kernels import triton_loop
+from .kernels.operands import Loop, make_operands
 
-HOPPER_HEAD_SIZES = (64, 128)
+CUDA_HEAD_SIZES = (64, 128)
 
 
 def attend(call: Call, device: Device) -> Answer:
-    if device.capability == 90 and call.q.is_cuda and call.q.shape[3] in HOPPER_HEAD_SIZES:
-        from .kernels import hopper
-
-        return _attend(call, device, hopper)
-    return attend_portable(call, device)
+    return _attend(call, device, choose_loop(device, call.q.shape[3]))
 
 
 def attend_portable(call: Call, device: Device) -> Answer:
-    return _attend(call, device, portable)
+    return _attend(call, device, triton_for(device))
 
 
-def _attend(call: Call, device: Device, loop: ModuleType) -> Answer:
-    operands = make_operands(call, loop.form(device))
+def choose_loop(device: Device, head_size: int) -> Loop:
+    if not (device.capability and device.where.type == "cuda" and head_size in CUDA_HEAD_SIZES):
+        return triton_for(device)
+    from .kernels import cuda_loops
+
+    return cuda_loops.HOPPER if device.capability == 90 else cuda_loops.MMA_SYNC
+
+
+def triton_for(device: Device) -> Loop:
+    return triton_loop.NVIDIA if device.capability else triton_loop.AMD
+
+
+def _attend(call: Call, device: Device, loop: Loop) -> Answer:
+    operands = make_operands(call, loop.form)
     out = call.q.new_empty(call.q.shape)
-    loop.forward(out, operands, device)
+    loop.run(out, operands, device)
     if operands.routes is None:
         return Answer(out)
     counts = operands.routes.counts

@@ -5,16 +5,12 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.device import Device
 from ..engine.formats import FP8_MAX, INT8_MAX, TINY
-from .sol import to_blocks
-
-
-def pv_dtype(device: Device) -> torch.dtype:
-    """The type of the weights and values. A CPU imitates FP8, so that it shows the error of the fastest GPUs."""
-    return torch.float16 if device.is_gpu and not device.has_fp8 else torch.float8_e4m3fn
+from .sol import BLOCK, to_blocks
 
 
 def centre_stride(rows: int) -> int:
@@ -46,28 +42,67 @@ def hadamard(size: int, where: torch.device) -> Tensor:
     return (torch.block_diag(*[matrix] * (size // len(matrix))) * signs).to(where, torch.bfloat16)
 
 
-@dataclass(frozen=True)
 class Rounding:
-    """Each method takes fp32 [heads, rows, size] and gives back the rounded values, still in fp32."""
-
-    pv: torch.dtype
+    """INT8 scores, then FP8 weights and values, as on Hopper. Each method takes fp32 and gives it back rounded."""
 
     def queries(self, q: Tensor) -> Tensor:
-        """Rotated, then INT8 with a scale for each row."""
+        """[heads, rows, size], rotated, then INT8 with a scale for each row."""
         return _int8(_rotate(q), (2,))
 
     def keys(self, k: Tensor) -> Tensor:
         """Rotated, then INT8 with a scale for each block."""
-        return _int8(to_blocks(_rotate(k)), (2, 3)).flatten(1, 2)[:, : k.shape[1]]
+        return _int8_blocks(_rotate(k))
 
-    def values(self, v: Tensor) -> Tensor:
-        """A scale for each channel."""
-        scale = v.abs().amax(1, keepdim=True).clamp_min(TINY) / FP8_MAX
-        return (v / scale).clamp(-FP8_MAX, FP8_MAX).to(self.pv).float() * scale
+    def values(self, v: Tensor, tail: Tensor) -> tuple[Tensor, Tensor]:
+        """The values, with a scale for each channel, and the block means that stand for them in the tail."""
+        scale = _channel_tops(v) / FP8_MAX
+        return _fp8((v / scale).clamp(-FP8_MAX, FP8_MAX)) * scale, tail
 
-    def weights(self, p: Tensor) -> Tensor:
-        """Softmax weights of at most 1, scaled to use E4M3's whole range."""
-        return (p * FP8_MAX).to(self.pv).float() / FP8_MAX
+    def weights(self, exact: Tensor, tail: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of softmax weights of at most 1: the exact keys', the tail's, and what the former add to the denominator."""
+        return _fp8(exact * FP8_MAX) / FP8_MAX, tail, exact
+
+
+@dataclass(frozen=True)
+class Int8Rounding(Rounding):
+    """Integer weights and values, whose product runs at full rate on GeForce cards."""
+
+    top_weight: int = 255  # Triton multiplies only signed bytes, so its loop has 127
+
+    def values(self, v: Tensor, tail: Tensor) -> tuple[Tensor, Tensor]:
+        """A scale for each channel, times one for each block, so that an outlying token coarsens only its own."""
+        tops = _channel_tops(v)
+        return _int8_blocks(v / tops) * tops, _int8_blocks(tail / tops) * tops
+
+    def weights(self, exact: Tensor, tail: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each query has a scale for each block of keys."""
+
+        def rounded(weights: Tensor) -> Tensor:
+            blocks = F.pad(weights, (0, -weights.shape[2] % BLOCK)).unflatten(2, (-1, BLOCK))
+            step = blocks.amax(3, keepdim=True).clamp_min(TINY) / self.top_weight
+            return ((blocks / step).round() * step).flatten(2)[..., : weights.shape[2]]
+
+        exact = rounded(exact)
+        return exact, rounded(tail), exact
+
+
+def rounding_for(device: Device) -> Rounding:
+    """How our fastest loop on this device rounds. A CPU imitates Hopper, the GPU whose figures are published."""
+    if not device.is_gpu or device.capability == 90:
+        return Rounding()
+    return Int8Rounding(255 if device.capability else 127)
+
+
+def _channel_tops(v: Tensor) -> Tensor:
+    return v.abs().amax(1, keepdim=True).clamp_min(TINY)
+
+
+def _fp8(x: Tensor) -> Tensor:
+    return x.to(torch.float8_e4m3fn).float()
+
+
+def _int8_blocks(x: Tensor) -> Tensor:
+    return _int8(to_blocks(x), (2, 3)).flatten(1, 2)[:, : x.shape[1]]
 
 
 def _rotate(x: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from torch import Tensor
 from ..engine.device import Device
 from . import sol
 from .call import Answer, Call
-from .rounding import Rounding, centre_rows, pv_dtype
+from .rounding import Rounding, centre_rows, rounding_for
 from .sol import BLOCK
 
 
-def attend(call: Call, device: Device) -> Answer:
+def attend(call: Call, device: Device, rounding: Rounding | None = None) -> Answer:
     q, k, v = (
         x.transpose(1, 2).flatten(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v.float())
     )
@@ -18,7 +18,7 @@ def attend(call: Call, device: Device) -> Answer:
     if call.tau is not None:
         prefix = sol.block_count(call.prefix)
         exact = sol.route(sol.block_means(q), sol.block_means(k), call.tau, prefix, range(prefix))
-    out = block_attention(q, k, v, exact, Rounding(pv_dtype(device)))
+    out = block_attention(q, k, v, exact, rounding or rounding_for(device))
     out = out.unflatten(0, (len(call.q), -1)).transpose(1, 2).to(call.q.dtype).contiguous()
     return Answer(out, None if exact is None else exact.float().mean())
 
@@ -33,7 +33,8 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, exact: Tensor | None, round
     k = k - sol.block_means(k[:, centre_rows(rows, k.device)]).mean(1, keepdim=True)
     tail_k, tail_v = sol.block_means(k), sol.block_means(v)
     if rounding:
-        q, k, v, tail_k = rounding.queries(q), rounding.keys(k), rounding.values(v), rounding.keys(tail_k)
+        q, k, tail_k = rounding.queries(q), rounding.keys(k), rounding.keys(tail_k)
+        v, tail_v = rounding.values(v, tail_v)
     k_blocks, v_blocks, counts = sol.to_blocks(k), sol.to_blocks(v), sol.block_rows(rows, q.device)
     live = torch.arange(BLOCK, device=q.device) < counts[:, None]
     head = torch.arange(heads, device=q.device)[:, None]
@@ -52,6 +53,9 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, exact: Tensor | None, round
         peak = scores.amax(2, keepdim=True)
         top = torch.maximum(peak, tail.amax(2, keepdim=True))
         weights, share, tail_weights = (scores - peak).exp2(), (peak - top).exp2(), (tail - top).exp2()
-        mixed = (rounding.weights(weights) if rounding else weights) @ values * share + tail_weights @ tail_v
-        out.append(mixed / (weights.sum(2, keepdim=True) * share + tail_weights.sum(2, keepdim=True)))
+        counted = weights
+        if rounding:
+            weights, tail_weights, counted = rounding.weights(weights, tail_weights)
+        mixed = weights @ values * share + tail_weights @ tail_v
+        out.append(mixed / (counted.sum(2, keepdim=True) * share + tail_weights.sum(2, keepdim=True)))
     return torch.cat(out, 1)

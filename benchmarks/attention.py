@@ -3,13 +3,12 @@
 The input is `bench/video_qkv.py` in the folder that H3GEN_TEST_DATA names.
 """
 
-import argparse
 import os
 import runpy
 from functools import partial
 from pathlib import Path
 
-from common import Report, kernel_times, measure
+from common import Report, argument_parser, kernel_times, measure
 
 from h3gen.attention import Attention, SparsePolicy
 from h3gen.engine.device import find_device
@@ -33,7 +32,7 @@ def run(q, k, v, options, report, device):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("attention", nargs="*", default=["dense:cudnn", "sage:h3gen", "sparse:h3gen"])
     parser.add_argument("--tau", type=float, nargs="+", default=[1.0])
     parser.add_argument("--latent-frames", type=int, nargs="+", default=[37], help="1,008 rows each")
@@ -41,7 +40,6 @@ def main():
     parser.add_argument("--outliers", action="store_true")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--repeat", type=int, default=9)
-    parser.add_argument("--json")
     options = parser.parse_args()
 
     device = find_device("cuda")

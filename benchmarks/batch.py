@@ -6,7 +6,6 @@ Idle time is what no kernel or copy covers in the device's own trace, from the f
 job's. `between` is the part from a job's last frame to the next job's first step.
 """
 
-import argparse
 import secrets
 import tempfile
 import time
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import Report
+from common import Report, argument_parser
 
 from h3gen.engine.timing import compile_clock
 from h3gen.pipelines import Request, load
@@ -80,7 +79,7 @@ def idle_seconds(busy, start, stop):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", default="synthetic")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--size", default="1344x768")
@@ -89,7 +88,6 @@ def main():
     parser.add_argument("--attention", default="sparse")
     parser.add_argument("--decoder", default="fast")
     parser.add_argument("--jobs", type=int, default=len(LENGTHS), choices=range(2, len(LENGTHS) + 1))
-    parser.add_argument("--json")
     workload = vars(parser.parse_args())
     path, lengths = workload.pop("json"), LENGTHS[: workload["jobs"]]
     clip = {name: workload[name] for name in ("size", "frames", "steps", "attention", "decoder")}

@@ -6,7 +6,6 @@ by kind of kernel, beside each kind's floor.
 Each further length in --frames then runs once, so its decode includes capturing a graph.
 """
 
-import argparse
 import gc
 import math
 import statistics
@@ -19,7 +18,7 @@ from pathlib import Path
 
 import stock
 import torch
-from common import Report
+from common import Report, argument_parser
 from lora import write_turbo
 
 from h3gen.engine.rates import GEMM_RATES
@@ -176,14 +175,13 @@ def run_length(workload, report, frames, base, attention_share):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
     parser.add_argument("--model", choices=["synthetic", "synthetic:tiny"], default="synthetic")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--size")
     parser.add_argument("--frames", type=int, nargs="+", default=[124])
     parser.add_argument("--repeat", type=int, default=3)
-    parser.add_argument("--json")
     options = parser.parse_args()
     parts, (frames, *further) = set(options.parts), options.frames
     if not parts <= set(PARTS) or options.repeat < 1 or (further and "h3gen" not in parts):

@@ -3,12 +3,11 @@
 An H100 slows down as it heats, so the contestants take turns, and each turn is long enough to reach the power limit.
 """
 
-import argparse
 import statistics
 from functools import partial
 
 import torch
-from common import Report, measure
+from common import Report, argument_parser, measure
 from quack.gemm_config import GemmConfig
 from quack.gemm_interface import gemm, gemm_act
 
@@ -47,8 +46,7 @@ def repeated(function, calls):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json")
+    parser = argument_parser(__doc__)
     options = parser.parse_args()
 
     device = find_device("cuda")

@@ -4,13 +4,12 @@ A configuration is DECODER/PRECISION, with /eager to run it without a CUDA Graph
 Each PSNR is against the first configuration with the same weights, so list the most exact one first.
 """
 
-import argparse
 import gc
 import statistics
 import time
 
 import torch
-from common import Report, kernel_times, measure
+from common import Report, argument_parser, kernel_times, measure
 from stock import vae
 
 from h3gen.engine.device import find_device
@@ -76,12 +75,11 @@ def run(configuration, latent, references, report, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("configurations", nargs="*", default=DEFAULT.split())
     parser.add_argument("--latent", type=int, nargs=3, default=[37, 48, 84], metavar=("T", "H", "W"))
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--profile", default="", help="configurations to split by kernel, with commas between")
-    parser.add_argument("--json")
     options = parser.parse_args()
 
     latent = torch.randn(24, *options.latent, generator=torch.Generator().manual_seed(0)).cuda()

@@ -3,7 +3,6 @@
 The model is a toy that shares H3's architecture and none of its weights, so these figures say nothing certain about H3.
 """
 
-import argparse
 import logging
 import statistics
 import sys
@@ -11,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from common import Report
+from common import Report, argument_parser
 
 from h3gen.engine import InputError
 from h3gen.engine.device import find_device
@@ -54,12 +53,11 @@ def score(scene, result, exact, where):
 def main():
     device = find_device("auto")
     rows = configurations(device)
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("rows", nargs="*", default=[*rows], help=f"some of {', '.join(rows)}")
     parser.add_argument("--scenes", type=int, default=len(world.SCENES), help="prompts, each with its own seed")
     parser.add_argument("--frames", type=int, default=world.FRAMES)
     parser.add_argument("--model", default="demo")
-    parser.add_argument("--json")
     options = parser.parse_args()
     logging.getLogger("h3gen").setLevel(logging.ERROR)
 

@@ -4,12 +4,11 @@
 Random weights give attention no structure, so the `sparse` rows say little about a trained model.
 """
 
-import argparse
 import copy
 from functools import partial
 
 import torch
-from common import Report, measure
+from common import Report, argument_parser, measure
 from diffusers.models.transformers.transformer_flux import FluxPosEmbed, FluxTransformerBlock
 
 from h3gen.attention import switch_attention
@@ -60,14 +59,13 @@ def run(stock, pixels, options, report, device):
 
 @torch.no_grad()
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--attention", default="dense,sage:h3gen,sparse:h3gen")
     parser.add_argument("--precision", default="bf16,auto", help="bf16 leaves the linears as they are")
     parser.add_argument("--pixels", type=int, nargs="+", default=[1024, 2048], help="side of the square image")
     parser.add_argument("--heads", type=int, default=24)
     parser.add_argument("--tau", type=float, default=1.0)
     parser.add_argument("--repeat", type=int, default=9)
-    parser.add_argument("--json")
     options = parser.parse_args()
 
     device = find_device("cuda")

@@ -4,7 +4,6 @@ A configuration is PRECISION/ATTENTION, with /twins to run it unfused or /lora t
 `sparse` is sparse in all 50 blocks.
 """
 
-import argparse
 import gc
 import itertools
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import stock
 import torch
-from common import Report, errors, kernel_times, timed
+from common import Report, argument_parser, errors, kernel_times, timed
 from lora import write_turbo
 
 from h3gen.attention import Attention, SparsePolicy
@@ -111,7 +110,7 @@ def run_ours(workload, report, options, reference, precision, variant, methods):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("configurations", nargs="*", default=["bf16/dense", "fp8/dense", "fp8/sage", "fp8/sparse"])
     parser.add_argument("--model", choices=["synthetic", "synthetic:tiny"], default="synthetic")
     parser.add_argument("--size")
@@ -121,7 +120,6 @@ def main():
     parser.add_argument("--compile", action="store_true", help="also time diffusers with compiled blocks")
     parser.add_argument("--no-stock", action="store_true", help="skip diffusers, and with it the errors")
     parser.add_argument("--profile", default="", help="configurations to split by kernel, with commas between")
-    parser.add_argument("--json")
     options = parser.parse_args()
 
     device = find_device()

@@ -4,12 +4,11 @@
 error with the weight set to zero, so that the result's own rounding does not hide it.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
 import torch
-from common import Report, kernel_times, measure
+from common import Report, argument_parser, kernel_times, measure
 from safetensors.torch import save_file
 
 from h3gen.engine.device import find_device
@@ -81,13 +80,12 @@ def compare(name, weight, lora, route, device, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("precisions", nargs="*", default=["mxfp8"])
     parser.add_argument("--rows", type=int, default=38222)
     parser.add_argument("--size", type=float, default=0.01, help="of the change, relative to the weight")
     parser.add_argument("--burst", type=int, default=8)
     parser.add_argument("--write", type=Path, help="only write a whole random LoRA to this file")
-    parser.add_argument("--json")
     options = parser.parse_args()
 
     config, weights = Model("synthetic", {}).transformer

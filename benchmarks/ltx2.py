@@ -4,14 +4,13 @@ A configuration is SIZE/PRECISION/ATTENTION, with /eager to keep a short forward
 `sparse` is sparse in all blocks but the first.
 """
 
-import argparse
 import gc
 import itertools
 from dataclasses import replace
 from functools import partial
 
 import torch
-from common import Report, errors, kernel_times, timed
+from common import Report, argument_parser, errors, kernel_times, timed
 
 from h3gen.attention import Attention, SparsePolicy
 from h3gen.engine.device import find_device
@@ -86,14 +85,13 @@ def run_ours(transformer, name, reference, report, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("configurations", nargs="*", default=["960x704/fp8/dense", "1920x1088/fp8/sparse"])
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--tau", type=float, default=0.85, help="0.85 keeps over a fifth of the blocks here")
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--no-stock", action="store_true", help="skip diffusers, and with it the errors")
     parser.add_argument("--profile", action="store_true", help="split each forward by kernel")
-    parser.add_argument("--json")
     options = parser.parse_args()
 
     device, stated = find_device(), STOCK | {"num_layers": options.layers}

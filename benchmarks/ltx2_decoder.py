@@ -4,14 +4,13 @@ A configuration is DECODER/PRECISION, with /GIB for a budget of memory; `stock` 
 decoder in bf16; or `sound`. Each PSNR is against the first configuration with the same weights.
 """
 
-import argparse
 import gc
 import math
 import time
 
 import numpy as np
 import torch
-from common import Report, kernel_times, measure
+from common import Report, argument_parser, kernel_times, measure
 
 from h3gen.engine.borrowed import empty_module, filled
 from h3gen.engine.device import find_device
@@ -96,12 +95,11 @@ def run(configuration, model, device, latent, references, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("configurations", nargs="*", default=DEFAULT.split())
     parser.add_argument("--latent", type=int, nargs=3, default=[16, 34, 60], metavar=("T", "H", "W"))
     parser.add_argument("--repeat", type=int, default=1)
     parser.add_argument("--profile", default="full/auto", help="configurations to split by kernel, with commas between")
-    parser.add_argument("--json")
     options = parser.parse_args()
 
     model, device = Model("synthetic:ltx2", {}), find_device("cuda")

@@ -4,7 +4,6 @@
 idle GPU. `host` is the size of the process.
 """
 
-import argparse
 import gc
 import os
 import shutil
@@ -18,7 +17,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from common import Report
+from common import Report, argument_parser
 from PIL import Image
 
 from h3gen.engine.device import find_device
@@ -115,7 +114,7 @@ def compare(options, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", default="synthetic")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--max-vram", type=float, default=12)
@@ -124,7 +123,6 @@ def main():
     parser.add_argument(
         "--long", type=int, nargs="?", const=345, help="also a capped step of this many frames, with a first frame"
     )
-    parser.add_argument("--json")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["H3GEN_CACHE"] = folder

@@ -4,14 +4,13 @@ Each size is loaded afresh. Memory is that of its first run, and time that of a 
 time is all the stages of that run. A ratio is the estimate over the real figure.
 """
 
-import argparse
 import gc
 import time
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-from common import Report
+from common import Report, argument_parser
 
 from h3gen.engine.device import find_device
 from h3gen.engine.memory import GIB
@@ -45,13 +44,12 @@ def beside(real, unit=1, **estimates):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", default="synthetic")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--sizes", default="832x480x124x4,1344x768x124x2,1344x768x243x1", help="WxHxFRAMESxSTEPS,...")
     parser.add_argument("--attention", default="sparse")
     parser.add_argument("--decoder", default="fast")
-    parser.add_argument("--json")
     options = parser.parse_args()
     device, rates = find_device(options.device), None
     report = Report(options.json, device, model=options.model, attention=options.attention, decoder=options.decoder)

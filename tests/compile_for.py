@@ -16,7 +16,7 @@ from h3gen.attention import fused
 from h3gen.attention.across import Rotary, normalise
 from h3gen.attention.call import Call
 from h3gen.attention.heads import HeadTransform, Rope
-from h3gen.attention.kernels import hopper
+from h3gen.attention.kernels import cuda_loops
 from h3gen.attention.kernels.operands import make_operands
 from h3gen.engine.device import Device
 from h3gen.engine.formats import Format
@@ -95,8 +95,8 @@ def transformer_block(device, rows):
     for tau in (None, 1.0):
         call = Call(q, k, v, transform, transform, tau, prefix=rows // 40)
         fused.attend_portable(call, device)
-        if device.capability == 90:
-            make_operands(call, hopper.form(device))
+        if device.capability:
+            make_operands(call, (cuda_loops.HOPPER if device.capability == 90 else cuda_loops.MMA_SYNC).form)
 
 
 def ltx2_rows(device, rows):

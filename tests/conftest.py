@@ -50,7 +50,11 @@ def kernel_device_for(arch):
     """This machine's GPU, or Triton's interpreter, posing as `arch` so that that GPU's kernel variants run."""
     pytest.importorskip("triton")
     device = find_device("auto")
-    if HAS_GPU and arch != device.arch and (arch == "sm_90" or device.capability < int(arch[3:])):
+    if (
+        HAS_GPU
+        and arch != device.arch
+        and (arch == "sm_90" or device.capability < replace(device, arch=arch).capability)
+    ):
         pytest.skip(f"{device.arch} cannot run {arch}'s kernels")
     assert not HAS_GPU or device.kernels, device.kernel_fault
     return replace(device, arch=arch, kernels=True, processors=device.processors if HAS_GPU else 3)

@@ -19,9 +19,19 @@ from ..rounding import hadamard
 from .heads import BLOCK, HEADS_A_PROGRAM, strided, transform_arguments
 
 
+class Form(NamedTuple):
+    """The layout in which an attention loop takes its operands."""
+
+    values: torch.dtype  # FP8, INT8, or `uint8` for INT8 plus 128
+    swizzled: bool = False
+    interleaved: bool = True  # the values' keys, as `interleave_keys` orders them
+    in_twos: bool = False  # query blocks
+    stages: int = 1  # heads in flight while q and k are rounded, as shared memory allows
+
+
 class Rounded(NamedTuple):
-    values: Tensor  # int8 [lanes, blocks x 64, size]
-    scales: Tensor  # fp32, one a row or one a block
+    values: Tensor  # 8-bit tiles, lane by lane
+    scales: Tensor | None  # fp32, one a row or one a block
 
 
 @triton.jit
@@ -36,7 +46,7 @@ def interleave_keys(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _places(ROWS: tl.constexpr, WIDTH: tl.constexpr, SWIZZLED: tl.constexpr) -> tl.tensor:
-    """Offsets in a tile. Swizzled, its runs of 16 bytes lie as Hopper's tensor cores read them in shared memory."""
+    """Offsets in a tile. Swizzled, its runs of 16 bytes lie so that MMAs read them with no bank conflict."""
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     if SWIZZLED:
         column = ((column // 16) ^ (row * WIDTH // 128 % (WIDTH // 16))) * 16 + column % 16
@@ -142,9 +152,11 @@ def _round_values(
     rows: int,
     tops: tl.tensor,
     rounded: tl.tensor,
+    scales: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SWIZZLED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     block, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
     batch = tl.program_id(1).to(tl.int64)
@@ -152,15 +164,22 @@ def _round_values(
     row, channel = (block * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None], tl.arange(0, SIZE)
     source = v + batch * batch_stride + row * row_stride + head * head_stride + channel[None, :]
     y = tl.load(source, mask=row < rows, other=0.0).to(tl.float32)
-    y *= 1.0 / (tl.load(tops + lane * SIZE + channel) / FP8_MAX)[None, :]
+    top, tile = tl.load(tops + lane * SIZE + channel)[None, :], lane * tl.cdiv(rows, BLOCK) + block
+    if scales is None:
+        y *= 1.0 / (top / FP8_MAX)
+    else:
+        y *= 1.0 / top
+        step = absmax(y, None) / INT8_MAX
+        tl.store(scales + tile, step)
+        y = y * (1.0 / step) + (128.0 if rounded.dtype.element_ty == tl.uint8 else 0.0)
     y = tl.trans(narrow(y, rounded.dtype.element_ty))
-    if rounded.dtype.element_ty == tl.float8e4nv:
+    if INTERLEAVED:
         y = interleave_keys(y)
-    tl.store(rounded + (lane * tl.cdiv(rows, BLOCK) + block) * (SIZE * BLOCK) + _places(SIZE, BLOCK, SWIZZLED), y)
+    tl.store(rounded + tile * (SIZE * BLOCK) + _places(SIZE, BLOCK, SWIZZLED), y)
 
 
 def round_heads(
-    x: Tensor, transform: HeadTransform, centre: Tensor | None, swizzled: bool, means: Tensor | None = None
+    x: Tensor, transform: HeadTransform, centre: Tensor | None, form: Form, means: Tensor | None = None
 ) -> Rounded:
     """Queries, or with their `centre` [lanes, size], keys. `means` is given each block's, less that centre."""
     batch, rows, heads, size = x.shape
@@ -172,15 +191,19 @@ def round_heads(
         x.new_empty((batch * heads, blocks * (sol.BLOCK if centre is None else 1)), dtype=torch.float32),
     )
     arguments = (*strided(x), *transform_arguments(transform), centre, hadamard(size, x.device), *rounded, means)
-    stages = 3 if swizzled else 1  # only Hopper has the shared memory to load heads ahead
-    launch(_round_heads, (blocks * heads // group, batch), *arguments, heads, group, size, swizzled, stages)
+    launch(_round_heads, (blocks * heads // group, batch), *arguments, heads, group, size, form.swizzled, form.stages)
     return rounded
 
 
-def round_values(v: Tensor, tops: Tensor, dtype: torch.dtype, swizzled: bool) -> Tensor:
-    """[lanes, blocks, size, 64], with `tops` at 448: an 8-bit MMA needs the summed axis contiguous."""
+def round_values(v: Tensor, tops: Tensor, form: Form) -> Rounded:
+    """Tiles [lanes, blocks, size, 64] of v over `tops`, since an 8-bit MMA needs the summed axis contiguous.
+
+    In FP8 the top is 448. Integer tiles have a scale each.
+    """
     batch, rows, heads, size = v.shape
-    blocks = sol.block_count(rows)
-    rounded = v.new_empty((batch * heads, blocks, size, sol.BLOCK), dtype=dtype)
-    launch(_round_values, (blocks * heads, batch), *strided(v), tops, rounded, heads, size, swizzled)
+    tiles = batch * heads, sol.block_count(rows)
+    scales = None if form.values.is_floating_point else v.new_empty(tiles, dtype=torch.float32)
+    rounded = Rounded(v.new_empty((*tiles, size, sol.BLOCK), dtype=form.values), scales)
+    constants = heads, size, form.swizzled, form.interleaved
+    launch(_round_values, (tiles[1] * heads, batch), *strided(v), tops, *rounded, *constants)
     return rounded

@@ -1,6 +1,7 @@
 """Casts and dots that give the same numbers on a GPU and in Triton's interpreter.
 
-The interpreter truncates to bf16, mishandles FP8 carries and subnormals, and multiplies bf16 as integers.
+The interpreter truncates to bf16, mishandles FP8 carries and subnormals, multiplies bf16 as integers, and
+rounds an FMA twice.
 """
 
 import triton
@@ -49,6 +50,16 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
         y = tl.dot(a.to(tl.float32), b.to(tl.float32), acc)
     else:
         y = tl.dot(a, b, acc)
+    return y
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a x b + c in fp32, rounded once."""
+    if INTERPRETED:
+        y = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    else:
+        y = tl.fma(a, b, c)
     return y
 
 

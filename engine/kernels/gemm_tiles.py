@@ -5,10 +5,10 @@ import triton.language as tl
 
 
 @triton.jit
-def corner(tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.constexpr, BAND: tl.constexpr) -> tl.tensor:
-    top = tile // (BAND * COLUMN_TILES) * BAND
-    height = tl.minimum(row_tiles - top, BAND)
-    inside = tile % (BAND * COLUMN_TILES)
+def corner(tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.constexpr, band: tl.tensor) -> tl.tensor:
+    top = tile // (band * COLUMN_TILES) * band
+    height = tl.minimum(row_tiles - top, band)
+    inside = tile % (band * COLUMN_TILES)
     return top + inside % height, inside // height
 
 

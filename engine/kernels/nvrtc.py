@@ -2,9 +2,7 @@
 
 import ctypes
 import functools
-import hashlib
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from ..errors import RunError
-from ..files import atomic, cache_folder
+from ..record import log
+from ..tensor_cache import TensorCache
 from ..timing import compile_clock
 
 
@@ -45,15 +44,11 @@ def compile_cubin(source: Path, options: tuple[str, ...]) -> tuple[bytes, str]:
 
 
 def _cached_cubin(source: Path, options: tuple[str, ...]) -> bytes:
-    key = repr((_texts(source), options, _checked(nvrtc.nvrtcVersion())))
-    path = cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
-    with suppress(OSError):
-        return path.read_bytes()
-    cubin, _ = compile_cubin(source, options)
-    with suppress(OSError, RunError):  # without a cache it just compiles each time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as partial:
-            partial.write_bytes(cubin)
+    cache = TensorCache("kernels", "the compiled kernels", log.warning)
+    key = _texts(source), options, _checked(nvrtc.nvrtcVersion())
+    if (cubin := cache.get_bytes(key)) is None:
+        cubin, _ = compile_cubin(source, options)
+        cache.put_bytes(key, cubin)
     return cubin
 
 

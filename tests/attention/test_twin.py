@@ -53,7 +53,7 @@ def test_the_rotation_tames_outlier_channels(monkeypatch):
     q, k, v = lanes(call.q_transform(call.q)), lanes(call.k_transform(call.k)), lanes(call.v)
 
     def error():
-        return relative_error(twin.block_attention(q, k, v, None, rounding.Rounding(torch.float16)), lanes(exact(call)))
+        return relative_error(twin.block_attention(q, k, v, None, rounding.Int8Rounding()), lanes(exact(call)))
 
     rotated = error()
     monkeypatch.setattr(rounding, "_rotate", lambda x: x)

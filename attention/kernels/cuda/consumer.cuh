@@ -89,7 +89,7 @@ struct Consumer {
     for (int r = 0; r < 2; ++r) {
       int place = block * BLOCK + row + 8 * r;
       if (place >= p.rows) continue;
-      Output* to = p.out + ((u64(lane / p.heads) * p.rows + place) * p.heads + lane % p.heads) * SIZE + 2 * quad;
+      Output* to = output_row(p, lane, place) + 2 * quad;
       float scale = __fdividef(1 / 448.0f, out[SIZE / 2 + 2 * r]);
 #pragma unroll
       for (int n = 0; n < SIZE / 8; ++n) {

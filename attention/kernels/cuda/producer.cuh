@@ -25,11 +25,8 @@ struct Schedule {
   int lane, block, blocks, tiles, counts[2], shared, tail_takers, tail_steps, shared_steps, own_steps[2];
 
   Schedule(const Problem& p, int job) {
-    blocks = (p.rows + BLOCK - 1) / BLOCK, tiles = (blocks + BLOCK - 1) / BLOCK;
-    // Prefix queries read every key, so all of them start first. The rest go head by head, which keeps k and v in L2.
-    int early = (p.prefix + 1) / 2, late = job - p.lanes * early;
-    int among = late < 0 ? early : (blocks + 1) / 2 - early, number = late < 0 ? job : late;
-    lane = number / among, block = 2 * (number % among + (late < 0 ? 0 : early));
+    blocks = p.blocks, tiles = (blocks + BLOCK - 1) / BLOCK;
+    find_job<2>(p, job, lane, block);
 
     int first = lane * blocks + block;
     bool paired = block + 1 < blocks;
@@ -103,7 +100,7 @@ inline void send_keys(const Problem& p, const Schedule& job, const Order& o, boo
 
 // Each thread looks up one stage, so that the lookups wait for memory together. Stage -1 holds the queries.
 inline void produce(const Problem& p, Shared& shared) {
-  int thread = threadIdx.x % 32, jobs = p.lanes * ((p.rows + 2 * BLOCK - 1) / (2 * BLOCK));
+  int thread = threadIdx.x % 32, jobs = p.lanes * ((p.blocks + 1) / 2);
   Ring ring;
   for (int number = blockIdx.x; number < jobs; number = __shfl_sync(~0u, number, 0)) {
     Schedule job(p, number);

@@ -3,31 +3,11 @@
 #pragma once
 #include "sm90.cuh"
 
-constexpr int BLOCK = 64;
-constexpr int TILE = BLOCK * SIZE;  // bytes of a block of q, k or v
 constexpr int STAGES = 6;
 
-struct Keys {
-  const u8* keys;
-  const float* scales;
-  const u8* values;
-};
-
-// As `hopper.py` fills it. Tiles are stored swizzled, so that each is one plain copy.
-struct Problem {
-  const u8* queries;
-  const float* q_scales;
-  Keys exact, tail;
-  const short* lists;  // null for a dense call
-  const int* counts;
-  const float16* tail_bias;
-  const int* shared_counts;
+struct Problem : Operands {
   const float16* edge_bias;  // [3][64]: for a whole block, the last block, and no block
-  const float* tops;
-  Output* out;
   int* jobs_taken;
-  int rows, lanes, heads, prefix;
-  float scale;
 };
 
 // A header's low two bits are the consumers that take the stage.

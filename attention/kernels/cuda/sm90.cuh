@@ -1,15 +1,7 @@
-// Hopper's instructions, one function each. NVRTC compiles this with no CUDA headers.
+// Hopper's instructions, one function each.
 
 #pragma once
-
-using u8 = unsigned char;
-using u32 = unsigned;
-using u64 = unsigned long long;
-
-inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Tells ptxas that the whole warp branches one way. Otherwise it waits after every MMA.
-inline bool uniform(bool condition) { return __any_sync(~0u, condition); }
+#include "common.cuh"
 
 // True in one thread of the warp, in a way that lets ptxas keep the copy engine's operands in uniform registers.
 inline bool elect() {
@@ -117,41 +109,4 @@ template <typename Result>
 inline void mma_finish(Result& result) {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(result);
-}
-
-inline float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-inline float max_or_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-// Rounds to four bytes, saturating at 0 and 255. This takes two instructions: ptxas fuses the conversions.
-inline u32 pack_bytes(float a, float b, float c, float d) {
-  u32 bytes;
-  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(bytes) : "r"(__float2int_rn(d)), "r"(__float2int_rn(c)));
-  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(bytes) : "r"(__float2int_rn(b)), "r"(__float2int_rn(a)));
-  return bytes;
-}
-
-inline float2 unpack_halves(u32 halves) {
-  float2 x;
-  asm("{ .reg .f16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; }"
-      : "=f"(x.x), "=f"(x.y) : "r"(halves));
-  return x;
-}
-
-struct float16 { short bits; };
-struct bfloat16 { short bits; };
-using float32 = float;
-
-inline void store_two(float32* to, float a, float b) { *reinterpret_cast<float2*>(to) = {a, b}; }
-inline void store_two(float16* to, float a, float b) {
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(*reinterpret_cast<u32*>(to)) : "f"(b), "f"(a));
-}
-inline void store_two(bfloat16* to, float a, float b) {
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*reinterpret_cast<u32*>(to)) : "f"(b), "f"(a));
 }

@@ -8,9 +8,7 @@
 #pragma once
 #include "sm90.cuh"
 
-// Score i is in row `row_of(i)` and key block i / 32.
-constexpr int row_of(int i) { return i / 2 % 2; }
-
+// Score i is in key block i / 32.
 struct Softmax {
   static constexpr float TOP_CODE = 126, NOTHING = -1e30f;
   static constexpr float RANGE = 8 * 40;  // how far a step's scale may lie under the peak: the output must stay finite
@@ -34,7 +32,7 @@ struct Softmax {
       }
       shift[r] = rebase(r, max_or_nan(largest[0] * scales[r][0], largest[1] * scales[r][1]));
     }
-    round([&](int i) { return fmaf(scores[i], scales[row_of(i)][i / 32], shift[row_of(i)]); });
+    pack_weights(weights, [&](int i) { return fmaf(scores[i], scales[row_of(i)][i / 32], shift[row_of(i)]); });
   }
 
   // `biases` is 128 base-2 exponents in fp16.
@@ -47,7 +45,7 @@ struct Softmax {
       shift[row_of(i)] = max_or_nan(shift[row_of(i)], exponents[i]);
     }
     for (int r = 0; r < 2; ++r) shift[r] = rebase(r, shift[r]);
-    round([&](int i) { return exponents[i] + shift[row_of(i)]; });
+    pack_weights(weights, [&](int i) { return exponents[i] + shift[row_of(i)]; });
   }
 
  private:
@@ -60,15 +58,5 @@ struct Softmax {
     keep[r] = exp2_fast((top[r] - largest) / 8);
     top[r] = largest;
     return TOP_CODE - largest;
-  }
-
-  // The keys end up in the order of `prepare.interleave_keys`.
-  template <typename Code>
-  void round(Code code) {
-#pragma unroll
-    for (int n = 0; n < 16; ++n) {
-      int i = n / 2 * 8 + n % 2 * 2;
-      weights[n / 4][n % 4] = pack_bytes(code(i), code(i + 1), code(i + 4), code(i + 5));
-    }
   }
 };

@@ -9,14 +9,15 @@ from .inputs import model_call
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
-from h3gen.attention.kernels import hopper
+from h3gen.attention.kernels import cuda_loops
 from h3gen.attention.kernels.operands import make_operands
 from h3gen.engine.kernels.nvrtc import compile_cubin
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(128, torch.bfloat16), (128, torch.float32), (64, torch.float16)])
 def test_it_compiles_with_no_spill_and_no_serialised_mma(size, dtype):
-    cubin, report = compile_cubin(hopper.SOURCE, (*hopper.options(size, dtype), "--ptxas-options=-v", "-no-cache"))
+    options = *cuda_loops.options("sm_90a", size, dtype), "--ptxas-options=-v", "-no-cache"
+    cubin, report = compile_cubin(cuda_loops.SOURCES / "hopper.cu", options)
     assert cubin.startswith(b"\x7fELF")
     assert " 0 bytes spill stores" in report and "Performance Loss" not in report
 
@@ -30,7 +31,7 @@ def unswizzled(tiles):
 
 @pytest.mark.parametrize("size", [64, 128])
 def test_its_operands_are_the_plain_ones_rearranged(fp8_device, size):
-    call, form = model_call(700, fp8_device.where, heads=1, size=size, tau=0.5, prefix=3), hopper.form(fp8_device)
+    call, form = model_call(700, fp8_device.where, heads=1, size=size, tau=0.5, prefix=3), cuda_loops.HOPPER.form
     ours, plain = make_operands(call, form), make_operands(call, form._replace(swizzled=False, in_twos=False))
     for tiles in (lambda x: x.queries.values, lambda x: x.exact.keys, lambda x: x.exact.values, lambda x: x.tail.keys):
         assert torch.equal(unswizzled(tiles(ours)), tiles(plain).view(torch.uint8).flatten())

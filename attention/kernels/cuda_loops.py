@@ -1,0 +1,67 @@
+"""The attention loops in CUDA C++: `cuda/hopper.cu`, and `cuda/mma_sync.cu` for every other NVIDIA GPU."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...engine.device import Device
+from ...engine.kernels.nvrtc import Kernel
+from .. import sol
+from .operands import Loop, Operands
+from .prepare import Form
+
+SOURCES = Path(__file__).with_name("cuda")
+VARIANT = {True: (1, 2, 0, 0, 4), False: (2, 2, 0, 0, 2)}
+
+
+class _Operands(ctypes.Structure):
+    _fields_ = (("tensors", ctypes.c_void_p * 17), ("sizes", ctypes.c_int * 5), ("scale", ctypes.c_float))
+
+
+class _HopperProblem(ctypes.Structure):
+    _fields_ = (("operands", _Operands), ("edge_bias", ctypes.c_void_p), ("jobs_taken", ctypes.c_void_p))
+
+
+def options(arch: str, size: int, dtype: torch.dtype, **macros: int) -> tuple[str, ...]:
+    defined = {"SIZE": size, "Output": str(dtype).removeprefix("torch."), **macros}
+    return f"-arch={arch}", *(f"-D{name}={value}" for name, value in defined.items())
+
+
+def _packed(out: Tensor, operands: Operands) -> _Operands:
+    batch, rows, heads, size = out.shape
+    sparse = (*operands.tail, *operands.routes) if operands.tail and operands.routes else (None,) * 8
+    tensors = *operands.queries, *operands.exact, *sparse, operands.tops, operands.starts, out
+    sizes = rows, len(operands.starts) - 1, batch * heads, heads, operands.prefix_blocks
+    return _Operands(tuple(None if x is None else x.data_ptr() for x in tensors), sizes, sol.log2_scale(size))
+
+
+@functools.cache
+def _edge_bias(last_rows: int, where: torch.device) -> Tensor:
+    live = torch.arange(sol.BLOCK) < torch.tensor([[sol.BLOCK], [last_rows], [0]])
+    return torch.where(live, 0.0, -torch.inf).to(where, torch.float16)
+
+
+def _hopper(out: Tensor, operands: Operands, device: Device) -> None:
+    edge_bias, jobs_taken = _edge_bias(out.shape[1] % sol.BLOCK, out.device), out.new_zeros(1, dtype=torch.int32)
+    built_with = options("sm_90a", out.shape[3], out.dtype)
+    kernel = Kernel(SOURCES / "hopper.cu", "attend_hopper", built_with, 227 * 1024, out.device)
+    kernel(device.processors, 384, _HopperProblem(_packed(out, operands), edge_bias.data_ptr(), jobs_taken.data_ptr()))
+
+
+def _mma_sync(out: Tensor, operands: Operands, device: Device) -> None:
+    batch, _, heads, size = out.shape
+    sparse = operands.routes is not None
+    group, strips, early, hold, programs = VARIANT[sparse]
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability(out.device))  # `device` may pose as another
+    built_with = options(
+        arch, size, out.dtype, SPARSE=int(sparse), GROUP=group, STRIPS=strips, EARLY=early, HOLD=hold, PROGRAMS=programs
+    )
+    kernel = Kernel(SOURCES / "mma_sync.cu", "attend_mma_sync", built_with, (group + 2) * sol.BLOCK * size, out.device)
+    kernel(batch * heads * -(-(len(operands.starts) - 1) // group), 128 * group // strips, _packed(out, operands))
+
+
+HOPPER = Loop(Form(torch.float8_e4m3fn, swizzled=True, in_twos=True, stages=3), _hopper)
+MMA_SYNC = Loop(Form(torch.uint8, swizzled=True, stages=2), _mma_sync)

@@ -1,0 +1,137 @@
+"""How a GEMM is cut into tiles: from a table on Hopper, and on other GPUs by timing them once on the user's card."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..device import Device
+from ..files import fingerprint
+from ..formats import Format, Operand
+from ..record import environment, log
+from ..tensor_cache import TensorCache
+from ..timing import compile_clock
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    half: int
+    depth_bytes: int
+    warps: int
+    stages: int
+    band: int = 16  # row tiles that sweep the weight together, so that both operands stay in L2
+    per_processor: int = 1
+
+
+HOPPER = Tiling(128, 128, 128, warps=8, stages=3)
+HOPPER_DEEP_16_BIT = Tiling(128, 128, 128, warps=8, stages=3, band=8)  # its rows take twice the room in L2
+# Shallow SwiGLU layers, as in the decoders, spend longer in the epilogue: a tall tile loads half the column scales.
+HOPPER_SHALLOW_FP8 = Tiling(256, 64, 128, warps=8, stages=4, band=8)
+# Triton waits after every INT8 MMA, so a second program on the same processor fills the gaps.
+HOPPER_INT8 = Tiling(128, 64, 128, warps=4, stages=3, per_processor=2)
+# A LoRA's down-projection has few columns, and only waits for memory.
+HOPPER_NARROW = Tiling(128, 64, 128, warps=8, stages=5)
+HOPPER_FEW_ROWS = Tiling(64, 32, 128, warps=4, stages=8)
+
+# Elsewhere, the first of each list serves until another has proved faster. All fit 99 KB of shared memory.
+NVIDIA = [Tiling(128, 64, 64, warps=4, stages=3), Tiling(128, 128, 128, warps=8, stages=3)]
+AMD = [Tiling(128, 64, 64, warps=8, stages=2), Tiling(64, 64, 64, warps=4, stages=2)]  # within 64 KB and 256 registers
+FEW_ROWS = [Tiling(64, 32, 128, warps=4, stages=3), Tiling(32, 32, 128, warps=4, stages=3)]
+BANDS = 4, 8, 16, 32  # an RTX 3090 has 6 MB of L2, and a 5090 has 96
+
+LEAST_TUNED_WEIGHTS = 2**21  # smaller layers are not worth the seconds that compiling takes
+MOST_NARROW_COLUMNS = 384
+LEAST_GAIN = 1.02  # below this, timings cannot tell two tilings apart
+TRIALS = {False: (8192, 4096, 5376), True: (128, 4096, 4096)}  # rows, columns and depth, by `few_rows`
+
+Matmul = Callable[..., Tensor]
+_picked: dict[tuple[Device, Format, bool], Tiling] = {}
+
+
+def choose_tiling(
+    device: Device, format: Format, n: int, k: int, swiglu: bool, few_rows: bool, matmul: Matmul
+) -> Tiling:
+    """The tiling for a weight [n, k]. Off Hopper, the first large layer of a format has `matmul` timed with each."""
+    if device.capability == 90:
+        return _hopper_tiling(format.dtype, n, k, swiglu, few_rows)
+    tilings = candidates(device, few_rows)
+    if device.where.type != "cuda" or n * k < LEAST_TUNED_WEIGHTS or n <= MOST_NARROW_COLUMNS:
+        return tilings[0]
+    if (device, format, few_rows) not in _picked:
+        cache = TensorCache("kernels", "the compiled kernels", log.warning)
+        key = environment(device), format, tilings, fingerprint(sorted(Path(__file__).parent.glob("gemm*.py")))
+        if "index" not in (stored := cache.get(key)):
+            stored = {"index": torch.tensor([_fastest(device, format, few_rows, matmul)])}
+            cache.put(key, stored)
+        _picked[device, format, few_rows] = tilings[int(stored["index"])]
+    return _picked[device, format, few_rows]
+
+
+def candidates(device: Device, few_rows: bool) -> list[Tiling]:
+    if few_rows:
+        return FEW_ROWS
+    shapes = NVIDIA if device.capability else AMD
+    return list(dict.fromkeys([*shapes, *(replace(shape, band=band) for shape in shapes for band in BANDS)]))
+
+
+def picked(device: Device) -> dict[str, str]:
+    """The tilings that timing has picked for this process's layers so far."""
+    return {
+        f"{format.value}, few tokens" if few_rows else format.value: str(tiling)
+        for (owner, format, few_rows), tiling in _picked.items()
+        if owner == device
+    }
+
+
+def _fastest(device: Device, format: Format, few_rows: bool, matmul: Matmul) -> int:
+    """The index of the fastest candidate that gives the first one's result, bit for bit. It counts as compiling."""
+    device.synchronize()
+    start, compiled = time.perf_counter(), compile_clock.seconds
+    rows, n, k = TRIALS[few_rows]
+    x, weight = _trial_operand(rows, k, format, device), _trial_operand(n, k, format, device)
+    runs = [partial(matmul, x, weight, None, torch.bfloat16, device, tiling=t) for t in candidates(device, few_rows)]
+    expected = runs[0]()
+    rounds: dict[int, list[float]] = {i: [] for i, run in enumerate(runs) if i == 0 or torch.equal(run(), expected)}
+    for _ in range(5):  # in turns, so that a card that is warming up favours none
+        for index, times in rounds.items():
+            times.append(_milliseconds(runs[index]))
+    medians = {index: statistics.median(times) for index, times in rounds.items()}
+    best = min(medians, key=medians.__getitem__)
+    compile_clock.seconds = compiled + time.perf_counter() - start
+    return best if medians[0] > LEAST_GAIN * medians[best] else 0
+
+
+def _trial_operand(rows: int, depth: int, format: Format, device: Device) -> Operand:
+    generator = torch.Generator(device.where).manual_seed(rows)
+    values = torch.randint(-127, 128, (rows, depth), generator=generator, dtype=torch.int8, device=device.where)
+    return Operand(values.to(format.dtype), format, torch.ones(rows, device=device.where) if format.is_8bit else None)
+
+
+def _milliseconds(run: Callable[[], Tensor]) -> float:
+    """The GPU's time for a few calls. They queue behind a wait, or Python's launches would be what is timed."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(2_000_000)
+    start.record()
+    for _ in range(4):
+        run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def _hopper_tiling(dtype: torch.dtype, n: int, k: int, swiglu: bool, few_rows: bool) -> Tiling:
+    if few_rows:
+        return HOPPER_FEW_ROWS
+    if dtype == torch.int8:
+        return HOPPER_INT8
+    if n <= MOST_NARROW_COLUMNS and not swiglu:
+        return HOPPER_NARROW
+    if dtype.itemsize == 2:
+        return HOPPER_DEEP_16_BIT if k > 4096 else HOPPER
+    return HOPPER_SHALLOW_FP8 if swiglu and k <= 2048 else HOPPER
