@@ -86,7 +86,7 @@ def measure(report: dict[str, Any], device_name: str = "auto") -> None:
 def _choices(device: Device) -> dict[str, Any]:
     """What `auto` and each bare method run on a long call, or None where nothing can. `sage` is timed afresh."""
     dtype = wide_format(device).dtype
-    choices: dict[str, Any] = {"precision": None, **dict.fromkeys(PROVIDERS), "timed": {}}
+    choices: dict[str, Any] = {"precision": None, **dict.fromkeys(PROVIDERS), "timed": {}, "gemm_tilings": {}}
     with suppress(InputError):  # the rows give the reason
         choices["precision"] = tested(choose_route("auto", device, []), device).name
     for method in PROVIDERS:
@@ -96,6 +96,10 @@ def _choices(device: Device) -> dict[str, Any]:
                 seconds = fastest.measure(candidates, video_call(method, device), device)
                 provider, choices["timed"] = fastest.pick(provider, seconds), fastest.named(seconds)
             choices[method] = f"{method}:{provider}"
+    if device.kernels:  # the timed linears have had theirs picked
+        from ...engine.kernels.gemm_tuning import picked
+
+        choices["gemm_tilings"] = picked(device)
     return choices
 
 

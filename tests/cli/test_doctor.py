@@ -8,6 +8,8 @@ import torch
 
 from h3gen.attention import selftest, twin
 from h3gen.attention.call import Answer
+from h3gen.engine.formats import Format
+from h3gen.engine.kernels import gemm_tuning
 from h3gen.pipelines.measuring import doctor
 
 
@@ -23,7 +25,7 @@ def test_every_row_has_a_proof_or_a_reason(h3gen):
     assert rows["dense:sdpa"]["error"] < 1e-5 < rows["sage:torch"]["error"] < 0.05 > rows["sparse:torch"]["error"]
     assert "GPU" in rows["dense:fa4"]["reason"] and "mxfp8-emulated" in rows["mxfp8"]["reason"]
     methods = {"dense": "dense:sdpa", "sage": "sage:torch", "sparse": "sparse:torch"}
-    assert report["choices"] == {"precision": "fp32", **methods, "timed": {}}
+    assert report["choices"] == {"precision": "fp32", **methods, "timed": {}, "gemm_tilings": {}}
     assert all(rows[name]["video"]["seconds"] > 0 for name in working) and report["machine"]["host_bytes"]
     errors = [rows[name]["video"]["error"] for name in ("fp32", "bf16", "int8", "fp8")]
     assert errors == sorted(set(errors)) and 0.1 < rows["sparse:torch"]["video"]["density"] < 0.5
@@ -51,6 +53,14 @@ def test_kitchens_sparse_kernel_is_recommended_where_it_is_faster(seconds, recom
     rows = {name: {"video": {"seconds": x, "error": 0.05}} for name, x in times.items()}
     advice = "".join(doctor._faster_sparse(rows, "sparse:h3gen"))
     assert ("--attention sparse:kitchen is faster" in advice) == recommended
+
+
+def test_the_choices_hold_the_gemm_tilings_of_this_device_alone(cpu, monkeypatch):
+    card, tiling = replace(cpu, kernels=True), gemm_tuning.NVIDIA[1]
+    picked = {(card, Format.INT8, False): tiling, (replace(card, arch="sm_86"), Format.BF16, False): tiling}
+    monkeypatch.setattr(gemm_tuning, "_picked", picked)
+    monkeypatch.setattr(doctor, "choose_provider", lambda *_: ("torch", []))
+    assert doctor._choices(card)["gemm_tilings"] == {"int8": str(tiling)}
 
 
 @pytest.mark.gpu
