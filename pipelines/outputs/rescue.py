@@ -1,22 +1,24 @@
 """Minutes of denoising must outlive a decode that fails or is interrupted."""
 
+import hashlib
 import os
-import shlex
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...engine.errors import RunError
+from ...engine.errors import RunError, shell_line
+from ...engine.files import user_path
 from ...engine.record import Run
 from ..request import Request, flag
 from .delivery import Result
 from .destination import Destination, Outputs, unused_name
 from .latents import Latents
 
+SAVED = "the latents are saved"
+_PATH_FLAGS = ("model", "vae", "fast_vae", "diffusion_vae", "preview_vae", "audio_vae")
 _DECODE_FLAGS = {  # and their defaults
-    **dict.fromkeys(("model", "vae", "fast_vae", "diffusion_vae", "preview_vae", "audio_vae", "max_vram")),
+    **dict.fromkeys((*_PATH_FLAGS, "max_vram")),
     "decoder": Request.decoder,
     "min_psnr_full": Request.min_psnr_full,
     "decoder_precision": "auto",
@@ -53,30 +55,50 @@ class Rescue:
         except BaseException as error:
             if saved := self._saved or _save_somewhere(self._latents, self._destination):
                 command = _decode_command(self._latents, saved, self._destination)
-                error.add_note(f"the latents are saved; finish with: {command}")
+                error.add_note(f"{SAVED}; finish with: {command}")
             else:
                 error.add_note("the latents could not be saved either")
             raise
 
 
+def rescued_elsewhere(folder: Path) -> list[Path]:
+    """The latents that were saved in the temporary folder, for outputs in a folder of this name."""
+    return list(Path(tempfile.gettempdir()).glob(f"*-latents-{_tag(folder)}-*.safetensors"))
+
+
+def _tag(folder: Path) -> str:
+    return hashlib.sha256(os.fsencode(folder.name)).hexdigest()[:16]
+
+
 def _save_somewhere(latents: Latents, destination: Destination | None) -> Path | None:
-    beside = [destination.path.parent] if destination else []
-    stem = destination.path.stem[:50] if destination else "h3gen"
-    for folder in [*beside, Path(tempfile.gettempdir())]:  # the output's disk may be what failed
-        try:
-            path = unused_name(folder, f"{stem}-latents", ".safetensors")
-            latents.save(path)
-        except (OSError, RunError):
-            continue
-        return path
+    output = destination.path if destination else Path("h3gen")
+    stem = f"{output.stem[:40]}-latents"
+    if destination:
+        with suppress(OSError, RunError):
+            latents.save(path := unused_name(output.parent, stem, ".safetensors"))
+            return path
+    # The output's disk may be what failed. Latents hold the prompt, and only its owner can read a file from mkstemp.
+    with suppress(OSError):
+        descriptor, name = tempfile.mkstemp(".safetensors", f"{stem}-{_tag(output.parent)}-")
+        os.close(descriptor)
+        with suppress(RunError):
+            latents.save(name)
+            return Path(name)
+        Path(name).unlink()
     return None
 
 
 def _decode_command(latents: Latents, saved: Path, destination: Destination | None) -> str:
+    """A command that works from any folder."""
     words = ["h3gen", "decode", str(saved.absolute())]
     for name, default in _DECODE_FLAGS.items():
-        if (value := latents.request.get(name, default)) != default:
-            words += [flag(name), str(value)]
+        if (value := latents.request.get(name, default)) == default:
+            continue
+        if name in _PATH_FLAGS and value.lower() != "demo" and (path := user_path(value)).exists():
+            if name == "model" and path.is_file():  # a model that is only its components' flags has the first's name
+                continue
+            value = path.absolute()
+        words += [flag(name), str(value)]
     if destination:
         words += ["-o", destination.as_flag]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return shell_line(words)
