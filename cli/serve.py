@@ -1,5 +1,6 @@
 """`h3gen serve`."""
 
+import os
 from dataclasses import asdict, fields, make_dataclass
 from functools import partial
 from typing import Annotated
@@ -40,8 +41,10 @@ def serve(
     require_count("--max-body", max_body, 4096)
     if not host.strip():
         raise InputError("--host is empty; give an address, or leave the flag out for 127.0.0.1")
+    if api_key is None and os.environ.get("H3GEN_API_KEY") == "":  # which the flag's parser takes as not set
+        raise InputError("H3GEN_API_KEY is empty; set it to the key, or unset it to serve without one")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
-        raise InputError("--api-key must be printable ASCII without spaces, and not empty")
+        raise InputError("--api-key or H3GEN_API_KEY must be printable ASCII without spaces, and not empty")
     if media_folder is not None and not (media_folder and user_path(media_folder).is_dir()):
         raise InputError(f"--media-folder {media_folder!r} is not a folder; check the path")
     from ..server.service import Service

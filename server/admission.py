@@ -1,26 +1,34 @@
-"""A body to the engine's requests, checked from headers before anything queues."""
+"""A body to the engine's requests, checked before anything queues."""
 
+import asyncio
 import math
-import os
 import re
-import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..engine.errors import InputError
-from ..pipelines.media.images import probe_image, read_image
+from ..engine.files import PathLike
+from ..pipelines.media.images import probe_image
 from ..pipelines.outputs.destination import Destination
+from ..pipelines.outputs.sharing import without_folders
 from ..pipelines.request import Request, parse_size
 from ..pipelines.runner import Runner
-from .body import Body, Source
-from .jobs import Job
-from .media import local_file
+from .body import Body, Source, parsed_body
+from .jobs import Jobs
+from .media import local_file, require_decodable, still_pixels
+from .stored import Job
+from .upload import MIB, Upload
 
 T = TypeVar("T")
 Size = tuple[int, int]
 GRID = 32
 MOST_AREA = 1344 / 768  # of a target, in squares of its short edge
+_LANE_BYTES = (MIB, math.inf)  # the largest body in each lane that parses
+_LANE_PIXELS = (0, 32_000_000, math.inf)  # the most in each lane that checks: no media, a few photos, anything
 _KEYFRAMES = {0: "first_frame", -1: "last_frame"}
 _FIELDS = {  # the engine's messages name flags
     "--prompt or --prompt-file": "prompt",
@@ -40,27 +48,54 @@ _FIELDS = {  # the engine's messages name flags
 }
 
 
+class _Lane:
+    """A thread that takes its work in turn. Costly requests have their own lanes, so they hold up no cheap one."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+
+    async def __call__(self, jobs: Jobs, work: Callable[[], T]) -> T:
+        def if_there_is_room() -> T:
+            jobs.require_room()
+            return work()
+
+        return await asyncio.wrap_future(self._thread.submit(if_there_is_room))
+
+
 class Admission:
-    def __init__(self, checker: Runner, defaults: Request, media_folder: Path | None) -> None:
-        """`checker` generates nothing, so it is free while a job runs."""
-        self._checker, self._defaults, self._media_folder = checker, defaults, media_folder
-        self._turn = threading.Lock()
-        self._usual = checker.check(defaults)  # this also runs the kernels' self-tests, while the device is idle
+    def __init__(self, open_model: Callable[[], Runner], defaults: Request, media_folder: Path | None) -> None:
+        """Each lane that checks requests has a runner of its own, which generates nothing and loads no weights."""
+        self._defaults, self._media_folder = defaults, media_folder
+        self._readers = [(most, _Lane()) for most in _LANE_BYTES]
+        self._checkers = [(most, _Lane(), open_model()) for most in _LANE_PIXELS]
+        self._usual = self._checkers[0][2].check(defaults)  # this also runs the self-tests, while the device is idle
         self.model: str = self._usual["model"]["name"]
 
-    def __call__(self, body: Body, folder: Path) -> Job:
-        """Its media go into `folder`."""
-        try:
-            return self._job(body, folder)
-        except InputError as error:
-            raise InputError(self._reworded(str(error), folder)) from error
+    async def __call__(self, upload: Upload, jobs: Jobs) -> Job:
+        """Check the request, and queue its job."""
+        with jobs.new_folder() as folder:
+            try:
+                reader = next(lane for most, lane in self._readers if upload.size <= most)
+                body, request, pixels = await reader(jobs, partial(self._read, upload, folder))
+                lane, checker = next((lane, checker) for most, lane, checker in self._checkers if pixels <= most)
+                return await lane(jobs, partial(self._queue, checker, body, request, folder, jobs))
+            except InputError as error:
+                raise InputError(self._reworded(str(error), folder)) from error
 
-    def _job(self, body: Body, folder: Path) -> Job:
-        request = self._request(body, self._media(body, folder))
-        with self._turn:
-            planned = self._checker.check(request, Destination(folder / "clip.mp4", ".mp4"))
+    def _read(self, upload: Upload, folder: Path) -> tuple[Body, Request, float]:
+        """The fields without their media, a request of the prompt and the media's files, and their pixels."""
+        with parsed_body(upload) as body:
+            request = replace(self._defaults, prompt=body.prompt, **self._media(body, folder))
+        pixels = sum(map(still_pixels, _files(request)))
+        return body.model_copy(update={"conditions": [], "input_reference": []}), request, pixels
+
+    def _queue(self, checker: Runner, body: Body, request: Request, folder: Path, jobs: Jobs) -> Job:
+        for file in request.references:
+            require_decodable(Path(file))
+        request = self._with_settings(body, request)
+        planned = checker.check(request, Destination(folder / "clip.mp4", ".mp4"))
         settled, warnings = planned["request"], [self._reworded(text, folder) for text in planned["warnings"]]
-        if body.model not in (None, self.model):
+        if body.model not in (None, self.model, Path(self.model).name):
             warnings.append(f"this server has one model, so {self.model} runs in place of {body.model}")
         facts = {
             "model": self.model,
@@ -72,9 +107,11 @@ class Admission:
             "n": body.n,
             "warnings": warnings,
         }
-        return Job.queued(folder, [replace(request, seed=settled["seed"] + n) for n in range(body.n)], facts)
+        job = Job.queued(folder, replace(request, seed=settled["seed"]), facts)
+        jobs.add(job)
+        return job
 
-    def _request(self, body: Body, media: dict[str, Any]) -> Request:
+    def _with_settings(self, body: Body, request: Request) -> Request:
         extra, steps = body.extra_params, body.num_inference_steps
         if steps is not None and self._usual["model"]["family"] == "h3":
             if steps < 2:
@@ -84,7 +121,7 @@ class Admission:
             steps -= 1
         given: dict[str, Any] = {
             "seed": body.seed,
-            "size": self._size(body, media.get("first_frame") or media.get("last_frame")),
+            "size": self._size(body, request.first_frame or request.last_frame),
             "steps": steps,
             "fps": None if body.fps == self._usual["fps"] else body.fps,
             "shift": body.flow_shift,
@@ -94,7 +131,7 @@ class Admission:
         seconds = _agreed("the duration", body.seconds, body.target.duration_seconds, extra.duration)
         if seconds is not None or body.num_frames is not None:
             given |= {"seconds": seconds, "frames": body.num_frames}
-        return replace(self._defaults, prompt=body.prompt, **given, **media)
+        return replace(request, **given)
 
     def _media(self, body: Body, folder: Path) -> dict[str, Any]:
         """Under the names of a request's fields."""
@@ -103,15 +140,13 @@ class Admission:
             if frame is not None and (frame not in _KEYFRAMES or _KEYFRAMES[frame] in media):
                 raise InputError("a clip has at most two keyframes, one at frame index 0 and one at -1")
             path = local_file(source, folder / f"input-{number}", self._media_folder)
-            if probe_image(path, still=frame is not None):
-                read_image(path)  # a cut-off upload has a whole header
             if frame is None:
                 media["references"].append(path)
             else:
                 media[_KEYFRAMES[frame]] = path
         return media
 
-    def _size(self, body: Body, keyframe: Path | None) -> Size | None:
+    def _size(self, body: Body, keyframe: PathLike | None) -> Size | None:
         if (body.width is None) != (body.height is None):
             raise InputError("width and height go together; give both, or size")
         sides = None if body.width is None or body.height is None else (body.width, body.height)
@@ -119,14 +154,17 @@ class Admission:
         usual, edge = parse_size(self._usual["request"]["size"]), body.target.short_edge
         shape, target = _aspect(body.target.aspect_ratio), None
         if shape or edge:
-            picture = probe_image(keyframe, still=True) if keyframe else None
+            picture = probe_image(Path(keyframe), still=True) if keyframe else None
             target = _canvas(shape or sides or named or (picture.size if picture else usual), edge or min(usual))
         return _agreed("the size", named, sides, target)
 
     def _reworded(self, message: str, folder: Path) -> str:
-        for known in filter(None, [folder, self._media_folder]):
-            message = message.replace(f"{known}{os.sep}", "")
+        message = without_folders(message, filter(None, [folder, self._media_folder]))
         return re.sub(rf"({'|'.join(map(re.escape, _FIELDS))})(?![\w-])", lambda flag: _FIELDS[flag[0]], message)
+
+
+def _files(request: Request) -> list[Path]:
+    return [Path(file) for file in (request.first_frame, request.last_frame, *request.references) if file]
 
 
 def _placed(body: Body) -> list[tuple[Source, int | None]]:

@@ -1,6 +1,8 @@
 """The routes, and each refusal as OpenAI's error object."""
 
 import asyncio
+import json
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,46 +10,74 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, FastAPI, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..engine.errors import InputError, explained
+from ..engine.errors import InputError, RunError, explained
+from ..engine.files import json_text
+from ..pipelines.outputs.sharing import without_folders
 from .access import Access
 from .admission import Admission
-from .body import read_body
-from .jobs import Job, Jobs
+from .health import Health
+from .jobs import Jobs
+from .stored import Job
+from .upload import received
 
 MAX_PAGE = 100
 
 
-def make_app(jobs: Jobs, admission: Admission, access: Access, most_body_bytes: int) -> FastAPI:
+def make_app(
+    jobs: Jobs,
+    admission: Admission,
+    access: Access,
+    most_body_bytes: int,
+    health: Health | None = None,
+    folders: Sequence[Path] = (),
+) -> FastAPI:
+    """No reply shows an absolute path. One in a job's folder, or in one of `folders`, is shown relative to that."""
     app = FastAPI(openapi_url=None)
     videos = APIRouter(prefix="/v1/videos", dependencies=[Depends(access)])
+    checked = health or Health(jobs)
+
+    def public(content: Any, video_id: str) -> Any:
+        return without_folders(content, [jobs.folder / video_id, jobs.folder, *folders])
+
+    def shown(video: dict[str, Any]) -> dict[str, Any]:
+        return dict(public(video, video["id"]))
 
     async def submit(request: Request) -> Job:
         jobs.require_room()  # before the upload, and again after it
-        body = await read_body(request, most_body_bytes)
-        return await run_in_threadpool(jobs.add, partial(admission, body))
+        try:
+            async with received(request, most_body_bytes, jobs.folder, jobs.require_open) as upload:
+                return await admission(upload, jobs)
+        except (OSError, RunError) as error:
+            if fault := await run_in_threadpool(checked.fault):
+                raise HTTPException(503, fault) from error
+            raise
 
     @app.get("/health")
-    async def health() -> dict[str, Any]:
-        return {"status": "ok", **jobs.counts()}
+    def report_health() -> JSONResponse:
+        report = checked.report()
+        return JSONResponse(report, 503 if report["status"] == "failing" else 200)
 
     @videos.post("")
     async def create(request: Request) -> dict[str, Any]:
-        return (await submit(request)).video
+        return shown((await submit(request)).video)
 
     @videos.post("/sync")
     async def create_and_wait(request: Request) -> FileResponse:
         job = await submit(request)
         await asyncio.wrap_future(job.ended)
-        if jobs.get(job.folder.name).video["error"]:
-            raise HTTPException(500, job.video["error"]["message"], {"X-Video-Id": job.folder.name})
-        return _served(job, job.clip(0))
+        video, headers = shown(jobs.get(job.folder.name).video), _naming(job)
+        if video["error"]:
+            raise HTTPException(500, video["error"]["message"], headers)
+        if video["status"] != "completed":
+            raise HTTPException(503, f"the server is stopping; {video['id']} will run when it starts again", headers)
+        return FileResponse(_present(job.clip(0)), media_type="video/mp4", headers=headers)
 
     @videos.get("")
-    async def page(
+    def page(
         after: str | None = None,
         limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = MAX_PAGE,
         order: Literal["asc", "desc"] = "desc",
@@ -55,23 +85,25 @@ def make_app(jobs: Jobs, admission: Admission, access: Access, most_body_bytes: 
         rest = jobs.videos() if order == "asc" else jobs.videos()[::-1]
         if after:  # which may have been deleted since
             rest = [video for video in rest if (video["id"] > after if order == "asc" else video["id"] < after)]
-        data = rest[:limit]
+        data = list(map(shown, rest[:limit]))
         first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
         return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(rest) > limit}
 
     @videos.get("/{video_id}")
     async def retrieve(video_id: str) -> dict[str, Any]:
-        return jobs.get(video_id).video
+        return shown(jobs.get(video_id).video)
 
     @videos.get("/{video_id}/content")
-    async def content(video_id: str, variant: str = "video") -> FileResponse:
+    def content(video_id: str, variant: str = "video") -> FileResponse:
         job = jobs.get(video_id)
-        return _served(job, _finished_clip(job, variant))
+        clip = job.clip(_finished_variant(job, shown(job.video), variant))
+        return FileResponse(_present(clip), media_type="video/mp4", headers=_naming(job))
 
     @videos.get("/{video_id}/record")
-    async def record(video_id: str, variant: str = "video") -> FileResponse:
+    def record(video_id: str, variant: str = "video") -> Response:
         job = jobs.get(video_id)
-        return _served(job, _finished_clip(job, variant).with_suffix(".mp4.json"))
+        stored = json.loads(_present(job.record(_finished_variant(job, shown(job.video), variant))).read_bytes())
+        return Response(json_text(public(stored, video_id)), media_type="application/json", headers=_naming(job))
 
     @videos.delete("/{video_id}")
     def delete(video_id: str) -> dict[str, Any]:
@@ -79,32 +111,36 @@ def make_app(jobs: Jobs, admission: Admission, access: Access, most_body_bytes: 
         return {"id": video_id, "object": "video.deleted", "deleted": True}
 
     app.include_router(videos)
-    for kind in (HTTPException, RequestValidationError, InputError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
+    for kind in (HTTPException, RequestValidationError, InputError, RunError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, partial(_refuse, [jobs.folder, *folders]))
     return app
 
 
-def _finished_clip(job: Job, variant: str) -> Path:
-    video = job.video
+def _finished_variant(job: Job, video: dict[str, Any], variant: str) -> int:
+    """A job that has failed still gives the clips that it had made."""
     variants = {"video": 0, **{str(n): n for n in range(video["n"])}}
     if variant not in variants:
         raise InputError(f"this video has no variant {variant[:40]!r}; use {', '.join(variants)}")
-    if video["error"]:
+    if video["error"] and not job.has_made(variants[variant]):
         raise HTTPException(409, f"this video failed: {video['error']['message']}")
-    if video["status"] != "completed":
+    if video["status"] not in ("completed", "failed"):
         raise HTTPException(409, f"this video is {video['status']}; poll it until it is completed")
-    return job.clip(variants[variant])
+    return variants[variant]
 
 
-def _served(job: Job, file: Path) -> FileResponse:
+def _present(file: Path) -> Path:
     if not file.is_file():
         raise HTTPException(404, f"{file.name} has been removed from the server's folder; submit the job again")
-    kind = "video/mp4" if file.suffix == ".mp4" else "application/json"
-    return FileResponse(file, media_type=kind, headers={"X-Video-Id": job.folder.name})
+    return file
 
 
-async def _refuse(_: Request, error: Exception) -> JSONResponse:
-    status, message, headers = 400 if isinstance(error, InputError | ClientDisconnect) else 500, explained(error), None
+def _naming(job: Job) -> dict[str, str]:
+    return {"X-Video-Id": job.folder.name}
+
+
+async def _refuse(folders: Sequence[Path], _: Request, error: Exception) -> JSONResponse:
+    status = 400 if isinstance(error, InputError | ClientDisconnect) else 500
+    message, headers = without_folders(explained(error), folders), None
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, RequestValidationError):

@@ -1,25 +1,28 @@
-"""The body of a request to create a video: JSON or a form, read up to a limit, as typed fields."""
+"""The body of a request to create a video: JSON or a form, as typed fields."""
 
+import asyncio
 import codecs
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import parse_qsl
 
-from fastapi import HTTPException, Request
-from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
-from starlette.datastructures import UploadFile
-from starlette.types import Message
+from starlette.datastructures import FormData, Headers, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ..engine.errors import InputError
-from ..pipelines.request import MAX_SIDE, MAX_STEPS
+from ..pipelines.request import MAX_PROMPT_CHARACTERS, MAX_SIDE, MAX_STEPS
+from .upload import Upload
 
-MIB = 2**20
 MAX_FILES = 16
-MAX_FORM_FIELDS = 64
+MAX_FIELDS = 64
+# Parsing costs far more for each value or escape than for each byte, so these are counted first.
+MAX_JSON_MARKS = MAX_PROMPT_CHARACTERS + 1000  # commas and opening brackets, in strings too
+MAX_FORM_ESCAPES = 4_000_000  # 64 MiB of base64 has half as many
 MAX_VARIANTS = 10
 
 T = TypeVar("T")
@@ -31,6 +34,13 @@ Source = str | UploadFile
 class _Object(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, content: object) -> object:
+        if isinstance(content, dict) and len(content) > MAX_FIELDS:  # pydantic would describe each unknown one
+            raise ValueError(f"it has {len(content):,} fields; leave out those that this server lacks")
+        return content
+
     @field_validator("*", mode="before")
     @classmethod
     def _no_truth_values(cls, value: object) -> object:
@@ -41,7 +51,7 @@ class _Object(BaseModel):
 
 class Target(_Object):
     short_edge: int | None = Field(default=None, ge=1, le=MAX_SIDE)
-    aspect_ratio: str | None = None
+    aspect_ratio: str | None = Field(default=None, max_length=64)
     duration_seconds: float | None = None
 
 
@@ -91,16 +101,30 @@ class Body(_Object):
         return sources
 
 
-async def read_body(request: Request, most_bytes: int) -> Body:
-    request = _limited(request, most_bytes)
-    kind = request.headers.get("content-type", "").lower()
-    content: object
-    if kind.startswith("multipart/"):
-        form = await request.form(max_files=MAX_FILES, max_fields=MAX_FORM_FIELDS, max_part_size=most_bytes)
-        content = _unflattened(form.multi_items())
-    else:
-        content = await run_in_threadpool(_parsed, (await request.body()).removeprefix(codecs.BOM_UTF8), kind)
-    return await run_in_threadpool(_validated, content)
+@contextmanager
+def parsed_body(upload: Upload) -> Iterator[Body]:
+    """The body's fields. Its uploaded files are open until the block ends."""
+    if not upload.content_type.lower().startswith("multipart/"):
+        yield _validated(_parsed(upload.file.read().removeprefix(codecs.BOM_UTF8), upload.content_type.lower()))
+        return
+    form = asyncio.run(_multipart(upload))  # on this thread, so that the server's event loop stays free
+    try:
+        yield _validated(_unflattened(form.multi_items()))
+    finally:
+        asyncio.run(form.close())
+
+
+async def _multipart(upload: Upload) -> FormData:
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        while chunk := upload.file.read(2**20):
+            yield chunk
+
+    headers = Headers({"content-type": upload.content_type})
+    parser = MultiPartParser(headers, chunks(), max_files=MAX_FILES, max_fields=MAX_FIELDS, max_part_size=upload.size)
+    try:
+        return await parser.parse()
+    except MultiPartException as error:
+        raise InputError(error.message) from error
 
 
 def _parsed(text: bytes, kind: str) -> object:
@@ -108,7 +132,9 @@ def _parsed(text: bytes, kind: str) -> object:
     try:
         if "urlencoded" not in kind or text.lstrip().startswith((b"{", b"[")):
             return _from_json(text)
-        items = parse_qsl(text.decode(), strict_parsing=True, errors="strict", max_num_fields=MAX_FORM_FIELDS)
+        if text.count(b"%") > MAX_FORM_ESCAPES:
+            raise InputError(f"the form has over {MAX_FORM_ESCAPES:,} escapes; send its media in a multipart request")
+        items = parse_qsl(text.decode(), strict_parsing=True, errors="strict", max_num_fields=MAX_FIELDS)
     except InputError:
         raise
     except ValueError as error:
@@ -117,7 +143,10 @@ def _parsed(text: bytes, kind: str) -> object:
 
 
 def _from_json(text: str | bytes) -> object:
-    from_json(text)  # it refuses half a surrogate pair and deep nesting, but lets a key's last value win
+    data = text.encode() if isinstance(text, str) else text
+    if sum(map(data.count, b",[{")) > MAX_JSON_MARKS:
+        raise InputError(f"the JSON has over {MAX_JSON_MARKS:,} commas and brackets; send only a request's fields")
+    from_json(data)  # it refuses half a surrogate pair and deep nesting, but lets a key's last value win
     return json.loads(text, object_pairs_hook=_object)
 
 
@@ -128,23 +157,6 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
             raise InputError(f"the JSON gives {key[:80]} twice; give it once")
         content[key] = value
     return content
-
-
-def _limited(request: Request, most_bytes: int) -> Request:
-    refusal = HTTPException(413, f"the body is over the limit of {most_bytes / MIB:g} MiB; send smaller media")
-    if int(request.headers.get("content-length", 0)) > most_bytes:
-        raise refusal
-    received = 0
-
-    async def receive() -> Message:
-        nonlocal received
-        message = await request.receive()
-        received += len(message.get("body", b""))
-        if received > most_bytes:
-            raise refusal
-        return message
-
-    return Request(request.scope, receive)
 
 
 def _unflattened(items: Iterable[tuple[str, Source]]) -> dict[str, Any]:
@@ -191,7 +203,7 @@ def _validated(content: object) -> Body:
         return Body.model_validate({name: value for name, value in content.items() if value is not None})
     except ValidationError as errors:
         error = errors.errors(include_input=False)[0]
-        name = ".".join(map(str, error["loc"]))[:80]
+        name = ".".join(map(str, error["loc"]))[:80] or "the body"
         if error["type"] == "extra_forbidden":
             raise InputError(f"this server has no field {name}; leave it out") from errors
         raise InputError(f"{name}: {error['msg'].removeprefix('Value error, ')}") from errors

@@ -1,4 +1,4 @@
-"""The jobs and their queue. Each has a folder, whose job.json says how it ended."""
+"""The jobs and their queue, which a restart takes up where it was left."""
 
 import re
 import secrets
@@ -6,23 +6,23 @@ import shutil
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from fastapi import HTTPException
 
 from ..engine.errors import InputError, RunError
-from ..engine.files import read_json, write_json
-from ..pipelines.request import Request
+from ..engine.tensor_cache import reporting_entries
+from ..pipelines.outputs.rescue import SAVED
+from ..pipelines.request import flag
 from ..pipelines.takes import Take, Turn
+from .stored import Job
 
 ID = re.compile(r"video_[0-9a-f]{32}")  # the time, so that ids sort by age, then a random part
-STOPPED = {"code": "server_stopped", "message": "the server stopped before this job finished; submit it again"}
+MAX_STARTS = 3  # a job that kills the server, say for lack of memory, must not do so at every restart
 _SHARES = {"denoise": (5, 90), "decode": (90, 99)}  # of a clip's progress, in percent
 
 
@@ -30,61 +30,61 @@ class Abandoned(RunError):
     """Ends the take of a job that is deleted, or has failed in another take."""
 
 
-@dataclass(eq=False)
-class Job:
-    folder: Path
-    video: dict[str, Any]  # as the API shows it; replaced as a whole, so that readers need no lock
-    requests: list[Request] = field(default_factory=list)
-    ended: Future[None] = field(default_factory=Future)
-    open_takes: int = 0  # that may still write into the folder
-
-    @classmethod
-    def queued(cls, folder: Path, requests: list[Request], facts: dict[str, Any]) -> Self:
-        state = {"status": "queued", "progress": 0, "created_at": int(time.time()), "completed_at": None, "error": None}
-        return cls(folder, {"id": folder.name, "object": "video", **state, **facts}, requests)
-
-    def clip(self, variant: int) -> Path:
-        return self.folder / f"clip-{variant}.mp4"
-
-    def save(self, **changes: object) -> None:
-        write_json(self.folder / "job.json", self.video | changes)
-
-
 class Jobs:
-    def __init__(self, folder: Path, most_waiting: int, log: Callable[[str], None]) -> None:
-        self._folder, self._most_waiting, self._log = folder, most_waiting, log
+    """The methods that only read take no lock, so that a slow disk holds up no request."""
+
+    def __init__(
+        self, folder: Path, most_waiting: int, log: Callable[[str], None], loading: dict[str, Any] | None = None
+    ) -> None:
+        """`loading` holds the options that the model was loaded with."""
+        self.folder, self._most_waiting, self._write_log = folder, most_waiting, log
+        self._loading = {
+            name: _resolved(x) for name, x in (loading or {}).items() if name not in ("device", "max_vram")
+        }
         self._changed = threading.Condition()
         self._jobs: dict[str, Job] = {}
         self._waiting: deque[Job] = deque()
+        self._running: set[Job] = set()  # deleted ones too, until their takes end
         self._closed = False
-        for own in folder.iterdir():
+        self.failed_in_a_row = 0
+        for own in sorted(folder.iterdir()):
             if ID.fullmatch(own.name):
                 self._restore(own)
 
     def counts(self) -> dict[str, int]:
-        with self._changed:
-            running = sum(job.open_takes > 0 for job in self._jobs.values())
-            return {"queued": len(self._waiting), "in_progress": running}
+        running = sum(job.folder.name in self._jobs for job in self._running.copy())
+        return {"queued": len(self._waiting), "in_progress": running}
 
-    def require_room(self) -> None:
+    def require_open(self) -> None:
         if self._closed:
             raise HTTPException(503, "the server is stopping")
+
+    def require_room(self) -> None:
+        self.require_open()
         if len(self._waiting) >= self._most_waiting:
             message = f"the queue is full, at its limit of {self._most_waiting} jobs; try again when one has finished"
             raise HTTPException(429, message, {"Retry-After": "5"})
 
-    def add(self, admit: Callable[[Path], Job]) -> Job:
-        """`admit` is given the job's folder, which stays only if the job queues."""
-        with _new_folder(self._folder / f"video_{time.time_ns():016x}{secrets.token_hex(8)}") as folder:
-            job = admit(folder)
-            with self._changed:
-                self.require_room()
-                job.save(status="failed", error=STOPPED)  # what a restart finds unless the job ends
-                job.ended.set_running_or_notify_cancel()  # so that a waiter who leaves does not cancel it
-                self._jobs[folder.name] = job
-                self._waiting.append(job)
-                self._changed.notify()
-        return job
+    @contextmanager
+    def new_folder(self) -> Iterator[Path]:
+        """A folder for a job, which is removed if the block fails."""
+        folder = self.folder / f"video_{time.time_ns():016x}{secrets.token_hex(8)}"
+        folder.mkdir(0o700)
+        try:
+            yield folder
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def add(self, job: Job) -> None:
+        with self._changed:
+            self.require_room()
+            job.loading = self._loading
+            job.save_request()
+            job.save()
+            self._jobs[job.folder.name] = job
+            self._waiting.append(job)
+            self._changed.notify()
 
     def get(self, video_id: str) -> Job:
         if job := self._jobs.get(video_id):
@@ -93,37 +93,60 @@ class Jobs:
 
     def videos(self) -> list[dict[str, Any]]:
         """Oldest first."""
-        with self._changed:
-            return [self._jobs[video_id].video for video_id in sorted(self._jobs)]
+        return [job.video for _, job in sorted(self._jobs.copy().items())]
 
     def delete(self, video_id: str) -> None:
         with self._changed:
             job = self.get(video_id)
-            (job.folder / "job.json").unlink(missing_ok=True)
+            (job.folder / "job.json").unlink(missing_ok=True)  # if the server stops now, the next one does the rest
             del self._jobs[video_id]
             if job in self._waiting:
                 self._waiting.remove(job)
             if not job.ended.done():
                 job.ended.set_result(None)
-            self._clear_if_deleted(job)
+            if job not in self._running:
+                job.erase()
 
-    def turns(self) -> Iterator[Turn]:
+    def turns(self) -> Generator[Turn, None, None]:
         """For ever."""
         while True:
-            with self._changed:
-                while not self._waiting:
-                    self._changed.wait(1)  # Windows would hold Ctrl-C back for as long as this waits
-                job = self._waiting.popleft()
-                job.video, job.open_takes = job.video | {"status": "in_progress"}, len(job.requests)
-            for variant, request in enumerate(job.requests):
+            job, variants = self._next()
+            for variant in variants:
                 report, ended = partial(self._report, job, variant), partial(self._take_ended, job)
-                yield Turn(Take(request, job.clip(variant)), report, partial(self._made, job), ended)
+                with reporting_entries(job.note_cached):  # the caller runs the take before it asks for the next
+                    yield Turn(Take(job.requests[variant], job.clip(variant)), report, partial(self._made, job), ended)
 
     def close(self) -> None:
+        """Unfinished jobs stay queued on the disk, and those who wait for them are let go."""
         with self._changed:
             self._closed = True
+            for job in self._running.copy():
+                if not job.ended.done():
+                    self._count_start(job, -1)
+                self._release(job)
             for job in self._jobs.values():
-                self._end(job, status="failed", error=STOPPED)
+                if not job.ended.done():
+                    job.ended.set_result(None)
+
+    def _next(self) -> tuple[Job, list[int]]:
+        """Wait for a job, and start it. It comes with the variants that it has not made yet."""
+        with self._changed:
+            while True:
+                if not self._waiting:
+                    self._changed.wait(1)  # Windows would hold Ctrl-C back for as long as this waits
+                    continue
+                job = self._waiting.popleft()
+                if variants := [n for n in range(len(job.requests)) if not job.has_made(n)]:
+                    job.video, job.open_takes = job.video | {"status": "in_progress"}, len(variants)
+                    self._running.add(job)
+                    self._count_start(job, 1)
+                    return job, variants
+                self._end(job, status="completed", progress=100)
+
+    def _count_start(self, job: Job, change: int) -> None:
+        job.starts += change
+        with suppress(RunError):  # the job will meet this fault itself, and report it
+            job.save_request()
 
     def _report(self, job: Job, variant: int, stage: str, done: int, total: int) -> None:
         with self._changed:
@@ -139,44 +162,68 @@ class Jobs:
     def _take_ended(self, job: Job, failure: str | None) -> None:
         with self._changed:
             job.open_takes -= 1
+            if not job.open_takes:
+                self._release(job)
+            if job.ended.done():
+                return
             if failure is not None:
-                self._end(job, status="failed", error={"code": "generation_failed", "message": failure})
+                self.failed_in_a_row += 1
+                self._fail(job, "generation_failed", failure)
             elif not job.open_takes:
+                self.failed_in_a_row = 0
                 self._end(job, status="completed", progress=100)
-            self._clear_if_deleted(job)
 
-    def _end(self, job: Job, **state: Any) -> None:
-        if job.ended.done():
-            return
+    def _release(self, job: Job) -> None:
+        """Nothing writes for this job any more."""
+        self._running.discard(job)
+        if job.folder.name not in self._jobs:
+            job.erase()
+
+    def _fail(self, job: Job, code: str, reason: str) -> None:
+        message = reason.partition(f"; {SAVED}")[0]  # only the operator can run the command that follows
+        self._end(job, f": {reason}", status="failed", error={"code": code, "message": message})
+
+    def _end(self, job: Job, remark: str = "", **state: Any) -> None:
         job.video = job.video | state | {"completed_at": int(time.time())}
         try:
             job.save()
         except RunError as error:
             self._log(f"error: {error}")
         job.ended.set_result(None)
-        reason = f": {state['error']['message']}" if "error" in state else ""
-        self._log(f"{job.folder.name} {state['status']}{reason}")
+        self._log(f"{job.folder.name} {state['status']}{remark}")
 
-    def _clear_if_deleted(self, job: Job) -> None:
-        if job.folder.name not in self._jobs and not job.open_takes:
-            shutil.rmtree(job.folder, ignore_errors=True)
+    def _log(self, message: str) -> None:
+        with suppress(OSError):  # a full disk or a closed pipe
+            self._write_log(message)
 
     def _restore(self, folder: Path) -> None:
         if not (folder / "job.json").exists():  # it was being admitted or deleted
-            shutil.rmtree(folder, ignore_errors=True)
+            Job(folder, {}).erase()
             return
         try:
-            job = self._jobs[folder.name] = Job(folder, read_json(folder / "job.json"))
+            job = self._jobs[folder.name] = Job.restored(folder)
+        except InputError as error:
+            self._log(f"note: {folder} is left out, because its files are damaged ({error})")
+            return
+        names = sorted(name for name in job.loading | self._loading if job.loading.get(name) != self._loading.get(name))
+        if job.video["status"] != "queued":
             job.ended.set_result(None)
-        except InputError:
-            self._log(f"note: {folder} is left out, because its job.json is damaged")
+        elif job.starts >= MAX_STARTS:
+            reason = f"the server died {job.starts} times while it ran this job; try a smaller or shorter clip"
+            self._fail(job, "server_stopped", reason)
+        elif "model" in names:
+            # This is not saved, so that one start with the wrong --model does not cost the whole queue.
+            reason = f"the server has another model now; restart it with {job.video['model']}, or submit the job again"
+            job.video = job.video | {"status": "failed", "error": {"code": "server_stopped", "message": reason}}
+            job.ended.set_result(None)
+            self._log(f"note: {folder.name} is set aside: {reason}")
+        else:
+            if names:
+                notice = f"since this job was queued, the server has got another {', '.join(map(flag, names))}"
+                job.video = job.video | {"warnings": [*job.video["warnings"], notice]}
+            self._waiting.append(job)
 
 
-@contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
-    folder.mkdir()
-    try:
-        yield folder
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+def _resolved(option: object) -> object:
+    """An option that names a file or folder, in the one spelling that it has from any working folder."""
+    return str(Path(option).resolve()) if isinstance(option, str) and Path(option).exists() else option

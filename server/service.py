@@ -14,7 +14,8 @@ import filelock
 import uvicorn
 
 from ..engine.errors import InputError, brief
-from ..pipelines.request import Request
+from ..engine.files import cache_folder
+from ..pipelines.request import Request, files_read
 from ..pipelines.takes import run_turns
 
 if TYPE_CHECKING:
@@ -47,21 +48,31 @@ class Service:
             from .access import Access
             from .admission import Admission  # these import torch, which a port in use should not wait for
             from .api import make_app
+            from .health import Health
             from .jobs import Jobs
+            from .upload import ImpatientProtocol
 
-            admission, runner = Admission(open_model(), defaults, self.media_folder), open_model()
+            admission, runner = Admission(open_model, defaults, self.media_folder), open_model()
             for name in _SHARED_IMPORTS:
                 importlib.import_module(name)
-            jobs = Jobs(self.folder, self.max_queue, log)
+            jobs = Jobs(self.folder, self.max_queue, log, runner.flags)
+            health = Health(jobs)
             host, port = listener.getsockname()[:2]
             access = Access(self.api_key, ipaddress.ip_address(host).is_loopback)
             if not (access.loopback or access.api_key):
                 log(f"note: anyone who can reach {host} may use this server and see its clips; set --api-key")
-            app = make_app(jobs, admission, access, self.max_body_bytes)
-            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
-            with _serving(uvicorn.Server(config), listener), closing(jobs):
+            app = make_app(jobs, admission, access, self.max_body_bytes, health, self._folders(runner, defaults))
+            config = uvicorn.Config(
+                app, http=ImpatientProtocol, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS
+            )
+            with _serving(uvicorn.Server(config), listener), closing(jobs), closing(jobs.turns()) as turns:
                 ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-                run_turns(runner, jobs.turns())
+                run_turns(runner, health.watching(runner.model, turns))
+
+    def _folders(self, runner: "Runner", defaults: Request) -> list[Path]:
+        """The folders that messages and records may name, and that clients are not shown."""
+        files = map(Path, [runner.model.name, *runner.model.overrides.values(), *files_read(defaults), cache_folder()])
+        return [*(file.parent for file in files if file.is_absolute()), *filter(None, [self.media_folder])]
 
     def _listening(self) -> socket.socket:
         try:
@@ -74,7 +85,7 @@ class Service:
 
     def _owning_folder(self) -> filelock.AcquireReturnProxy:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
             return filelock.FileLock(self.folder / "server.lock").acquire(blocking=False)
         except filelock.Timeout as error:
             raise InputError(f"another server is using {self.folder}; stop it, or choose another --folder") from error

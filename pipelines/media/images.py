@@ -23,6 +23,7 @@ class Header(NamedTuple):
     format: str
     size: tuple[int, int]  # as stored
     progressive: bool
+    moving: bool  # as a reference, it is read as a video
 
 
 def read_header(path: Path) -> Header | None:
@@ -30,7 +31,7 @@ def read_header(path: Path) -> Header | None:
     with reading(path):
         try:
             with Image.open(path, formats=FORMATS) as image:
-                return Header(str(image.format), image.size, "progressive" in image.info)
+                return Header(str(image.format), image.size, "progressive" in image.info, _moves(image))
         except UnidentifiedImageError:
             return None
 
@@ -45,7 +46,7 @@ def probe_image(path: Path, *, still: bool) -> Media | None:
         with image:
             require_pixels(path, image.size, MAX_IMAGE_PIXELS)
             several = getattr(image, "is_animated", False) and image.format != "MPO"  # a phone's JPEG, with extras
-            if several and not still and image.format in MOVING_FORMATS:
+            if not still and _moves(image):
                 return None
             width, height = image.size
             # Pillow turns a TIFF itself.
@@ -53,6 +54,10 @@ def probe_image(path: Path, *, still: bool) -> Media | None:
                 width, height = height, width
             notice = f"{path} holds several frames; only the first is used" if several else None
             return Media(path, "image", (width, height), notice=notice)
+
+
+def _moves(image: Image.Image) -> bool:
+    return image.format in MOVING_FORMATS and getattr(image, "is_animated", False)
 
 
 def check_image(path: Path) -> None:

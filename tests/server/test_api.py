@@ -61,7 +61,7 @@ def test_the_openai_client_gets_the_clip_that_generate_makes(server, tiny_model,
 def test_each_way_to_give_a_keyframe_makes_the_same_clip(server, media):
     file, fields = media / "a fox.png", FOX | {"seed": 1, "size": "32x64"}
     uploaded, asked = made(server, data=fields, files={"input_reference": ("../../x.png", file.read_bytes())})
-    assert Path(asked["first_frame"]).parent.parent == server.folder and uploaded != made(server, json=fields)[0]
+    assert asked["first_frame"] == "input-1" and uploaded != made(server, json=fields)[0]
     for uri in data_uri(file), "a fox.png", file.as_uri():
         condition = {"type": "image", "uri": uri, "role": "keyframe", "frame_index": 0}
         target = {"short_edge": 32, "aspect_ratio": "auto"}
@@ -82,7 +82,7 @@ def test_the_openai_client_sends_lists_in_its_form(server, media):
         video = server.client.videos.create(prompt="a fox", extra_body=fields)
         assert wait(server.client, video.id).status == "completed"
         request = server.http.get(f"/v1/videos/{video.id}/record").json()["request"]
-        return [Path(request.get(name, "")).name for name in ("first_frame", "last_frame")]
+        return [request.get(name, "") for name in ("first_frame", "last_frame")]
 
     inline = data_uri(media / "a fox.png")
     both = [{"uri": "a fox.png", "frame_index": -1}, {"frame_index": 0, "uri": inline}]

@@ -22,7 +22,29 @@ pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 SMALL = {"prompt": "a fox", "size": "64x32", "num_frames": 5, "num_inference_steps": 2}
 
 
-def test_finished_clips_survive_a_restart_and_unfinished_jobs_say_so(server, media, ltx2_folder, tmp_path):
+def test_jobs_that_a_stop_and_then_a_kill_cut_short_run_at_the_next_start(tmp_path):
+    words = tmp_path / "videos", "--model", "synthetic:tiny"
+    with started(*words) as server, ThreadPoolExecutor(1) as client:
+        long = server.http.post("/v1/videos", json=SMALL | {"num_inference_steps": 1000, "size": "256x256"}).json()[
+            "id"
+        ]
+        waiter = client.submit(server.http.post, "/v1/videos/sync", json=SMALL)
+        wait(server.client, long, lambda video: video.progress > 0 and server.http.get("/health").json()["queued"])
+        server.process.terminate()
+        if sys.platform != "win32":
+            assert (server.process.wait(60), waiter.result().status_code) == (130, 503)
+    with started(*words) as server:
+        wait(server.client, long, lambda video: video.progress > 0)
+    with started(*words) as server:
+        server.client.videos.delete(long)
+        (video,) = server.client.videos.list()
+        assert wait(server.client, video.id).status == "completed"
+        assert server.http.get(f"/v1/videos/{video.id}/record").json()["request"]["seed"] == video.seed
+
+
+def test_finished_clips_survive_a_restart_with_another_model_and_unfinished_jobs_say_so(
+    server, media, ltx2_folder, tmp_path
+):
     reply = server.http.post("/v1/videos/sync", json=SMALL)
     long = SMALL | {"num_inference_steps": 1000, "size": "256x256"}
     running, queued = (server.http.post("/v1/videos", json=long).json()["id"] for _ in range(2))
@@ -78,6 +100,14 @@ def test_a_lost_gpu_fails_its_job_and_ends_the_server(monkeypatch, tmp_path):
     with ThreadPoolExecutor(1) as client, pytest.raises(RunError, match=r"illegal memory.*start h3gen again"):
         service.run(lambda: load(device="cpu")._runner, Request(prompt="any"), ready, print)
     assert replies[0].result().status_code == 500 and "illegal memory" in replies[0].result().text
+
+
+def test_an_empty_key_in_the_environment_is_refused(h3gen, monkeypatch):
+    monkeypatch.setenv("H3GEN_API_KEY", "")
+    monkeypatch.setattr(Service, "run", lambda *_: None)
+    run = h3gen("serve")
+    assert run.code == 2 and "H3GEN_API_KEY is empty" in run.err
+    assert h3gen("serve", "--api-key", "a-key").code == 0
 
 
 def test_bad_flags_and_what_is_in_use_are_refused(h3gen, server):

@@ -22,5 +22,5 @@ def test_a_served_clip_is_generates_with_the_servers_lora_and_its_notices(ltx2_f
     for output, loras in ("with.mp4", ["--lora", lora]), ("without.mp4", []):
         assert h3gen(*words, "--prompt", prompt, "--seed", asked["seed"], *loras, "-o", output).code == 0
     assert other != served == pixels(Path("with.mp4").read_bytes()) != pixels(Path("without.mp4").read_bytes())
-    fresh = json.loads(Path("with.mp4.json").read_text())
+    fresh = json.loads(Path("with.mp4.json").read_text().replace(json.dumps(str(lora)), json.dumps(lora.name)))
     assert all(record[key] == fresh[key] for key in ("attention", "linears", "loras"))
