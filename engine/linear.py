@@ -31,7 +31,7 @@ from .graphs import NO_CAPTURE
 from .lora import Factors, side_branch, with_headroom
 from .numerics import relative_error
 from .packed import Held, Packed, derived
-from .routes import Route, adds_in_epilogue, beside_lora
+from .routes import Route, beside_lora
 from .rows import Residual
 from .stream import Stream, row_ops
 
@@ -89,7 +89,7 @@ class Linear:
 
     @property
     def can_add(self) -> bool:
-        return adds_in_epilogue(self.route, self._device)
+        return self.route.adds_in_epilogue
 
     def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor:
         """If it `can_add`, the product may go `onto` a stream. Then only its first rows, not yet added, come back."""

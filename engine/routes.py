@@ -35,6 +35,11 @@ class Route:
         return self.gemm in ("triton", "quack") or self.swiglu_epilogue
 
     @property
+    def adds_in_epilogue(self) -> bool:
+        """Whether its GEMM can put a gated product onto the residual stream."""
+        return self.gemm == "triton"
+
+    @property
     def decodes(self) -> bool:
         """A weight with no GEMM of its own is decoded at each call."""
         return self.gemm == "plain" and (self.as_stored or self.weights.is_8bit)
@@ -190,11 +195,6 @@ def merging_route(route: Route, encoding: Encoding | None) -> Route:
         f"so those linears multiply in {route.outputs.value}"
     )
     return replace(_storage_route(encoding, route.outputs), notice=notice)
-
-
-def adds_in_epilogue(route: Route, device: Device) -> bool:
-    """Whether its GEMM can put a gated product onto the residual stream."""
-    return route.gemm == "triton" and device.capability == 90
 
 
 def read_weight(weights: Checkpoint, key: str, route: Route, where: torch.device) -> Held:

@@ -11,7 +11,7 @@ from ..attention import cost, fastest
 from ..attention.interface import Attention
 from ..engine.random_weights import RandomWeights
 from ..engine.rates import GEMM_RATES, Work
-from ..engine.routes import Route, adds_in_epilogue
+from ..engine.routes import Route
 from .parts import Parts
 from .probe import Amounts
 
@@ -80,7 +80,7 @@ def multiply(work: Work, parts: Parts, key: str, rows: int) -> None:
 
 def norm_bytes(parts: Parts, route: Route) -> int:
     """For each value. A norm reads the stream and writes an operand, and adds the last update unless a GEMM has."""
-    passes = 1 if adds_in_epilogue(route, parts.device) else 3
+    passes = 1 if route.adds_in_epilogue else 3
     return passes * parts.wide.dtype.itemsize + route.inputs.dtype.itemsize
 
 

@@ -100,5 +100,5 @@ def test_a_product_added_in_the_epilogue_is_the_gated_residual(fp8_device, forma
     want = stream + linear(x).float() * gate[kinds]
     got = Stream(stream, fp8_device, kinds, mixed)
     got.add_product(linear, x, gate)
-    assert linear.can_add == (fp8_device.capability == 90)
+    assert linear.can_add
     assert ((got.settle() - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3
