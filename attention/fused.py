@@ -4,8 +4,7 @@ from ..engine.device import Device
 from .call import Answer, Call
 from .kernels import triton_loop
 from .kernels.operands import Loop, make_operands
-
-CUDA_HEAD_SIZES = (64, 128)
+from .providers import CUDA_HEAD_SIZES
 
 
 def attend(call: Call, device: Device) -> Answer:

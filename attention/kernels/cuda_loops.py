@@ -14,7 +14,7 @@ from .operands import Loop, Operands
 from .prepare import Form
 
 SOURCES = Path(__file__).with_name("cuda")
-VARIANT = {True: (1, 2, 0, 0, 4), False: (2, 2, 0, 0, 2)}
+VARIANT = {True: (1, 2, 1, 0, 4), False: (2, 2, 1, 0, 2)}
 
 
 class _Operands(ctypes.Structure):
@@ -64,4 +64,4 @@ def _mma_sync(out: Tensor, operands: Operands, device: Device) -> None:
 
 
 HOPPER = Loop(Form(torch.float8_e4m3fn, swizzled=True, in_twos=True, stages=3), _hopper)
-MMA_SYNC = Loop(Form(torch.uint8, swizzled=True, stages=2), _mma_sync)
+MMA_SYNC = Loop(Form(torch.uint8, swizzled=True), _mma_sync)

@@ -24,7 +24,6 @@ RANGE = tl.constexpr(40.0)  # how far a block's scale may lie under the peak, in
 LEAST_SCALE = tl.constexpr(1e-36)  # so that it has a reciprocal
 SCORE_ZERO, SCORE_ZERO_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 SUM_ZERO = tl.constexpr(2**20)  # makes every sum of weighted values positive: as a float, that integer times 2^-149
-OPTIONS = {}
 
 
 @triton.jit
@@ -164,7 +163,7 @@ def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interle
     def attend(source: Keys, *sparse: Tensor | None) -> None:
         tensors = *operands.queries, tuple(source), *sparse, operands.tops, operands.starts, out
         numbers = rows, blocks, operands.prefix_blocks, sol.log2_scale(size), heads, size, min(depth, size), interleaved
-        launch(_attend, (batch * heads * blocks,), *tensors, *numbers, **(options | OPTIONS))
+        launch(_attend, (batch * heads * blocks,), *tensors, *numbers, **options)
 
     if operands.tail is None or routes is None:
         return attend(operands.exact, None, None, None, None)
@@ -173,6 +172,7 @@ def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interle
     attend(operands.exact, routes.lists, routes.counts, None, tail_weights)
 
 
-NVIDIA = Loop(Form(torch.int8, stages=2), partial(_run, depth=128, interleaved=True, num_stages=2))
+# With 168 registers a thread, three programs share a processor.
+NVIDIA = Loop(Form(torch.int8), partial(_run, depth=128, interleaved=True, num_stages=2, maxnreg=168))
 # RDNA3 holds each operand of an MMA twice, so a whole tile of keys would not fit in its registers.
 AMD = Loop(Form(torch.int8, interleaved=False), partial(_run, depth=64, interleaved=False, num_stages=1))

@@ -56,11 +56,7 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 @triton.jit
 def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """a x b + c in fp32, rounded once."""
-    if INTERPRETED:
-        y = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
-    else:
-        y = tl.fma(a, b, c)
-    return y
+    return (a.to(tl.float64) * b + c).to(tl.float32) if INTERPRETED else tl.fma(a, b, c)
 
 
 @triton.jit

@@ -40,7 +40,11 @@ HOPPER_NARROW = Tiling(128, 64, 128, warps=8, stages=5)
 HOPPER_FEW_ROWS = Tiling(64, 32, 128, warps=4, stages=8)
 
 # Elsewhere, the first of each list serves until another has proved faster. All fit 99 KB of shared memory.
-NVIDIA = [Tiling(128, 64, 64, warps=4, stages=3), Tiling(128, 128, 128, warps=8, stages=3)]
+NVIDIA = [
+    Tiling(128, 64, 64, warps=4, stages=3),
+    Tiling(128, 64, 128, warps=4, stages=3),
+    Tiling(128, 128, 128, warps=8, stages=3),
+]
 AMD = [Tiling(128, 64, 64, warps=8, stages=2), Tiling(64, 64, 64, warps=4, stages=2)]  # within 64 KB and 256 registers
 FEW_ROWS = [Tiling(64, 32, 128, warps=4, stages=3), Tiling(32, 32, 128, warps=4, stages=3)]
 BANDS = 4, 8, 16, 32  # an RTX 3090 has 6 MB of L2, and a 5090 has 96
@@ -48,7 +52,7 @@ BANDS = 4, 8, 16, 32  # an RTX 3090 has 6 MB of L2, and a 5090 has 96
 LEAST_TUNED_WEIGHTS = 2**21  # smaller layers are not worth the seconds that compiling takes
 MOST_NARROW_COLUMNS = 384
 LEAST_GAIN = 1.02  # below this, timings cannot tell two tilings apart
-TRIALS = {False: (8192, 4096, 5376), True: (128, 4096, 4096)}  # rows, columns and depth, by `few_rows`
+TRIALS = {False: (4096, 12288, 5376), True: (128, 4096, 4096)}  # rows, columns and depth, by `few_rows`
 
 Matmul = Callable[..., Tensor]
 _picked: dict[tuple[Device, Format, bool], Tiling] = {}
@@ -96,8 +100,8 @@ def _fastest(device: Device, format: Format, few_rows: bool, matmul: Matmul) -> 
     rows, n, k = TRIALS[few_rows]
     x, weight = _trial_operand(rows, k, format, device), _trial_operand(n, k, format, device)
     runs = [partial(matmul, x, weight, None, torch.bfloat16, device, tiling=t) for t in candidates(device, few_rows)]
-    expected = runs[0]()
-    rounds: dict[int, list[float]] = {i: [] for i, run in enumerate(runs) if i == 0 or torch.equal(run(), expected)}
+    sums = [run().view(torch.int32).sum(1, dtype=torch.int32) for run in runs]  # of each row's bits
+    rounds: dict[int, list[float]] = {index: [] for index, x in enumerate(sums) if torch.equal(x, sums[0])}
     for _ in range(5):  # in turns, so that a card that is warming up favours none
         for index, times in rounds.items():
             times.append(_milliseconds(runs[index]))
