@@ -90,15 +90,15 @@ def _save_somewhere(latents: Latents, destination: Destination | None) -> Path |
 
 def _decode_command(latents: Latents, saved: Path, destination: Destination | None) -> str:
     """A command that works from any folder."""
-    words = ["h3gen", "decode", str(saved.absolute())]
+    words, request = ["h3gen", "decode", str(saved.absolute())], dict(latents.request)
+    # With no --model, the model has its transformer's name. Only LTX-2's file works as one, and it may hold the VAEs.
+    transformer = request.get("transformer")
+    if transformer == request.get("model") and not (latents.family == "ltx2" and user_path(str(transformer)).is_file()):
+        request.pop("model", None)
     for name, default in _DECODE_FLAGS.items():
-        if (value := latents.request.get(name, default)) == default:
-            continue
-        if name in _PATH_FLAGS and value.lower() != "demo" and (path := user_path(value)).exists():
-            if name == "model" and path.is_file():  # a model that is only its components' flags has the first's name
-                continue
-            value = path.absolute()
-        words += [flag(name), str(value)]
+        if (value := request.get(name, default)) != default:
+            is_path = name in _PATH_FLAGS and str(value).lower() != "demo" and user_path(str(value)).exists()
+            words += [flag(name), str(user_path(str(value)).absolute() if is_path else value)]
     if destination:
         words += ["-o", destination.as_flag]
     return shell_line(words)
