@@ -7,7 +7,7 @@ import re
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, TypeVar
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
@@ -20,9 +20,8 @@ from .upload import Upload
 
 MAX_FILES = 16
 MAX_FIELDS = 64
-# Parsing costs far more for each value or escape than for each byte, so these are counted first.
+# Parsing costs far more for each value than for each byte, so these are counted first.
 MAX_JSON_MARKS = MAX_PROMPT_CHARACTERS + 1000  # commas and opening brackets, in strings too
-MAX_FORM_ESCAPES = 4_000_000  # 64 MiB of base64 has half as many
 MAX_VARIANTS = 10
 
 T = TypeVar("T")
@@ -132,14 +131,21 @@ def _parsed(text: bytes, kind: str) -> object:
     try:
         if "urlencoded" not in kind or text.lstrip().startswith((b"{", b"[")):
             return _from_json(text)
-        if text.count(b"%") > MAX_FORM_ESCAPES:
-            raise InputError(f"the form has over {MAX_FORM_ESCAPES:,} escapes; send its media in a multipart request")
-        items = parse_qsl(text.decode(), strict_parsing=True, errors="strict", max_num_fields=MAX_FIELDS)
+        fields = text.split(b"&", MAX_FIELDS) if text else []
+        if len(fields) > MAX_FIELDS or not all(b"=" in field for field in fields):
+            raise ValueError(f"a form has at most {MAX_FIELDS} fields, each NAME=VALUE")
+        items = [(_unquoted(name), _unquoted(value)) for name, _, value in (field.partition(b"=") for field in fields)]
     except InputError:
         raise
     except ValueError as error:
         raise InputError(f"the body is not JSON or a form in UTF-8 ({str(error)[:200]}); send one of those") from error
     return _unflattened(items)
+
+
+def _unquoted(text: bytes) -> str:
+    """In pieces that split no escape, since `parse_qsl` takes 230 bytes of memory for each one."""
+    pieces = re.finditer(rb"(?s).{1,65536}[^%]{0,2}", text.replace(b"+", b" "))
+    return b"".join(unquote_to_bytes(piece[0]) for piece in pieces).decode()
 
 
 def _from_json(text: str | bytes) -> object:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from ..engine.errors import InputError, brief
-from ..engine.files import PathLike, atomic, read_json
+from ..engine.files import PathLike, atomic, clear_abandoned, read_json
 from ..engine.tensor_cache import remove_entry
 from ..pipelines.outputs.rescue import rescued_elsewhere
 from ..pipelines.request import Request
@@ -90,7 +90,8 @@ class Job:
         with suppress(OSError):
             for line in (self.folder / "cached.jsonl").read_bytes().splitlines():
                 with suppress(ValueError, TypeError):
-                    remove_entry(Path(json.loads(line)))
+                    remove_entry(entry := Path(json.loads(line)))
+                    clear_abandoned(entry.parent)  # the server may have been killed while it wrote the entry
         for file in rescued_elsewhere(self.folder):
             with suppress(OSError):
                 file.unlink()

@@ -35,7 +35,7 @@ async def received(
         raise too_large
     size, more = 0, True
     start = last = time.monotonic()
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder) as file:
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(folder)) as file:
         while more:
             require_open()
             if time.monotonic() > STALL_SECONDS + min(last, start + size / LEAST_BYTES_A_SECOND):

@@ -80,6 +80,12 @@ def test_a_crowd_of_unknown_fields_is_refused_in_little_memory(server, count, ne
     assert reply.status_code == 400 and ("commas" if count > 100_000 else "fields") in reply.text and peak < 2**25
 
 
+@pytest.mark.parametrize("start", ["", "a", "a "])
+def test_a_long_form_keeps_every_escape(server, start):
+    prompt = start + "狐" * 20_000
+    assert server.get(server.submit(prompt=prompt)).json()["prompt"] == prompt
+
+
 def test_the_longest_prompt_may_be_all_commas(server):
     assert server.http.post("/v1/videos", json={"prompt": "," * 100_000, "seed": 1}).status_code == 200
 
