@@ -31,10 +31,11 @@ lint: $(READY)
 	for name in attention cli engine pipelines server vae; do ln -sfn ../../../$$name build/src/h3gen/$$name; done
 	$(BIN)/mypy
 
-# A torch that is already in .venv stays. CPU builds of torch bring no Triton, which the kernel tests need.
+# A torch that is already in .venv stays. CPU builds of torch bring no Triton, which the kernel tests need:
+# this is the one that the CUDA build of the same torch ships with.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	if $(BIN)/pip show -q torch 2>/dev/null; then grep -v '^torch=='; else cat; fi <constraints.txt >.venv/constraints.txt
 	$(BIN)/pip install -q -c .venv/constraints.txt -e '.[dev]'
-	test "$$(uname)" != Linux || $(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install -q triton==3.6.0
+	test "$$(uname)" != Linux || $(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install -q triton==3.7.1
 	touch $@

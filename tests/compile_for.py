@@ -1,11 +1,15 @@
 """Compile, without a GPU, every kernel that the full-size models would launch on one: `compile_for.py sm_86`.
 
 The real launchers run on the meta device, so the variants are the ones that such a GPU would be given.
-Prints JSON: each kernel's shared memory, and how many more were compiled for other lengths.
+Prints JSON: each kernel's shared memory, spills and warp layout, and how many more were compiled for other lengths.
+With `--faulty` it compiles only the attention loop, with options that spoil it.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import torch
@@ -16,10 +20,12 @@ from h3gen.attention import fused
 from h3gen.attention.across import Rotary, normalise
 from h3gen.attention.call import Call
 from h3gen.attention.heads import HeadTransform, Rope
-from h3gen.attention.kernels import cuda_loops
+from h3gen.attention.kernels import cuda_loops, triton_loop
 from h3gen.attention.kernels.operands import make_operands
 from h3gen.engine.device import Device
-from h3gen.engine.formats import Format
+from h3gen.engine.formats import Format, Operand
+from h3gen.engine.kernels.gemm import matmul
+from h3gen.engine.kernels.gemm_tuning import candidates
 from h3gen.engine.linear import Linear
 from h3gen.engine.lora import Factors
 from h3gen.engine.routes import choose_route
@@ -75,7 +81,7 @@ class EmptyWeights:
 def transformer_block(device, rows):
     config = SYNTHETIC.transformer
     table = empty(3, config.width)
-    for precision in ["bf16", "int8"] + ["fp8", "mxfp8"] * device.has_fp8:
+    for precision in ["bf16", "int8"] + ["fp8", "mxfp8"] * device.has_fp8 + ["nvfp4"] * device.has_mxfp8:
         route = Parts._tuned("", choose_route(precision, device, []))
         up, down = (Linear(empty(*shape), route, device) for shape in [(28672, 5376), (5376, 14336)])
         stream = Stream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
@@ -127,23 +133,85 @@ def ltx2_decoders(*grid):
     neighbours.attend(q, q, q, (11, 11, 11))
 
 
-def main(arch):
-    triton.runtime.driver.set_active(Driver(arch))
-    triton.JITFunction.__getitem__ = compile_only
-    device = Device(torch.device("meta"), arch, arch, 2**40, processors=100, kernels=True)
+def every_tiling(device):
+    for format in [Format.INT8, Format.FP8] if device.has_fp8 else [Format.INT8]:
+        x, weight = (Operand(empty(rows, 5376, dtype=format.dtype), format, empty(rows)) for rows in (38222, 21504))
+        for tiling in candidates(device, False) + candidates(device, True):
+            matmul(x, weight, None, torch.bfloat16, device, tiling=tiling)
+
+
+def faulty_attention(device):
+    q = empty(1, 4096, 8, 128, dtype=torch.bfloat16)
+    loop = triton_loop.NVIDIA if device.capability else triton_loop.AMD
+    for options in {"num_warps": 8}, {"maxnreg": 96} if device.capability else {"depth": 128, "num_stages": 2}:
+        loop.run(q, make_operands(Call(q, q, q), loop.form), device, **options)
+
+
+def instructions(kernel):
+    """Each as (its own label, the label that it may jump to, its text)."""
+    if "amdgcn" in kernel.asm:
+        pattern = r"^(?:(\.LBB\w+):|\ts_c?branch\w* (\.LBB\w+)|\t(\w+))"
+        return re.findall(pattern, kernel.asm["amdgcn"], re.MULTILINE)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        listing = subprocess.check_output(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL
+        )
+    return re.findall(r"^(?:(\.L_x_\d+):|.*\*/.* BRA\S* .*(\.L_x_\d+)|\s+/\*\w+\*/(.*))", listing, re.MULTILINE)
+
+
+def spills_in_mma_loops(kernel):
+    """Accesses to spilled registers within the innermost loops that hold an MMA."""
+    code = instructions(kernel)
+    labels = {label: n for n, (label, _, _) in enumerate(code) if label}
+    loops = [range(labels[to], n) for n, (_, to, _) in enumerate(code) if to and labels[to] < n]
+    loops = [loop for loop in loops if any(re.search("MMA|wmma", code[n][2]) for n in loop)]
+    innermost = [a for a in loops if not any(a != b and a.start <= b.start and b.stop <= a.stop for b in loops)]
+    return sum(bool(re.search(r"\bLDL|\bSTL|scratch_", code[n][2])) for loop in innermost for n in loop)
+
+
+def warps_across_columns(kernel):
+    """How many warps share a row of an MMA's result, at most. None if there is no such MMA."""
+    counts = []
+    for layout in re.findall(r"#ttg\.(?:nvidia_mma|amd_wmma)<(.*)>", kernel.asm["ttgir"]):
+        if stated := re.search(r"warpsPerCTA = \[\d+, (\d+)\]", layout):
+            counts.append(int(stated[1]))
+        else:  # a basis for each bit of the warp's number
+            counts.append(2 ** re.search(r"warp = \[(.*)\]", layout)[1].count("[0, "))
+    return max(counts, default=None)
+
+
+def described(kernel):
+    across = warps_across_columns(kernel)
+    spills = 0 if across is None else spills_in_mma_loops(kernel)
+    return {"name": kernel.name, "shared": kernel.metadata.shared, "spills": spills, "warps_across_columns": across}
+
+
+def everything(device):
+    """Gives the number of kernels that other lengths added."""
     transformer_block(device, 38222)
     ltx2_rows(device, 32640)
     decoder_layer(device, (7, 48, 84))
     ltx2_decoders(8, 136, 240)
+    if device.capability != 90:
+        every_tiling(device)
     first = len(compiled)
     for rows in (1, 64, 37711, 37760, 110_000):
         transformer_block(device, rows)
         ltx2_rows(device, rows)
     decoder_layer(device, (2, 3, 5))
     ltx2_decoders(1, 17, 33)
-    shared = [(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]
-    print(json.dumps({"shared": shared, "for_other_lengths": len(compiled) - first}))
+    return len(compiled) - first
+
+
+def main(arch, faulty=None):
+    triton.runtime.driver.set_active(Driver(arch))
+    triton.JITFunction.__getitem__ = compile_only
+    device = Device(torch.device("meta"), arch, arch, 2**40, processors=100, kernels=True)
+    added = (faulty_attention if faulty else everything)(device)
+    print(json.dumps({"kernels": [described(kernel) for kernel in compiled.values()], "for_other_lengths": added}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,3 +1,5 @@
+"""Our Triton kernels, compiled for GPUs that CI does not have."""
+
 import json
 import os
 import subprocess
@@ -6,18 +8,44 @@ from pathlib import Path
 
 import pytest
 
-SHARED_KB = {"sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx1100": 64}
+pytest.importorskip("triton")
+
+SHARED_KB = {
+    "sm_80": 163,
+    "sm_86": 99,
+    "sm_89": 99,
+    "sm_90": 227,
+    "sm_100": 227,
+    "sm_120": 99,
+    "sm_121": 99,
+    "gfx1100": 64,
+}
+OWN_MMA = "sm_90", "sm_100"  # these have no use for the rules of `mma.sync`
+
+
+def compile_for(*words):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), *words]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    return json.loads(run.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_kernels_compile_fit_and_serve_every_length(arch):
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), arch]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-    result = json.loads(run.stdout.splitlines()[-1])
-    assert {"_attend", "_attend_groups", "_route", "_residual_norm"} <= {name for name, _ in result["shared"]}
-    assert [kernel for kernel in result["shared"] if kernel[1] > SHARED_KB[arch] * 1024] == []
+    result = compile_for(arch)
+    kernels = result["kernels"]
+    assert {"_attend", "_attend_groups", "_route", "_residual_norm"} <= {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KB[arch] * 1024] == []
     if arch.startswith("sm_"):  # on AMD, Triton itself compiles a second variant for tensors over 2 GiB
         assert result["for_other_lengths"] == 0
+    if arch not in OWN_MMA:
+        assert [kernel for kernel in kernels if kernel["spills"]] == []
+        # Warps that share a query pass its maximum and its weights through shared memory.
+        assert {kernel["warps_across_columns"] for kernel in kernels if kernel["name"] == "_attend"} == {1}
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "gfx1100"])
+def test_a_wrong_layout_and_a_spill_are_seen(arch):
+    eight_warps, few_registers = (x for x in compile_for(arch, "--faulty")["kernels"] if x["name"] == "_attend")
+    assert eight_warps["warps_across_columns"] > 1 and few_registers["spills"] > 0

@@ -14,7 +14,6 @@ from .operands import Loop, Operands
 from .prepare import Form
 
 SOURCES = Path(__file__).with_name("cuda")
-VARIANT = {True: (1, 2, 1, 0, 4), False: (2, 2, 1, 0, 2)}
 
 
 class _Operands(ctypes.Structure):
@@ -54,13 +53,11 @@ def _hopper(out: Tensor, operands: Operands, device: Device) -> None:
 def _mma_sync(out: Tensor, operands: Operands, device: Device) -> None:
     batch, _, heads, size = out.shape
     sparse = operands.routes is not None
-    group, strips, early, hold, programs = VARIANT[sparse]
+    group = 1 if sparse else 2  # query blocks in a program
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability(out.device))  # `device` may pose as another
-    built_with = options(
-        arch, size, out.dtype, SPARSE=int(sparse), GROUP=group, STRIPS=strips, EARLY=early, HOLD=hold, PROGRAMS=programs
-    )
+    built_with = options(arch, size, out.dtype, SPARSE=int(sparse))
     kernel = Kernel(SOURCES / "mma_sync.cu", "attend_mma_sync", built_with, (group + 2) * sol.BLOCK * size, out.device)
-    kernel(batch * heads * -(-(len(operands.starts) - 1) // group), 128 * group // strips, _packed(out, operands))
+    kernel(batch * heads * -(-(len(operands.starts) - 1) // group), 64 * group, _packed(out, operands))
 
 
 HOPPER = Loop(Form(torch.float8_e4m3fn, swizzled=True, in_twos=True, stages=3), _hopper)

@@ -99,6 +99,7 @@ def attend(
         *(q, *transform_arguments(q_transform), k, v, *(runs or (None, None))),
         *(out, totals, 0 if totals is None else len(totals), groups.indices, groups.tiles, log2_scale(size)),
         *(q.stride(0), k.stride(0), v.stride(0), heads, size, grouped.QUERY_TILE, grouped.RUN),
+        amd_warps=8,
         num_warps=4,
         num_stages=3 if hopper else 2,
     )

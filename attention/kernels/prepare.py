@@ -191,7 +191,17 @@ def round_heads(
         x.new_empty((batch * heads, blocks * (sol.BLOCK if centre is None else 1)), dtype=torch.float32),
     )
     arguments = (*strided(x), *transform_arguments(transform), centre, hadamard(size, x.device), *rounded, means)
-    launch(_round_heads, (blocks * heads // group, batch), *arguments, heads, group, size, form.swizzled, form.stages)
+    launch(
+        _round_heads,
+        (blocks * heads // group, batch),
+        *arguments,
+        heads,
+        group,
+        size,
+        form.swizzled,
+        form.stages,
+        amd_warps=16,
+    )
     return rounded
 
 

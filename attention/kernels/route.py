@@ -103,6 +103,6 @@ def route(q_means: Tensor, k_means: Tensor, rows: int, tau: float, prefix_blocks
     variance, centre = torch.var_mean(k_means, 1, correction=0)
     numbers = rows, prefix_blocks, float(tau), sol.log2_scale(size), size
     tensors = q_means, k_means, centre, variance, routes.tail_bias
-    launch(_route, (sol.block_count(blocks), lanes), *tensors, *numbers, num_stages=1)
+    launch(_route, (sol.block_count(blocks), lanes), *tensors, *numbers, amd_warps=16, num_stages=1)
     launch(_list_exact, (blocks, lanes), *routes, blocks, num_warps=1)
     return routes

@@ -33,7 +33,7 @@ def _slices(
     """A tile, DEPTH columns at a time."""
     first = tiles + index.to(tl.int64) * (ROWS * WIDTH)
     inside = tl.arange(0, ROWS)[:, None] * WIDTH + tl.arange(0, DEPTH)[None, :]
-    slices = ()
+    slices = ()  # type: tuple[tl.tensor, ...]
     for start in tl.static_range(0, WIDTH, DEPTH):
         slices += (first + start + inside,)
     return slices
@@ -132,10 +132,16 @@ def _attend(
             bias = tail_bias + (own * tiles + n) * BLOCK + column
             sums = _absorb(sums, q, source, lane * tiles + n, None, bias, INTERLEAVED)
     else:
-        for n in range(blocks if lists is None else tl.load(counts + own)):
-            j = n if lists is None else tl.load(lists + own * tiles * BLOCK + n).to(tl.int32)
+        count, j = blocks, 0  # each block is looked up a step ahead
+        if lists is not None:
+            lists += own * tiles * BLOCK
+            count, j = tl.load(counts + own), tl.load(lists).to(tl.int32)
+        tl.assume(count > 0)
+        for n in range(count):
+            following = n + 1 if lists is None else tl.load(lists + tl.minimum(n + 1, count - 1)).to(tl.int32)
             padding = BLOCK - (tl.load(starts + j + 1) - tl.load(starts + j))
             sums = _absorb(sums, q, source, lane * blocks + j, padding, None, INTERLEAVED)
+            j = following
 
     total, zeros, level = sums[2], sums[3], sums[5]
     divisor = tl.where(total == 0, 1.0, total)  # a query block that skips nothing has no tail
@@ -159,6 +165,8 @@ def _attend(
 def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interleaved: bool, **options: int) -> None:
     batch, rows, heads, size = out.shape
     blocks, routes = len(operands.starts) - 1, operands.routes
+    if 0 < device.capability < 100:  # so three programs share a processor. Blackwell's code would spill.
+        options = {"maxnreg": 168} | options
 
     def attend(source: Keys, *sparse: Tensor | None) -> None:
         tensors = *operands.queries, tuple(source), *sparse, operands.tops, operands.starts, out
@@ -172,7 +180,6 @@ def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interle
     attend(operands.exact, routes.lists, routes.counts, None, tail_weights)
 
 
-# With 168 registers a thread, three programs share a processor.
-NVIDIA = Loop(Form(torch.int8), partial(_run, depth=128, interleaved=True, num_stages=2, maxnreg=168))
+NVIDIA = Loop(Form(torch.int8), partial(_run, depth=128, interleaved=True, num_stages=2))
 # RDNA3 holds each operand of an MMA twice, so a whole tile of keys would not fit in its registers.
 AMD = Loop(Form(torch.int8, interleaved=False), partial(_run, depth=64, interleaved=False, num_stages=1))

@@ -7,6 +7,7 @@ import torch
 import triton
 
 from ..timing import compile_clock
+from .casts import INTERPRETED
 
 _starts: list[float] = []  # of the compile that this launch needs, if any
 
@@ -21,7 +22,12 @@ def _compiling(**_: object) -> None:
 triton.knobs.runtime.jit_cache_hook = _compiling
 
 
-def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(
+    kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, amd_warps: int = 0, **constants: Any
+) -> None:
+    """RDNA3 holds an MMA's operands twice. There, `amd_warps` and no loads ahead keep large ones in the registers."""
+    if amd_warps and not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "hip":
+        constants |= {"num_warps": amd_warps, "num_stages": 1}
     _starts.clear()
     kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # newer Tritons no longer assume it
     for start in _starts:  # the launch also builds the kernel's launcher and loads it

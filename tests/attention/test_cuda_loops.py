@@ -1,4 +1,4 @@
-"""What can be checked of the Hopper loop with no GPU. On one, `test_kernels.py` runs it against its twin."""
+"""What can be checked of the CUDA C++ loops with no GPU. On one, `test_kernels.py` runs them against their twin."""
 
 import pytest
 import torch
@@ -15,11 +15,25 @@ from h3gen.engine.kernels.nvrtc import compile_cubin
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(128, torch.bfloat16), (128, torch.float32), (64, torch.float16)])
-def test_it_compiles_with_no_spill_and_no_serialised_mma(size, dtype):
+def test_the_hopper_loop_compiles_with_no_spill_and_no_serialised_mma(size, dtype):
     options = *cuda_loops.options("sm_90a", size, dtype), "--ptxas-options=-v", "-no-cache"
     cubin, report = compile_cubin(cuda_loops.SOURCES / "hopper.cu", options)
     assert cubin.startswith(b"\x7fELF")
     assert " 0 bytes spill stores" in report and "Performance Loss" not in report
+
+
+@pytest.mark.parametrize("sparse", [0, 1])
+@pytest.mark.parametrize(
+    ("arch", "size", "dtype"),
+    [
+        *((arch, 128, torch.bfloat16) for arch in ("sm_80", "sm_86", "sm_89", "sm_120", "sm_121")),
+        ("sm_86", 128, torch.float16),
+        ("sm_89", 64, torch.float32),
+    ],
+)
+def test_the_mma_sync_loop_compiles_with_no_spill(arch, size, dtype, sparse):
+    options = *cuda_loops.options(arch, size, dtype, SPARSE=sparse), "--ptxas-options=-v", "-no-cache"
+    assert " 0 bytes spill stores" in compile_cubin(cuda_loops.SOURCES / "mma_sync.cu", options)[1]
 
 
 def unswizzled(tiles):
@@ -30,7 +44,7 @@ def unswizzled(tiles):
 
 
 @pytest.mark.parametrize("size", [64, 128])
-def test_its_operands_are_the_plain_ones_rearranged(fp8_device, size):
+def test_hoppers_operands_are_the_plain_ones_rearranged(fp8_device, size):
     call, form = model_call(700, fp8_device.where, heads=1, size=size, tau=0.5, prefix=3), cuda_loops.HOPPER.form
     ours, plain = make_operands(call, form), make_operands(call, form._replace(swizzled=False, in_twos=False))
     for tiles in (lambda x: x.queries.values, lambda x: x.exact.keys, lambda x: x.exact.values, lambda x: x.tail.keys):

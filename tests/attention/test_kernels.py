@@ -43,9 +43,9 @@ class Tested:
         return twin.attend(call, self.device, self._rounding)
 
 
-@pytest.fixture(scope="session", params=[name for name in LOOPS if HAS_GPU or "triton" in name])
+@pytest.fixture(scope="session", params=list(LOOPS) if HAS_GPU else ["triton"])
 def loop(request):
-    """CUDA C++ has no interpreter."""
+    """CUDA C++ has no interpreter, and Triton's is slow."""
     return Tested(request.param)
 
 
@@ -78,6 +78,11 @@ def test_outlier_channels(loop, tau):
     assert_matches_twin(model_call(450, loop.where, outliers=True, tau=tau), loop)
 
 
+def test_amds_order_of_operands():
+    loop = Tested("triton for AMD")
+    assert_matches_twin(model_call(330, loop.where, heads=1, tau=1.0), loop)
+
+
 def test_batches_of_small_heads(loop):
     assert_matches_twin(model_call(400, loop.where, batch=2, heads=3, size=64, tau=1.0), loop)
 
@@ -94,8 +99,6 @@ def test_block_means_come_with_the_rounding_for_one_head_or_several(fp8_device, 
 
 
 def test_a_tail_of_several_tiles(loop):
-    if not HAS_GPU and loop.device.is_amd:
-        pytest.skip("slow in the interpreter, and the same code as for NVIDIA at this head size")
     call = model_call(64 * 66 + 5, loop.where, heads=1, size=32, tau=3.0)
     assert assert_matches_twin(call, loop)[0].density < 0.15
 

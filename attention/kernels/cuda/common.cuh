@@ -12,6 +12,19 @@ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 // Tells ptxas that the whole warp branches one way. Otherwise it waits after every `wgmma`.
 inline bool uniform(bool condition) { return __any_sync(~0u, condition); }
 
+// Stops the compiler from moving work on these registers across this point.
+template <int COUNT>
+inline void pin(float (&x)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(x[i])::"memory");
+}
+
+template <int COUNT, typename Integer>
+inline void pin(Integer (&x)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(x[i])::"memory");
+}
+
 inline float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -90,19 +90,6 @@ inline void mma(float (&d)[36], const u32 (&a)[4], u64 b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)));
 }
 
-// Stops the compiler from moving work on these registers across an MMA's start or its wait.
-template <int COUNT>
-inline void pin(float (&x)[COUNT]) {
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(x[i])::"memory");
-}
-
-template <int COUNT, typename Integer>
-inline void pin(Integer (&x)[COUNT]) {
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(x[i])::"memory");
-}
-
 inline void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 template <typename Result>

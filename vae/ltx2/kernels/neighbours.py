@@ -91,6 +91,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int]) -> Tensor:
         BOX_Y=y,
         BOX_X=x,
         KEYS=KEYS,
+        amd_warps=8,
         num_warps=WARPS,
         num_stages=STAGES,
     )
