@@ -18,6 +18,11 @@ PREFIX = 926
 OUTLIERS = [19, 34, 67, 82]  # the channels of k with 16 times the gain in H3's last block
 
 
+def standard_input(latent_frames=37):
+    source = Path(os.environ.get("H3GEN_TEST_DATA", "../shared")) / "bench/video_qkv.py"
+    return runpy.run_path(str(source))["video_qkv"]((latent_frames, 24, 42), PREFIX)
+
+
 def run(q, k, v, options, report, device):
     attention_for = partial(Attention, device=device, head_size=options.head_size)
     exact = attention_for("dense:cudnn")(q, k, v)
@@ -43,11 +48,9 @@ def main():
     options = parser.parse_args()
 
     device = find_device("cuda")
-    source = Path(os.environ.get("H3GEN_TEST_DATA", "../shared")) / "bench/video_qkv.py"
-    video_qkv = runpy.run_path(str(source))["video_qkv"]
     report = Report(options.json, device, head_size=options.head_size, outliers=options.outliers, repeat=options.repeat)
     for frames in options.latent_frames:
-        q, k, v = video_qkv((frames, 24, 42), PREFIX)
+        q, k, v = standard_input(frames)
         if options.outliers:
             k[..., OUTLIERS] *= 16
         run(*(x[..., : options.head_size].contiguous() for x in (q, k, v)), options, report, device)

@@ -43,7 +43,8 @@ STAGES = "denoise", "decode", "write"
 
 class Workload:
     def __init__(self, options, folder):
-        self.pipeline, self.random = load(options.model, precision=options.precision), RANDOM_MODELS[options.model]
+        self.pipeline = load(options.model, precision=options.precision, max_vram=options.max_vram)
+        self.random = RANDOM_MODELS[options.model]
         self.runner, self.lora, self.output = runner_of(self.pipeline), folder / TURBO, folder / "clip.mp4"
         self.device = self.runner.device
         self.request = Request(
@@ -122,6 +123,7 @@ def run_ours(workload, report, first, repeat):
         runs=[round(run["seconds"], 3) for run in runs],
         other_by_stage={name: record["stages"][name]["seconds"] for name in ("plan", "load", "encode")},
         **{name: record[name] for name in ("forwards", "linears", "decoder", "text", "warnings")},
+        memory={key: value for key, value in record.get("memory", {}).items() if key != "estimated_bytes"},
     )
     return record
 
@@ -179,6 +181,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
     parser.add_argument("--model", choices=["synthetic", "synthetic:tiny"], default="synthetic")
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--max-vram", type=float)
     parser.add_argument("--size")
     parser.add_argument("--frames", type=int, nargs="+", default=[124])
     parser.add_argument("--repeat", type=int, default=3)

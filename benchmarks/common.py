@@ -19,21 +19,23 @@ from h3gen.engine.record import environment
 from h3gen.engine.timing import StageTimer
 
 
-class Pose(argparse.Action):
-    """`--as sm_86`: from here on, this process gives its GPU that card's kernels and defaults, on `mma.sync`."""
+def pose_as(arch):
+    """From here on, this process gives its GPU that card's kernels and defaults, on `mma.sync`."""
+    os.environ["DISABLE_MMA_V3"] = "1"  # Triton then emits no `wgmma`, and keeps those kernels apart in its cache
+    real = engine_device._gpu
+    engine_device._gpu = functools.cache(lambda index: replace(real(index), arch=arch))
 
+
+class _Pose(argparse.Action):
     def __call__(self, parser, namespace, arch, option=None):
-        os.environ["DISABLE_MMA_V3"] = "1"  # Triton then emits no `wgmma`, and keeps those kernels apart in its cache
-        real = engine_device._gpu
-        engine_device._gpu = functools.cache(lambda index: replace(real(index), arch=arch))
-        setattr(namespace, self.dest, arch)
+        pose_as(arch)
 
 
 def argument_parser(description):
     """A parser with the flags that every GPU benchmark takes."""
     parser = argparse.ArgumentParser(description=description)
     choices = ["sm_80", "sm_86", "sm_89"]
-    parser.add_argument("--as", dest="pose", action=Pose, choices=choices, help="run that card's kernels on this GPU")
+    parser.add_argument("--as", action=_Pose, choices=choices, help="run that card's kernels on this GPU")
     parser.add_argument("--json")
     return parser
 

@@ -33,10 +33,10 @@ def timeline(marks, born, closed, ended):
     return dict(seconds)
 
 
-def run(flags, folder):
+def run(flags, folder, pose):
     log, clip, record = folder / "marks", folder / "clip.mp4", folder / "clip.mp4.json"
     prompt = [] if "--prompt" in flags else ["--prompt-file", HERE / "prompt.txt"]
-    command = [sys.executable, HERE / "start_marks.py", log, "generate", *HEADLINE, *prompt, *flags, "-o", clip]
+    command = [sys.executable, HERE / "start_marks.py", log, pose, "generate", *HEADLINE, *prompt, *flags, "-o", clip]
     born = time.time()
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     ended, marks = time.time(), [json.loads(line) for line in log.read_text().splitlines()]
@@ -48,6 +48,7 @@ def run(flags, folder):
         "closed_after": closed - born,
         "exit_after": ended - born,
         "compile_seconds": facts["stages"]["compile"]["seconds"],
+        "ran": {"attention": facts["attention"]["calls"], "linears": facts["linears"]},
         "prompt_cached": facts["text"]["cached"],
         "seconds": timeline(marks, born, closed, ended),
     }
@@ -56,12 +57,13 @@ def run(flags, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--repeat", type=int, default=2)
+    parser.add_argument("--as", dest="pose", default="", help="run that card's kernels on this GPU, such as sm_86")
     parser.add_argument("--json")
     options, flags = parser.parse_known_args()
     rows = []
     for n in range(options.repeat):
         with tempfile.TemporaryDirectory() as folder:
-            record, row = run(flags, Path(folder))
+            record, row = run(flags, Path(folder), options.pose)
         row = json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 3))
         rows.append({"name": f"run {n + 1}", **row})
         print(json.dumps(rows[-1]), flush=True)

@@ -1,4 +1,7 @@
-"""For `start.py`: runs `h3gen` with the other arguments, and logs to the first what it is doing, and since when."""
+"""For `start.py`: runs `h3gen`, and logs what it is doing, and since when.
+
+The arguments are the log, the card to pose as or an empty word, and the command's own.
+"""
 
 import functools
 import importlib._bootstrap
@@ -73,8 +76,10 @@ def importing(name, *rest, plain=importlib._bootstrap._find_and_load):
 if __name__ == "__main__":
     with Path(sys.argv.pop(1)).open("w", buffering=1) as log:
         print(json.dumps([time.time(), opened]), file=log)
-        sys.path.pop(0)  # this folder's `attention` and `memory` are no part of the command
         importlib._bootstrap._find_and_load = importing
+        if arch := sys.argv.pop(1):
+            importlib.import_module("common").pose_as(arch)
+        sys.path.pop(0)  # this folder's `attention` and `memory` are no part of the command
         try:
             runpy.run_module("h3gen.cli", run_name="__main__")
         finally:

@@ -1,0 +1,62 @@
+"""comfy-kitchen, whose kernels ComfyUI ships, on the standard workload: its attention calls and a block's INT8 linears.
+
+They are called directly, so nothing of ours is in their times. A forward is those calls alone, 50 times over: it has no
+norm, RoPE, SwiGLU or residual.
+"""
+
+from functools import partial
+
+import comfy_kitchen as kitchen
+import torch
+from common import Report, argument_parser, measure
+
+from attention import OUTLIERS, PREFIX, standard_input
+from h3gen.attention import Attention
+from h3gen.attention.sol import block_count
+from h3gen.engine.device import find_device
+from h3gen.engine.numerics import relative_error
+
+BLOCKS = 50
+LINEARS = [(21504, 5376), (5376, 7168), (28672, 5376), (5376, 14336)]
+
+
+def dense(q, k, v):
+    return kitchen.int8_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+
+
+def sparse(q, k, v):
+    prefix = [0, block_count(PREFIX)]
+    return kitchen.sol_attn(q, k, v, tau=1.0, sink_blocks=prefix, sink_q=prefix)
+
+
+def linear_seconds(tokens, shape, repeat):
+    x = torch.randn(tokens, shape[1], device="cuda", dtype=torch.bfloat16)
+    weight = (32 * torch.randn(shape, device="cuda")).clamp(-127, 127).to(torch.int8)
+    scales = torch.full((shape[0], 1), 1e-3, device="cuda")
+    return measure(partial(kitchen.int8_linear, x, weight, scales, convrot=True), repeat)[1]
+
+
+def main():
+    parser = argument_parser(__doc__)
+    parser.add_argument("--repeat", type=int, default=9)
+    options = parser.parse_args()
+    device = find_device("cuda")
+    report = Report(options.json, device, repeat=options.repeat)
+    exact, (q, k, v) = Attention("dense:cudnn", device=device), standard_input()
+    skewed = k.clone()
+    skewed[..., OUTLIERS] *= 16
+    linears = sum(linear_seconds(q.shape[1], shape, options.repeat) for shape in LINEARS)
+    report.add("a block's int8_linear", ms=1000 * linears)
+    for name, attend in {"int8_attention": dense, "sol_attn": sparse}.items():
+        out, seconds = measure(partial(attend, q, k, v), options.repeat)
+        report.add(
+            name,
+            ms=1000 * seconds,
+            error=relative_error(out, exact(q, k, v)),
+            error_with_outliers=relative_error(attend(q, skewed, v), exact(q, skewed, v)),
+            forward_seconds=BLOCKS * (linears + seconds),
+        )
+
+
+if __name__ == "__main__":
+    main()
