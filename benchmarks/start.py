@@ -49,6 +49,9 @@ def run(flags, folder, pose):
         "exit_after": ended - born,
         "compile_seconds": facts["stages"]["compile"]["seconds"],
         "ran": {"attention": facts["attention"]["calls"], "linears": facts["linears"]},
+        "memory": {key: value for key, value in facts.get("memory", {}).items() if key != "estimated_bytes"},
+        "peak_gib": max(stage["peak_bytes"] for stage in facts["stages"].values()) / 2**30,
+        "denoise_seconds": facts["stages"]["denoise"]["seconds"],
         "prompt_cached": facts["text"]["cached"],
         "seconds": timeline(marks, born, closed, ended),
     }

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -39,6 +40,14 @@ def test_data():
         reason = "set H3GEN_TEST_DATA to the folder that holds golden/ and manifests/"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     return folder
+
+
+@pytest.fixture
+def much_gpu_memory(tmp_path_factory):
+    """Such tests take turns among the workers, and give their memory back."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gpu.lock"):
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -49,13 +49,14 @@ def loop(request):
     return Tested(request.param)
 
 
-def assert_matches_twin(call, loop):
+def assert_matches_twin(call, loop, long_tail=False):
     before = call.q._base.clone()
     got, want = loop.attend(call), loop.twin(call)
     assert torch.equal(call.q._base, before)
     # Hopper rounds FP8 weights against each step's maximum and the twin against the final one, so those roundings
-    # differ. The integer loops round as their twin does, which leaves only ties and the output's bf16.
-    assert relative_error(got.out, want.out) < (0.02 if loop.fp8 else 0.004)
+    # differ. The integer loops round as their twin does, which leaves only ties and the output's bf16. But the
+    # kernels average keys in bf16, so a `long_tail`, which holds much of the weight, has more codes one step apart.
+    assert relative_error(got.out, want.out) < (0.02 if loop.fp8 else 0.008 if long_tail else 0.004)
     truth = exact(call)
     assert relative_error(got.out, truth) < 1.03 * relative_error(want.out, truth)
     return got, want
@@ -100,7 +101,7 @@ def test_block_means_come_with_the_rounding_for_one_head_or_several(fp8_device, 
 
 def test_a_tail_of_several_tiles(loop):
     call = model_call(64 * 66 + 5, loop.where, heads=1, size=32, tau=3.0)
-    assert assert_matches_twin(call, loop)[0].density < 0.15
+    assert assert_matches_twin(call, loop, long_tail=True)[0].density < 0.15
 
 
 @pytest.mark.gpu
@@ -110,7 +111,7 @@ def test_many_blocks_for_each_processor(loop, dtype, size, tau):
     call = model_call(64 * 130 + 9, loop.where, batch=2, heads=5, size=size, tau=tau, prefix=130)
     q, k, v = call.q._base.to(dtype).unbind(2)
     call = replace(call, q=q, k=k, v=v)
-    got, _ = assert_matches_twin(call, loop)
+    got, _ = assert_matches_twin(call, loop, long_tail=tau == 1.0)
     assert got.out.dtype == dtype and torch.equal(got.out, loop.attend(call).out)
 
 
@@ -146,6 +147,8 @@ def test_values_past_the_range_of_fp16(loop):
 @pytest.mark.parametrize("kind", ["channels", "one token"])
 def test_heavy_tailed_values(loop, kind, tau):
     """A token with 100 times the others' values coarsens only its own block, so it costs little where it is ignored."""
+    if loop.fp8:
+        pytest.skip("FP8 values keep their precision at any size")
     call = model_call(450, loop.where, tau=tau)
     if kind == "channels":
         call.v.copy_(torch.distributions.StudentT(3.0).sample(call.v.shape))
@@ -219,7 +222,7 @@ def test_norm_and_rope_for_dense_providers(fp8_device, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tau", [None, 1.0])
-def test_last_rows_of_a_110000_row_call(loop, tau):
+def test_last_rows_of_a_110000_row_call(loop, tau, much_gpu_memory):
     call = model_call(110_000, loop.where, heads=56, tau=tau, prefix=1000)
     got = loop.attend(call).out[:, -2 * sol.BLOCK :, -1:]
     last_head = replace(call, q=call.q[:, :, -1:], k=call.k[:, :, -1:], v=call.v[:, :, -1:])

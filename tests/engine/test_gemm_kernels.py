@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,10 @@ from h3gen.engine.numerics import relative_error
 from h3gen.engine.routes import choose_route
 from h3gen.engine.stream import Stream
 
+from ..conftest import HAS_GPU, kernel_device_for
+
 matmul = pytest.importorskip("h3gen.engine.kernels.gemm").matmul
+tuning = pytest.importorskip("h3gen.engine.kernels.gemm_tuning")
 
 
 def twin(x, weight, bias, swiglu, side=None):
@@ -39,7 +43,7 @@ def test_matches_twin(kernel_device, format, biased, swiglu, m, n, k, rank):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("swiglu", [False, True])
-def test_last_rows_past_two_to_the_31(kernel_device, swiglu):
+def test_last_rows_past_two_to_the_31(kernel_device, swiglu, much_gpu_memory):
     x = quantize(torch.randn(110_000, 256, device=kernel_device.where), Format.INT8)
     weight = quantize(torch.randn(43008, 256, device=kernel_device.where) / 16, Format.INT8)
     got = matmul(x, weight, None, torch.bfloat16, kernel_device, swiglu=swiglu)[-99:]
@@ -102,3 +106,46 @@ def test_a_product_added_in_the_epilogue_is_the_gated_residual(fp8_device, forma
     got.add_product(linear, x, gate)
     assert linear.can_add
     assert ((got.settle() - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3
+
+
+@pytest.mark.parametrize("format", [Format.INT8, Format.FP8])
+def test_every_tiling_gives_the_same_bits(format):
+    """With a LoRA, into SwiGLU and onto a stream, whose early rows end inside a tile."""
+    device = kernel_device_for("sm_89")
+    shapes = [(200, 256), (320, 256), (200, 128), (320, 128)]
+    x, weight, *side = (quantize(torch.randn(shape, device=device.where), format) for shape in shapes)
+    stream, gate = torch.randn(200, 320, device=device.where).bfloat16(), torch.randn(1, 320, device=device.where)
+
+    def results(tiling):
+        run = partial(matmul, x, weight, None, torch.bfloat16, device, side=tuple(side), tiling=tiling)
+        onto = rows.Residual(stream.clone(), gate, 70)
+        return run(swiglu=True), run(onto=onto), onto.x
+
+    tilings = [*tuning.NVIDIA, *tuning.AMD, *tuning.FEW_ROWS, replace(tuning.NVIDIA[0], band=1)]
+    first = results(tilings[0])
+    for tiling in tilings[1:] if HAS_GPU or format is Format.INT8 else []:  # the interpreter sums floats in any order
+        assert all(map(torch.equal, results(tiling), first)), tiling
+    assert relative_error(first[0], twin(x, weight, None, True, side)) < 4e-3
+
+
+@pytest.mark.gpu
+def test_a_tiling_is_picked_by_timing_once_and_never_one_that_differs(monkeypatch):
+    device, timed = kernel_device_for("sm_86"), []
+    wrong, right = tuning.candidates(device, True)[1], replace(tuning.FEW_ROWS[0], band=2)
+
+    def milliseconds(run):
+        timed.append(run.keywords["tiling"])
+        return {wrong: 1.0, right: 2.0}.get(timed[-1], 3.0)
+
+    def spoilt(*arguments, tiling):
+        return matmul(*arguments, tiling=tiling) * (2 if tiling == wrong else 1)
+
+    monkeypatch.setattr(tuning, "_milliseconds", milliseconds)
+    monkeypatch.setattr(tuning, "FEW_ROWS", [*tuning.FEW_ROWS, right])
+    counts = []
+    for _ in range(2):  # the second finds it on disk
+        monkeypatch.setattr(tuning, "_picked", {})
+        assert tuning.choose_tiling(device, Format.INT8, 4096, 4096, False, True, spoilt) == right
+        counts.append(len(timed))
+    assert counts[0] == counts[1] > 0 and wrong not in timed
+    assert tuning.picked(device) == {"int8, few tokens": str(right)}

@@ -284,7 +284,8 @@ struct Warp : Softmax {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void attend_mma_sync(const __grid_constant__ Operands p) {
+extern "C" __global__ __launch_bounds__(THREADS, 256 / THREADS)
+void attend_mma_sync(const __grid_constant__ Operands p) {
   extern __shared__ __align__(128) u8 memory[];
   Warp warp(shared_address(memory));
   const Job job(p);
