@@ -70,18 +70,30 @@ def find(raw: RawTensors, keys: list[str]) -> dict[str, Quantised]:
 
 
 def _marker(raw: RawTensors, layer: str, stated: dict[str, Any]) -> dict[str, Any] | None:
-    """The header's names may differ from the tensors' by a prefix. FP8 needs no marker, nor does Lightricks' NVFP4."""
-    if f"{layer}.comfy_quant" in raw.shapes:
-        marker = raw.json(f"{layer}.comfy_quant")
-    else:
-        names = layer, layer.removeprefix("model."), layer.rpartition("diffusion_model.")[2]
-        marker = next((stated[name] for name in names if name in stated), None)
+    """The fields of a layer's marker tensor and of its entry in the header, whose name may differ by a prefix.
+
+    FP8 needs no marker, nor does Lightricks' NVFP4.
+    """
+    names = layer, layer.removeprefix("model."), layer.rpartition("diffusion_model.")[2]
+    in_header = next((stated[name] for name in names if name in stated), None)
+    marker = raw.json(f"{layer}.comfy_quant") if f"{layer}.comfy_quant" in raw.shapes else in_header
     dtype = raw.dtypes[f"{layer}.weight"]
     # Other quantisers give NVFP4 these names too, with another order of nibbles and scales.
     if marker is None and raw.metadata.keys() & _LIGHTRICKS and f"{layer}.weight_scale_2" in raw.shapes:
         marker = "nvfp4"
     if marker is None and not (dtype in FP8_TYPES and len(raw.shapes[f"{layer}.weight"]) == 2):
         return None
+    fields, header_fields = _fields(marker, dtype), _fields(in_header, dtype)
+    if header_fields["format"] != fields["format"]:  # the header was copied from the file that this one was made of
+        return fields
+    for field in "convrot", "convrot_groupsize":
+        if field in fields and header_fields.get(field, fields[field]) != fields[field]:
+            raise unreadable(raw, f'the header and {layer}.comfy_quant disagree about "{field}"')
+    return header_fields | fields
+
+
+def _fields(marker: str | dict[str, Any] | None, dtype: str) -> dict[str, Any]:
+    """A marker's fields on one level, with the format that the weight's type implies if it names none."""
     marker = {"format": marker} if isinstance(marker, str) else marker or {}
     implied = "int8_tensorwise" if dtype == "I8" else FP8_TYPES.get(dtype)
     nested = marker["params"] if isinstance(marker.get("params"), dict) else {}
@@ -224,6 +236,9 @@ class _Layer:
 
     def _row_scales(self, member: str) -> Callable[[torch.device], Tensor]:
         scales = self._tensor(member, FLOAT_TYPES, (1, self.rows))
+        shape = self._raw.shapes[f"{self._name}.{member}"]
+        if math.prod(shape[1:]) != 1:  # scales of columns or of blocks can be as many as the rows
+            raise ValueError(f"its {member} is {list(shape)}, not one scale for each row")
         return lambda where: scales(where).float().flatten().expand(self.rows).contiguous()
 
     def _block_scales(self, group: int, dtype: str) -> Callable[[torch.device], Tensor]:

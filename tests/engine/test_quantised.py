@@ -112,6 +112,30 @@ def test_a_field_outweighs_its_twin_under_params_as_in_comfyui(opened):
     assert relative_error(opened(tensors).read("a.weight", WHERE).cpu(), expected) < 1e-6
 
 
+@pytest.mark.parametrize("scheme", ["int8", "fp8-convrot"])
+def test_a_rotation_that_only_the_header_states_is_undone(opened, scheme):
+    tensors, expected = quantised("a", uneven(), scheme)
+    header = {"_quantization_metadata": json.dumps({"layers": {"a": COMFY[scheme]}})}
+    bare = {"format": COMFY[scheme]["format"]}
+    weights = opened(tensors | {"a.comfy_quant": as_bytes(bare)}, header)
+    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+    with pytest.raises(InputError, match='disagree about "convrot"'):
+        opened(tensors | {"a.comfy_quant": as_bytes(bare | {"convrot": False})}, header)
+
+
+def test_a_header_left_from_another_format_says_nothing_of_a_layer(opened):
+    tensors, expected = quantised("a", uneven(), "fp8")
+    weights = opened(tensors, {"_quantization_metadata": json.dumps({"layers": {"a": COMFY["int8"]}})})
+    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8"])
+@pytest.mark.parametrize("shape", [(1, 64), (8, 8)])
+def test_scales_of_columns_or_blocks_are_not_taken_for_those_of_rows(opened, scheme, shape):
+    with pytest.raises(InputError, match="not one scale for each row"):
+        opened(quantised("a", uneven(64, 64), scheme)[0] | {"a.weight_scale": torch.ones(shape)})
+
+
 @pytest.mark.parametrize("name", DECODERS)
 def test_ggml_blocks_read_as_gguf_decodes_them(tmp_path, name):
     """Any bytes are a block. Drawing them until the scales are finite reaches every bit."""
