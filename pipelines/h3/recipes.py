@@ -40,10 +40,13 @@ _BY_NAME = (
     Recipe("h3_turbo_v4_step600", 8, 12.0),
 )
 _VARIANT = re.compile(r"(?<![a-z0-9])(?:(?!544p)\d{3,4}p|sla|vsa)(?![a-z0-9])")  # words that mark another training run
-# "4step" and "4-steps", but no version ("v4step", "1.5steps") and no count of training steps ("v4_step600").
 _STEPS = re.compile(
-    r"(?:(?<![\d.v])(\d\d?)steps?|(?<![a-z\d.])(\d\d?)[-_ ]steps?(?![-_ ]\d{3,}(?![\dp])))(?![a-z\d])", re.IGNORECASE
+    r"(?<!\d)(?<!\d\.)(?<![^2]v)(?<!^v)"  # no end of a longer number, and no version: "1.5steps", "v4step"
+    r"(?:(\d\d?)steps?+|(?<![a-z])(\d\d?)[-_ ]steps?+(?![-_ ]\d{2,}+(?!p)))"  # no "epoch_4_step_600"
+    r"(?=[^a-z\d]|(?-i:[A-Z])|v\d|lora|$)",  # the word ends: "4step_v1", "4stepV10"
+    re.IGNORECASE,
 )
+_UNNAMED = "adapter_model", "pytorch_lora_weights"  # as PEFT and diffusers save every LoRA
 
 
 def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe | None:
@@ -64,8 +67,9 @@ def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool)
 
 
 def steps_in_name(path: Path) -> int | None:
-    """The steps that a few-step LoRA's name gives, if it gives one number."""
-    counts = {int(joined or apart) for joined, apart in _STEPS.findall(path.name)}
+    """The steps that a few-step LoRA's name gives, if it gives one number. An unnamed file goes by its folder."""
+    name = path.absolute().parent.name if path.stem in _UNNAMED else path.name
+    counts = {int(joined or apart) for joined, apart in _STEPS.findall(name)}
     few = counts & set(range(1, MAX_NAMED_STEPS + 1))
     return few.pop() if len(few) == 1 else None
 

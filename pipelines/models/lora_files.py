@@ -21,7 +21,8 @@ from ..lora_spec import LoraSpec
 _KEY = re.compile(
     r"(?:(?:base_model|model|diffusion_model|transformer|transformer_ref|connectors|pipe|dit)\.)*"
     r"(?P<flat>(?:lora_unet|lycoris)_(?:model_)?)?(?P<module>.+?)\."
-    r"(?P<role>lora_(?:A|B|down|up|magnitude_vector)|lokr_w[12](?:_[ab])?|hada_w[12]_[ab]|dora_scale|alpha|diff|diff_b)"
+    r"(?P<role>lora_(?:A|B|down|up|magnitude_vector)|lokr_w[12](?:_[ab])?|hada_w[12]_[ab]"
+    r"|dora_scale|magnitude|alpha|diff|diff_b)"
     r"(?P<peft>\.default)?(?:\.weight)?"
 )
 _ROLES = {  # any other keeps its name
@@ -82,7 +83,7 @@ class LoraFile:
 
     def __init__(self, spec: LoraSpec, shapes: Shapes, known: Mapping[str, Target]) -> None:
         self.strength, self._spec, self._shapes = spec.strength, spec, dict(shapes)
-        self.path = weight_files(spec.path, bool)[0]  # a folder's name tells no recipe
+        self.path = weight_files(spec.path, bool)[0]
         self.source = Safetensors(spec.path)
         self.notices: list[str] = []
         self.facts: dict[str, Any] = {}  # for the run record

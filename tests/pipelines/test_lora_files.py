@@ -140,6 +140,10 @@ def test_a_file_that_cannot_apply_whole_is_refused_by_name(tmp_path, tensors, me
         ("minimax_h3_turbo_4step_ema_ckpt850", Schedule(4, 9, 2), "its name says 4 steps"),
         ("Ink-16-Steps_768p", Schedule(16, 9, 2), "its name says 16 steps"),
         ("flash8step_500steps", Schedule(8, 9, 2), "its name says 8 steps"),
+        ("minimaxH3Flash_4stepV10", Schedule(4, 9, 2), "its name says 4 steps"),
+        ("Flash8StepsLoRA", Schedule(8, 9, 2), "its name says 8 steps"),
+        ("h3.flash.6step", Schedule(6, 9, 2), "its name says 6 steps"),
+        ("fl2v4steplora", Schedule(4, 9, 2), "its name says 4 steps"),
         ("my_turbo", Schedule(49, 9, 2), "no recipe is known"),
         ("pika_h3_flex_fl2va_comfy_bf16", Schedule(49, 9, 2), "no recipe is known"),
     ],
@@ -148,6 +152,13 @@ def test_a_name_gives_the_schedule(tmp_path, name, schedule, notice):
     saved(tmp_path / f"{name}.safetensors", pair())
     found, (said, *_) = planned(opened(tmp_path))
     assert found == schedule and notice in said
+
+
+@pytest.mark.parametrize(("name", "steps"), [("adapter_model", 4), ("pytorch_lora_weights", 4), ("ink", 49)])
+def test_a_folder_gives_the_steps_of_a_file_that_has_no_name_of_its_own(tmp_path, name, steps):
+    (tmp_path / "flash_4step").mkdir()
+    path = saved(tmp_path / f"flash_4step/{name}.safetensors", pair(), alpha="4")
+    assert planned(opened(path))[0] == Schedule(steps, 9, 2)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +172,9 @@ def test_a_name_gives_the_schedule(tmp_path, name, schedule, notice):
         "ink_1.5steps",
         "ink_h3_step",
         "epoch_4_step_600",
+        "epoch_4_step_50",
+        "v4step",
+        "INK_4STEPS600",
         "ink_e4step600",
         "ink_1004steps",
         "3steppe",

@@ -134,7 +134,8 @@ def test_interleaved_rows_and_several_files(tiny_model, tmp_path, kind):
     assert relative_error(loras.read(weights, f"{QKV}.weight", CPU) - stacked, expected) < 1e-5
 
 
-def test_pefts_spellings_and_its_scale_of_a_whole_lokr(tiny_model, tmp_path):
+@pytest.mark.parametrize("magnitude", ["lora_magnitude_vector", "magnitude"])  # the second is ai-toolkit's
+def test_pefts_spellings_and_its_scale_of_a_whole_lokr(tiny_model, tmp_path, magnitude):
     state = fused_transformer(tiny_model)
     lokr, first = adapter("lokr", state["blocks.0.mlp.fc1.weight"])
     dora, second = adapter("dora", state["blocks.0.mlp.fc2.weight"])
@@ -143,9 +144,7 @@ def test_pefts_spellings_and_its_scale_of_a_whole_lokr(tiny_model, tmp_path):
     config = {"peft_type": "LOKR", "r": 8, "alpha": 6, "rank_pattern": {"fc1": 2}}
     (tmp_path / "lokr/adapter_config.json").write_text(json.dumps(config))
     names = {"lora_A.weight": "lora_down.weight", "lora_B.weight": "lora_up.weight"}
-    tensors = {ours: dora[theirs] for ours, theirs in names.items()} | {
-        "lora_magnitude_vector": dora["dora_scale"][:, 0]
-    }
+    tensors = {ours: dora[theirs] for ours, theirs in names.items()} | {magnitude: dora["dora_scale"][:, 0]}
     write(tmp_path / "dora.safetensors", tensors, "base_model.model.blocks.0.mlp.fc2.", {"lora_alpha": str(ALPHA)})
     _, weights, loras = opened(tiny_model, None, (tmp_path / "lokr", 1.0), (tmp_path / "dora.safetensors", 1.0))
     for key, expected in ("blocks.0.mlp.fc1.weight", 3 * first), ("blocks.0.mlp.fc2.weight", second):
