@@ -126,7 +126,7 @@ def test_formats_that_differ_by_layer_stream_and_take_a_lora(generate, state, mo
     assert relative_error(run.latents, expected.latents) < 1e-5
 
 
-@pytest.mark.parametrize("scheme", ["int8-g16", "nvfp4-awq", "nf4"])
+@pytest.mark.parametrize("scheme", ["int8-g16", "nvfp4-awq", "nf4", "quanto-int8"])
 def test_the_text_encoder_runs_from_quantised_files(tiny_model, components, monkeypatch, tmp_path, scheme):
     monkeypatch.chdir(tmp_path)
     state = {

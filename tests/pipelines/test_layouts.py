@@ -133,7 +133,11 @@ def test_references_take_the_other_transformer(tiny_model, tmp_path):
     assert partition_for(alone, references=False) == "fl2va" and not alone.notices
     assert partition_for(alone, references=True) == "fl2va" and "meant for Ref2VA" in alone.notices[0]
 
-    write(tmp_path / "diffusion_models/H3/MiniMax_H3_Ref2VA.safetensors", fused_transformer(tiny_model))
+    write(
+        tmp_path / "diffusion_models/H3/MiniMax_H3_Ref2VA.safetensors",
+        fused_transformer(tiny_model),
+        metadata={"qkv_layout": "stacked"},
+    )
     misnamed = shutil.copytree(tiny_model, tmp_path / "h3-ref2va")
     shutil.copytree(misnamed / "transformer", misnamed / "transformer_ref")
     for folder, name in [(tmp_path, "Ref2VA.safetensors"), (misnamed, "transformer_ref")]:

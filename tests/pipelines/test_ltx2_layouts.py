@@ -151,7 +151,7 @@ def test_quantised_transformers(ltx2_folder, tmp_path, scheme):
             torch.testing.assert_close(ours.read(key, CPU).float(), theirs.read(key, CPU), rtol=1e-5, atol=1e-6)
     encodings = model.transformer[1].encodings
     assert len(encodings) == 40 and not having(encodings, r"blocks\.2")
-    assert {x.format for x in encodings.values()} == {{"fp8": Format.FP8, "int8": Format.INT8}.get(scheme)}
+    assert {x.format for x in encodings.values()} == {None if scheme == "Q8_0" else Format(scheme)}
     if scheme == "nvfp4":
         oldest = write(tmp_path / "oldest.safetensors", tensors, metadata={"config": "{}"})  # as 2.0's
         assert Model(None, {"transformer": oldest}).transformer[1].encodings == encodings
