@@ -7,7 +7,7 @@ import torch
 from ..engine.device import Device
 from ..engine.errors import InputError
 from .methods import PROVIDERS
-from .obstacles import obstacle
+from .obstacles import Fault, obstacle
 from .selftest import fault
 
 CUDA_HEAD_SIZES = (64, 128)  # of our CUDA C++ kernels
@@ -19,7 +19,7 @@ def choose_provider(
     method: str, named: str | None, device: Device, head_size: int, dtype: torch.dtype
 ) -> tuple[str, list[str]]:
     """The named provider, or the fastest that works; and a notice for each installed one that was passed over."""
-    test = partial(fault, method, device=device, head_size=head_size, dtype=dtype)
+    test = partial(_fault, method, device=device, head_size=head_size, dtype=dtype)
     if named is not None and (found := test(named)):
         working = " or ".join(f"{method}:{other}" for other in PROVIDERS[method] if not test(other))
         raise InputError(f"{method}:{named} cannot run on {device.name} ({found.reason}); use {working or 'dense'}")
@@ -40,6 +40,12 @@ def providers_to_time(first: str, device: Device, head_size: int, dtype: torch.d
     order = _fastest_first("sage", device, head_size, dtype)[:-1]
     others = [name for name in order[order.index(first) + 1 :] if not obstacle(name, device, head_size, dtype)]
     return [first, *others] if others else []
+
+
+def _fault(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Fault | None:
+    """The dense steps and layers of `sparse` run the provider's `sage`, which may be another kernel."""
+    test = partial(fault, provider=provider, device=device, head_size=head_size, dtype=dtype)
+    return test(method) or (test("sage") if method == "sparse" else None)
 
 
 def _fastest_first(method: str, device: Device, head_size: int, dtype: torch.dtype) -> list[str]:

@@ -29,7 +29,7 @@ _ROCM_VARIABLES = AOTRITON_VARIABLE, "FLASH_ATTENTION_TRITON_AMD_ENABLE"
 # Relative L2 on the test's input: bf16 gives 0.003 and 8 bits 0.04. A softmax scale off by log2(e) gives 0.08.
 _ERROR_LIMITS = {"dense": 0.02, "sage": 0.065, "sparse": 0.065}
 # What the providers run on, beside their own packages and what a run record names.
-UNDERNEATH = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cutlass-dsl", "mslk")
+UNDERNEATH = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "nvidia-cutlass-dsl", "mslk")
 _SAMPLED_QUERIES = 256
 
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from h3gen.attention import Attention, SparsePolicy, adapter, interface, providers, sdpa, twin
+from h3gen.attention import Attention, SparsePolicy, adapter, fused, interface, providers, sdpa, twin
 from h3gen.attention.call import Answer
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
 
+from ..conftest import kernel_device_for
 from .inputs import exact, model_call
 
 
@@ -76,6 +77,30 @@ def test_a_provider_that_gives_noise_is_never_chosen(cpu, monkeypatch):
     monkeypatch.setattr(twin, "attend", lambda call, device: Answer(torch.randn_like(call.q)))
     with pytest.raises(InputError, match="self-test was wrong"):
         Attention("sage", device=replace(cpu, name="a device with no cached result"))
+
+
+def test_sparse_also_tests_the_kernel_of_its_dense_steps(cpu, monkeypatch):
+    attend = twin.attend
+
+    def wrong_when_dense(call, device):
+        return Answer(torch.randn_like(call.q)) if call.tau is None else attend(call, device)
+
+    monkeypatch.setattr(twin, "attend", wrong_when_dense)
+    with pytest.raises(InputError, match="self-test was wrong"):
+        Attention("sparse", device=replace(cpu, name="a device whose dense kernel is wrong"))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
+def test_without_cuda_bindings_the_triton_loop_runs_with_a_note(arch, monkeypatch):
+    device, choose = replace(kernel_device_for(arch), name="a GPU without cuda-bindings"), fused.choose_loop
+    monkeypatch.setattr(fused, "choose_loop", lambda gpu, size: choose(replace(gpu, where=torch.device("cuda")), size))
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.delattr("h3gen.attention.kernels.cuda_loops", raising=False)
+    for module in ("h3gen.attention.kernels.cuda_loops", "h3gen.engine.kernels.nvrtc"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    attention = Attention("sage", device=device, head_size=64)
+    (notice,) = attention.notices
+    assert attention.provider == "triton" and "cuda.bindings" in notice and "sage:triton runs instead" in notice
 
 
 @pytest.mark.parametrize(
