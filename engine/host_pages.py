@@ -15,6 +15,7 @@ from torch import Tensor
 from .device import Device
 from .errors import RunError, brief
 from .record import log
+from .torchrun import processes_here
 
 PAGE_BYTES = 2**24  # torch rounds pinned allocations up to powers of two: in one piece, 385 MB would take 537
 WINDOWS_SHARE = 0.4  # of all RAM, that we pin there. Windows refuses at about half, and needs some for itself.
@@ -26,7 +27,7 @@ _PINNED: weakref.WeakKeyDictionary["HostPages", int] = weakref.WeakKeyDictionary
 def pinning_budget() -> float:
     """The bytes that this process may pin. WSL pins through the Windows driver."""
     on_windows = platform.system() == "Windows" or "microsoft" in platform.release().lower()
-    return WINDOWS_SHARE * psutil.virtual_memory().total if on_windows else math.inf
+    return WINDOWS_SHARE * psutil.virtual_memory().total / processes_here() if on_windows else math.inf
 
 
 class HostPages:

@@ -105,6 +105,8 @@ def test_windows_pins_two_fifths_of_its_memory(machine, monkeypatch, system, rel
     monkeypatch.setattr("platform.system", lambda: system)
     monkeypatch.setattr("platform.release", lambda: release)
     assert host_pages.pinning_budget() / GIB == pytest.approx(gib)
+    monkeypatch.setattr(host_pages, "processes_here", lambda: 2)
+    assert host_pages.pinning_budget() / GIB == pytest.approx(gib / 2)
 
 
 @pytest.fixture
