@@ -11,6 +11,7 @@ from typing import NamedTuple
 from .device import Device
 from .files import cache_folder, write_json
 from .formats import Format
+from .record import version
 from .routes import Route
 from .tensor_cache import trim
 
@@ -94,5 +95,5 @@ def save(device: Device, rates: Rates) -> None:
 
 
 def _file(device: Device) -> Path:
-    key = repr((device.name, device.arch, device.kernels))
+    key = repr((device.name, device.arch, device.kernels, version("h3gen")))  # a release may have other kernels
     return cache_folder() / "rates" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"

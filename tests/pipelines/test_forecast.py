@@ -101,12 +101,14 @@ def test_ltx2_at_1080p_streams_to_stay_under_16_gib(planned):
     assert sum(parts.values()) == pytest.approx(roomy["stages"]["denoise"]["seconds"])
 
 
-def test_a_kernel_that_the_benchmarks_lack_needs_doctor(planned):
+def test_a_kernel_that_the_benchmarks_lack_needs_this_releases_doctor(planned, monkeypatch):
     request = replace(ONE_STEP, attention="dense:fa3")
     plan = planned(request)
     assert plan["seconds"] is None and "no timings of dense:fa3" in plan["warnings"][-1]
     rates.save(H100, {**rates.H100, "dense:fa3": rates.H100["dense:fa4"]})
     assert (planned(request)["rates"], planned(ONE_STEP)["rates"]) == ("doctor", "benchmarks")
+    monkeypatch.setattr(rates, "version", lambda package: "a later one")
+    assert planned(request)["seconds"] is None
 
 
 @pytest.mark.parametrize(("prefix", "tau"), [(926, 1.0), (6000, 1.3), (64, 0.0)])
