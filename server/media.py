@@ -21,7 +21,7 @@ from .stored import private_file
 _WAYS = "upload the file as input_reference in a multipart request, or send it as a base64 data URI"
 # Each limit keeps one file's decoding under 1 GB. A plain JPEG is decoded at a smaller size, whereas WebP, AVIF and
 # JPEG 2000 take 19 to 25 bytes a pixel, and a video's decoder holds many frames.
-MAX_PIXELS = {"JPEG": MAX_IMAGE_PIXELS, "PNG": MAX_VIDEO_PIXELS, "progressive JPEG": MAX_VIDEO_PIXELS}
+MAX_PIXELS = {"JPEG": MAX_IMAGE_PIXELS, "PNG": MAX_VIDEO_PIXELS, "multi-scan JPEG": MAX_VIDEO_PIXELS}
 MAX_OTHER_PIXELS = 36_000_000  # 8K video has 33 to 35 million
 
 
@@ -52,10 +52,10 @@ def still_pixels(path: Path) -> float:
     """The pixels that checking the file will decode, from its header. For footage, that is infinity."""
     if (header := read_header(path)) is None:
         return math.inf
-    kind = header.format.replace("MPO", "JPEG")
-    require_pixels(
-        path, header.size, MAX_PIXELS.get(f"progressive {kind}" if header.progressive else kind, MAX_OTHER_PIXELS)
-    )
+    kind = "multi-scan JPEG" if header.multi_scan else header.format.replace("MPO", "JPEG")
+    if math.prod(header.size) > (most := MAX_PIXELS.get(kind, MAX_OTHER_PIXELS)):
+        size, other = "{}x{}".format(*header.size), ", or send a baseline JPEG" if kind != "JPEG" else ""
+        raise InputError(f"{path} is {size}, over the limit of {most:,} pixels for {kind}; scale it down{other}")
     if max(header.size) > MAX_KEYFRAME_ASPECT * min(header.size):  # each row of a sliver costs more than its pixels
         raise InputError("{} is {}x{}, which is too narrow; crop it".format(path, *header.size))
     return math.inf if header.moving else math.prod(header.size)

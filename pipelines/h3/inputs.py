@@ -76,7 +76,7 @@ class Inputs:
         path, size, used = item.media.path, item.media.size, _used_size(item, canvas, defaults, step)
         if item.media.kind == "video":
             return read_frames(path, used, FPS, most)
-        image = read_image(path)
+        image = read_image(path, used[0] * used[1])
         if not item.keyframe or item is self.items[0]:
             image = image.resize(used, LANCZOS)
         else:

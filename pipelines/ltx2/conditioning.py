@@ -47,7 +47,7 @@ class FirstFrame:
     @torch.no_grad()
     def encode(self, where: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """A normalised latent [C, 1, h, w] on the CPU for each canvas."""
-        image = read_image(self._path)
+        image = read_image(self._path, math.prod(self._canvases[-1]))
         image.thumbnail((MAX_SIDE, MAX_SIDE))  # H.264 cannot hold the largest photos
         config, weights = self._vae
         vae = empty_module("AutoencoderKLLTX2Video", config)

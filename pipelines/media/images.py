@@ -1,6 +1,7 @@
 """Still images, through Pillow: upright, 8-bit RGB, and laid over white."""
 
 import io
+import math
 import threading
 import warnings
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ...engine.errors import InputError, brief
 from .files import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, Media, require_pixels
@@ -22,7 +24,7 @@ STRIP_PIXELS = 2**22  # converted at a time, since each step of a conversion mak
 class Header(NamedTuple):
     format: str
     size: tuple[int, int]  # as stored
-    progressive: bool
+    multi_scan: bool  # a JPEG whose decoder holds every coefficient, even to give a smaller picture
     moving: bool  # as a reference, it is read as a video
 
 
@@ -31,9 +33,19 @@ def read_header(path: Path) -> Header | None:
     with reading(path):
         try:
             with Image.open(path, formats=FORMATS) as image:
-                return Header(str(image.format), image.size, "progressive" in image.info, _moves(image))
+                multi_scan = isinstance(image, JpegImageFile) and _has_several_scans(path)
+                return Header(str(image.format), image.size, multi_scan, _moves(image))
         except UnidentifiedImageError:
             return None
+
+
+def _has_several_scans(path: Path) -> bool:
+    """Whether a JPEG is progressive, or its first scan lacks some of its channels."""
+    with path.open("rb") as file:
+        image = JpegImageFile(file)  # this reads up to the end of the first scan's header
+        length = 6 + 2 * len(image.getbands())  # of that header, if it lists every channel
+        file.seek(-length - 2, io.SEEK_CUR)
+        return "progressive" in image.info or file.read(4) != b"\xff\xda" + length.to_bytes(2)
 
 
 def probe_image(path: Path, *, still: bool) -> Media | None:
@@ -67,14 +79,15 @@ def check_image(path: Path) -> None:
         _rgb(stored.crop((0, 0, 1, 1)))
 
 
-def read_image(path: Path) -> Image.Image:
-    """An image with more pixels than the largest video frame comes at half its width and height."""
+def read_image(path: Path, needed_pixels: float = math.inf) -> Image.Image:
+    """To save memory, a huge image comes at half its width and height, if that leaves it `needed_pixels`."""
     with _opened(path) as stored:
-        if stored.width * stored.height > MAX_VIDEO_PIXELS:
+        halved_above = max(MAX_VIDEO_PIXELS, 4 * needed_pixels)
+        if stored.width * stored.height > halved_above:
             stored.draft(None, (max(stored.width // 2, 1), max(stored.height // 2, 1)))  # a JPEG decodes at that size
         stored.load()
         width, height = stored.size
-        factor, rows = 2 if width * height > MAX_VIDEO_PIXELS else 1, 2 * max(STRIP_PIXELS // (2 * width), 1)
+        factor, rows = 2 if width * height > halved_above else 1, 2 * max(STRIP_PIXELS // (2 * width), 1)
         image = Image.new("RGB", (-(-width // factor), -(-height // factor)))
         for top in range(0, height, rows):
             strip = _rgb(stored.crop((0, top, width, min(top + rows, height))))

@@ -233,7 +233,8 @@ def test_a_huge_image_is_halved_in_strips_and_stays_upright(tmp_path, monkeypatc
     monkeypatch.setattr(images, "STRIP_PIXELS", 96 * 7)
     assert whole.size == (62, 96) and read_image(path).tobytes() == whole.tobytes()
     monkeypatch.setattr(images, "MAX_VIDEO_PIXELS", 96 * 62 - 1)
-    assert np.abs(np.asarray(read_image(path), int) - whole.reduce(2)).max() <= 2 * (name == "a.jpg")
+    assert np.abs(np.asarray(read_image(path, 1000), int) - whole.reduce(2)).max() <= 2 * (name == "a.jpg")
+    assert read_image(path, 48 * 31 + 1).tobytes() == read_image(path).tobytes() == whole.tobytes()
 
 
 def test_a_plan_checks_media_and_keeps_no_pixels(tmp_path, monkeypatch):

@@ -43,19 +43,32 @@ def jpeg_header(width, height, **options):
     return file.getvalue().replace(struct.pack(">HH", 40, 24), struct.pack(">HH", height, width), 1)[:-2]
 
 
+def with_a_scan_for_each_channel(jpeg):
+    start = jpeg.index(b"\xff\xda")
+    return jpeg[:start] + bytes.fromhex("ffda 0008 01 0100 003f00") + jpeg[start + 14 :]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (png_header(15780, 15780), "over the limit of 67,108,864"),
         (jpeg_header(16320, 12240, progressive=True), "over the limit of 67,108,864"),
+        (with_a_scan_for_each_channel(jpeg_header(16320, 12240)), "67,108,864 pixels for multi-scan JPEG"),
         (b"P6 6001 6000 255 ", "over the limit of 36,000,000"),
         (png_header(1, 60_000_000), "too narrow"),
     ],
-    ids=["png", "progressive", "other", "sliver"],
+    ids=["png", "progressive", "scans", "other", "sliver"],
 )
 def test_a_picture_that_is_costly_to_decode_is_refused_from_its_header(server, content, message):
     reply = server.http.post("/v1/videos", data={"prompt": "a fox"}, files={"input_reference": content})
     assert reply.status_code == 400 and message in reply.text
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("L", "JPEG"), ("CMYK", "JPEG"), ("RGB", "MPO")])
+def test_other_jpegs_of_one_scan_are_known_as_such(tmp_path, mode, kind):
+    image = Image.new(mode, (24, 40))
+    image.save(tmp_path / "a", kind, **({"save_all": True, "append_images": [image]} if kind == "MPO" else {}))
+    assert media.read_header(tmp_path / "a") == (kind, (24, 40), False, False)
 
 
 def test_a_phones_largest_photo_is_within_the_limit_and_a_video_is_held_to_its_own(server, tmp_path, monkeypatch):
