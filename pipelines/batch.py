@@ -121,7 +121,8 @@ class _Batch:
             checked_outputs(runner, take)  # first, because planning may start a download
         self._identities[job.name] = self._receipts.identity(take.request, planned(runner, take))
         verdict = self._verdict(job)
-        if job.former and verdict.fate == "due" and not verdict.reason:
+        # A clip that its job names has the same name in 0.1.0, but its latents file may have another.
+        if job.former and (verdict == Verdict("due") or (verdict.fate == "kept" and not job.automatic)):
             earlier = job._replace(take=job.former)
             if (found := self._verdict(earlier)).fate == "finished":
                 job, verdict = earlier, found

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..engine.errors import InputError
 from ..engine.files import PathLike, fingerprint, json_text, read_json, user_path, write_json
+from .lora_spec import parse_lora
 from .models.components import Sources, files_of
 from .outputs.destination import FOLDER, Destination, has_content
 from .outputs.publishing import exclusively
@@ -41,14 +42,12 @@ class Identity:
     """All that decides a job's files."""
 
     settings: dict[str, Any]  # as the record's `request` has them, with None for a random seed
-    locations: frozenset[str]  # the settings that only say where files are, for which `read` stands
+    deciding: dict[str, Any]  # the same, without where the job runs and where the model's files are
     read: dict[str, str]  # a hash of each source, by its path
     files: list[Path]
 
     def digest(self, seed: int) -> str:
-        settings = {key: value for key, value in self.settings.items() if value is not None} | {"seed": seed}
-        deciding = {key: value for key, value in settings.items() if key not in {*self.locations, *PLACEMENT}}
-        return _hash(json.dumps([deciding, sorted(self.read.values())], sort_keys=True))
+        return _hash(json.dumps([self.deciding | {"seed": seed}, sorted(self.read.values())], sort_keys=True))
 
 
 class Receipts:
@@ -61,16 +60,22 @@ class Receipts:
 
     def identity(self, request: Request, planned: Record) -> Identity:
         model, (own, snapshot) = self._runner.model, self._model_sources(request, planned)
-        inputs = [file for name in files_read(model.with_own_loras(request)) for file in _input_files(user_path(name))]
         read = {str(file): self._stamp(file) for file in own if not (snapshot and file.is_relative_to(snapshot))}
-        read |= {str(file): _hash(ascii((str(file), self._stamp(file)))) for file in inputs}  # two may trade contents
+        # An input counts with the name that the job gives it: two may trade contents, and the model's LoRAs may move.
+        places = zip(files_read(request), files_read(model.with_own_loras(request)), strict=True)
+        inputs = {file: str(given) for given, place in places for file in _input_files(user_path(place))}
+        read |= {str(file): _hash(ascii((given, self._stamp(file)))) for file, given in inputs.items()}
         if snapshot:
             read[_COMMIT] = snapshot.name
-        locations = set(model.overrides)
+        locations = {*PLACEMENT, *model.overrides}
         if not model.name.lower().startswith("synthetic"):  # that has no files to stand for it
             locations.add("model")
         seed = None if request.seed in (None, -1) else planned["request"]["seed"]
-        return Identity(planned["request"] | {"seed": seed}, frozenset(locations), read, own + inputs)
+        settings = planned["request"] | {"seed": seed}
+        loras = {"lora": request.loras, "distilled_lora": filter(None, [request.distilled_lora])}
+        named = settings | {key: [str(parse_lora(spec)) for spec in specs] for key, specs in loras.items()}
+        deciding = {key: value for key, value in named.items() if value not in (None, []) and key not in locations}
+        return Identity(settings, deciding, read, [*own, *inputs])
 
     def write(self, take: Take, identity: Identity, record: Record) -> None:
         clip = Destination.named(take.output)

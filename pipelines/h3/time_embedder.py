@@ -21,6 +21,7 @@ _FIRST, _SECOND = "time_embedder.proj_in", "time_embedder.proj_out"
 def find_time_embedder(model: Model[Any, Any], partition: str, lora: Path) -> Checkpoint:
     """The four tensors, under canonical names, of the unpruned transformer of this partition."""
     if embedder := next(filter(None, map(_embedder_in, _candidates(model, partition))), None):
+        model.add_source(Path(embedder.name), in_time_embedder)
         return embedder
     raise InputError(
         f"{lora} changes AdaLN at full width, so it needs the time embedder, which this pruned transformer lacks; "

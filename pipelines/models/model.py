@@ -83,6 +83,10 @@ class Model(Generic[Found, Random]):
         """The files and the hub commit that the components opened so far came from."""
         return self._components.sources()
 
+    def add_source(self, path: Path, needed: Needed) -> None:
+        """Count among the model's sources a checkpoint that some tensors are borrowed from."""
+        self._components.fetched(path, needed)
+
     def with_own_loras(self, request: Request) -> Request:
         """With a path for each LoRA that it names within the model."""
 

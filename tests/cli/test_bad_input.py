@@ -99,7 +99,7 @@ def test_no_output_replaces_an_input_or_a_strangers_file(refused, tiny_model):
     refused("the run record would replace it", "--prompt", "a fox", "-o", "shots")
     refused("is an input", "--prompt-file", "shots.json", "--save-latents", "shots.json")
     weights = tiny_model / "vae/diffusion_pytorch_model.safetensors"
-    refused("is an input", "--prompt", "a fox", "--model", tiny_model, "--save-latents", weights)
+    refused("is not a latents file", "--prompt", "a fox", "--model", tiny_model, "--save-latents", weights)
     save_file({"video": torch.zeros(24, 2, 2, 2)}, "l.npy")
     refused("is an input", "decode", "l.npy", "-o", "l.npy")
 

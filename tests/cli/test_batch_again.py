@@ -14,6 +14,7 @@ from h3gen.pipelines.h3.transformer import Transformer
 
 from .. import layouts, ltx2_layouts
 from ..media import picture
+from ..pipelines.test_loras import random_lora, written
 
 SMALL = "--size", "32x32", "--frames", 5, "--steps", 1
 FOX = {"prompt": "a fox", "output": "a.npy"}
@@ -57,6 +58,18 @@ def test_what_a_job_did_not_read_does_not_concern_it(batch, tiny_model):
     assert batch([FOX], "--model", models, "--device", "cpu", "--max-vram", 9).made == 0
     shutil.copytree(models, "copy", copy_function=shutil.copy)
     assert "finished and unchanged" in batch([FOX | {"seed": seed_of("a.npy")}], "--model", "copy").err
+
+
+def test_the_models_own_loras_move_with_it(batch, tiny_model, components):
+    models = layouts.export_comfy(tiny_model, Path("models"))
+    (models / "loras").mkdir(exist_ok=True)
+    written(models / "loras/ink.safetensors", random_lora(components["transformer"], 1))
+    assert batch([FOX | {"lora": "ink"}], "--model", models).made == 1
+    models.rename("moved")
+    assert batch([FOX | {"lora": "ink:1"}], "--model", "moved").made == 0
+    assert batch([FOX | {"lora": "ink:0.5"}], "--model", "moved").made == 1
+    written(Path("moved/loras/ink.safetensors"), random_lora(components["transformer"], 2))
+    assert "since moved/loras/ink.safetensors changed" in batch([FOX | {"lora": "ink:0.5"}], "--model", "moved").err
 
 
 def test_ltx2_jobs_follow_their_own_files_whatever_ran_before(batch, ltx2_folder):

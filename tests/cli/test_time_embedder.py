@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from h3gen.pipelines import load
 
 from .. import layouts
 from ..pipelines.test_loras import SMALL, latents, random_lora, written
+from .test_batch_again import retrain
 from .test_download import COMFY, OFFICIAL, hub, repositories  # noqa: F401
 
 PRUNED = "diffusion_models/minimax_h3_fl2va.safetensors"
@@ -58,6 +60,19 @@ def test_the_refusal_names_a_download_that_makes_it_work(h3gen, hub, comfy, turb
 def test_the_models_own_unpruned_transformer_lends_its_embedder(tiny_model, comfy, turbo):
     result = load(tiny_model, transformer=comfy / PRUNED, precision="fp32").generate(turbo[0])
     assert relative_error(latents(result), turbo[1]) < 1e-4
+
+
+def test_a_batch_follows_the_file_that_lent_the_embedder(h3gen, tiny_model, comfy, turbo):
+    model = shutil.copytree(tiny_model, Path("model"))
+    Path("a.jsonl").write_text(json.dumps({"prompt": "a fox", "lora": turbo[0].loras, "output": "a.npy"}))
+    words = "--model", model, "--transformer", comfy / PRUNED, "--size", "32x32", "--frames", 5, "--steps", 1
+    assert "1 made" in h3gen("batch", "a.jsonl", *words).err
+    assert "0 made" in h3gen("batch", "a.jsonl", *words).err
+    lender = next(
+        file for file in model.glob("transformer/*.safetensors") if "time_embedder" in str(list(load_file(file)))
+    )
+    retrain(lender)
+    assert f"since {lender} changed" in h3gen("batch", "a.jsonl", *words).err
 
 
 def test_only_its_four_tensors_are_kept_in_the_models_folder(h3gen, hub, tiny_model):  # noqa: F811

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from h3gen.cli import job_file
 from h3gen.engine.files import fingerprint
 from h3gen.pipelines.h3.config import SHIFTS
 
@@ -53,6 +54,18 @@ def test_a_changed_job_keeps_its_seed(h3gen):
     seed = json.loads(Path("dog.json").read_text())["request"]["seed"]
     Path("dog.jsonl").write_text('{"prompt": "a red dog", "output": "dog/", "save_latents": "dog.latents"}')
     assert f"again with seed {seed}, since --prompt changed" in h3gen("batch", "dog.jsonl", *SMALL).err
+
+
+def test_latents_under_an_automatic_name_are_found_beside_a_clip_that_its_job_names(h3gen, monkeypatch):
+    Path("a.jsonl").write_text('{"prompt": "a fox", "output": "a.npy"}')
+    words = "batch", "a.jsonl", *SMALL, "--precision", "bf16", "--save-latents", "a.st"
+    with monkeypatch.context() as as_0_1:
+        as_0_1.setattr(job_file, "_naming", lambda loading: {"model": loading.model})
+        h3gen(*words)
+    record = json.loads(Path("a.npy.json").read_text())
+    Path("a.npy.json").write_text(json.dumps(record | {"batch": {"files": record["batch"]["files"]}}))
+    run = h3gen(*words)
+    assert "1 skipped" in run.err and "has changed" not in run.err, run.err
 
 
 def test_a_receipt_that_covers_files_holds_until_one_of_them_changes(h3gen):
