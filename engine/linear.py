@@ -197,7 +197,8 @@ class FineLinear(Linear):
 def tested(route: Route, device: Device, with_lora: bool = False) -> Route:
     """The route if it passes a test on this device, or else the first stand-in that does, with a notice of why.
 
-    Torch's Windows builds lack a row-wise FP8 GEMM, so ours stands in for that. After it comes the route's fallback.
+    Torch's Windows builds lack a row-wise FP8 GEMM, so ours stands in for that. Torch's stands in for our 16-bit
+    GEMM. After those comes the route's fallback.
     """
     try:
         with NO_CAPTURE:  # the server checks a request, which may need a new route, while a job runs
@@ -206,10 +207,14 @@ def tested(route: Route, device: Device, with_lora: bool = False) -> Route:
         if (route.gemm, route.inputs) == ("scaled_mm", Format.FP8) and device.kernels:
             notice = f"torch's FP8 GEMM does not work on {device.name}, so h3gen's own runs instead"
             return tested(replace(route, gemm="triton").noting(notice), device, with_lora)
+        cause = str(fault).removesuffix(_ADVICE)
+        if route.gemm == "plain" and route.swiglu_epilogue:
+            unfused = tested(replace(route, swiglu_epilogue=False), device, with_lora)
+            return unfused.noting(f"with h3gen's GEMM, {cause}, so torch's runs instead")
         if route.fallback is None:
             raise
         other = tested(route.fallback, device, with_lora)
-        return other.noting(f"{str(fault).removesuffix(_ADVICE)}, so {other.name} runs instead")
+        return other.noting(f"{cause}, so {other.name} runs instead")
     return route
 
 

@@ -10,7 +10,7 @@ from h3gen.engine.device import Device, find_device
 from h3gen.engine.formats import Format, Operand, dequantize, quantize
 from h3gen.engine.linear import FineLinear, Linear
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.routes import choose_route
+from h3gen.engine.routes import choose_route, plain_route
 
 
 def posing_as(arch):
@@ -120,6 +120,14 @@ def test_a_route_that_fails_its_self_test_is_refused(cpu, monkeypatch, broken, c
     monkeypatch.setitem(linear._TORCH_GEMMS, "int_mm", broken)
     with pytest.raises(InputError, match=cause):
         linear.tested.__wrapped__(choose_route("int8", cpu, []), cpu)
+
+
+@pytest.mark.parametrize("format", [Format.BF16, Format.FP16])
+def test_torchs_gemm_stands_in_where_our_16_bit_one_fails(fp8_device, monkeypatch, format):
+    monkeypatch.setattr("h3gen.engine.kernels.gemm.matmul", lambda *_, **__: 1 / 0)
+    device = replace(fp8_device, name="a card whose Triton cannot build our GEMM")
+    route = linear.tested(replace(plain_route(format), swiglu_epilogue=True), device)
+    assert route.name == format.value and not route.fuses_swiglu and "so torch's runs instead" in route.notice
 
 
 def test_our_fp8_gemm_stands_in_where_torch_has_none(fp8_device, monkeypatch):
