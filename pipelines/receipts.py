@@ -130,18 +130,20 @@ class Receipts:
         changes = [name for name in changes if name not in defaults]
         if automatic and changes:  # it gave one name to jobs of different loading flags
             return Verdict("kept", f"it was made with another {' and '.join(changes[:3])}")
-        users = (file for file in identity.files if not file.is_relative_to(Path(__file__).parent))  # not the demo's
+        candidates = sorted(filter(Path.is_file, map(user_path, self._runner.input_files(take.request))))
+        settings = (sorted((record["request"] | {"seed": asked, "max_vram": None}).items()) for asked in (None, seed))
+        valid = record["batch"].get("job") in (_hash(repr((each, fingerprint(candidates)))) for each in settings)
+        # Dates decide only for files that the hash does not vouch for, since a camera's or a server's clock may be off.
+        unproven = (file for file in identity.files if not (valid and file in candidates))
+        users = (file for file in unproven if not file.is_relative_to(Path(__file__).parent))  # not the demo's
         if changes := changes + [str(file) for file in users if file.stat().st_mtime_ns > written]:
             return _changed(changes, seed)
         if defaults:
             return Verdict(
                 "finished", f"h3gen 0.1.0 made it with another {' and '.join(defaults)} than today's default"
             )
-        candidates = fingerprint(sorted(filter(Path.is_file, map(user_path, self._runner.input_files(take.request)))))
-        for asked in None, seed:
-            settings = sorted((record["request"] | {"seed": asked, "max_vram": None}).items())
-            if record["batch"].get("job") == _hash(repr((settings, candidates))):
-                return Verdict("finished")
+        if valid:
+            return Verdict("finished")
         return Verdict("finished", "its receipt is from h3gen 0.1.0, and none of the files that it reads is newer")
 
     def _model_sources(self, request: Request, planned: Record) -> Sources:

@@ -71,6 +71,7 @@ def test_latents_under_an_automatic_name_are_found_beside_a_clip_that_its_job_na
 def test_a_receipt_that_covers_files_holds_until_one_of_them_changes(h3gen):
     """Such a receipt holds a hash of absolute paths, so it is written here as 0.1.0 wrote it."""
     picture(keyframe := Path("first.png"), 32, 32)
+    os.utime(keyframe, (0, keyframe.stat().st_mtime + 7200))  # from a camera in another time zone
     Path("a.jsonl").write_text('{"prompt": "a fox", "first_frame": "first.png", "output": "a.npy"}')
     h3gen("batch", "a.jsonl", *SMALL)
     record = json.loads(Path("a.npy.json").read_text())
