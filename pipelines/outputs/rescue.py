@@ -12,7 +12,7 @@ from ...engine.files import user_path
 from ...engine.record import Run
 from ..request import Request, flag
 from .delivery import Result
-from .destination import Destination, Outputs, unused_name
+from .destination import Destination, Outputs, has_content, unused_name
 from .latents import Latents
 
 SAVED = "the latents are saved"
@@ -74,18 +74,26 @@ def _save_somewhere(latents: Latents, destination: Destination | None) -> Path |
     output = destination.path if destination else Path("h3gen")
     stem = f"{output.stem[:40]}-latents"
     if destination:
-        with suppress(OSError, RunError):
-            latents.save(path := unused_name(output.parent, stem, ".safetensors"))
-            return path
-    # The output's disk may be what failed. Latents hold the prompt, and only its owner can read a file from mkstemp.
-    with suppress(OSError):
+        with suppress(OSError, RunError):  # they hold the prompt, so they are as private as an earlier record
+            mode = destination.record.stat().st_mode if destination.record.exists() else 0o666
+            (path := unused_name(output.parent, stem, ".safetensors")).touch(mode & 0o666, exist_ok=False)
+            return _filled(path, latents)
+    # The output's disk may be what failed. Only its owner can read a file from mkstemp.
+    with suppress(OSError, RunError):
         descriptor, name = tempfile.mkstemp(".safetensors", f"{stem}-{_tag(output.parent)}-")
         os.close(descriptor)
-        with suppress(RunError):
-            latents.save(name)
-            return Path(name)
-        Path(name).unlink()
+        return _filled(Path(name), latents)
     return None
+
+
+def _filled(empty: Path, latents: Latents) -> Path:
+    """Save latents under a name that an empty file reserves, and with that file's permissions."""
+    try:
+        latents.save(empty)
+    finally:
+        if not has_content(empty):
+            empty.unlink()
+    return empty
 
 
 def _decode_command(latents: Latents, saved: Path, destination: Destination | None) -> str:
