@@ -93,7 +93,7 @@ def test_a_download_that_was_cut_off(refused, file):
 
 
 def test_no_output_replaces_a_weight_file(refused):
-    refused("is an input", words=["--save-latents", next(Path("models/latent_upscale_models").iterdir())])
+    refused("is not a latents file", words=["--save-latents", next(Path("models/latent_upscale_models").iterdir())])
 
 
 def test_a_model_file_that_was_cut_off_is_named_as_such(refused):

@@ -11,6 +11,7 @@ from h3gen.pipelines.models.download import COMPONENTS, TASKS
 from h3gen.server import body
 from h3gen.server.access import Access
 from h3gen.server.api import make_app
+from h3gen.server.jobs import Jobs
 from h3gen.vae.names import DECODER_PRECISIONS, DECODERS
 
 DECODING = """--model --device --max-vram --precision --decoder-precision --vae --fast-vae --diffusion-vae --preview-vae
@@ -55,10 +56,11 @@ def test_the_commands_and_their_flags():
     assert flags == {name: set(words.split()) for name, words in COMMANDS.items()}
 
 
-def test_the_routes_and_their_queries():
+def test_the_routes_and_their_queries(tmp_path):
+    app = make_app(Jobs(tmp_path, 1, print), None, Access(None, loopback=True), 0)
     routes = {
         f"{method.upper()} {path}": [x["name"] for x in route.get("parameters", []) if x["in"] == "query"]
-        for path, methods in make_app(None, None, Access(None, loopback=True), 0).openapi()["paths"].items()
+        for path, methods in app.openapi()["paths"].items()
         for method, route in methods.items()
     }
     assert routes == ROUTES
