@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import triton
 from torch import Tensor
 
 from ..device import Device
+from ..errors import brief
 from ..files import fingerprint
 from ..formats import Format, Operand
 from ..record import environment, log
@@ -71,8 +73,12 @@ def choose_tiling(
         cache = TensorCache("kernels", "the compiled kernels", log.warning)
         key = environment(device), format, tilings, fingerprint(sorted(Path(__file__).parent.glob("gemm*.py")))
         if "index" not in (stored := cache.get(key)):
-            stored = {"index": torch.tensor([_fastest(device, format, few_rows, matmul)])}
-            cache.put(key, stored)
+            try:
+                stored = {"index": torch.tensor([_fastest(device, format, few_rows, matmul)])}
+                cache.put(key, stored)
+            except (torch.OutOfMemoryError, triton.OutOfResources) as error:  # no plan counts the trial's memory
+                log.warning("the GEMM's tilings were not timed (%s), so the first one runs", brief(error))
+                stored = {"index": torch.tensor([0])}
         _picked[device, format, few_rows] = tilings[int(stored["index"])]
     return _picked[device, format, few_rows]
 

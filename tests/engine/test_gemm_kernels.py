@@ -149,3 +149,14 @@ def test_a_tiling_is_picked_by_timing_once_and_never_one_that_differs(monkeypatc
         counts.append(len(timed))
     assert counts[0] == counts[1] > 0 and wrong not in timed
     assert tuning.picked(device) == {"int8, few tokens": str(right)}
+
+
+def test_no_room_for_the_timing_leaves_the_first_tiling(cpu, monkeypatch, caplog):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(tuning, "_fastest", full)
+    monkeypatch.setattr(tuning, "_picked", {})
+    device = replace(cpu, where=torch.device("cuda"), arch="sm_86")
+    assert tuning.choose_tiling(device, Format.INT8, 4096, 4096, False, False, matmul) == tuning.NVIDIA[0]
+    assert "were not timed" in caplog.text
