@@ -122,8 +122,10 @@ def test_every_tiling_gives_the_same_bits(format):
         return run(swiglu=True), run(onto=onto), onto.x
 
     tilings = [*tuning.NVIDIA, *tuning.AMD, *tuning.FEW_ROWS, replace(tuning.NVIDIA[0], band=1)]
+    if format is Format.FP8:  # the interpreter sums floats in any order, and Hopper has other MMAs for under 64 rows
+        tilings = [tiling for tiling in tilings if tiling.rows >= 64] if HAS_GPU else tilings[:1]
     first = results(tilings[0])
-    for tiling in tilings[1:] if HAS_GPU or format is Format.INT8 else []:  # the interpreter sums floats in any order
+    for tiling in tilings[1:]:
         assert all(map(torch.equal, results(tiling), first)), tiling
     assert relative_error(first[0], twin(x, weight, None, True, side)) < 4e-3
 

@@ -103,7 +103,7 @@ def test_every_linear_of_ltx2_takes_them(ltx2_folder, tmp_path):
 
 @pytest.mark.parametrize("name", ["lokr", "dora"])
 def test_the_sample_files_equal_their_diffs(test_data, name):
-    pipeline = load("synthetic:tiny", precision="fp32")
+    pipeline = load("synthetic:tiny", precision="fp32", device="cpu")  # a GPU draws other weights than DoRA's diff had
     base, found, expected = (
         latents(
             pipeline.generate(replace(SMALL, steps=1, loras=[test_data / f"inputs/{x}.safetensors" for x in files]))
