@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engine.device import Device
-from .call import Call
+from .call import AttentionCall
 from .heads import HeadTransform
 
 MAX_OFFSET = 2**31 - 1  # torch's memory-efficient kernel and SageAttention multiply row by stride in 32 bits
@@ -15,7 +15,7 @@ HEAD_GROUPS = 3
 Library = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def through(library: Library, call: Call, device: Device) -> Tensor:
+def through(library: Library, call: AttentionCall, device: Device) -> Tensor:
     """`library` takes and gives [batch, rows, heads, size]."""
     parts = call.q_transform.applied(call.q, device), call.k_transform.applied(call.k, device), call.v
     rows, size = max(x.shape[1] for x in parts), call.q.shape[3]
@@ -26,7 +26,7 @@ def through(library: Library, call: Call, device: Device) -> Tensor:
     return torch.cat([library(*(x.contiguous() for x in group)) for group in groups], 2)
 
 
-def through_in_groups(library: Library, call: Call, device: Device) -> Tensor:
+def through_in_groups(library: Library, call: AttentionCall, device: Device) -> Tensor:
     """`through` for a library that makes 8-bit copies of its inputs.
 
     The memory plan allows a call three tensors of q's size. Transformed q and k, the copies and the output would take

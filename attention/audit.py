@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import Call
+from .call import AttentionCall
 from .interface import Attention
 
 
@@ -19,7 +19,9 @@ class Audit:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, step: int, layer: int, **options: Any) -> Tensor:
         attention = self._attention
-        call = Call(q, k, v, tau=attention.policy.tau_at(step) if attention.method == "sparse" else None, **options)
+        call = AttentionCall(
+            q, k, v, tau=attention.policy.tau_at(step) if attention.method == "sparse" else None, **options
+        )
         generated = slice(call.prefix, None)
         exact = self._exact(q, k, v, **options)[:, generated]
         size = torch.linalg.vector_norm(exact, dtype=torch.float32)

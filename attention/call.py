@@ -11,7 +11,7 @@ from .heads import UNCHANGED, HeadTransform
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     """Unmasked self-attention over q, k, v [batch, rows, heads, size], whose last stride is 1."""
 
     q: Tensor
@@ -23,9 +23,9 @@ class Call:
     prefix: int = 0  # leading rows that stay exact, as queries and as keys
 
 
-class Answer(NamedTuple):
+class AttentionOutput(NamedTuple):
     out: Tensor  # shaped and typed as q
     density: Tensor | None = None  # share of block pairs computed exactly; left on the device, to avoid a wait
 
 
-Provider = Callable[[Call, Device], Answer]
+Provider = Callable[[AttentionCall, Device], AttentionOutput]

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ..engine.device import Device
-from .call import Call
+from .call import AttentionCall
 from .sdpa import ANY_BACKEND, attend_by
 from .selftest import fault
 
@@ -22,4 +22,4 @@ class CrossAttention:
         """Over [batch, rows, heads, size]."""
         cudnn = self._has_cudnn and q.shape[1] >= LEAST_CUDNN_QUERIES and k.shape[1] > 1
         backends = [SDPBackend.CUDNN_ATTENTION] if cudnn else ANY_BACKEND
-        return attend_by(Call(q, k, v), self._device, backends)
+        return attend_by(AttentionCall(q, k, v), self._device, backends)

@@ -22,7 +22,7 @@ from ..engine.record import log
 from ..engine.tensor_cache import trim
 from ..engine.timing import compile_clock
 from . import selftest
-from .call import Call
+from .call import AttentionCall
 
 LEAST_FLOPS = 4e12  # H3 at 12,000 tokens. In a shorter call preparation dominates, and the first provider always runs.
 MOST_TOKENS = 40_000  # a longer call is timed on its first tokens
@@ -54,7 +54,7 @@ def recall(providers: Sequence[str], device: Device, head_size: int, dtype: torc
     return {name: x for name, x in seconds.items() if not selftest.fault("sage", name, device, head_size, dtype)}
 
 
-def measure(providers: Sequence[str], call: Call, device: Device) -> dict[str, float]:
+def measure(providers: Sequence[str], call: AttentionCall, device: Device) -> dict[str, float]:
     """The seconds of each provider that answers `call` rightly. They are saved, and booked as compiling."""
     start, compiling = time.perf_counter(), compile_clock.seconds
     call = replace(call, q=call.q[:, :MOST_TOKENS], k=call.k[:, :MOST_TOKENS], v=call.v[:, :MOST_TOKENS])
@@ -85,7 +85,7 @@ def measure(providers: Sequence[str], call: Call, device: Device) -> dict[str, f
     return seconds
 
 
-def _fault(provider: str, call: Call, device: Device) -> str | None:
+def _fault(provider: str, call: AttentionCall, device: Device) -> str | None:
     """Why the provider may not answer this call. Trying it also warms it up."""
     if found := selftest.fault("sage", provider, device, call.q.shape[3], call.q.dtype):
         return found.reason

@@ -1,17 +1,17 @@
 """Our own kernels for `sage` and `sparse`. The `triton` provider runs on any GPU; `h3gen` is the best for this one."""
 
 from ..engine.device import Device
-from .call import Answer, Call
+from .call import AttentionCall, AttentionOutput
 from .kernels import triton_loop
 from .kernels.operands import Loop, make_operands
 from .providers import CUDA_HEAD_SIZES
 
 
-def attend(call: Call, device: Device) -> Answer:
+def attend(call: AttentionCall, device: Device) -> AttentionOutput:
     return _attend(call, device, choose_loop(device, call.q.shape[3]))
 
 
-def attend_portable(call: Call, device: Device) -> Answer:
+def attend_portable(call: AttentionCall, device: Device) -> AttentionOutput:
     return _attend(call, device, triton_for(device))
 
 
@@ -27,11 +27,11 @@ def triton_for(device: Device) -> Loop:
     return triton_loop.NVIDIA if device.capability else triton_loop.AMD
 
 
-def _attend(call: Call, device: Device, loop: Loop) -> Answer:
+def _attend(call: AttentionCall, device: Device, loop: Loop) -> AttentionOutput:
     operands = make_operands(call, loop.form)
     out = call.q.new_empty(call.q.shape)
     loop.run(out, operands, device)
     if operands.routes is None:
-        return Answer(out)
+        return AttentionOutput(out)
     counts = operands.routes.counts
-    return Answer(out, counts.sum() / (counts.numel() * counts.shape[1]))
+    return AttentionOutput(out, counts.sum() / (counts.numel() * counts.shape[1]))

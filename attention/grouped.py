@@ -79,10 +79,10 @@ def attend(
         from .kernels.grouped import attend as kernel
 
         return kernel(q, q_transform, k, v, groups, device, totals)
-    return twin(q, q_transform, k, v, groups, totals)
+    return reference(q, q_transform, k, v, groups, totals)
 
 
-def twin(
+def reference(
     q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, totals: Tensor | None = None
 ) -> Tensor:
     q = q_transform(q[None])[0].to(k.dtype)

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from ..engine.errors import InputError
 from ..engine.record import log
-from .triage import Triage
+from .triage import Dispatcher
 
 
-def switchable(model: nn.Module) -> list[Any]:
+def switchable_in_diffusers(model: nn.Module) -> list[Any]:
     """The attention layers whose processors call the dispatcher."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "set_processor")]
     found = [layer for layer in layers if hasattr(layer.processor, "_attention_backend")]
@@ -22,7 +22,7 @@ def switchable(model: nn.Module) -> list[Any]:
     return found
 
 
-def switch(layers: list[Any], triage: Triage, name: str) -> None:
+def switch_in_diffusers(layers: list[Any], triage: Dispatcher, name: str) -> None:
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
     exact = _AttentionBackendRegistry._backends[AttentionBackendName.NATIVE]

@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..engine.errors import InputError
-from .triage import Triage
+from .triage import Dispatcher
 
 # A model that does this may build its mask for "sdpa" alone, and would go without one under any other name.
 _ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa["']""")
 
 
-def switchable(model: nn.Module) -> list[Any]:
+def switchable_in_transformers(model: nn.Module) -> list[Any]:
     """The transformers models within `model`, outermost first."""
     parts: list[Any] = [module for module in model.modules() if hasattr(module, "set_attn_implementation")]
     for kind in dict.fromkeys(type(part) for part in parts):
@@ -31,7 +31,7 @@ def switchable(model: nn.Module) -> list[Any]:
     return parts
 
 
-def switch(parts: list[Any], triage: Triage, name: str) -> None:
+def switch_in_transformers(parts: list[Any], triage: Dispatcher, name: str) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import sdpa_mask

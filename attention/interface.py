@@ -9,13 +9,13 @@ from ..engine.device import Device, find_device
 from ..engine.errors import InputError
 from ..engine.record import log
 from . import cost, fastest
-from .call import Answer, Call
+from .call import AttentionCall, AttentionOutput
 from .heads import UNCHANGED, HeadTransform
 from .methods import SparsePolicy, parse_attention
 from .providers import CAPTURABLE, choose_provider, providers_to_time
 from .selftest import provider_function
 
-MAX_ROWS = 2**21  # routes number the blocks in 16 bits
+MAX_TOKENS = 2**21  # routes number the blocks in 16 bits
 
 
 class Attention:
@@ -67,14 +67,14 @@ class Attention:
         For `sparse`, the first `prefix` rows stay exact, and the policy may send this `step` and `layer` to `sage`.
         """
         tau = self.policy.tau_at(step) if self.policy.method_at(self.method, step, layer) == "sparse" else None
-        return self._answer(Call(q, k, v, q_transform, k_transform, tau, prefix)).out
+        return self._answer(AttentionCall(q, k, v, q_transform, k_transform, tau, prefix)).out
 
     @property
     def density(self) -> float | None:
         """The share of block pairs that the sparse calls computed exactly, or None if there were none."""
         return float(self._density_sum) / self._sparse_calls if self._sparse_calls else None
 
-    def _answer(self, call: Call) -> Answer:
+    def _answer(self, call: AttentionCall) -> AttentionOutput:
         _require_valid(call, self._device.where)
         with self._device.current():
             method = "sage" if self.method == "sparse" and call.tau is None else self.method
@@ -84,9 +84,9 @@ class Attention:
         if density is not None:
             self._density_sum, self._sparse_calls = self._density_sum + density, self._sparse_calls + 1
         self.calls[f"{method}:{provider}"] += 1
-        return Answer(out, density)
+        return AttentionOutput(out, density)
 
-    def _sage_provider(self, call: Call) -> str:
+    def _sage_provider(self, call: AttentionCall) -> str:
         """The timings also choose for the dense steps of `sparse`, whose provider may then differ from its own."""
         if not (self._untimed or self.timed):
             return self.provider
@@ -100,7 +100,7 @@ class Attention:
         return self.provider if capturing and chosen not in CAPTURABLE else chosen
 
 
-def _require_valid(call: Call, where: torch.device) -> None:
+def _require_valid(call: AttentionCall, where: torch.device) -> None:
     """The kernels check none of this, and would read outside their tensors."""
     q, parts = call.q, (call.q, call.k, call.v)
     if q.ndim != 4 or not q.numel() or any(x.shape != q.shape or x.stride(3) != 1 for x in parts):
@@ -110,7 +110,8 @@ def _require_valid(call: Call, where: torch.device) -> None:
         )
     if astray := [x.device for x in parts if x.device != where]:
         raise InputError(f"q, k and v must be on {where}, not {astray[0]}; give Attention their device")
-    if call.prefix < 0 or q.shape[1] > MAX_ROWS:
+    if call.prefix < 0 or q.shape[1] > MAX_TOKENS:
         raise InputError(
-            f"attention needs a prefix of 0 or more and at most {MAX_ROWS:,} rows, not {call.prefix} and {q.shape[1]:,}"
+            f"attention needs a prefix of 0 or more and at most {MAX_TOKENS:,} rows, "
+            f"not {call.prefix} and {q.shape[1]:,}"
         )

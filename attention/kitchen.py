@@ -9,13 +9,13 @@ from torch import Tensor
 from ..engine.device import Device
 from . import sol
 from .adapter import through_in_groups
-from .call import Answer, Call
+from .call import AttentionCall, AttentionOutput
 from .sol import BLOCK
 
 ALIGNMENT = 16  # bytes; the kernels load so many at once
 
 
-def attend(call: Call, device: Device) -> Answer:
+def attend(call: AttentionCall, device: Device) -> AttentionOutput:
     """Both kernels are given torch's current stream. Neither reports a density, so the routes are counted here."""
     import comfy_kitchen
 
@@ -23,19 +23,21 @@ def attend(call: Call, device: Device) -> Answer:
         return comfy_kitchen.int8_attention(*(_aligned(x).transpose(1, 2) for x in qkv)).transpose(1, 2)
 
     if (tau := call.tau) is None:
-        return Answer(through_in_groups(dense, call, device).contiguous())  # its output has the heads outermost
+        return AttentionOutput(
+            through_in_groups(dense, call, device).contiguous()
+        )  # its output has the heads outermost
 
     size, prefix, shares = call.q.shape[3], sol.block_count(call.prefix), []
     if not comfy_kitchen.sol_attn_is_available(device.where, size):  # `sol_attn` would run its slow reference
         raise RuntimeError(f"comfy-kitchen has no sparse kernel for this GPU at head size {size}")
 
     def sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        exact = sol.route(_block_means(q), _block_means(k), tau, prefix, range(prefix))
+        exact = sol.select_blocks(_block_means(q), _block_means(k), tau, prefix, range(prefix))
         shares.append(exact.count_nonzero() / (exact[0].numel() * len(q) * call.q.shape[2]))
         del exact
         return comfy_kitchen.sol_attn(*map(_aligned, (q, k, v)), tau=tau, sink_blocks=[0, prefix], sink_q=[0, prefix])
 
-    return Answer(through_in_groups(sparse, call, device), torch.stack(shares).sum())
+    return AttentionOutput(through_in_groups(sparse, call, device), torch.stack(shares).sum())
 
 
 def sparse_reference(q: Tensor, k: Tensor, v: Tensor, exact: Tensor) -> Tensor:
@@ -46,7 +48,7 @@ def sparse_reference(q: Tensor, k: Tensor, v: Tensor, exact: Tensor) -> Tensor:
     """
     tokens = q.shape[1]
     q, k = q * q.shape[2] ** -0.5, k - sol.block_means(k).mean(1, keepdim=True)
-    pooled = sol.block_means(q) @ sol.block_means(k).mT + sol.block_rows(tokens, q.device).log()
+    pooled = sol.block_means(q) @ sol.block_means(k).mT + sol.block_lengths(tokens, q.device).log()
     pooled, values = pooled.masked_fill(exact, -torch.inf), torch.cat([v, sol.block_means(v)], 1)
     out = []
     for i, queries in enumerate(q.split(BLOCK, 1)):

@@ -14,43 +14,43 @@ from ..engine.device import Device
 from ..engine.errors import InputError
 from ..engine.numerics import relative_error
 from .adapter import through, through_in_groups
-from .call import Answer, Call
+from .call import AttentionCall, AttentionOutput
 
 
-def attend_fa2(call: Call, device: Device) -> Answer:
+def attend_fa2(call: AttentionCall, device: Device) -> AttentionOutput:
     from flash_attn.flash_attn_interface import flash_attn_func
 
-    return Answer(through(flash_attn_func, call, device))
+    return AttentionOutput(through(flash_attn_func, call, device))
 
 
-def attend_fa3(call: Call, device: Device) -> Answer:
+def attend_fa3(call: AttentionCall, device: Device) -> AttentionOutput:
     from flash_attn_interface import flash_attn_func
 
-    return Answer(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))
+    return AttentionOutput(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))
 
 
-def attend_fa4(call: Call, device: Device) -> Answer:
+def attend_fa4(call: AttentionCall, device: Device) -> AttentionOutput:
     with warnings.catch_warnings(record=True):  # it prints a page of deprecation warnings, whatever the filters say
         from flash_attn.cute import flash_attn_func
 
-        return Answer(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))
+        return AttentionOutput(through(lambda *qkv: _output(flash_attn_func(*qkv)), call, device))
 
 
-def attend_xformers(call: Call, device: Device) -> Answer:
+def attend_xformers(call: AttentionCall, device: Device) -> AttentionOutput:
     from xformers.ops import memory_efficient_attention
 
     op = _xformers_fa3(device, call.q.shape[3], call.q.dtype)
-    return Answer(through(partial(memory_efficient_attention, op=op), call, device))
+    return AttentionOutput(through(partial(memory_efficient_attention, op=op), call, device))
 
 
-def attend_sageattention(call: Call, device: Device) -> Answer:
+def attend_sageattention(call: AttentionCall, device: Device) -> AttentionOutput:
     import sageattention
 
     sage = partial(sageattention.sageattn, tensor_layout="NHD")
     version_2 = hasattr(sageattention, "sageattn_qk_int8_pv_fp16_cuda")
     if version_2 and call.q.is_cuda and torch.cuda.is_current_stream_capturing():
         raise InputError("a CUDA Graph would leave out SageAttention 2's kernels; use sage:h3gen inside a graph")
-    return Answer(through_in_groups(sage if version_2 else partial(_sage_1, sage), call, device))
+    return AttentionOutput(through_in_groups(sage if version_2 else partial(_sage_1, sage), call, device))
 
 
 def _sage_1(sage: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:

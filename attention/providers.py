@@ -7,7 +7,7 @@ import torch
 from ..engine.device import Device
 from ..engine.errors import InputError
 from .methods import PROVIDERS
-from .obstacles import Fault, obstacle
+from .obstacles import Unsupported, obstacle
 from .selftest import fault
 
 CUDA_HEAD_SIZES = (64, 128)  # of our CUDA C++ kernels
@@ -42,7 +42,7 @@ def providers_to_time(first: str, device: Device, head_size: int, dtype: torch.d
     return [first, *others] if others else []
 
 
-def _fault(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Fault | None:
+def _fault(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Unsupported | None:
     """The dense steps and layers of `sparse` run the provider's `sage`, which may be another kernel."""
     test = partial(fault, provider=provider, device=device, head_size=head_size, dtype=dtype)
     return test(method) or (test("sage") if method == "sparse" else None)

@@ -21,7 +21,7 @@ def centre_stride(rows: int) -> int:
     return max(rows // 1024, 1)
 
 
-def centre_rows(rows: int, where: torch.device) -> Tensor:
+def centre_tokens(rows: int, where: torch.device) -> Tensor:
     """The place within a run moves on, or the sample could lock onto one column of a picture."""
     every = centre_stride(rows)
     run = torch.arange(rows // every, device=where)

@@ -18,10 +18,10 @@ from ..engine.numerics import relative_error
 from ..engine.record import environment, version
 from ..engine.tensor_cache import trim
 from . import kitchen, sol
-from .call import Call, Provider
+from .call import AttentionCall, Provider
 from .heads import HeadTransform, Rope
 from .methods import PACKAGES, PROVIDERS
-from .obstacles import Fault, obstacle
+from .obstacles import Unsupported, obstacle
 from .twin import block_attention
 
 # On AMD these switch on torch's fused SDPA and FA2's Triton backend.
@@ -38,19 +38,21 @@ def provider_function(method: str, provider: str) -> Provider:
     return getattr(import_module(f".{module}", __package__), function)
 
 
-def trial(method: str, rows: int, heads: int, size: int, device: Device, dtype: torch.dtype) -> Call:
+def trial(method: str, rows: int, heads: int, size: int, device: Device, dtype: torch.dtype) -> AttentionCall:
     """A seeded call with a norm and RoPE."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 1, rows, heads, size, generator=generator).to(device.where, dtype)
     rope = Rope.from_angles(torch.randn(rows, size // 4, generator=generator).to(device.where), size, dtype)
     transform = HeadTransform(1e-5, torch.full((size,), 0.5, device=device.where), rope)
-    return Call(q, k, v, transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
+    return AttentionCall(q, k, v, transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
 
 
-def expected_answer(provider: str, call: Call) -> Tensor:
+def expected_output(provider: str, call: AttentionCall) -> Tensor:
     """The answer to a `trial` in plain fp32, on the CPU. For `sparse` it is the provider's approximation, unrounded."""
     q, k, v = (x[0].transpose(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v.float()))
-    exact = None if call.tau is None else sol.route(sol.block_means(q), sol.block_means(k), call.tau, 1, range(1))
+    exact = (
+        None if call.tau is None else sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, 1, range(1))
+    )
     if exact is not None and provider == "kitchen":
         out = kitchen.sparse_reference(q, k, v, exact)
     else:
@@ -58,7 +60,7 @@ def expected_answer(provider: str, call: Call) -> Tensor:
     return out.transpose(0, 1)[None].cpu()
 
 
-def sampled_error(call: Call, out: Tensor) -> float:
+def sampled_error(call: AttentionCall, out: Tensor) -> float:
     """The distance of `out` from exact attention, where the call is too long to compute all of that in fp32.
 
     It samples evenly spaced queries, ending with the last, in the first and the last head.
@@ -73,16 +75,16 @@ def sampled_error(call: Call, out: Tensor) -> float:
     return relative_error(torch.cat(got), torch.cat(exact))
 
 
-def judge(method: str, provider: str, call: Call, expected: Tensor, device: Device) -> Fault | None:
+def judge(method: str, provider: str, call: AttentionCall, expected: Tensor, device: Device) -> Unsupported | None:
     """Run a `trial`. A failure also withdraws an earlier pass."""
     passed = _pass_file(method, provider, device, call.q.shape[3], call.q.dtype)
     try:
         with device.current():
             error = relative_error(provider_function(method, provider)(call, device).out.cpu(), expected)
         wrong = not error < _ERROR_LIMITS[method]
-        found = Fault("wrong result", f"its self-test was wrong by {error:.2g}") if wrong else None
+        found = Unsupported("wrong result", f"its self-test was wrong by {error:.2g}") if wrong else None
     except Exception as failure:
-        found = Fault("unsupported", brief(failure))
+        found = Unsupported("unsupported", brief(failure))
     with suppress(OSError):  # without a cache the test just runs each time
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.unlink() if found else passed.touch()
@@ -91,7 +93,7 @@ def judge(method: str, provider: str, call: Call, expected: Tensor, device: Devi
 
 
 @functools.cache
-def fault(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Fault | None:
+def fault(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> Unsupported | None:
     """A pass is remembered on disk for this device and these versions. A failure may be mended, so it is not."""
     if known := obstacle(provider, device, head_size, dtype):
         return known
@@ -99,7 +101,7 @@ def fault(method: str, provider: str, device: Device, head_size: int, dtype: tor
         return None
     with NO_CAPTURE:  # the server checks a request, which may name a new provider, while a job runs
         call = trial(method, 330, 2, head_size, device, dtype)
-        return judge(method, provider, call, expected_answer(provider, call), device)
+        return judge(method, provider, call, expected_output(provider, call), device)
 
 
 def identity(method: str, provider: str, device: Device, head_size: int, dtype: torch.dtype) -> str:

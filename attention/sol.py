@@ -24,15 +24,15 @@ def to_blocks(x: Tensor) -> Tensor:
     return F.pad(x, (0, 0, 0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
 
 
-def block_rows(rows: int, where: torch.device) -> Tensor:
+def block_lengths(rows: int, where: torch.device) -> Tensor:
     return (rows - BLOCK * torch.arange(block_count(rows), device=where)).clamp_max(BLOCK)
 
 
 def block_means(x: Tensor) -> Tensor:
-    return to_blocks(x).sum(2) / block_rows(x.shape[1], x.device)[:, None]
+    return to_blocks(x).sum(2) / block_lengths(x.shape[1], x.device)[:, None]
 
 
-def route(q_means: Tensor, k_means: Tensor, tau: float, sinks: int, dense_queries: range) -> Tensor:
+def select_blocks(q_means: Tensor, k_means: Tensor, tau: float, sinks: int, dense_queries: range) -> Tensor:
     """[heads, query block, key block], true where exact.
 
     A pair is exact if its proxy score is over `tau` spreads above the query block's mean, if the blocks are

@@ -10,7 +10,7 @@ from ..engine.errors import InputError
 from ..engine.record import log
 from . import in_diffusers, in_transformers
 from .methods import SparsePolicy
-from .triage import Triage
+from .triage import Dispatcher
 
 _SERIALS = itertools.count()
 
@@ -29,8 +29,8 @@ def switch_attention(
     for option, value, least in [("prefix", prefix, 0), ("min_rows", min_rows, 1)]:
         if not isinstance(value, int) or value < least:
             raise InputError(f"{option} must be a whole number of at least {least}, not {value!r}")
-    triage = Triage(spec, SparsePolicy(tau=tau), prefix, min_rows)
-    layers, parts = in_diffusers.switchable(model), in_transformers.switchable(model)
+    triage = Dispatcher(spec, SparsePolicy(tau=tau), prefix, min_rows)
+    layers, parts = in_diffusers.switchable_in_diffusers(model), in_transformers.switchable_in_transformers(model)
     if not layers and not parts:
         raise InputError(
             f"{type(model).__name__} has no attention that can be switched; "
@@ -38,9 +38,9 @@ def switch_attention(
         )
     name = f"h3gen_{next(_SERIALS)}"  # both libraries' registries are global, so each switch gets its own entry
     if layers:
-        in_diffusers.switch(layers, triage, name)
+        in_diffusers.switch_in_diffusers(layers, triage, name)
     if parts:
-        in_transformers.switch(parts, triage, name)
+        in_transformers.switch_in_transformers(parts, triage, name)
     _IdleWatch(model, parts, triage, spec)
     return triage.calls
 
@@ -52,7 +52,7 @@ class _IdleWatch:
     that are taken, so a part is judged only when it returns for the second time.
     """
 
-    def __init__(self, model: nn.Module, parts: list[nn.Module], triage: Triage, spec: str) -> None:
+    def __init__(self, model: nn.Module, parts: list[nn.Module], triage: Dispatcher, spec: str) -> None:
         self._triage, self._subject = triage, f"{spec} has taken none of {type(model).__name__}'s attention calls"
         watched = dict.fromkeys([model, *parts])
         self._returns_left = {id(module): 1 if module is model else 2 for module in watched}

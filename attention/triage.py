@@ -19,7 +19,7 @@ _ADVICE = {
 }
 
 
-class Triage:
+class Dispatcher:
     """One for each switched model. Devices, head sizes and dtypes are read from the calls, so the model may move."""
 
     def __init__(self, spec: str, policy: SparsePolicy, prefix: int, min_rows: int) -> None:

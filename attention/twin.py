@@ -5,22 +5,22 @@ from torch import Tensor
 
 from ..engine.device import Device
 from . import sol
-from .call import Answer, Call
-from .rounding import Rounding, centre_rows, rounding_for
+from .call import AttentionCall, AttentionOutput
+from .rounding import Rounding, centre_tokens, rounding_for
 from .sol import BLOCK
 
 
-def attend(call: Call, device: Device, rounding: Rounding | None = None) -> Answer:
+def attend(call: AttentionCall, device: Device, rounding: Rounding | None = None) -> AttentionOutput:
     q, k, v = (
         x.transpose(1, 2).flatten(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v.float())
     )
     exact = None
     if call.tau is not None:
         prefix = sol.block_count(call.prefix)
-        exact = sol.route(sol.block_means(q), sol.block_means(k), call.tau, prefix, range(prefix))
+        exact = sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, prefix, range(prefix))
     out = block_attention(q, k, v, exact, rounding or rounding_for(device))
     out = out.unflatten(0, (len(call.q), -1)).transpose(1, 2).to(call.q.dtype).contiguous()
-    return Answer(out, None if exact is None else exact.float().mean())
+    return AttentionOutput(out, None if exact is None else exact.float().mean())
 
 
 def block_attention(q: Tensor, k: Tensor, v: Tensor, exact: Tensor | None, rounding: Rounding | None) -> Tensor:
@@ -30,12 +30,12 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, exact: Tensor | None, round
     """
     heads, rows, size = q.shape
     # Softmax ignores a shared offset, and INT8 gains its range.
-    k = k - sol.block_means(k[:, centre_rows(rows, k.device)]).mean(1, keepdim=True)
+    k = k - sol.block_means(k[:, centre_tokens(rows, k.device)]).mean(1, keepdim=True)
     tail_k, tail_v = sol.block_means(k), sol.block_means(v)
     if rounding:
         q, k, tail_k = rounding.queries(q), rounding.keys(k), rounding.keys(tail_k)
         v, tail_v = rounding.values(v, tail_v)
-    k_blocks, v_blocks, counts = sol.to_blocks(k), sol.to_blocks(v), sol.block_rows(rows, q.device)
+    k_blocks, v_blocks, counts = sol.to_blocks(k), sol.to_blocks(v), sol.block_lengths(rows, q.device)
     live = torch.arange(BLOCK, device=q.device) < counts[:, None]
     head = torch.arange(heads, device=q.device)[:, None]
 

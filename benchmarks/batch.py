@@ -19,7 +19,7 @@ from common import Report, argument_parser
 
 from h3gen.engine.timing import compile_clock
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.batch import Job, run_batch
+from h3gen.pipelines.batch import BatchJob, run_batch
 from h3gen.pipelines.pipeline import runner_of
 from h3gen.pipelines.takes import Take
 
@@ -98,7 +98,7 @@ def main():
         runner = runner_of(load(workload["model"], precision=workload["precision"]))
         takes = [Take(replace(request, prompt=text[:n], seed=n), Path(folder, f"{n}.mp4")) for n in lengths]
         watch = Watch(len(takes), runner.device.where)
-        run_batch(runner, [Job(f"job {n}", take) for n, take in enumerate(takes, 1)], watch)
+        run_batch(runner, [BatchJob(f"job {n}", take) for n, take in enumerate(takes, 1)], watch)
 
     report, busy, marks, betweens = Report(path, runner.device, **workload), watch.busy(), watch.marks, []
     for length, record, before, mark in zip(lengths, watch.records, [None, *marks], marks, strict=False):

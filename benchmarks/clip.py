@@ -24,10 +24,10 @@ from lora import write_turbo
 from h3gen.engine.rates import GEMM_RATES
 from h3gen.engine.trace import ATTENTION, seconds_by_kind, traced
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.h3.loras import Loras
-from h3gen.pipelines.h3.parts import Parts
-from h3gen.pipelines.h3.plan import make_plan
-from h3gen.pipelines.h3.random_models import RANDOM_MODELS
+from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.pipelines.h3.parts import H3Weights
+from h3gen.pipelines.h3.plan import make_h3_clip_spec
+from h3gen.pipelines.h3.random_models import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.recipes import find_recipe
 from h3gen.pipelines.h3.work import forward_work
 from h3gen.pipelines.pipeline import runner_of
@@ -44,7 +44,7 @@ STAGES = "denoise", "decode", "write"
 class Workload:
     def __init__(self, options, folder):
         self.pipeline = load(options.model, precision=options.precision, max_vram=options.max_vram)
-        self.random = RANDOM_MODELS[options.model]
+        self.random = SYNTHETIC_MODELS[options.model]
         self.runner, self.lora, self.output = runner_of(self.pipeline), folder / TURBO, folder / "clip.mp4"
         self.device = self.runner.device
         self.request = Request(
@@ -53,7 +53,7 @@ class Workload:
 
     def plan(self, frames):
         request = replace(self.request, frames=frames)
-        return make_plan(request, self.random.defaults, self.random.vae.patch, self.random.transformer.layers)
+        return make_h3_clip_spec(request, self.random.defaults, self.random.vae.patch, self.random.transformer.layers)
 
     def generate(self, frames):
         """The record of a call like the command's, with its wall-clock seconds and the size of its file."""
@@ -65,8 +65,8 @@ class Workload:
     def floors(self, record):
         """Seconds for that run's operations alone. Attention counts only the pairs that it computed."""
         config, weights = self.runner.model.transformer
-        loras = Loras.opened([(self.lora, 1.0)], config, weights)
-        parts = Parts.planned(config, weights, self.runner.flags["precision"], loras, self.device)
+        loras = H3Loras.opened([(self.lora, 1.0)], config, weights)
+        parts = H3Weights.planned(config, weights, self.runner.flags["precision"], loras, self.device)
         plan, attention = self.plan(record["request"]["frames"]), record["attention"]
         forward, calls = forward_work(parts, plan.layout(TEXT_ROWS)), Counter(attention["calls"])
         sparse = sum(count for name, count in calls.items() if name.startswith("sparse")) / calls.total()

@@ -16,7 +16,7 @@ from h3gen.engine.device import find_device
 from h3gen.engine.metrics import psnr
 from h3gen.engine.timing import compile_clock
 from h3gen.pipelines.h3.random_models import SYNTHETIC
-from h3gen.vae.catalog import KINDS
+from h3gen.vae.catalog import H3_DECODERS
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
 
 DEFAULT = "fast-ref/fp32 fast-ref/auto fast/auto fast/auto/eager fast/fp8 fast/int8 stock full/auto full/fp8 full/int8"
@@ -35,7 +35,7 @@ def stock(device):
 
 
 def ours(device, name, precision, eager=None):
-    kind = KINDS[name]
+    kind = H3_DECODERS[name]
     source = SYNTHETIC.decoder(kind.component)
     route = kind.decoder.route(precision, source.config, device)
     decoder = kind.decoder(source.config, source.weights, route, device, **({"graphs": False} if eager else {}))

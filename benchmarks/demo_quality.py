@@ -15,7 +15,7 @@ from common import Report, argument_parser
 from h3gen.engine import InputError
 from h3gen.engine.device import find_device
 from h3gen.engine.metrics import psnr
-from h3gen.engine.signal_metrics import compare_sounds
+from h3gen.engine.signal_metrics import compare_audio
 from h3gen.pipelines import Request, load
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -44,7 +44,7 @@ def score(scene, result, exact, where):
     return {
         "followed": read(frames, torch.from_numpy(result.sound).to(where)).follows(scene),
         "psnr": psnr((frames.float() - expected).square().mean().item()),
-        "sound": compare_sounds(result.sound, exact.sound).spectral_distance,
+        "sound": compare_audio(result.sound, exact.sound).spectral_distance,
         "density": result.record.get("attention", {}).get("density"),
         "hits": (result.record.get("step_cache") or {}).get("hits", 0),
     }

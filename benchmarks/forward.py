@@ -21,13 +21,13 @@ from h3gen.engine.device import find_device
 from h3gen.pipelines import Request
 from h3gen.pipelines.h3.adaln import tabulate
 from h3gen.pipelines.h3.layout import AUDIO, VIDEO
-from h3gen.pipelines.h3.loras import Loras
-from h3gen.pipelines.h3.model import Model
-from h3gen.pipelines.h3.parts import Parts
-from h3gen.pipelines.h3.plan import make_plan
-from h3gen.pipelines.h3.random_models import RANDOM_MODELS
-from h3gen.pipelines.h3.sampler import Schedule, draw_noise
-from h3gen.pipelines.h3.transformer import Transformer
+from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.pipelines.h3.model import H3Model
+from h3gen.pipelines.h3.parts import H3Weights
+from h3gen.pipelines.h3.plan import make_h3_clip_spec
+from h3gen.pipelines.h3.random_models import SYNTHETIC_MODELS
+from h3gen.pipelines.h3.sampler import H3Schedule, draw_noise
+from h3gen.pipelines.h3.transformer import H3Transformer
 
 TEXT_ROWS = 512
 
@@ -36,11 +36,13 @@ class Workload:
     """The middle step of a schedule, so that picture and sound are at different times."""
 
     def __init__(self, name, size, frames, device):
-        model, self.random = Model(name, {}), RANDOM_MODELS[name]
+        model, self.random = H3Model(name, {}), SYNTHETIC_MODELS[name]
         self.device, (self.config, self.weights) = device, model.transformer
         request = Request(prompt="unused", size=size, frames=frames)
-        self.layout = make_plan(request, model.defaults, self.random.vae.patch, self.config.layers).layout(TEXT_ROWS)
-        self.schedule = Schedule(2, *model.shifts)
+        self.layout = make_h3_clip_spec(request, model.defaults, self.random.vae.patch, self.config.layers).layout(
+            TEXT_ROWS
+        )
+        self.schedule = H3Schedule(2, *model.shifts)
         noise = draw_noise(torch.Generator().manual_seed(0), self.layout, self.config)
         self.video, self.audio = (rows.to(device.where) for rows in noise)
         text = torch.randn(TEXT_ROWS, self.config.text_width, generator=torch.Generator().manual_seed(1))
@@ -69,9 +71,9 @@ class Workload:
             path = Path(folder) / "turbo.safetensors"
             if lora:
                 write_turbo(path, self.config, self.weights)
-            loras = Loras.opened([(path, 1.0)] * lora, self.config, self.weights)
-            transformer = Transformer(
-                Parts.planned(self.config, self.weights, precision, loras, device), 0, lambda *_: 0
+            loras = H3Loras.opened([(path, 1.0)] * lora, self.config, self.weights)
+            transformer = H3Transformer(
+                H3Weights.planned(self.config, self.weights, precision, loras, device), 0, lambda *_: 0
             )
             tables = tabulate(self.config, self.weights, self.schedule, self.layout.kind_count, device.where, loras)
             context = transformer.prepare(self.text, self.layout)

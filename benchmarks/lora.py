@@ -16,10 +16,10 @@ from h3gen.engine.formats import quantize
 from h3gen.engine.keymap import stored_shapes
 from h3gen.engine.linear import Linear
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.routes import choose_route
+from h3gen.engine.routes import choose_scheme
 from h3gen.pipelines.h3.keys import in_diffusers
-from h3gen.pipelines.h3.loras import Loras
-from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.pipelines.h3.model import H3Model
 
 LINEARS = ("attn.qkv_proj.weight", "attn.out_proj.weight", "mlp.fc1.weight", "mlp.fc2.weight")
 RANK, ALPHA = 128, 8
@@ -88,19 +88,19 @@ def main():
     parser.add_argument("--write", type=Path, help="only write a whole random LoRA to this file")
     options = parser.parse_args()
 
-    config, weights = Model("synthetic", {}).transformer
+    config, weights = H3Model("synthetic", {}).transformer
     if options.write:
         return write_turbo(options.write, config, weights, size=options.size)
     device = find_device("cuda")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "block.safetensors"
         write_turbo(path, config, weights, "blocks.0.", options.size)
-        loras = Loras.opened([(path, 1.0)], config, weights)
+        loras = H3Loras.opened([(path, 1.0)], config, weights)
         changes = {name: loras.factors(f"blocks.0.{name}", device.where) for name in LINEARS}
 
     report = Report(options.json, device, rows=options.rows, rank=RANK, size=options.size)
     for precision in options.precisions:
-        route, rows = choose_route(precision, device, []), []
+        route, rows = choose_scheme(precision, device, []), []
         for name, lora in changes.items():
             rows.append(compare(name, weights.read(f"blocks.0.{name}", device.where), lora, route, device, options))
             report.add(f"{route.name} {name.removesuffix('.weight')}", **rows[-1])

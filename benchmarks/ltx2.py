@@ -15,12 +15,12 @@ from common import Report, argument_parser, errors, kernel_times, timed
 from h3gen.attention import Attention, SparsePolicy
 from h3gen.engine.device import find_device
 from h3gen.engine.random_weights import RandomWeights
-from h3gen.pipelines.ltx2.config import TransformerConfig
+from h3gen.pipelines.ltx2.config import Ltx2Config
 from h3gen.pipelines.ltx2.keys import in_diffusers
-from h3gen.pipelines.ltx2.layout import Layout
-from h3gen.pipelines.ltx2.parts import Parts
+from h3gen.pipelines.ltx2.layout import Ltx2Layout
+from h3gen.pipelines.ltx2.parts import Ltx2Weights
 from h3gen.pipelines.ltx2.passes import Pass, Text
-from h3gen.pipelines.ltx2.transformer import Transformer
+from h3gen.pipelines.ltx2.transformer import Ltx2Transformer
 from h3gen.pipelines.models.loras import Loras
 from h3gen.pipelines.request import parse_size
 
@@ -31,7 +31,7 @@ STOCK |= {"rope_type": "split", "use_prompt_embeddings": False, "ff_bias": False
 
 def inputs(size, config, where):
     width, height = parse_size(size)
-    layout, generator = Layout((LATENT_FRAMES, height // 32, width // 32), AUDIO_ROWS, FPS), torch.Generator()
+    layout, generator = Ltx2Layout((LATENT_FRAMES, height // 32, width // 32), AUDIO_ROWS, FPS), torch.Generator()
     shapes = [(layout.rows, config.video_channels), (AUDIO_ROWS, config.audio_channels)]
     shapes += [(TEXT_ROWS, width) for width in config.text_widths]
     return layout, [torch.randn(shape, generator=generator).bfloat16().to(where) for shape in shapes]
@@ -95,14 +95,16 @@ def main():
     options = parser.parse_args()
 
     device, stated = find_device(), STOCK | {"num_layers": options.layers}
-    config = TransformerConfig.from_diffusers(stated)
+    config = Ltx2Config.from_diffusers(stated)
     weights = RandomWeights("ltx2", config.shapes(), torch.bfloat16)
     report = Report(options.json, device, tau=options.tau, repeat=options.repeat, layers=options.layers)
     sizes = dict.fromkeys(name.split("/")[0] for name in options.configurations)
     references = {} if options.no_stock else run_stock(stated, config, weights, sizes, report, options, device)
     for precision, names in itertools.groupby(options.configurations, lambda name: name.split("/")[1]):
         gc.collect()
-        transformer = Transformer(Parts.planned(config, weights, precision, Loras(), device), 0, lambda *_: None)
+        transformer = Ltx2Transformer(
+            Ltx2Weights.planned(config, weights, precision, Loras(), device), 0, lambda *_: None
+        )
         for name in names:
             run_ours(transformer, name, references.get(name.split("/")[0]), report, options)
         del transformer

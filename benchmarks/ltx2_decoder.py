@@ -17,8 +17,8 @@ from h3gen.engine.device import find_device
 from h3gen.engine.memory import GIB
 from h3gen.engine.metrics import psnr
 from h3gen.engine.timing import compile_clock
-from h3gen.pipelines.ltx2.model import Model
-from h3gen.vae.catalog import LTX2_KINDS
+from h3gen.pipelines.ltx2.model import Ltx2Model
+from h3gen.vae.catalog import LTX2_DECODERS
 from h3gen.vae.ltx2.audio import AudioChain
 from h3gen.vae.ltx2.files import RELEASED
 
@@ -42,7 +42,7 @@ def stock(model, device, tiled):
 
 
 def ours(model, device, grid, name, precision, gib=math.inf):
-    kind, source, budget = LTX2_KINDS[name], model.decoder(name), float(gib) * GIB
+    kind, source, budget = LTX2_DECODERS[name], model.decoder(name), float(gib) * GIB
     torch.cuda.set_per_process_memory_fraction(min(budget / device.memory, 1.0))
     estimate = kind.footprint(source, precision, device, grid, budget).peak / GIB
     return name, kind.build(source, precision, device, budget=budget).stream, {"estimated_gib": estimate}
@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--profile", default="full/auto", help="configurations to split by kernel, with commas between")
     options = parser.parse_args()
 
-    model, device = Model("synthetic:ltx2", {}), find_device("cuda")
+    model, device = Ltx2Model("synthetic:ltx2", {}), find_device("cuda")
     latent = torch.randn(128, *options.latent, generator=torch.Generator().manual_seed(0)).to(device.where)
     report, references = Report(options.json, device, latent=list(latent.shape), repeat=options.repeat), {}
     for configuration in options.configurations:

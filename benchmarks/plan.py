@@ -14,7 +14,7 @@ from common import Report, argument_parser
 
 from h3gen.engine.device import find_device
 from h3gen.engine.memory import GIB
-from h3gen.engine.rates import Source
+from h3gen.engine.rates import RateSource
 from h3gen.pipelines import Request, forecast, load
 from h3gen.pipelines.measuring.calibration import calibrate
 
@@ -63,7 +63,7 @@ def main():
         planning = time.perf_counter() - start
         if rates is None:
             report.add("doctor", rates=(rates := doctors(plan, device)))
-        with patch.object(forecast, "sources", return_value=[Source("doctor", rates)]):
+        with patch.object(forecast, "sources", return_value=[RateSource("doctor", rates)]):
             guess = pipeline.plan(request)
 
         first = pipeline.generate(request, keep_frames=False).record

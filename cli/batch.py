@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context
 
 from ..engine.errors import explained
-from ..pipelines.batch import Job, run_batch
+from ..pipelines.batch import BatchJob, run_batch
 from ..pipelines.takes import DeviceLost
 from . import flags
 from .console import say
@@ -32,7 +32,7 @@ def batch(
     defaults = replace(clip, prompt="any") if clip.unprompted else clip
     defaults.takes("any", None, None)  # a bad flag is refused now, as it is no one line's fault
     tally = Tally()
-    by_model: dict[flags.Loading, list[Job]] = {}
+    by_model: dict[flags.Loading, list[BatchJob]] = {}
     told = (tally.failed, say) if leads() else (lambda name, fault: None, lambda message: None)
     for own, job in dealt(JobFile(jobs, context).read(*told)):
         by_model.setdefault(own, []).append(job)

@@ -51,7 +51,7 @@ Output = Annotated[
 
 
 @dataclass(frozen=True)
-class Clip:
+class ClipFlags:
     """The flags of a `Request`."""
 
     prompt: Annotated[str | None, Option(help="What to show, and what is heard.")] = None

@@ -1,6 +1,6 @@
 """`h3gen generate`."""
 
-from ..pipelines.batch import Job, checked_outputs, planned, run_jobs
+from ..pipelines.batch import BatchJob, checked_outputs, planned, run_jobs
 from ..pipelines.outputs.destination import Outputs, output_or_default
 from . import flags
 from .console import summarise
@@ -37,6 +37,6 @@ def _make(clip: Seeded, loading: flags.Loading, output: str, save_latents: str |
     for take in takes:
         checked_outputs(runner, take)
     planned(runner, takes[0])  # they differ only in their seeds
-    tally, jobs = Tally(), [Job(f"seed {take.request.seed}", take) for take in dealt(takes)]
+    tally, jobs = Tally(), [BatchJob(f"seed {take.request.seed}", take) for take in dealt(takes)]
     run_jobs(runner, jobs, len(jobs), tally, tally.made)
     tally.finish()

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..engine.errors import InputError, brief, explained
 from ..engine.files import user_path
-from ..pipelines.batch import MAX_QUIET_JOBS, Job
+from ..pipelines.batch import MAX_QUIET_JOBS, BatchJob
 from ..pipelines.models.families import model_name
 from ..pipelines.outputs.destination import Outputs, tagged
 from ..pipelines.receipts import PLACEMENT
@@ -53,9 +53,9 @@ class JobFile:
 
     def read(
         self, refuse: Callable[[str, str], None], announce: Callable[[str], None]
-    ) -> list[tuple[flags.Loading, Job]]:
+    ) -> list[tuple[flags.Loading, BatchJob]]:
         """The jobs of the good lines. `refuse` is given each other line's name and fault."""
-        jobs: list[tuple[flags.Loading, Job]] = []
+        jobs: list[tuple[flags.Loading, BatchJob]] = []
         lines: dict[str, dict[str, Any] | str] = {}  # the values, or the fault
         for name, line in self._lines():
             try:
@@ -123,7 +123,7 @@ class JobFile:
         except ValidationError as error:
             raise InputError(f"{key} {','.join(words)[:80]!r}: {error.errors()[0]['msg']}") from error
 
-    def _jobs(self, name: str, own: dict[str, Any]) -> list[tuple[flags.Loading, Job]]:
+    def _jobs(self, name: str, own: dict[str, Any]) -> list[tuple[flags.Loading, BatchJob]]:
         aside = {key: None for rivals in _RIVALS if rivals & own.keys() for key in rivals}
         values = self._context.params | aside | own
         clip, loading = _group(Seeded, values), _group(flags.Loading, values)
@@ -143,7 +143,7 @@ class JobFile:
         return [
             (
                 loading,
-                Job(f"{name}, seed {take.request.seed}" if takes[1:] else name, take, former, "output" not in own),
+                BatchJob(f"{name}, seed {take.request.seed}" if takes[1:] else name, take, former, "output" not in own),
             )
             for take, former in zip(takes, formers, strict=True)
         ]

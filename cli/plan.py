@@ -18,7 +18,7 @@ _RATES = {"benchmarks": "h3gen's benchmarks of this GPU", "doctor": "the timings
 
 @flags.grouped
 def plan(
-    clip: flags.Clip,
+    clip: flags.ClipFlags,
     loading: flags.Loading,
     output: flags.Output = None,
     preview: flags.Preview = None,

@@ -25,7 +25,7 @@ def _list(of: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Clips(flags.Clip):
+class Clips(flags.ClipFlags):
     attention: Annotated[str, _list(f"{', '.join(PROVIDERS)}, each with or without a :PROVIDER")] = Request.attention
     tau: Annotated[str | None, _list("sparse attention's thresholds")] = None  # type: ignore[assignment]
     step_cache: Annotated[str, _list("the step cache's thresholds")] = "0"  # type: ignore[assignment]
@@ -67,9 +67,9 @@ def profile(
     files = _Files(len(rows), output, save_latents, trace, json, report)
     outputs, trace, json, report = files.checked([clip.prompt_file] if clip.prompt_file else [])
 
-    from ..pipelines.profiling.study import Study, Wishes
+    from ..pipelines.profiling.study import ProfileOptions, Study
 
-    wishes = Wishes(
+    wishes = ProfileOptions(
         repeat=repeat, kernels=kernels, trace=bool(trace), layers=layers, keep_clips=bool(report), outputs=outputs
     )
     study = Study(asdict(loading), request, rows, wishes)

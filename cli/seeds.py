@@ -19,7 +19,7 @@ Seeds = Annotated[
 
 
 @dataclass(frozen=True)
-class Seeded(flags.Clip):
+class Seeded(flags.ClipFlags):
     """A clip's flags, where `--seed` may be a list."""
 
     seed: Seeds = None  # type: ignore[assignment]

@@ -15,7 +15,8 @@ from .console import say
 
 _OF_ONE_CLIP = ("prompt", "prompt_file", "first_frame", "last_frame", "references", "seed")
 Defaults = make_dataclass(
-    "Defaults", [(flag.name, flag.type, flag.default) for flag in fields(flags.Clip) if flag.name not in _OF_ONE_CLIP]
+    "Defaults",
+    [(flag.name, flag.type, flag.default) for flag in fields(flags.ClipFlags) if flag.name not in _OF_ONE_CLIP],
 )
 
 
@@ -35,7 +36,7 @@ def serve(
     loading: flags.Loading,
 ) -> None:
     """Serve the /v1/videos API from one warm model. The flags of `generate` set what a request leaves out."""
-    request = flags.Clip(prompt="any", **asdict(defaults)).request()
+    request = flags.ClipFlags(prompt="any", **asdict(defaults)).request()
     require_count("--port", port, 65535, least=0)
     require_count("--max-queue", max_queue, 100_000)
     require_count("--max-body", max_body, 4096)

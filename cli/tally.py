@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from typer import Exit
 
-from ..pipelines.batch import Job
+from ..pipelines.batch import BatchJob
 from ..pipelines.takes import Record
 from .console import print_name, progress_bars, say
 from .ranks import leads, total
@@ -26,12 +26,12 @@ class Tally:
         with progress_bars(shown=leads()) as progress:
             yield progress
 
-    def skipped(self, job: Job, reason: str | None) -> None:
+    def skipped(self, job: BatchJob, reason: str | None) -> None:
         self._tell("skipped", job, "which exists" if reason else "which is finished and unchanged")
         if reason:
             self.warn(f"{job.name}: {job.take.output} is kept: {reason}; to have it made again, move or delete it")
 
-    def made(self, job: Job, record: Record) -> None:
+    def made(self, job: BatchJob, record: Record) -> None:
         seconds = sum(stage["seconds"] for stage in record["stages"].values())
         self._tell("made", job, f"with seed {record['request']['seed']}, in {seconds:.1f} s")
 
@@ -50,7 +50,7 @@ class Tally:
         if counts["failed"]:
             raise Exit(1)
 
-    def _tell(self, fate: str, job: Job, detail: str) -> None:
+    def _tell(self, fate: str, job: BatchJob, detail: str) -> None:
         self.counts[fate] += 1
         say(f"{job.name}: {fate} {job.take.output}, {detail}")
         if not sys.stdout.isatty():  # there it would repeat that line, across the next job's bars

@@ -126,7 +126,7 @@ def open_safetensors(path: Path) -> safe_open:
 
 
 @contextmanager
-def understood(path: Path, role: str) -> Iterator[None]:
+def config_errors(path: Path, role: str) -> Iterator[None]:
     """Around code that reads a config: some other model's lacks a field, or has one of another type."""
     try:
         yield

@@ -11,7 +11,7 @@ from .files import read_json
 from .keymap import KeyMap, Remapped, Stored
 
 ConfigFinder = Callable[[], Path | None]  # the model's config for a component that came from elsewhere
-Part = tuple[dict[str, Any], Checkpoint]  # a library's config, and weights under its names
+Component = tuple[dict[str, Any], Checkpoint]  # a library's config, and weights under its names
 
 
 def own_config(path: Path, role: str, *marks: str) -> dict[str, Any]:

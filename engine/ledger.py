@@ -10,7 +10,7 @@ from .device import Device
 from .memory import Footprint, Kept, Memory
 
 
-class Ledger(Memory):
+class SharedMemory(Memory):
     """What is kept but was not asked for in this turn is foreign. A stage's peak, less that, is its own."""
 
     def __init__(self, device: Device, max_vram: float | None = None) -> None:

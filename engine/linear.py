@@ -31,9 +31,9 @@ from .graphs import NO_CAPTURE
 from .lora import Factors, side_branch, with_headroom
 from .numerics import relative_error
 from .packed import Held, Packed, derived
-from .routes import Route, beside_lora
+from .routes import LinearScheme, beside_lora
 from .rows import Residual
-from .stream import Stream, row_ops
+from .stream import ResidualStream, row_ops
 
 _TORCH_GEMMS = {"plain": gemm.plain, "scaled_mm": gemm.scaled_mm, "int_mm": gemm.int_mm}
 _ADVICE = "; choose another precision"
@@ -54,7 +54,7 @@ class Linear:
     def __init__(
         self,
         weight: Held,
-        route: Route,
+        route: LinearScheme,
         device: Device,
         *,
         bias: Tensor | None = None,
@@ -183,7 +183,7 @@ class FineLinear(Linear):
     What rounding takes from the weight becomes further rows of it, and the two halves of the product are summed.
     """
 
-    def __init__(self, weight: Tensor, route: Route, device: Device, *, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, route: LinearScheme, device: Device, *, bias: Tensor | None = None) -> None:
         rest = weight - dequantize(quantize(weight, route.weights))
         bias = None if bias is None else F.pad(bias, (0, len(bias)))
         super().__init__(torch.cat([weight, rest]), route, device, bias=bias)
@@ -194,7 +194,7 @@ class FineLinear(Linear):
 
 
 @functools.cache
-def tested(route: Route, device: Device, with_lora: bool = False) -> Route:
+def tested(route: LinearScheme, device: Device, with_lora: bool = False) -> LinearScheme:
     """The route if it passes a test on this device, or else the first stand-in that does, with a notice of why.
 
     Torch's Windows builds lack a row-wise FP8 GEMM, so ours stands in for that. Torch's stands in for our 16-bit
@@ -218,7 +218,7 @@ def tested(route: Route, device: Device, with_lora: bool = False) -> Route:
     return route
 
 
-def _self_test(route: Route, device: Device, with_lora: bool) -> None:
+def _self_test(route: LinearScheme, device: Device, with_lora: bool) -> None:
     """Refuse a route that raises or gives noise on this device, before a model is loaded onto it."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(200, 256), (512, 256), (512,), (16, 256), (512, 16)]
@@ -232,7 +232,9 @@ def _self_test(route: Route, device: Device, with_lora: bool) -> None:
         linear = Linear(weight, route, device, bias=bias, lora=lora)
         operand = row_ops(device, linear.takes).quantize(x.to(device.where), linear.takes)
         zeros = torch.zeros(product.shape, dtype=route.outputs.dtype, device=device.where)
-        stream = Stream(zeros, device, zeros.new_zeros(len(x), dtype=torch.int32), mixed=1)  # both ends of the epilogue
+        stream = ResidualStream(
+            zeros, device, zeros.new_zeros(len(x), dtype=torch.int32), mixed=1
+        )  # both ends of the epilogue
         stream.add_product(linear, operand, bias[None].to(device.where))
         actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values, stream.settle()], 1)
         error = relative_error(actual.cpu(), expected)

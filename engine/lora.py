@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .checkpoint import Checkpoint
 from .formats import TINY, Format, Operand, quantize, stored_bytes
-from .routes import Route
+from .routes import LinearScheme
 
 RANK_STEP = 128  # a branch is padded to whole steps of a GEMM's loop
 
@@ -68,7 +68,7 @@ def padded_rank(rank: int) -> int:
     return rank + -rank % RANK_STEP
 
 
-def side_branch(change: Factors, route: Route) -> tuple[Operand, Operand]:
+def side_branch(change: Factors, route: LinearScheme) -> tuple[Operand, Operand]:
     """`down` and `up` as the weights of two GEMMs.
 
     Each rank's size is shared equally between them, so that ranks from any mix of files fit under one scale a row.
@@ -79,13 +79,13 @@ def side_branch(change: Factors, route: Route) -> tuple[Operand, Operand]:
     return quantize(F.pad(down, (0, 0, 0, padding)), route.inputs), quantize(F.pad(up, (0, padding)), _up_format(route))
 
 
-def branch_bytes(rank: int, sides: tuple[int, int], route: Route) -> int:
+def branch_bytes(rank: int, sides: tuple[int, int], route: LinearScheme) -> int:
     """The size of `side_branch` for a weight [N, K]."""
     rank, (n, k) = padded_rank(rank), sides
     return stored_bytes(route.inputs, rank, k) + stored_bytes(_up_format(route), n, rank)
 
 
-def _up_format(route: Route) -> Format:
+def _up_format(route: LinearScheme) -> Format:
     """NVFP4's side product is added by the pass that follows its GEMM, in 16 bits."""
     return route.outputs if route.inputs is Format.NVFP4 else route.inputs
 

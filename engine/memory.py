@@ -14,7 +14,7 @@ import torch
 from .device import Device, why_no_gpu
 from .errors import InputError
 from .residency import SLOTS, spread
-from .routes import Route
+from .routes import LinearScheme
 from .torchrun import processes_here
 
 GIB = 2**30
@@ -224,7 +224,7 @@ def _capped(where: torch.device, share: float) -> Iterator[None]:
                 del _CAPS[where]
 
 
-def swiglu_bytes(hidden: int, route: Route, device: Device) -> int:
+def swiglu_bytes(hidden: int, route: LinearScheme, device: Device) -> int:
     """The temporaries of one row of `Linear.swiglu`."""
     wide = route.outputs.dtype.itemsize
     in_torch = 20 if route.gemm == "int_mm" else 0 if device.kernels else 12  # torch's own steps are fp32 copies

@@ -17,7 +17,7 @@ WINDOW = 7  # pixels a side, of SSIM
 IDENTICAL_PSNR = 100.0  # stands for infinity, which JSON lacks; one level off in every 100,000 values gives 98
 
 Array = NDArray[Any]
-Picture = Array  # [height, width, channels], in levels from 0 to 255
+Frame = Array  # [height, width, channels], in levels from 0 to 255
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _FrameDifference:
     colour_offset: float
 
 
-def compare_frames(actual: Iterable[Picture], expected: Iterable[Picture], *, ssim: bool = True) -> Difference:
+def compare_frames(actual: Iterable[Frame], expected: Iterable[Frame], *, ssim: bool = True) -> Difference:
     """Pairs must match in size, but one pair may differ from the next. "Worst" is by PSNR. Holds few frames at once."""
     workers = min(os.cpu_count() or 1, 8)
     frames: list[_FrameDifference] = []
@@ -82,7 +82,7 @@ def psnr(squared_error: Any, span: float = 255) -> float:
     return min(10 * math.log10(span**2 / squared_error), IDENTICAL_PSNR) if squared_error else IDENTICAL_PSNR
 
 
-def _compare_frame(number: int, actual: Picture, expected: Picture, ssim: bool) -> _FrameDifference:
+def _compare_frame(number: int, actual: Frame, expected: Frame, ssim: bool) -> _FrameDifference:
     """A band of regions at a time, so that the work stays in the processor's cache."""
     height, width, channels = actual.shape
     ssim = ssim and min(height, width) >= WINDOW

@@ -12,7 +12,7 @@ from .device import Device
 from .files import cache_folder, write_json
 from .formats import Format
 from .record import version
-from .routes import Route
+from .routes import LinearScheme
 from .tensor_cache import trim
 
 # Units a second: FLOPs for a GEMM's format and for an attention's METHOD:PROVIDER, and those of `Work` for the rest.
@@ -54,7 +54,7 @@ class Work:
     def add(self, rate: str, amount: float) -> None:
         self.serial[rate] += round(amount)
 
-    def multiply(self, route: Route, rows: int, weights: int) -> None:
+    def multiply(self, route: LinearScheme, rows: int, weights: int) -> None:
         """A linear that has so many `weights`."""
         self.add(arithmetic(route), 2 * rows * weights)
         self.add("row_bytes", route.decodes * DECODING_BYTES * weights)
@@ -65,13 +65,13 @@ class Work:
         return max([serial, *(amount / rates[name] for name, amount in beside.items() if amount)])
 
 
-def arithmetic(route: Route) -> str:
+def arithmetic(route: LinearScheme) -> str:
     """The rate that a route multiplies at."""
     format = route.outputs if route.gemm == "plain" else route.inputs
     return (Format.BF16 if format is Format.FP16 else format).value
 
 
-class Source(NamedTuple):
+class RateSource(NamedTuple):
     name: str
     rates: Rates
 
@@ -80,14 +80,14 @@ class Source(NamedTuple):
         return {*needed, "launches", "host_bytes"} - self.rates.keys()
 
 
-def sources(device: Device) -> list[Source]:
+def sources(device: Device) -> list[RateSource]:
     """What is known of this device, the most exact first."""
-    known = [Source("benchmarks", H100)] if device.name == H100_NAME and device.kernels else []
+    known = [RateSource("benchmarks", H100)] if device.name == H100_NAME and device.kernels else []
     try:
         saved = {name: float(rate) for name, rate in json.loads(_file(device).read_bytes()).items()}
     except (OSError, ValueError, TypeError, AttributeError):  # none, or damaged: doctor writes it anew
         return known
-    return [*known, Source("doctor", {name: rate for name, rate in saved.items() if rate > 0})]
+    return [*known, RateSource("doctor", {name: rate for name, rate in saved.items() if rate > 0})]
 
 
 def save(device: Device, rates: Rates) -> None:

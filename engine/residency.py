@@ -20,7 +20,7 @@ def spread(streamed: int, count: int) -> list[int]:
     return [(k + 1) * count // streamed - 1 for k in range(streamed)]
 
 
-class Residency:
+class OffloadedBlocks:
     """Iterating gives each layer's linears, ready on the device and valid until the next layer is asked for."""
 
     def __init__(self, load: Callable[[int], Linears], count: int, streamed: int, device: Device) -> None:

@@ -18,7 +18,7 @@ Gemm = Literal["plain", "triton", "scaled_mm", "int_mm", "quack"]
 
 
 @dataclass(frozen=True)
-class Route:
+class LinearScheme:
     name: str  # as the run record counts it
     weights: Format  # what the weights are rounded to
     inputs: Format
@@ -28,7 +28,7 @@ class Route:
     swiglu_epilogue: bool = False  # SwiGLU layers use our Triton GEMM, even if the others do not
     as_stored: bool = False  # the weights stay as a quantised file holds them
     few_rows: bool = False  # it is given about a hundred, so our GEMM takes small tiles to keep the GPU busy
-    fallback: "Route | None" = None  # what `auto` runs if this route fails its self-test
+    fallback: "LinearScheme | None" = None  # what `auto` runs if this route fails its self-test
 
     @property
     def fuses_swiglu(self) -> bool:
@@ -44,17 +44,17 @@ class Route:
         """A weight with no GEMM of its own is decoded at each call."""
         return self.gemm == "plain" and (self.as_stored or self.weights.is_8bit)
 
-    def adapted(self, change: Callable[["Route"], "Route"]) -> "Route":
+    def adapted(self, change: Callable[["LinearScheme"], "LinearScheme"]) -> "LinearScheme":
         """This route and each of its fallbacks, after the same change."""
         return replace(change(self), fallback=self.fallback and self.fallback.adapted(change))
 
-    def noting(self, notice: str | None) -> "Route":
+    def noting(self, notice: str | None) -> "LinearScheme":
         """This route with one more thing to tell the user, ahead of its own notice."""
         return replace(self, notice="; ".join(filter(None, [notice, self.notice])) or None)
 
 
-def plain_route(format: Format) -> Route:
-    return Route(format.value, format, format, format)
+def plain_scheme(format: Format) -> LinearScheme:
+    return LinearScheme(format.value, format, format, format)
 
 
 def automatic_precisions(device: Device) -> list[str]:
@@ -71,7 +71,7 @@ def automatic_precisions(device: Device) -> list[str]:
         return ["fp8", "int8", "bf16"] if device.capability == 90 else ["int8", "fp8", "bf16"]
     if device.capability >= 80 or _is_rdna3(device):
         return ["int8", "bf16"]
-    return [wide_format(device).value]
+    return [compute_format_for(device).value]
 
 
 def best_8bit(device: Device) -> str:
@@ -80,44 +80,44 @@ def best_8bit(device: Device) -> str:
     return best if Format(best).is_8bit else "int8"
 
 
-def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route:
+def choose_scheme(precision: str, device: Device, widths: Iterable[int]) -> LinearScheme:
     """The route for linears whose sides are `widths`."""
     ragged = [width for width in widths if width % MX_GROUP]
-    wide = wide_format(device)
+    wide = compute_format_for(device)
     if precision == "auto":
         names = [wide.value] if ragged else automatic_precisions(device)
-        routes = [choose_route(name, device, ragged) for name in reversed(names)]
+        routes = [choose_scheme(name, device, ragged) for name in reversed(names)]
         return functools.reduce(lambda fallback, route: replace(route, fallback=fallback), routes)
     hopper = device.kernels and device.capability == 90  # the one GPU on which our GEMM is known to match torch's
     if precision in ("fp32", "bf16"):
-        return replace(plain_route(Format(precision)), swiglu_epilogue=hopper and precision == "bf16" and not ragged)
+        return replace(plain_scheme(Format(precision)), swiglu_epilogue=hopper and precision == "bf16" and not ragged)
     if ragged:
         raise InputError(f"{precision} needs layer widths that are multiples of 32, not {ragged[0]}; use bf16")
 
     fp8_gemm = _fp8_gemm(device)
     match precision:
         case "int8":
-            return Route("int8", Format.INT8, Format.INT8, wide, "triton" if device.kernels else "int_mm")
+            return LinearScheme("int8", Format.INT8, Format.INT8, wide, "triton" if device.kernels else "int_mm")
         case "fp8" if fp8_gemm:
-            return Route("fp8", Format.FP8, Format.FP8, wide, fp8_gemm)
+            return LinearScheme("fp8", Format.FP8, Format.FP8, wide, fp8_gemm)
         case "fp8":
             lack = "FP8 GEMM without Triton or torch 2.12" if device.has_fp8 else "FP8 GEMM"
             notice = f"{device.name} has no {lack}: fp8 weights save memory, but multiply in {wide.value}"
-            return Route("fp8-storage", Format.FP8, wide, wide, notice=notice)
+            return LinearScheme("fp8-storage", Format.FP8, wide, wide, notice=notice)
         case "mxfp8" if device.has_mxfp8:
-            return Route("mxfp8", Format.MXFP8, Format.MXFP8, wide, "scaled_mm")
+            return LinearScheme("mxfp8", Format.MXFP8, Format.MXFP8, wide, "scaled_mm")
         case "mxfp8" if fp8_gemm:
             notice = f"{device.name} has no block-scaled GEMM: mxfp8 exponents are folded into FP8 row scales"
-            return Route("mxfp8-folded", Format.MXFP8, Format.FP8, wide, fp8_gemm, notice)
+            return LinearScheme("mxfp8-folded", Format.MXFP8, Format.FP8, wide, fp8_gemm, notice)
         case "mxfp8" if device.has_fp8:
-            return replace(choose_route("fp8", device, ()), name="mxfp8-storage", weights=Format.MXFP8)
+            return replace(choose_scheme("fp8", device, ()), name="mxfp8-storage", weights=Format.MXFP8)
         case "mxfp8":
             raise InputError(
                 f"mxfp8 needs an Ada, Hopper or Blackwell GPU, not {device.name}; "
                 "use --precision mxfp8-emulated for the same rounding"
             )
         case "nvfp4" if device.has_mxfp8:
-            return Route("nvfp4", Format.NVFP4, Format.NVFP4, wide, "scaled_mm")
+            return LinearScheme("nvfp4", Format.NVFP4, Format.NVFP4, wide, "scaled_mm")
         case "nvfp4":
             raise InputError(
                 f"nvfp4 needs a Blackwell GPU, not {device.name}; --precision auto runs an NVFP4 file on any device, "
@@ -125,30 +125,34 @@ def choose_route(precision: str, device: Device, widths: Iterable[int]) -> Route
             )
         case "mxfp8-emulated" | "nvfp4-emulated":
             format = Format(precision.removesuffix("-emulated"))
-            return Route(precision, format, format, wide)
+            return LinearScheme(precision, format, format, wide)
     raise InputError(f"unknown precision {precision!r}")
 
 
-def choose_routes(precision: str, device: Device, weights: Checkpoint, keys: Collection[str]) -> dict[str, Route]:
+def choose_schemes(
+    precision: str, device: Device, weights: Checkpoint, keys: Collection[str]
+) -> dict[str, LinearScheme]:
     """A route for each of these linears, from headers alone. A quantised file's formats may differ by layer."""
     ragged = {key for key in keys if is_ragged(weights.shapes[key])}
     if precision not in ("auto", "fp32", "bf16") and 0 < len(ragged) < len(keys):
         notice = ragged_notice(len(ragged), len(keys))
-        kept = choose_routes(wide_format(device).value, device, weights, ragged)
-        routes = choose_routes(precision, device, weights, [key for key in keys if key not in ragged])
+        kept = choose_schemes(compute_format_for(device).value, device, weights, ragged)
+        routes = choose_schemes(precision, device, weights, [key for key in keys if key not in ragged])
         return {key: replace(kept[key], notice=notice) if key in ragged else routes[key] for key in keys}
     four_bit = [key for key in keys if _offers_4_bits(weights.encodings.get(key))]
     if precision.startswith("nvfp4") and 0 < len(four_bit) < len(keys):  # its maker chose the layers that bear 4 bits
         notice = f"{len(keys) - len(four_bit)} of {len(keys)} large linears keep the format that the file gives them"
-        routes = {key: route.noting(notice) for key, route in choose_routes("auto", device, weights, keys).items()}
-        return routes | choose_routes(precision, device, weights, four_bit)
+        routes = {key: route.noting(notice) for key, route in choose_schemes("auto", device, weights, keys).items()}
+        return routes | choose_schemes(precision, device, weights, four_bit)
     widths = {width for key in keys for width in weights.shapes[key]}
     quantised = any(key in weights.encodings for key in keys)
-    asked = choose_route(wide_format(device).value if quantised and precision == "auto" else precision, device, widths)
+    asked = choose_scheme(
+        compute_format_for(device).value if quantised and precision == "auto" else precision, device, widths
+    )
     if precision == "auto" and not isinstance(weights, RandomWeights):
         asked = asked.noting(_rounding_notice(asked, device))
 
-    def route(key: str) -> Route:
+    def route(key: str) -> LinearScheme:
         encoding = weights.encodings.get(key)
         if encoding is None or precision == "fp32":
             return asked
@@ -176,7 +180,7 @@ def ragged_notice(ragged: int, linears: int) -> str:
     return f"{ragged} of {linears} large linears are not rounded to 8 bits, which needs sides that are multiples of 32"
 
 
-def beside_lora(route: Route, device: Device) -> Route:
+def beside_lora(route: LinearScheme, device: Device) -> LinearScheme:
     """Torch's row-scaled GEMMs cannot add a side product, so ours takes their place."""
     if route.inputs not in (Format.FP8, Format.INT8) or route.gemm == "plain":
         return route
@@ -186,7 +190,7 @@ def beside_lora(route: Route, device: Device) -> Route:
     return replace(route, name=f"{route.name}-emulated", gemm="plain", notice=slower)
 
 
-def merging_route(route: Route, encoding: Encoding | None) -> Route:
+def merging_scheme(route: LinearScheme, encoding: Encoding | None) -> LinearScheme:
     """The route of a weight that a LoKr, LoHa or DoRA is merged into. A second rounding would lose the change."""
     if encoding is None or (route.weights is Format.FP32 and not route.as_stored):
         return route
@@ -197,12 +201,12 @@ def merging_route(route: Route, encoding: Encoding | None) -> Route:
     return replace(_storage_route(encoding, route.outputs), notice=notice)
 
 
-def read_weight(weights: Checkpoint, key: str, route: Route, where: torch.device) -> Held:
+def read_weight(weights: Checkpoint, key: str, route: LinearScheme, where: torch.device) -> Held:
     """What a `Linear` on this route takes."""
     return weights.stored(key, where) if route.as_stored else weights.read(key, where)
 
 
-def weight_bytes(weights: Checkpoint, key: str, route: Route) -> int:
+def weight_bytes(weights: Checkpoint, key: str, route: LinearScheme) -> int:
     """What that `Linear` keeps on the device."""
     if route.as_stored:
         return weights.encodings[key].size
@@ -225,7 +229,7 @@ def _fp8_gemm(device: Device) -> Gemm | None:
     return "scaled_mm" if device.has_fp8 and not unsafe else None
 
 
-def _rounding_notice(route: Route, device: Device) -> str | None:
+def _rounding_notice(route: LinearScheme, device: Device) -> str | None:
     """What `auto` gives up when it rounds a 16-bit file, and the flag that is more exact."""
     if route.weights in (Format.FP8, Format.MXFP8):
         advice = "--precision int8 is more exact, with under half the error"
@@ -242,8 +246,8 @@ def _offers_4_bits(encoding: Encoding | None) -> bool:
     return encoding is not None and encoding.format is Format.NVFP4 and not encoding.full_precision
 
 
-def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> Route:
-    format, wide = encoding.format, wide_format(device)
+def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> LinearScheme:
+    format, wide = encoding.format, compute_format_for(device)
     if encoding.full_precision:
         notice = f"the file marks some {encoding.name} layers as full precision, so they multiply in {wide.value}"
         return replace(_storage_route(encoding, wide), notice=notice)
@@ -252,14 +256,14 @@ def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> Rou
         faster = "; --precision nvfp4 is faster, but rounds activations to 4 bits too" if device.has_mxfp8 else ""
         return replace(storage, notice=f"{storage.notice}{faster}")
     if format and (format is Format.INT8 or _fp8_gemm(device)) and not is_ragged(widths):
-        return replace(choose_route(format.value, device, ()), as_stored=True, fallback=storage)
+        return replace(choose_scheme(format.value, device, ()), as_stored=True, fallback=storage)
     return storage
 
 
-def _storage_route(encoding: Encoding, wide: Format) -> Route:
+def _storage_route(encoding: Encoding, wide: Format) -> LinearScheme:
     notice = f"{encoding.name} weights stay packed, and are decoded to multiply in {wide.value} at each call"
-    return Route(f"{encoding.name}-storage", encoding.format or wide, wide, wide, notice=notice, as_stored=True)
+    return LinearScheme(f"{encoding.name}-storage", encoding.format or wide, wide, wide, notice=notice, as_stored=True)
 
 
-def wide_format(device: Device) -> Format:
+def compute_format_for(device: Device) -> Format:
     return Format.BF16 if device.has_bf16 else Format.FP32

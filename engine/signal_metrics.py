@@ -15,7 +15,7 @@ SPECTRUM_FLOOR = -80.0  # dB under the loudest bin; quieter bins count as equal
 
 
 @dataclass(frozen=True)
-class SoundDifference:
+class AudioDifference:
     identical: bool
     level: float  # RMS, in dB of full scale
     reference_level: float
@@ -33,12 +33,12 @@ class TensorDifference:
     psnr: float  # against the span of the expected values
 
 
-def compare_sounds(actual: Array, expected: Array) -> SoundDifference:
+def compare_audio(actual: Array, expected: Array) -> AudioDifference:
     """Both are [channels, samples], with full scale at 1."""
-    return compare_sound_blocks(lambda: [(actual, expected)])
+    return compare_audio_blocks(lambda: [(actual, expected)])
 
 
-def compare_sound_blocks(read: Callable[[], Iterable[tuple[Array, Array]]]) -> SoundDifference:
+def compare_audio_blocks(read: Callable[[], Iterable[tuple[Array, Array]]]) -> AudioDifference:
     """For sounds of any length: `read` gives both, a pair of equally long blocks at a time, and is called thrice."""
 
     def blocks() -> Iterator[Array]:
@@ -62,7 +62,7 @@ def compare_sound_blocks(read: Callable[[], Iterable[tuple[Array, Array]]]) -> S
     spread = math.sqrt(max(covariance[0, 0] * covariance[1, 1], 0))
     correlation = 1.0 if identical else float(np.clip(covariance[0, 1] / (spread or 1), -1, 1))
     distance = 0.0 if identical else _spectral_distance(blocks)
-    return SoundDifference(
+    return AudioDifference(
         identical, level, reference, level - reference, correlation, distance, psnr(error / count, span=2)
     )
 

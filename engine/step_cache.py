@@ -9,7 +9,7 @@ from torch import Tensor
 from .ranks import Ranks
 
 Layer = TypeVar("Layer")
-Parts = Callable[[], Sequence[Tensor]]
+HiddenStates = Callable[[], Sequence[Tensor]]
 COPIES = 4  # of the rows that it follows, at its peak
 
 
@@ -47,7 +47,7 @@ class StepCache:
 
 
 def layers_to_run(
-    layers: Iterable[Layer], cache: StepCache | None, parts: Parts, unshared: Parts | None = None
+    layers: Iterable[Layer], cache: StepCache | None, parts: HiddenStates, unshared: HiddenStates | None = None
 ) -> Iterator[tuple[int, Layer]]:
     """Numbered. A hit ends them after the first, and adds the rest to the `parts`.
 

@@ -23,7 +23,7 @@ def row_ops(device: Device, into: Target = Format.FP32) -> ModuleType:
     return rows
 
 
-class Stream:
+class ResidualStream:
     """Rows [count, width] that blocks update in place. An update waits for the next norm and shares its pass."""
 
     def __init__(self, x: Tensor, device: Device, kinds: Tensor | None = None, mixed: int | None = None) -> None:
@@ -49,8 +49,8 @@ class Stream:
         update, self._pending = self._pending, None
         return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into, out)
 
-    def copy(self) -> "Stream":
-        return Stream(self.settle().clone(), self._device, self._kinds, self._mixed)
+    def copy(self) -> "ResidualStream":
+        return ResidualStream(self.settle().clone(), self._device, self._kinds, self._mixed)
 
     def settle(self) -> Tensor:
         """The rows with every update applied."""

@@ -14,7 +14,7 @@ from .errors import InputError, choice
 from .formats import MX_GROUP
 from .linear import Linear, tested
 from .record import log
-from .routes import Route, automatic_precisions, best_8bit, choose_route
+from .routes import LinearScheme, automatic_precisions, best_8bit, choose_scheme
 
 _PRECISIONS = ("auto", "int8", "fp8", "mxfp8", "mxfp8-emulated", "nvfp4", "nvfp4-emulated")
 
@@ -29,7 +29,7 @@ class Swap:
 class SwappedLinear(nn.Module):
     """Stands where an `nn.Linear` stood. It has no parameters, so casting the model cannot spoil its scales."""
 
-    def __init__(self, layer: nn.Linear, route: Route, device: Device, calls: Counter[str]) -> None:
+    def __init__(self, layer: nn.Linear, route: LinearScheme, device: Device, calls: Counter[str]) -> None:
         super().__init__()
         self.in_features, self.out_features, self._device = layer.in_features, layer.out_features, device
         bias = None if layer.bias is None else layer.bias.detach()
@@ -94,10 +94,10 @@ def swap_linears(
     return Swap(len(chosen), kept, calls)
 
 
-def _route(precision: str, device: Device) -> Route:
+def _route(precision: str, device: Device) -> LinearScheme:
     if precision == "auto" and automatic_precisions(device)[0] != best_8bit(device):
         precision = best_8bit(device)
-    return tested(choose_route(precision, device, ()), device)
+    return tested(choose_scheme(precision, device, ()), device)
 
 
 def _survey(model: nn.Module, min_width: int, skip: Sequence[str]) -> tuple[list[list[str]], Counter[str]]:

@@ -24,10 +24,10 @@ compile_clock = CompileClock()
 
 
 @dataclass
-class Stage:
+class StageTime:
     seconds: float = 0.0
     peak_bytes: int = 0
-    parts: dict[str, "Stage"] = field(default_factory=dict)  # its own figures include theirs
+    parts: dict[str, "StageTime"] = field(default_factory=dict)  # its own figures include theirs
 
     def add(self, seconds: float, peak_bytes: int) -> None:
         self.seconds += seconds
@@ -44,7 +44,9 @@ class StageTimer:
     def __init__(self, device: Device, foreign_bytes: Callable[[], int] = int) -> None:
         """`foreign_bytes` is what other configurations keep on the device just now. Peaks leave it out."""
         self._device, self._foreign_bytes = device, foreign_bytes
-        self._stages = {name: Stage() for name in ("plan", "load", "compile", "encode", "denoise", "decode", "write")}
+        self._stages = {
+            name: StageTime() for name in ("plan", "load", "compile", "encode", "denoise", "decode", "write")
+        }
         self._open: list[tuple[str, str | None]] = []
         self._mark = (time.perf_counter(), compile_clock.seconds)
 
@@ -69,10 +71,10 @@ class StageTimer:
         peak = self._take_peak() - self._foreign_bytes()
         if self._open:
             (name, part), compiling = self._open[-1], self._mark[1] - compiled
-            stage, seconds = self._stages.setdefault(name, Stage()), self._mark[0] - start - compiling
+            stage, seconds = self._stages.setdefault(name, StageTime()), self._mark[0] - start - compiling
             stage.add(seconds, peak)
             if part:
-                stage.parts.setdefault(part, Stage()).add(seconds, peak)
+                stage.parts.setdefault(part, StageTime()).add(seconds, peak)
             self._stages["compile"].seconds += compiling
 
     def _take_peak(self) -> int:

@@ -22,7 +22,7 @@ MAX_MEDIA_TOGETHER = 16  # files whose decoded pixels are in host memory at once
 MAX_JOBS_TOGETHER, MAX_CHARACTERS_TOGETHER = 64, 200_000
 
 
-class Job(NamedTuple):
+class BatchJob(NamedTuple):
     name: str  # in messages; no two are the same
     take: Take
     former: Take | None = None  # the take with the automatic names that release 0.1.0 gave it
@@ -33,15 +33,15 @@ class Listener(Protocol):
     """Each job is `skipped`, `made` or `failed`. The last two may be called on the writing thread."""
 
     def watching(self, what: str) -> AbstractContextManager["Progress"]: ...
-    def skipped(self, job: Job, reason: str | None) -> None:
+    def skipped(self, job: BatchJob, reason: str | None) -> None:
         """Without a reason, the clip is finished and unchanged."""
 
-    def made(self, job: Job, record: Record) -> None: ...
+    def made(self, job: BatchJob, record: Record) -> None: ...
     def failed(self, name: str, message: str) -> None: ...
     def warn(self, message: str) -> None: ...
 
 
-def run_batch(runner: "Runner", jobs: Sequence[Job], listener: Listener) -> None:
+def run_batch(runner: "Runner", jobs: Sequence[BatchJob], listener: Listener) -> None:
     """Jobs share nothing but the text cache, so several processes may each run a part of one list."""
     batch = _Batch(runner, listener)
     due = batch.due(jobs)
@@ -49,7 +49,7 @@ def run_batch(runner: "Runner", jobs: Sequence[Job], listener: Listener) -> None
 
 
 def run_jobs(
-    runner: "Runner", jobs: Iterable[Job], count: int, listener: Listener, made: Callable[[Job, Record], None]
+    runner: "Runner", jobs: Iterable[BatchJob], count: int, listener: Listener, made: Callable[[BatchJob, Record], None]
 ) -> None:
     def turns() -> Generator[Turn, None, None]:
         for number, job in enumerate(jobs, 1):
@@ -73,9 +73,9 @@ class _Batch:
         self._runner, self._listener, self._receipts = runner, listener, Receipts(runner)
         self._identities: dict[str, Identity] = {}  # by job
 
-    def due(self, jobs: Sequence[Job]) -> list[Job]:
+    def due(self, jobs: Sequence[BatchJob]) -> list[BatchJob]:
         """Check every job, and order those that must be made so that each set of weights loads once."""
-        groups: dict[Hashable, list[Job]] = {}
+        groups: dict[Hashable, list[BatchJob]] = {}
         quiet = len(jobs) <= MAX_QUIET_JOBS
         with nullcontext() if quiet else self._listener.watching(f"checking {len(jobs):,} jobs") as progress:
             for done, job in enumerate(jobs):
@@ -90,7 +90,7 @@ class _Batch:
                 progress("check", len(jobs), len(jobs))
         return [job for group in groups.values() for job in group]
 
-    def prepared(self, jobs: Sequence[Job]) -> Iterator[Job]:
+    def prepared(self, jobs: Sequence[BatchJob]) -> Iterator[BatchJob]:
         """Yield each job with its prompt encoded, and with its recorded seed if it was made before."""
         for together in _encoder_passes(jobs):
             if len(together) > 1:
@@ -110,11 +110,11 @@ class _Batch:
                     self._listener.warn(f"{job.name}: {again}, since {verdict.reason}")
                     yield job._replace(take=replace(job.take, request=replace(job.take.request, seed=verdict.seed)))
 
-    def made(self, job: Job, record: Record) -> None:
+    def made(self, job: BatchJob, record: Record) -> None:
         self._receipts.write(job.take, self._identities[job.name], record)
         self._listener.made(job, record)
 
-    def _is_due(self, job: Job) -> bool:
+    def _is_due(self, job: BatchJob) -> bool:
         """Refuse what `generate` would refuse, but let a clip that stays be write-protected."""
         runner, take = self._runner, job.take
         if not (exists := holds_clip(Destination.named(take.output))):
@@ -132,7 +132,7 @@ class _Batch:
             checked_outputs(runner, take)
         return verdict.fate == "due"
 
-    def _verdict(self, job: Job) -> Verdict:
+    def _verdict(self, job: BatchJob) -> Verdict:
         return self._receipts.verdict(job.take, self._identities[job.name], automatic=job.automatic)
 
 
@@ -141,8 +141,8 @@ def _weights_for(request: Request) -> Hashable:
     return tuple(asked_loras(request)), str(request.distilled_lora), bool(request.references), request.recipe
 
 
-def _encoder_passes(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    together: list[Job] = []
+def _encoder_passes(jobs: Sequence[BatchJob]) -> Iterator[list[BatchJob]]:
+    together: list[BatchJob] = []
     media = characters = 0
     for job in jobs:
         request = job.take.request
@@ -156,7 +156,7 @@ def _encoder_passes(jobs: Sequence[Job]) -> Iterator[list[Job]]:
     yield together
 
 
-def _encode_together(runner: "Runner", jobs: Sequence[Job], listener: Listener) -> None:
+def _encode_together(runner: "Runner", jobs: Sequence[BatchJob], listener: Listener) -> None:
     try:
         with listener.watching(f"encoding the prompts of {len(jobs)} jobs") as progress:
             runner.encode_ahead([job.take.request for job in jobs], progress)

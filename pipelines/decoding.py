@@ -14,15 +14,15 @@ from ..engine.errors import InputError
 from ..engine.memory import Demand, Footprint, Memory
 from ..engine.rates import Work
 from ..engine.record import Run
-from ..engine.routes import Route
-from ..vae.audio import Sound
-from ..vae.catalog import Kind
+from ..engine.routes import LinearScheme
+from ..vae.audio import Waveform
+from ..vae.catalog import DecoderSpec
 from ..vae.decoder import Decoder, Geometry, Grid
 from ..vae.names import FUSED_PRECISIONS
 from .family import Model
 from .outputs.latents import Latents, decoding_seed
 from .own_flags import TITLES
-from .plan import Plan
+from .plan import ClipSpec
 from .request import flag
 
 Choice = tuple[str, str]  # a decoder's name and precision
@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 
 class Decoders(ABC):
     family: ClassVar[str]
-    kinds: ClassVar[Mapping[str, Kind]]
+    kinds: ClassVar[Mapping[str, DecoderSpec]]
     min_psnr: ClassVar[float]  # `validate-vae`'s default
 
     def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
@@ -65,7 +65,7 @@ class Decoders(ABC):
         """A new one: called with a latent and its seconds, and with a `sample_rate`."""
 
     @abstractmethod
-    def work(self, plan: Plan) -> list[Work]:
+    def work(self, plan: ClipSpec) -> list[Work]:
         """Of the whole decode stage."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Decoders(ABC):
     def choices(self, name: str) -> list[Choice]:
         return [(name, self.precision)]
 
-    def route(self, choice: Choice) -> Route:
+    def route(self, choice: Choice) -> LinearScheme:
         name, precision = choice
         return self.kinds[name].decoder.tested_route(precision, self.model.decoder(name).config, self.device)
 
@@ -176,7 +176,7 @@ class Decoders(ABC):
         with run.stage("load"):
             return self.kept((name, self.precision), latents.video.shape[1:]).seeded(decoding_seed(latents))
 
-    def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Sound, int]:
+    def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Waveform, int]:
         """With its sample rate."""
         with run.stage("load"):
             decoder = self.memory.keep("audio", self.sound_footprint(seconds), self.sound_decoder)

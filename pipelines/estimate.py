@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from ..engine.memory import Demand, Footprint, Memory
 from .decoding import Decoders
-from .family import Job
+from .family import Plan
 
 
-def estimate(job: Job, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
+def estimate(job: Plan, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
     """Each stage as it will run in that memory, with nothing else on the device. One that cannot is refused."""
     encode, denoise, _, *decodes = memory.fit(*demands(job, decoders, preview=preview))
     return {"encode": encode, "denoise": denoise, "decode": max(decodes, key=lambda footprint: footprint.peak)}
 
 
-def demands(job: Job, decoders: Decoders, *, preview: bool) -> list[Demand]:
+def demands(job: Plan, decoders: Decoders, *, preview: bool) -> list[Demand]:
     """Of encoding, denoising, the sound's decoder and each video decoder."""
     plan, (encode, denoise) = job.plan, job.footprints()
     if preview:  # it runs between steps

@@ -12,20 +12,20 @@ from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.memory import Footprint, Memory
 from ..engine.record import Run
-from ..vae.decoder import Source
+from ..vae.decoder import DecoderFile
 from .defaults import Defaults
 from .models.components import Sources
 from .models.folders import Needed
 from .models.model import Download
 from .outputs.live_preview import LivePreview
-from .parts import Parts
-from .plan import Plan
+from .parts import TransformerWeights
+from .plan import ClipSpec
 from .probe import Probe
 from .request import Request
 
 if TYPE_CHECKING:
     from .decoding import Decoders
-    from .forecast import Outlook
+    from .forecast import Workload
 
 
 class Model(Protocol):
@@ -47,7 +47,7 @@ class Model(Protocol):
     @property
     def lacks_sound(self) -> bool: ...
     def has_decoder(self, name: str) -> bool: ...
-    def decoder(self, name: str) -> Source: ...
+    def decoder(self, name: str) -> DecoderFile: ...
     def draws_noise(self, decoder: str) -> bool: ...
     def weight_files(self) -> list[Path]: ...
     def sources(self) -> Sources: ...
@@ -56,11 +56,11 @@ class Model(Protocol):
     def without_downloads(self) -> AbstractContextManager[None]: ...
 
 
-class Job(Protocol):
+class Plan(Protocol):
     """A request that has passed every check. No weights have been read."""
 
     @property
-    def plan(self) -> Plan: ...
+    def plan(self) -> ClipSpec: ...
     @property
     def notices(self) -> list[str | None]: ...
     @property
@@ -70,7 +70,7 @@ class Job(Protocol):
         """For the run record."""
 
     @property
-    def parts(self) -> Parts: ...
+    def parts(self) -> TransformerWeights: ...
 
     def as_flags(self) -> dict[str, Any]: ...
     def footprints(self) -> tuple[Footprint, Footprint]:
@@ -83,7 +83,7 @@ class Denoiser(Protocol):
     def before_download(self, request: Request) -> tuple[dict[str, Needed], Request]:
         """The components that a request reads, and the same request as the family's synthetic model takes it."""
 
-    def plan(self, request: Request, cell: int, /) -> Job:
+    def plan(self, request: Request, cell: int, /) -> Plan:
         """`cell` is the pixels of a latent cell, each way."""
 
     def encode(self, job: Any, footprint: Footprint, run: Run) -> Any: ...
@@ -102,5 +102,5 @@ class Family:
     open: Callable[[str | None, dict[str, Path], dict[str, Any]], Model]  # its name, overrides and flags
     denoiser: Callable[[Any, dict[str, Any], Device, Memory], Denoiser]
     decoders: "type[Decoders]"
-    outlook: "Callable[[Any, Any, Footprint], Outlook]"  # of a job on its model, with its denoising as it fits
+    outlook: "Callable[[Any, Any, Footprint], Workload]"  # of a job on its model, with its denoising as it fits
     check: Callable[[Any, Request], None] = lambda model, request: None  # comes before any download

@@ -14,13 +14,13 @@ from ..engine.rates import Work, sources
 from ..engine.record import Run
 from .decoding import Decoders
 from .estimate import demands
-from .family import Family, Job
+from .family import Family, Plan
 
 PLAN_FORMAT = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outlook:
+class Workload:
     """A family's arithmetic about a job's encoding and denoising."""
 
     rows: dict[str, int]  # by kind
@@ -32,7 +32,7 @@ class Outlook:
     pieces: dict[str, int] = field(default_factory=dict)
 
 
-def forecast(job: Job, family: Family, decoders: Decoders, run: Run, *, preview: bool = False) -> dict[str, Any]:
+def forecast(job: Plan, family: Family, decoders: Decoders, run: Run, *, preview: bool = False) -> dict[str, Any]:
     """Under the run record's names. A request that does not fit is described as small as it gets."""
     plan, parts, memory = job.plan, job.parts, decoders.memory
     wanted = demands(job, decoders, preview=preview)
@@ -100,7 +100,7 @@ def _seconds(works: dict[str, list[Work]], device: Device, run: Run) -> tuple[st
 
 
 def _peaks(
-    job: Job, working: dict[str, int], decoders: Decoders, stages: list[Footprint], preview: bool
+    job: Plan, working: dict[str, int], decoders: Decoders, stages: list[Footprint], preview: bool
 ) -> dict[str, int]:
     """As the record counts them, with the weights that earlier stages leave on the device."""
     encode, denoise, *later = stages

@@ -15,24 +15,24 @@ from ..engine.checkpoint import Checkpoint
 from ..engine.device import Device
 from ..engine.formats import Format
 from ..engine.linear import tested
-from ..engine.routes import Route, beside_lora, choose_routes, merging_route, weight_bytes
+from ..engine.routes import LinearScheme, beside_lora, choose_schemes, merging_scheme, weight_bytes
 from .models.loras import Loras
 
 
 @dataclass(frozen=True)
-class Parts:
+class TransformerWeights:
     config: Any  # the family's `TransformerConfig`
     weights: Checkpoint
-    routes: dict[str, Route]  # of the large linears, by their weights' names
+    routes: dict[str, LinearScheme]  # of the large linears, by their weights' names
     loras: Loras
     device: Device
 
     @classmethod
     def planned(cls, config: Any, weights: Checkpoint, precision: str, loras: Loras, device: Device) -> Self:
         routes = {}
-        for key, route in choose_routes(precision, device, weights, cls._large_keys(config)).items():
+        for key, route in choose_schemes(precision, device, weights, cls._large_keys(config)).items():
             if loras.merges_into(key):
-                route = merging_route(route, weights.encodings.get(key))
+                route = merging_scheme(route, weights.encodings.get(key))
             if loras.branch_bytes(key, route):
                 route = route.adapted(partial(beside_lora, device=device))
             routes[key] = tested(route.adapted(partial(cls._tuned, key)), device, with_lora=bool(loras.identity))
@@ -43,7 +43,7 @@ class Parts:
         raise NotImplementedError
 
     @staticmethod
-    def _tuned(key: str, route: Route) -> Route:
+    def _tuned(key: str, route: LinearScheme) -> LinearScheme:
         return route
 
     @property

@@ -12,7 +12,7 @@ from ..engine.errors import InputError
 from .defaults import Defaults
 from .request import MAX_FRAMES, Request, asked_policy, asked_size
 
-MAX_ROWS = 1_000_000
+MAX_TOKENS = 1_000_000
 
 
 class FrameRule(NamedTuple):
@@ -25,7 +25,7 @@ class FrameRule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ClipSpec:
     request: Request
     seed: int
     size: tuple[int, int]  # as delivered: the canvas, centre-cropped
@@ -58,7 +58,9 @@ class Plan:
         }
 
 
-def make_plan(request: Request, defaults: Defaults, *, fps: float, cell: int, multiple: int, frames: FrameRule) -> Plan:
+def make_clip_spec(
+    request: Request, defaults: Defaults, *, fps: float, cell: int, multiple: int, frames: FrameRule
+) -> ClipSpec:
     """A latent cell is `cell` pixels each way, and the canvas's sides divide by `multiple`."""
     notices = [defaults.notice] if defaults.notice else []
     notices += defaults.vocabulary_notices(request.prompt)
@@ -80,7 +82,9 @@ def make_plan(request: Request, defaults: Defaults, *, fps: float, cell: int, mu
 
     seed = drawn_seed(request)
     grid = frames.latents(count), canvas[1] // cell, canvas[0] // cell
-    return Plan(request, seed, (width, height), count, plain(fps), int(request.steps or defaults.steps), grid, notices)
+    return ClipSpec(
+        request, seed, (width, height), count, plain(fps), int(request.steps or defaults.steps), grid, notices
+    )
 
 
 def drawn_seed(request: Request) -> int:
@@ -92,9 +96,9 @@ def plain(fps: float) -> float:
     return int(fps) if fps == int(fps) else float(fps)
 
 
-def require_rows(rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise InputError(f"that clip needs {rows:,} rows, over the limit of {MAX_ROWS:,}; lower --size or --frames")
+def require_tokens(rows: int) -> None:
+    if rows > MAX_TOKENS:
+        raise InputError(f"that clip needs {rows:,} rows, over the limit of {MAX_TOKENS:,}; lower --size or --frames")
 
 
 def one_stage_policy(request: Request, steps: int) -> SparsePolicy:

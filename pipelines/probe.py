@@ -9,7 +9,7 @@ from ..attention.audit import Audit
 from ..attention.interface import Attention
 
 
-class Amounts(NamedTuple):
+class StepCost(NamedTuple):
     """Of one step, by arithmetic."""
 
     gemm_flops: int
@@ -27,7 +27,7 @@ class Probe:
     audited: bool = False
 
     # The stage fills these in.
-    work: Amounts | None = None
+    work: StepCost | None = None
     attention: dict[str, Any] | None = None  # as in the record
     audit: Audit | None = None
 

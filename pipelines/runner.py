@@ -11,13 +11,13 @@ from typing import Any
 from ..engine.device import Device
 from ..engine.errors import InputError, choice
 from ..engine.files import PathLike
-from ..engine.ledger import Ledger
+from ..engine.ledger import SharedMemory
 from ..engine.memory import Footprint, Memory
 from ..engine.record import Progress, Run
 from ..vae.limits import require_limit
 from ..vae.names import DECODERS
 from .estimate import estimate
-from .family import Family, Job, Model
+from .family import Family, Model, Plan
 from .forecast import forecast
 from .lora_spec import parse_lora
 from .outputs.delivery import Delivery, Result
@@ -38,7 +38,7 @@ class Runner:
     """Behind a `Pipeline`, and behind the commands."""
 
     def __init__(
-        self, family: Family, model: Model, flags: dict[str, Any], device: Device, ledger: Ledger | None = None
+        self, family: Family, model: Model, flags: dict[str, Any], device: Device, ledger: SharedMemory | None = None
     ) -> None:
         """`flags` are the options of `load`, as the record repeats them."""
         if (flags["precision"], flags["decoder_precision"]) == ("fp32", "auto"):
@@ -161,7 +161,7 @@ class Runner:
         """What no output may replace."""
         return [*self.model.weight_files(), *(files_read(self.model.with_own_loras(request)) if request else [])]
 
-    def sharing(self, ledger: Ledger, precision: str) -> "Runner":
+    def sharing(self, ledger: SharedMemory, precision: str) -> "Runner":
         """The same model at another precision. Runners on one ledger share their decoders, and take turns to fit."""
         return Runner(self.family, self.model, self.flags | {"precision": precision}, self.device, ledger)
 
@@ -184,7 +184,7 @@ class Runner:
         """The clip, the latents and the preview. Only the first rank writes."""
         return Outputs.checked(None) if self.device.ranks.rank else Outputs.checked(*paths, inputs=inputs)
 
-    def _job(self, request: Request, preview: bool, run: Run) -> Job:
+    def _job(self, request: Request, preview: bool, run: Run) -> Plan:
         """Check everything but memory, and note in the record what will run."""
         model, decoders = self.model, self.decoders
         self.require_own(vars(request))
@@ -215,14 +215,14 @@ class Runner:
             require_runnable(download, generic, self.family, self.flags, self.device, self.memory, preview=preview)
             download.hub.approve(download.names)
 
-    def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Job, Footprints]:
+    def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Plan, Footprints]:
         job = self._job(request, preview, run)
         footprints = estimate(job, self.decoders, self.memory, preview=preview)
         run.facts["memory"] = {"estimated_bytes": {stage: footprint.peak for stage, footprint in footprints.items()}}
         return job, footprints
 
     def _latents(
-        self, job: Job, footprints: Footprints, preview: Destination | None, probe: Probe, run: Run
+        self, job: Plan, footprints: Footprints, preview: Destination | None, probe: Probe, run: Run
     ) -> Latents:
         prompt, live = self._denoiser.encode(job, footprints["encode"], run), None
         if preview:

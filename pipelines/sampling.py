@@ -30,7 +30,7 @@ def require_finite_step(video: Tensor, audio: Tensor, done: int, steps: int) -> 
         )
 
 
-def warn_of_streaming(footprint: Footprint, run: Run) -> None:
+def warn_of_offloading(footprint: Footprint, run: Run) -> None:
     if footprint.streamed:
         share = f"{footprint.streamed} of {len(footprint.layers)} blocks"
         run.warn(f"to fit, {share} stream from {footprint.host / GIB:.1f} GiB of host memory")

@@ -11,9 +11,9 @@ from ..attention import cost, fastest
 from ..attention.interface import Attention
 from ..engine.random_weights import RandomWeights
 from ..engine.rates import GEMM_RATES, Work
-from ..engine.routes import Route
-from .parts import Parts
-from .probe import Amounts
+from ..engine.routes import LinearScheme
+from .parts import TransformerWeights
+from .probe import StepCost
 
 PREPARING_PASSES = {"dense": 4, "sage": 6, "sparse": 8}  # over the heads; each reads or writes every value once
 
@@ -30,7 +30,7 @@ class Steps(NamedTuple):
 class Forward:
     """With all the passes of one step."""
 
-    parts: Parts
+    parts: TransformerWeights
     work: Work  # all but what follows
     row_bytes: int  # that fused row kernels must read and write
     cross_flops: int = 0  # of the attentions that are always dense
@@ -41,10 +41,10 @@ class Forward:
     width: int
     layers: Sequence[int]  # of each of its calls
 
-    def amounts(self) -> Amounts:
+    def amounts(self) -> StepCost:
         gemm = sum(self.work.serial[name] for name in GEMM_RATES)
         attention = int(cost.flops(self.rows, self.width)) * len(self.layers)
-        return Amounts(gemm, attention, self.cross_flops, self.row_bytes)
+        return StepCost(gemm, attention, self.cross_flops, self.row_bytes)
 
     def steps(self, attention: Attention, count: int, streamed_bytes: int) -> Steps:
         policy, steps, itemsize = attention.policy, Steps([], Counter(), []), self.parts.wide.dtype.itemsize
@@ -71,14 +71,14 @@ class Forward:
         return steps
 
 
-def multiply(work: Work, parts: Parts, key: str, rows: int) -> None:
+def multiply(work: Work, parts: TransformerWeights, key: str, rows: int) -> None:
     """Add one of the large linears, with its LoRAs' side branch."""
     route = parts.routes[key]
     branch = parts.loras.branch_bytes(key, route) // route.inputs.dtype.itemsize
     work.multiply(route, rows, math.prod(parts.weights.shapes[key]) + branch)
 
 
-def norm_bytes(parts: Parts, route: Route) -> int:
+def norm_bytes(parts: TransformerWeights, route: LinearScheme) -> int:
     """For each value. A norm reads the stream and writes an operand, and adds the last update unless a GEMM has."""
     passes = 1 if route.adds_in_epilogue else 3
     return passes * parts.wide.dtype.itemsize + route.inputs.dtype.itemsize

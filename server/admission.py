@@ -20,7 +20,7 @@ from ..pipelines.runner import Runner
 from .body import Body, Source, parsed_body
 from .jobs import Jobs
 from .media import local_file, require_decodable, still_pixels
-from .stored import Job
+from .stored import StoredJob
 from .upload import MIB, Upload
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Admission:
         self._usual = self._checkers[0][2].check(defaults)  # this also runs the self-tests, while the device is idle
         self.model: str = self._usual["model"]["name"]
 
-    async def __call__(self, upload: Upload, jobs: Jobs) -> Job:
+    async def __call__(self, upload: Upload, jobs: Jobs) -> StoredJob:
         """Check the request, and queue its job."""
         with jobs.new_folder() as folder:
             try:
@@ -89,7 +89,7 @@ class Admission:
         pixels = sum(map(still_pixels, _files(request)))
         return body.model_copy(update={"conditions": [], "input_reference": []}), request, pixels
 
-    def _queue(self, checker: Runner, body: Body, request: Request, folder: Path, jobs: Jobs) -> Job:
+    def _queue(self, checker: Runner, body: Body, request: Request, folder: Path, jobs: Jobs) -> StoredJob:
         for file in request.references:
             require_decodable(Path(file))
         request = self._with_settings(body, request)
@@ -107,7 +107,7 @@ class Admission:
             "n": body.n,
             "warnings": warnings,
         }
-        job = Job.queued(folder, replace(request, seed=settled["seed"]), facts)
+        job = StoredJob.queued(folder, replace(request, seed=settled["seed"]), facts)
         jobs.add(job)
         return job
 

@@ -21,7 +21,7 @@ from .access import Access
 from .admission import Admission
 from .health import Health
 from .jobs import Jobs
-from .stored import Job
+from .stored import StoredJob
 from .upload import received
 
 MAX_PAGE = 100
@@ -46,7 +46,7 @@ def make_app(
     def shown(video: dict[str, Any]) -> dict[str, Any]:
         return dict(public(video, video["id"]))
 
-    async def submit(request: Request) -> Job:
+    async def submit(request: Request) -> StoredJob:
         jobs.require_room()  # before the upload, and again after it
         try:
             async with received(request, most_body_bytes, jobs.folder, jobs.require_open) as upload:
@@ -116,7 +116,7 @@ def make_app(
     return app
 
 
-def _finished_variant(job: Job, video: dict[str, Any], variant: str) -> int:
+def _finished_variant(job: StoredJob, video: dict[str, Any], variant: str) -> int:
     """A job that has failed still gives the clips that it had made."""
     variants = {"video": 0, **{str(n): n for n in range(video["n"])}}
     if variant not in variants:
@@ -134,7 +134,7 @@ def _present(file: Path) -> Path:
     return file
 
 
-def _naming(job: Job) -> dict[str, str]:
+def _naming(job: StoredJob) -> dict[str, str]:
     return {"X-Video-Id": job.folder.name}
 
 

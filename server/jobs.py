@@ -19,7 +19,7 @@ from ..engine.tensor_cache import reporting_entries
 from ..pipelines.outputs.rescue import SAVED
 from ..pipelines.request import flag
 from ..pipelines.takes import Take, Turn
-from .stored import Job
+from .stored import StoredJob
 
 ID = re.compile(r"video_[0-9a-f]{32}")  # the time, so that ids sort by age, then a random part
 MAX_STARTS = 3  # a job that kills the server, say for lack of memory, must not do so at every restart
@@ -42,9 +42,9 @@ class Jobs:
             name: _resolved(x) for name, x in (loading or {}).items() if name not in ("device", "max_vram")
         }
         self._changed = threading.Condition()
-        self._jobs: dict[str, Job] = {}
-        self._waiting: deque[Job] = deque()
-        self._running: set[Job] = set()  # deleted ones too, until their takes end
+        self._jobs: dict[str, StoredJob] = {}
+        self._waiting: deque[StoredJob] = deque()
+        self._running: set[StoredJob] = set()  # deleted ones too, until their takes end
         self._closed = False
         self.failed_in_a_row = 0
         for own in sorted(folder.iterdir()):
@@ -76,7 +76,7 @@ class Jobs:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def add(self, job: Job) -> None:
+    def add(self, job: StoredJob) -> None:
         with self._changed:
             self.require_room()
             job.loading = self._loading
@@ -86,7 +86,7 @@ class Jobs:
             self._waiting.append(job)
             self._changed.notify()
 
-    def get(self, video_id: str) -> Job:
+    def get(self, video_id: str) -> StoredJob:
         if job := self._jobs.get(video_id):
             return job
         raise HTTPException(404, f"there is no video {video_id[:80]!r}; GET /v1/videos lists them")
@@ -128,7 +128,7 @@ class Jobs:
                 if not job.ended.done():
                     job.ended.set_result(None)
 
-    def _next(self) -> tuple[Job, list[int]]:
+    def _next(self) -> tuple[StoredJob, list[int]]:
         """Wait for a job, and start it. It comes with the variants that it has not made yet."""
         with self._changed:
             while True:
@@ -143,12 +143,12 @@ class Jobs:
                     return job, variants
                 self._end(job, status="completed", progress=100)
 
-    def _count_start(self, job: Job, change: int) -> None:
+    def _count_start(self, job: StoredJob, change: int) -> None:
         job.starts += change
         with suppress(RunError):  # the job will meet this fault itself, and report it
             job.save_request()
 
-    def _report(self, job: Job, variant: int, stage: str, done: int, total: int) -> None:
+    def _report(self, job: StoredJob, variant: int, stage: str, done: int, total: int) -> None:
         with self._changed:
             if job.ended.done():
                 raise Abandoned("the job has ended")
@@ -156,10 +156,10 @@ class Jobs:
             percent = (100 * variant + start + (stop - start) * done // total) // len(job.requests)
             job.video = job.video | {"progress": max(percent, job.video["progress"])}
 
-    def _made(self, job: Job, _record: object) -> None:
+    def _made(self, job: StoredJob, _record: object) -> None:
         self._take_ended(job, None)
 
-    def _take_ended(self, job: Job, failure: str | None) -> None:
+    def _take_ended(self, job: StoredJob, failure: str | None) -> None:
         with self._changed:
             job.open_takes -= 1
             if not job.open_takes:
@@ -173,17 +173,17 @@ class Jobs:
                 self.failed_in_a_row = 0
                 self._end(job, status="completed", progress=100)
 
-    def _release(self, job: Job) -> None:
+    def _release(self, job: StoredJob) -> None:
         """Nothing writes for this job any more."""
         self._running.discard(job)
         if job.folder.name not in self._jobs:
             job.erase()
 
-    def _fail(self, job: Job, code: str, reason: str) -> None:
+    def _fail(self, job: StoredJob, code: str, reason: str) -> None:
         message = reason.partition(f"; {SAVED}")[0]  # only the operator can run the command that follows
         self._end(job, f": {reason}", status="failed", error={"code": code, "message": message})
 
-    def _end(self, job: Job, remark: str = "", **state: Any) -> None:
+    def _end(self, job: StoredJob, remark: str = "", **state: Any) -> None:
         job.video = job.video | state | {"completed_at": int(time.time())}
         try:
             job.save()
@@ -198,10 +198,10 @@ class Jobs:
 
     def _restore(self, folder: Path) -> None:
         if not (folder / "job.json").exists():  # it was being admitted or deleted
-            Job(folder, {}).erase()
+            StoredJob(folder, {}).erase()
             return
         try:
-            job = self._jobs[folder.name] = Job.restored(folder)
+            job = self._jobs[folder.name] = StoredJob.restored(folder)
         except InputError as error:
             self._log(f"note: {folder} is left out, because its files are damaged ({error})")
             return

@@ -28,7 +28,7 @@ _SAVED_STATUSES = ("queued", "completed", "failed")
 
 
 @dataclass(eq=False)
-class Job:
+class StoredJob:
     folder: Path
     video: dict[str, Any]  # as the API shows it; replaced as a whole, so that readers need no lock
     requests: list[Request] = field(default_factory=list)  # one for each variant

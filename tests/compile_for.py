@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from h3gen.attention import fused
 from h3gen.attention.across import Rotary, normalise
-from h3gen.attention.call import Call
+from h3gen.attention.call import AttentionCall
 from h3gen.attention.heads import HeadTransform, Rope
 from h3gen.attention.kernels import cuda_loops, triton_loop
 from h3gen.attention.kernels.operands import make_operands
@@ -28,14 +28,14 @@ from h3gen.engine.kernels.gemm import matmul
 from h3gen.engine.kernels.gemm_tuning import candidates
 from h3gen.engine.linear import Linear
 from h3gen.engine.lora import Factors
-from h3gen.engine.routes import choose_route
+from h3gen.engine.routes import choose_scheme
 from h3gen.engine.rows import Norm
-from h3gen.engine.stream import Stream, row_ops
-from h3gen.pipelines.h3.parts import Parts
+from h3gen.engine.stream import ResidualStream, row_ops
+from h3gen.pipelines.h3.parts import H3Weights
 from h3gen.pipelines.h3.random_models import SYNTHETIC
 from h3gen.vae.h3.fast import FastDecoder
 from h3gen.vae.h3.keys import decoder_shapes
-from h3gen.vae.ltx2.between import Raw, Residual
+from h3gen.vae.ltx2.between import Raw, Shortcut
 from h3gen.vae.ltx2.kernels import between, neighbours
 
 compiled = {}
@@ -82,9 +82,9 @@ def transformer_block(device, rows):
     config = SYNTHETIC.transformer
     table = empty(3, config.width)
     for precision in ["bf16", "int8"] + ["fp8", "mxfp8"] * device.has_fp8 + ["nvfp4"] * device.has_mxfp8:
-        route = Parts._tuned("", choose_route(precision, device, []))
+        route = H3Weights._tuned("", choose_scheme(precision, device, []))
         up, down = (Linear(empty(*shape), route, device) for shape in [(28672, 5376), (5376, 14336)])
-        stream = Stream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
+        stream = ResidualStream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
         stream.add(empty(rows, config.width, dtype=torch.bfloat16), table)
         hidden = up.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
         stream.add(down(hidden), table)
@@ -92,14 +92,16 @@ def transformer_block(device, rows):
             adapted = Linear(empty(28672, 5376), route, device, lora=Factors(empty(128, 5376), empty(28672, 128)))
             adapted.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
         for mixed in (0, rows // 40 + 1):
-            Stream(stream.settle(), device, empty(rows, dtype=torch.int32), mixed).add_product(down, hidden, table)
+            ResidualStream(stream.settle(), device, empty(rows, dtype=torch.int32), mixed).add_product(
+                down, hidden, table
+            )
         stream.norm(Norm(table, 1e-5, table), Format.FP32)
 
     q, k, v = empty(1, rows, 3, config.heads, config.head_size, dtype=torch.bfloat16).unbind(2)
     transform = HeadTransform(1e-5, empty(config.head_size), Rope.from_angles(empty(rows, 48), 128, q.dtype))
     transform.applied(q, device)
     for tau in (None, 1.0):
-        call = Call(q, k, v, transform, transform, tau, prefix=rows // 40)
+        call = AttentionCall(q, k, v, transform, transform, tau, prefix=rows // 40)
         fused.attend_portable(call, device)
         if device.capability:
             make_operands(call, (cuda_loops.HOPPER if device.capability == 90 else cuda_loops.MMA_SYNC).form)
@@ -110,9 +112,9 @@ def ltx2_rows(device, rows):
     normalise(x[:, :2], empty(2, 4096), 1e-6, Rotary(empty(rows, 3), empty(2048)), device)
     normalise(x[:, :1], table, 1e-6, None, device)
     into = Format.FP8 if device.has_fp8 else Format.INT8
-    Stream(x[:, 0].flatten(1), device).norm(Norm(table, None, table), into)
+    ResidualStream(x[:, 0].flatten(1), device).norm(Norm(table, None, table), into)
     row_ops(device, into).gate_heads(x[:, 2].flatten(1), empty(rows, 32, dtype=x.dtype), into)
-    route = replace(choose_route(into.value, device, []), few_rows=True)
+    route = replace(choose_scheme(into.value, device, []), few_rows=True)
     for lora in (None, Factors(empty(128, 2048), empty(2048, 128))):
         Linear(empty(2048, 2048), route, device, lora=lora)(empty(rows, 2048, dtype=x.dtype))
     row_ops(device, into).gelu(empty(rows, 16384, dtype=x.dtype), into)
@@ -128,7 +130,7 @@ def decoder_layer(device, shape):
 def ltx2_decoders(*grid):
     for channels in (128, 1024):
         x = empty(*grid, channels, dtype=torch.bfloat16)
-        between.between(Raw(x, empty(channels)), Residual(x, grid[0], True), True, x)
+        between.norm_act(Raw(x, empty(channels)), Shortcut(x, grid[0], True), True, x)
     q = empty(*grid, 4, 64, dtype=torch.bfloat16)
     neighbours.attend(q, q, q, (11, 11, 11))
 
@@ -144,7 +146,7 @@ def faulty_attention(device):
     q = empty(1, 4096, 8, 128, dtype=torch.bfloat16)
     loop = triton_loop.NVIDIA if device.capability else triton_loop.AMD
     for options in {"num_warps": 8}, {"maxnreg": 96} if device.capability else {"depth": 128, "num_stages": 2}:
-        loop.run(q, make_operands(Call(q, q, q), loop.form), device, **options)
+        loop.run(q, make_operands(AttentionCall(q, q, q), loop.form), device, **options)
 
 
 def instructions(kernel):

@@ -14,13 +14,13 @@ from ..engine.device import find_device
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path
 from ..engine.record import log
-from .catalog import KINDS, LTX2_KINDS
+from .catalog import H3_DECODERS, LTX2_DECODERS
 from .decoder import Decoder, Frames
 from .h3.config import RELEASED, VideoConfig
 from .h3.sources import config_around
 from .names import DECODER_PRECISIONS
 
-_FAMILIES = {"h3": KINDS, "ltx2": LTX2_KINDS}
+_FAMILIES = {"h3": H3_DECODERS, "ltx2": LTX2_DECODERS}
 
 
 class VideoDecoder:
@@ -63,10 +63,10 @@ def load_decoder(
     path, found = user_path(weights), find_device(device)
     source = kind.open(path, partial(config_around, path))
     if latents_mean is not None or latents_std is not None:
-        if kind not in KINDS.values() or kind.component == "preview_vae":
+        if kind not in H3_DECODERS.values() or kind.component == "preview_vae":
             raise InputError(f"{family}'s {name} decoder needs no statistics; leave out latents_mean and latents_std")
         source = replace(source, config=_with_statistics(source.config, latents_mean, latents_std))
-    elif kinds is KINDS and source.config.mean is RELEASED.mean:  # equal values would be some file's own
+    elif kinds is H3_DECODERS and source.config.mean is RELEASED.mean:  # equal values would be some file's own
         _tell(f"{path} states no latent statistics, so the released H3's are used")
     with found.current():
         _tell(source.notice, kind.route(source, precision, found).notice)

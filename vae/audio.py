@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..engine.numerics import require_finite
 
-Sound = NDArray[np.float32]  # [channels, samples], within [-1, 1]
+Waveform = NDArray[np.float32]  # [channels, samples], within [-1, 1]
 
 
-def fitted(wave: Tensor, samples: int) -> Sound:
+def fitted(wave: Tensor, samples: int) -> Waveform:
     require_finite(wave, "the decode stage (sound)", "check the audio VAE's file")
     return torch.nn.functional.pad(wave, (0, samples - wave.shape[1])).clamp(-1, 1).cpu().numpy()

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ..engine.device import Device
 from ..engine.headers import ConfigFinder
 from ..engine.memory import Footprint
-from ..engine.routes import Route
-from .decoder import Decoder, Grid, Source, TiledDecoder
+from ..engine.routes import LinearScheme
+from .decoder import Decoder, DecoderFile, Grid, TiledDecoder
 from .h3.fast import FastDecoder
 from .h3.fast_ref import ReferenceDecoder
 from .h3.full import FullDecoder
@@ -21,15 +21,15 @@ from .ltx2.preview import Ltx2PreviewDecoder, open_ltx2_preview
 from .ltx2.sources import open_conv, open_diffusion
 
 
-class Kind(NamedTuple):
+class DecoderSpec(NamedTuple):
     component: str  # the weights' name as a flag and in a model's folder
-    open: Callable[[Path, ConfigFinder], Source]
+    open: Callable[[Path, ConfigFinder], DecoderFile]
     decoder: type[Decoder]
 
-    def route(self, source: Source, precision: str, device: Device) -> Route:
+    def route(self, source: DecoderFile, precision: str, device: Device) -> LinearScheme:
         return self.decoder.tested_route(precision, source.config, device)
 
-    def footprint(self, source: Source, precision: str, device: Device, grid: Grid, budget: float) -> Footprint:
+    def footprint(self, source: DecoderFile, precision: str, device: Device, grid: Grid, budget: float) -> Footprint:
         """With as many tiles, or streamed layers, as the budget calls for."""
         made_of = source.config, source.weights, self.route(source, precision, device), device
         if issubclass(self.decoder, TiledDecoder):
@@ -37,7 +37,7 @@ class Kind(NamedTuple):
         return self.decoder.footprint(*made_of, grid).within(budget)
 
     def build(
-        self, source: Source, precision: str, device: Device, streamed: int = 0, budget: float = math.inf
+        self, source: DecoderFile, precision: str, device: Device, streamed: int = 0, budget: float = math.inf
     ) -> Decoder:
         route = self.route(source, precision, device)
         if issubclass(self.decoder, TiledDecoder):
@@ -45,14 +45,14 @@ class Kind(NamedTuple):
         return self.decoder(source.config, source.weights, route, device, **{"streamed": streamed} if streamed else {})
 
 
-KINDS = {
-    "full": Kind("vae", open_full, FullDecoder),
-    "fast": Kind("fast_vae", open_fast, FastDecoder),
-    "fast-ref": Kind("fast_vae", open_fast, ReferenceDecoder),
-    "preview": Kind("preview_vae", open_preview, PreviewDecoder),
+H3_DECODERS = {
+    "full": DecoderSpec("vae", open_full, FullDecoder),
+    "fast": DecoderSpec("fast_vae", open_fast, FastDecoder),
+    "fast-ref": DecoderSpec("fast_vae", open_fast, ReferenceDecoder),
+    "preview": DecoderSpec("preview_vae", open_preview, PreviewDecoder),
 }
-LTX2_KINDS = {
-    "full": Kind("vae", open_conv, ConvDecoder),
-    "diffusion": Kind("diffusion_vae", open_diffusion, DiffusionDecoder),
-    "preview": Kind("preview_vae", open_ltx2_preview, Ltx2PreviewDecoder),
+LTX2_DECODERS = {
+    "full": DecoderSpec("vae", open_conv, ConvDecoder),
+    "diffusion": DecoderSpec("diffusion_vae", open_diffusion, DiffusionDecoder),
+    "preview": DecoderSpec("preview_vae", open_ltx2_preview, Ltx2PreviewDecoder),
 }

@@ -18,7 +18,7 @@ from ..engine.formats import Format
 from ..engine.linear import tested
 from ..engine.memory import Footprint
 from ..engine.ranks import Ranks
-from ..engine.routes import Route, plain_route
+from ..engine.routes import LinearScheme, plain_scheme
 from .names import FUSED_PRECISIONS
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
@@ -39,13 +39,13 @@ class Geometry(Protocol):
 
 
 @dataclass(frozen=True)
-class Source:
+class DecoderFile:
     config: Any  # a `Geometry`, of the type that its decoder takes
     weights: Checkpoint  # under canonical names
     notice: str | None = None
 
     @classmethod
-    def of(cls, config: Geometry, weights: Checkpoint) -> "Source":
+    def of(cls, config: Geometry, weights: Checkpoint) -> "DecoderFile":
         notice = f"{weights.name} is quantised; its weights are expanded, and then run as --decoder-precision says"
         return cls(config, weights, notice if weights.encodings else None)
 
@@ -71,16 +71,16 @@ class Decoder(ABC):
     config: Geometry
     shares_tiles = False
 
-    def __init__(self, config: Any, weights: Checkpoint, route: Route, device: Device) -> None:
+    def __init__(self, config: Any, weights: Checkpoint, route: LinearScheme, device: Device) -> None:
         self.config, self.device, self._format = config, device, route.outputs
 
     @classmethod
-    def footprint(cls, config: Any, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+    def footprint(cls, config: Any, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid) -> Footprint:
         """The memory that decoding a latent of that size takes. `auto` has only those of its two decoders."""
         raise NotImplementedError
 
     @classmethod
-    def route(cls, precision: str, config: Any, device: Device) -> Route:
+    def route(cls, precision: str, config: Any, device: Device) -> LinearScheme:
         """What `--decoder-precision` means for this decoder here."""
         if precision in FUSED_PRECISIONS:
             raise InputError(
@@ -88,13 +88,13 @@ class Decoder(ABC):
                 "use --decoder-precision auto"
             )
         if precision == "auto":
-            return plain_route(
+            return plain_scheme(
                 cls.wide if device.has_bf16 or (device.is_gpu and cls.wide is Format.FP16) else Format.FP32
             )
-        return plain_route(Format(precision))
+        return plain_scheme(Format(precision))
 
     @classmethod
-    def tested_route(cls, precision: str, config: Any, device: Device) -> Route:
+    def tested_route(cls, precision: str, config: Any, device: Device) -> LinearScheme:
         """That route, once every kernel that it needs has passed a test here."""
         return tested(cls.route(precision, config, device), device)
 
@@ -141,14 +141,14 @@ class Decoder(ABC):
 class TiledDecoder(Decoder):
     """It fits a `budget` of bytes by working in tiles, where others stream their layers."""
 
-    def __init__(self, config: Any, weights: Checkpoint, route: Route, device: Device, budget: float) -> None:
+    def __init__(self, config: Any, weights: Checkpoint, route: LinearScheme, device: Device, budget: float) -> None:
         super().__init__(config, weights, route, device)
         self.budget = budget
 
     @classmethod
     @abstractmethod
     def footprint(
-        cls, config: Any, weights: Checkpoint, route: Route, device: Device, grid: Grid, budget: float = math.inf
+        cls, config: Any, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid, budget: float = math.inf
     ) -> Footprint: ...
 
 

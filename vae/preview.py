@@ -13,7 +13,7 @@ from ..engine.device import Device
 from ..engine.formats import Format
 from ..engine.headers import Header
 from ..engine.memory import Footprint
-from ..engine.routes import Route
+from ..engine.routes import LinearScheme
 from .decoder import Chunk, Decoder, Geometry, Grid
 
 RELEASED_WIDTHS = (256, 128, 64, 64)
@@ -49,12 +49,14 @@ class TinyDecoder(Decoder):
     wide = Format.FP16
     block: int  # latent frames that it takes at once
 
-    def __init__(self, config: Geometry, weights: Checkpoint, route: Route, device: Device) -> None:
+    def __init__(self, config: Geometry, weights: Checkpoint, route: LinearScheme, device: Device) -> None:
         super().__init__(config, weights, route, device)
         self._weights = {key: weights.read(key, device.where).to(self._format.dtype) for key in weights.shapes}
 
     @classmethod
-    def footprint(cls, config: Geometry, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+    def footprint(
+        cls, config: Geometry, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid
+    ) -> Footprint:
         itemsize, shapes = route.outputs.dtype.itemsize, weights.shapes
         growth = math.prod(operator.floordiv(*shapes[f"decoder.{first + 4}.conv.weight"][:2]) for first in STAGES)
         cells = growth * min(cls.block, grid[0]) * math.prod(grid[1:]) * 4 ** len(STAGES)

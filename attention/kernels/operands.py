@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ...engine.device import Device
 from .. import sol
-from ..call import Call
+from ..call import AttentionCall
 from ..heads import HeadTransform
 from . import prepare
 from .prepare import Form, Rounded
-from .route import Routes, route
+from .route import BlockLists, select_block_lists
 from .survey import key_centre, survey_values
 
 
@@ -31,7 +31,7 @@ class Operands(NamedTuple):
     # takes a short one only as the last.
     starts: Tensor
     tail: Keys | None = None  # with `routes`, this makes the call sparse
-    routes: Routes | None = None
+    routes: BlockLists | None = None
     prefix_blocks: int = 0
 
 
@@ -40,7 +40,7 @@ class Loop(NamedTuple):
     run: Callable[[Tensor, Operands, Device], None]  # fills the output [batch, rows, heads, size]
 
 
-def make_operands(call: Call, form: Form) -> Operands:
+def make_operands(call: AttentionCall, form: Form) -> Operands:
     batch, rows = call.q.shape[:2]
     centre = key_centre(call.k, call.k_transform)
     v_means, tops = survey_values(call.v)
@@ -62,5 +62,5 @@ def make_operands(call: Call, form: Form) -> Operands:
     tail_keys = prepare.round_heads(as_rows(k_means), HeadTransform(), torch.zeros_like(centre), form)
     tail = keys(tail_keys, as_rows(v_means))
     prefix = min(sol.block_count(call.prefix), k_means.shape[1])
-    routes = route(q_means, k_means, rows, call.tau, prefix, form.in_twos)
+    routes = select_block_lists(q_means, k_means, rows, call.tau, prefix, form.in_twos)
     return Operands(queries, exact, tops, starts, tail, routes, prefix)

@@ -16,7 +16,7 @@ SPREAD_FLOOR = tl.constexpr(sol.SPREAD_FLOOR)
 LISTED = tl.constexpr(256)  # key blocks at a time
 
 
-class Routes(NamedTuple):
+class BlockLists(NamedTuple):
     """Each [batch x heads, query blocks, ...], with key blocks padded to a multiple of 64."""
 
     lists: Tensor  # int16: the exact key blocks, ascending; the rest of a line is unwritten
@@ -91,10 +91,12 @@ def _list_exact(
         tl.store(shared_counts + first + i, total >> 16)
 
 
-def route(q_means: Tensor, k_means: Tensor, rows: int, tau: float, prefix_blocks: int, in_twos: bool) -> Routes:
+def select_block_lists(
+    q_means: Tensor, k_means: Tensor, rows: int, tau: float, prefix_blocks: int, in_twos: bool
+) -> BlockLists:
     lanes, blocks, size = q_means.shape
     padded = (lanes, blocks, sol.block_count(blocks) * sol.BLOCK)
-    routes = Routes(
+    routes = BlockLists(
         q_means.new_empty(padded, dtype=torch.int16),
         q_means.new_empty(padded[:2], dtype=torch.int32),
         q_means.new_empty(padded, dtype=torch.float16),

@@ -19,7 +19,7 @@ from ..formats import Operand
 from ..rows import Residual
 from .gemm_hopper import _persistent_matmul, _persistent_sum
 from .gemm_portable import _portable_matmul
-from .gemm_tuning import Tiling, choose_tiling
+from .gemm_tuning import GemmTiling, choose_tiling
 from .launch import launch
 
 
@@ -38,7 +38,7 @@ def matmul(
     swiglu: bool = False,
     few_rows: bool = False,
     onto: Residual | None = None,
-    tiling: Tiling | None = None,
+    tiling: GemmTiling | None = None,
 ) -> Tensor:
     """x @ weight.T + bias for 16-bit or row-scaled 8-bit operands; with `swiglu`, SwiGLU of that.
 

@@ -21,7 +21,7 @@ from ..timing import compile_clock
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GemmTiling:
     rows: int
     half: int
     depth_bytes: int
@@ -31,24 +31,27 @@ class Tiling:
     per_processor: int = 1
 
 
-HOPPER = Tiling(128, 128, 128, warps=8, stages=3)
-HOPPER_DEEP_16_BIT = Tiling(128, 128, 128, warps=8, stages=3, band=8)  # its rows take twice the room in L2
+HOPPER = GemmTiling(128, 128, 128, warps=8, stages=3)
+HOPPER_DEEP_16_BIT = GemmTiling(128, 128, 128, warps=8, stages=3, band=8)  # its rows take twice the room in L2
 # Shallow SwiGLU layers, as in the decoders, spend longer in the epilogue: a tall tile loads half the column scales.
-HOPPER_SHALLOW_FP8 = Tiling(256, 64, 128, warps=8, stages=4, band=8)
+HOPPER_SHALLOW_FP8 = GemmTiling(256, 64, 128, warps=8, stages=4, band=8)
 # Triton waits after every INT8 MMA, so a second program on the same processor fills the gaps.
-HOPPER_INT8 = Tiling(128, 64, 128, warps=4, stages=3, per_processor=2)
+HOPPER_INT8 = GemmTiling(128, 64, 128, warps=4, stages=3, per_processor=2)
 # A LoRA's down-projection has few columns, and only waits for memory.
-HOPPER_NARROW = Tiling(128, 64, 128, warps=8, stages=5)
-HOPPER_FEW_ROWS = Tiling(64, 32, 128, warps=4, stages=8)
+HOPPER_NARROW = GemmTiling(128, 64, 128, warps=8, stages=5)
+HOPPER_FEW_ROWS = GemmTiling(64, 32, 128, warps=4, stages=8)
 
 # Elsewhere, the first of each list serves until another has proved faster. All fit 99 KB of shared memory.
 NVIDIA = [
-    Tiling(128, 64, 64, warps=4, stages=3),
-    Tiling(128, 64, 128, warps=4, stages=3),
-    Tiling(128, 128, 128, warps=8, stages=3),
+    GemmTiling(128, 64, 64, warps=4, stages=3),
+    GemmTiling(128, 64, 128, warps=4, stages=3),
+    GemmTiling(128, 128, 128, warps=8, stages=3),
 ]
-AMD = [Tiling(128, 64, 64, warps=8, stages=2), Tiling(64, 64, 64, warps=4, stages=2)]  # within 64 KB and 256 registers
-FEW_ROWS = [Tiling(64, 32, 128, warps=4, stages=3), Tiling(32, 32, 128, warps=4, stages=3)]
+AMD = [
+    GemmTiling(128, 64, 64, warps=8, stages=2),
+    GemmTiling(64, 64, 64, warps=4, stages=2),
+]  # within 64 KB and 256 registers
+FEW_ROWS = [GemmTiling(64, 32, 128, warps=4, stages=3), GemmTiling(32, 32, 128, warps=4, stages=3)]
 BANDS = 4, 8, 16, 32  # an RTX 3090 has 6 MB of L2, and a 5090 has 96
 
 LEAST_TUNED_WEIGHTS = 2**21  # smaller layers are not worth the seconds that compiling takes
@@ -57,12 +60,12 @@ LEAST_GAIN = 1.02  # below this, timings cannot tell two tilings apart
 TRIALS = {False: (4096, 12288, 5376), True: (128, 4096, 4096)}  # rows, columns and depth, by `few_rows`
 
 Matmul = Callable[..., Tensor]
-_picked: dict[tuple[Device, Format, bool], Tiling] = {}
+_picked: dict[tuple[Device, Format, bool], GemmTiling] = {}
 
 
 def choose_tiling(
     device: Device, format: Format, n: int, k: int, swiglu: bool, few_rows: bool, matmul: Matmul
-) -> Tiling:
+) -> GemmTiling:
     """The tiling for a weight [n, k]. Off Hopper, the first large layer of a format has `matmul` timed with each."""
     if device.capability == 90:
         return _hopper_tiling(format.dtype, n, k, swiglu, few_rows)
@@ -83,7 +86,7 @@ def choose_tiling(
     return _picked[device, format, few_rows]
 
 
-def candidates(device: Device, few_rows: bool) -> list[Tiling]:
+def candidates(device: Device, few_rows: bool) -> list[GemmTiling]:
     if few_rows:
         return FEW_ROWS
     shapes = NVIDIA if device.capability else AMD
@@ -135,7 +138,7 @@ def _milliseconds(run: Callable[[], Tensor]) -> float:
     return start.elapsed_time(end)
 
 
-def _hopper_tiling(dtype: torch.dtype, n: int, k: int, swiglu: bool, few_rows: bool) -> Tiling:
+def _hopper_tiling(dtype: torch.dtype, n: int, k: int, swiglu: bool, few_rows: bool) -> GemmTiling:
     if few_rows:
         return HOPPER_FEW_ROWS
     if dtype == torch.int8:

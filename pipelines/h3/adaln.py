@@ -13,11 +13,11 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.record import Run, version
 from ...engine.rows import Norm
 from ...engine.tensor_cache import TensorCache
-from .config import TransformerConfig
+from .config import H3Config
 from .layout import MODALITIES
 from .lora_files import END_EMBEDDER, UNPRUNED
-from .loras import Loras
-from .sampler import Schedule
+from .loras import H3Loras
+from .sampler import H3Schedule
 
 Read = Callable[[str], Tensor]
 Branch = tuple[Tensor, Tensor]  # a LoRA's: the time features after its factor A, and its factor B
@@ -25,7 +25,7 @@ CACHED_STEPS = 10  # a longer schedule has large tables, and hardly notices the 
 CACHED_SCHEDULES = 8
 
 
-class Modulation(NamedTuple):
+class H3Modulation(NamedTuple):
     """One sub-layer at one step: how each kind of row is normalised going in, and gated coming out."""
 
     norm: Norm
@@ -33,7 +33,7 @@ class Modulation(NamedTuple):
 
 
 class StepTable(NamedTuple):
-    blocks: list[tuple[Modulation, Modulation]]  # attention, then feed-forward
+    blocks: list[tuple[H3Modulation, H3Modulation]]  # attention, then feed-forward
     final: Norm
 
 
@@ -41,13 +41,13 @@ class StepTable(NamedTuple):
 class Tables:
     """In host memory, at 19 MB a step. A gain is the norm's weight times (1 + scale)."""
 
-    config: TransformerConfig
+    config: H3Config
     blocks: Tensor  # [steps, layers, 2 sub-layers, (shift, gain, gate), kinds, width]
     final: Tensor  # [steps, (shift, gain), kinds, width]
 
     def step(self, index: int, where: torch.device) -> StepTable:
-        def modulation(shift: Tensor, gain: Tensor, gate: Tensor) -> Modulation:
-            return Modulation(Norm(gain, self.config.eps, shift), gate)
+        def modulation(shift: Tensor, gain: Tensor, gate: Tensor) -> H3Modulation:
+            return H3Modulation(Norm(gain, self.config.eps, shift), gate)
 
         blocks = [(modulation(*first), modulation(*second)) for first, second in self.blocks[index].to(where)]
         shift, gain = self.final[index].to(where)
@@ -55,12 +55,12 @@ class Tables:
 
 
 def cached_tables(
-    config: TransformerConfig,
+    config: H3Config,
     weights: Checkpoint,
-    schedule: Schedule,
+    schedule: H3Schedule,
     kinds: int,
     where: torch.device,
-    loras: Loras,
+    loras: H3Loras,
     run: Run,
 ) -> Tables:
     """From disk, which spares a new process 26 GB of reading. Unless a LoRA changes them, as it counts its uses."""
@@ -78,7 +78,7 @@ def cached_tables(
 
 
 def tabulate(
-    config: TransformerConfig, weights: Checkpoint, schedule: Schedule, kinds: int, where: torch.device, loras: Loras
+    config: H3Config, weights: Checkpoint, schedule: H3Schedule, kinds: int, where: torch.device, loras: H3Loras
 ) -> Tables:
     """The tables of every step, for the first `kinds` kinds of row."""
 

@@ -9,7 +9,7 @@ from ..models.roles import is_converted_copy
 from .places import PARTITIONS, PLACES, partition_of, reads_text
 
 
-class Components(components.Components):
+class H3Locator(components.Locator):
     places = PLACES
     reads_text = staticmethod(reads_text)
     partition = "fl2va"  # the transformer to prefer

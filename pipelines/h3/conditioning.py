@@ -12,23 +12,23 @@ from torch import Tensor
 from ...engine.errors import InputError, RunError
 from ...engine.record import Run
 from ..media.files import Media
-from ..media.footage import read_sound
+from ..media.footage import read_audio
 from ..media.inputs import Size, misfit
 from ..text.cache import Tensors, cached_texts
 from .config import FPS, PATCH
 from .encoders import AudioEncoder, VideoEncoder
 from .inputs import Input, Inputs
-from .layout import GIVEN_AUDIO, GIVEN_VIDEO, GIVEN_VIDEO_TIME, Span, patch_rows
-from .model import Model
+from .layout import COND_AUDIO, COND_VIDEO, COND_VIDEO_TIME, Span, patchify
+from .model import H3Model
 from .vision import PICTURE_PIXELS, VIDEO_PIXELS, Sight, VisionTower
 
 SEEN_FPS = 2  # of a video, by the text encoder
-ROWS_A_PASS = 2**16  # over the text encoder's weights; a picture's row takes 90 kB of host memory meanwhile
+TOKENS_A_PASS = 2**16  # over the text encoder's weights; a picture's row takes 90 kB of host memory meanwhile
 MAX_USED_SECONDS = 30  # of a reference, whose frames are held in memory; twice the trained length
 
 
 @dataclass(frozen=True)
-class Prompt:
+class H3Prompt:
     """On the CPU."""
 
     states: Tensor
@@ -37,12 +37,12 @@ class Prompt:
 
     def given_rows(self, generator: torch.Generator) -> list[tuple[int, Tensor]]:
         """Their noise is drawn before the clip's."""
-        time = torch.tensor(GIVEN_VIDEO_TIME)
+        time = torch.tensor(COND_VIDEO_TIME)
 
         def noised(latent: Tensor) -> Tensor:
-            return patch_rows(time * latent + (1 - time) * torch.randn(latent.shape, generator=generator))
+            return patchify(time * latent + (1 - time) * torch.randn(latent.shape, generator=generator))
 
-        return [(kind, noised(latent) if kind == GIVEN_VIDEO else latent) for kind, latent in self.latents]
+        return [(kind, noised(latent) if kind == COND_VIDEO else latent) for kind, latent in self.latents]
 
 
 class Conditioning:
@@ -52,7 +52,14 @@ class Conditioning:
     """
 
     def __init__(
-        self, inputs: Inputs, model: Model, canvas: Size, frames: int, pixels_a_cell: int, *, with_pixels: bool = False
+        self,
+        inputs: Inputs,
+        model: H3Model,
+        canvas: Size,
+        frames: int,
+        pixels_a_cell: int,
+        *,
+        with_pixels: bool = False,
     ) -> None:
         self._inputs, self._model, self._read = inputs, model, inputs.frames if with_pixels else inputs.outline
         self._canvas, self._frames, self._cell = canvas, min(frames, MAX_USED_SECONDS * FPS), pixels_a_cell
@@ -73,22 +80,22 @@ class Conditioning:
         peaks = [self._model.text_encoder.peak_bytes(self.vision_rows + prompt_rows, dtype)]
         peaks += [self._tower.peak_bytes(self._rows(x), dtype) for x in self._pieces if not isinstance(x, str)]
         for kind, x in self._given:
-            peaks.append((self._video_encoder if kind == GIVEN_VIDEO else self._audio_encoder).peak_bytes(x))
+            peaks.append((self._video_encoder if kind == COND_VIDEO else self._audio_encoder).peak_bytes(x))
         return max(peaks)
 
-    def encode(self, prompt: str, where: torch.device, dtype: torch.dtype, run: Run) -> Prompt:
+    def encode(self, prompt: str, where: torch.device, dtype: torch.dtype, run: Run) -> H3Prompt:
         (text,) = encode_texts([(self, prompt)], where, dtype, run)
         states, pictured = text["states"], text["pictured"]
         run.facts["text"]["tokens"] = len(states)
 
         given = self._with_pixels._given
-        videos, sounds = ([x for kind, x in given if kind == wanted] for wanted in (GIVEN_VIDEO, GIVEN_AUDIO))
+        videos, sounds = ([x for kind, x in given if kind == wanted] for wanted in (COND_VIDEO, COND_AUDIO))
         latents = {
-            GIVEN_VIDEO: iter(self._video_encoder(videos, where, run.progress) if videos else ()),
-            GIVEN_AUDIO: iter(self._audio_encoder(sounds, where) if sounds else ()),
+            COND_VIDEO: iter(self._video_encoder(videos, where, run.progress) if videos else ()),
+            COND_AUDIO: iter(self._audio_encoder(sounds, where) if sounds else ()),
         }
         ranges = tuple(range(*ends) for ends in pictured.tolist())
-        return Prompt(states, ranges, [(kind, next(latents[kind])) for kind, _ in self._given])
+        return H3Prompt(states, ranges, [(kind, next(latents[kind])) for kind, _ in self._given])
 
     def _text_key(self, prompt: str) -> str:
         """Everything that the text states depend on, but the device."""
@@ -122,15 +129,15 @@ class Conditioning:
     def _add(self, item: Input) -> Span:
         media, audio_latents, grid, seconds = item.media, 0, None, 0.0
         if media.has_sound:
-            sound = read_sound(media.path, self._audio_encoder.sample_rate, self._frames / FPS)
+            sound = read_audio(media.path, self._audio_encoder.sample_rate, self._frames / FPS)
             self._label("Audio", media)
-            self._given.append((GIVEN_AUDIO, sound))
+            self._given.append((COND_AUDIO, sound))
             audio_latents = self._audio_encoder.latents(sound.shape[1])
             seconds = sound.shape[1] / self._audio_encoder.sample_rate
         if media.kind != "audio":
             frames = self._read(item, self._canvas, self._frames, self._model.defaults, PATCH * self._cell)
             (self._show_video if media.kind == "video" else self._show_picture)(frames, media)
-            self._given.append((GIVEN_VIDEO, frames))
+            self._given.append((COND_VIDEO, frames))
             count, height, width, _ = frames.shape
             grid = self._video_encoder.latent_frames(count), height // self._cell, width // self._cell
             seconds = count / FPS
@@ -205,4 +212,4 @@ def encode_texts(
     prompts = [(conditioning._with_pixels, prompt) for conditioning, prompt in prompts]
     keyed = {(item[0]._text_key(item[1]), where.type, dtype): item for item in prompts}
     longest = max(conditioning.vision_rows + len(prompt) for conditioning, prompt in prompts)
-    return cached_texts(keyed.items(), encode, 1 + ROWS_A_PASS // (1 + longest), run)
+    return cached_texts(keyed.items(), encode, 1 + TOKENS_A_PASS // (1 + longest), run)

@@ -14,7 +14,7 @@ DEFAULTS = Defaults(
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerConfig:
+class H3Config:
     """The defaults are the released model's."""
 
     layers: int = 50

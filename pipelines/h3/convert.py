@@ -11,16 +11,16 @@ import torch
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
 from ..models.convert import Contents, Entry
-from .model import Model
+from .model import H3Model
 
 _LARGE = re.compile(r"(blocks|model\.layers)\.\d+\.(attn|self_attn|mlp)\.(\w+_proj|fc\d)\.weight")
 
 
-def source(name: str | None, overrides: dict[str, Path], flags: dict[str, Any]) -> Model:
-    return Model(name, overrides, flags["qkv_layout"])
+def source(name: str | None, overrides: dict[str, Path], flags: dict[str, Any]) -> H3Model:
+    return H3Model(name, overrides, flags["qkv_layout"])
 
 
-def transformer(model: Model, flags: dict[str, Any]) -> Contents:
+def transformer(model: H3Model, flags: dict[str, Any]) -> Contents:
     config, weights = model.transformer
     metadata = {"qkv_layout": "stacked", "h3gen_config": json.dumps(asdict(config))}
     metadata |= {"partition": model.partition} if model.partition else {}
@@ -32,7 +32,7 @@ def transformer(model: Model, flags: dict[str, Any]) -> Contents:
     return Contents(_entries(weights, ""), metadata, {"rope.inv_freq": frequencies}, notices)
 
 
-def text_encoder(model: Model) -> Contents:
+def text_encoder(model: H3Model) -> Contents:
     entries = _entries(model.text_encoder.weights, "model.")
     try:
         _, tower = model.vision_tower

@@ -8,7 +8,7 @@ from ...attention import cost
 from ...engine.memory import Footprint
 from ...engine.rates import Work
 from ...engine.record import Run
-from ...vae.catalog import KINDS
+from ...vae.catalog import H3_DECODERS
 from ...vae.decoder import Decoder, Grid
 from ...vae.h3 import auto, full, windows
 from ...vae.h3.audio import AudioDecoder
@@ -17,10 +17,10 @@ from ...vae.h3.tiling import Axis
 from ...vae.limits import MIN_PSNR
 from ..decoding import Choice, Decoders, Trial
 from ..outputs.latents import Latents
-from ..plan import Plan
+from ..plan import ClipSpec
 from .config import FPS
-from .footprint import sound_footprint
-from .model import Model
+from .footprint import audio_footprint
+from .model import H3Model
 from .plan import audio_latents
 
 # Row work is counted in passes: one reads or writes each value of a row once.
@@ -32,8 +32,8 @@ SOUND_BYTES = 45_000  # for each latent, channel of the decoder and residual uni
 
 
 class H3Decoders(Decoders):
-    family, kinds, min_psnr = "h3", KINDS, MIN_PSNR
-    model: Model
+    family, kinds, min_psnr = "h3", H3_DECODERS, MIN_PSNR
+    model: H3Model
 
     def fps(self, latents: Latents, run: Run) -> float:
         return FPS
@@ -45,7 +45,7 @@ class H3Decoders(Decoders):
         return len(self.model.audio_vae[0]["latents_mean"])
 
     def sound_footprint(self, seconds: float) -> Footprint:
-        return sound_footprint(self.model.audio_vae[1], audio_latents(seconds))
+        return audio_footprint(self.model.audio_vae[1], audio_latents(seconds))
 
     def sound_decoder(self) -> AudioDecoder:
         return AudioDecoder(*self.model.audio_vae, self.device)
@@ -78,7 +78,7 @@ class H3Decoders(Decoders):
             pairs.append(("preview", "full" if "full" in choices else "fast-ref", None))
         return Trial(choices, pairs)
 
-    def work(self, plan: Plan) -> list[Work]:
+    def work(self, plan: ClipSpec) -> list[Work]:
         """The sound, the picture, and `auto`'s check of it."""
         config, sound = self.model.audio_vae[0], Work()
         units = sum(map(len, config["resblock_dilation_sizes"]))

@@ -15,49 +15,49 @@ from ...engine.device import Device
 from ...engine.errors import InputError
 from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
-from ...engine.routes import choose_route
+from ...engine.routes import choose_scheme
 from ...engine.step_cache import StepCache
 from ..models.folders import Needed
 from ..outputs.live_preview import LivePreview
-from ..plan import require_rows
+from ..plan import require_tokens
 from ..probe import Probe
 from ..request import Request, asked_loras
-from ..sampling import attention_facts, warn_of_streaming
+from ..sampling import attention_facts, warn_of_offloading
 from ..text.tokenizers import ByteTokenizer
 from .adaln import Tables, cached_tables
-from .conditioning import Conditioning, Prompt, encode_texts
+from .conditioning import Conditioning, H3Prompt, encode_texts
 from .config import PATCH
 from .footprint import transformer_footprint
 from .inputs import Inputs
-from .layout import Layout
-from .loras import Loras
-from .model import Model
-from .parts import Parts
+from .layout import H3Layout
+from .loras import H3Loras
+from .model import H3Model
+from .parts import H3Weights
 from .places import in_vision_tower, reads_text
-from .plan import Plan, make_plan
-from .sampler import Schedule, denoise, draw_noise
+from .plan import H3ClipSpec, make_h3_clip_spec
+from .sampler import H3Schedule, denoise, draw_noise
 from .time_embedder import find_time_embedder
-from .transformer import Transformer
+from .transformer import H3Transformer
 from .work import forward_work
 
 BYTES_A_TOKEN = 3  # of UTF-8, to plan memory without a tokenizer: English has 4, Chinese about 3
 
 
 @dataclass(frozen=True)
-class Job:
+class H3Plan:
     """A request that has passed every check. No weights have been read."""
 
-    plan: Plan
-    schedule: Schedule
+    plan: H3ClipSpec
+    schedule: H3Schedule
     conditioning: Conditioning
-    parts: Parts
+    parts: H3Weights
     attention: Attention
     notices: list[str | None]
     prompt_rows: int  # about; they are known once the text is encoded
     facts: dict[str, Any]
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> H3Layout:
         return self.plan.layout(self.conditioning.vision_rows + self.prompt_rows, self.conditioning.spans)
 
     @property
@@ -68,7 +68,7 @@ class Job:
         encoding = self.conditioning.peak_bytes(self.prompt_rows, self.parts.wide.dtype)
         return Footprint(working=encoding), self.denoising(self.layout)
 
-    def denoising(self, layout: Layout) -> Footprint:
+    def denoising(self, layout: H3Layout) -> Footprint:
         cached = self.plan.request.step_cache > 0
         return transformer_footprint(self.parts, layout.rows, layout.text_rows, layout.audio_start, cached=cached)
 
@@ -78,14 +78,14 @@ class Job:
         return self.plan.as_flags() | {"sampler": schedule.sampler, **shifts}
 
 
-class Denoiser:
-    def __init__(self, model: Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
+class H3Denoiser:
+    def __init__(self, model: H3Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
         precision = flags["precision"]
         self._model, self._precision, self._device, self._memory = model, precision, device, memory
-        choose_route(precision, device, [])  # what the device rules out is refused before anything downloads
+        choose_scheme(precision, device, [])  # what the device rules out is refused before anything downloads
         self._kept_as = "transformer", precision
-        self._loaded: Parts | None = None  # what the kept transformer was built from
-        self._planned: Parts | None = None
+        self._loaded: H3Weights | None = None  # what the kept transformer was built from
+        self._planned: H3Weights | None = None
         self._tables: tuple[Hashable, Tables] | None = None
 
     def before_download(self, request: Request) -> tuple[dict[str, Needed], Request]:
@@ -95,7 +95,7 @@ class Denoiser:
             components |= {"vae": bool, "text_encoder": lambda key: reads_text(key) or in_vision_tower(key)}
         return components, replace(request, loras=[])
 
-    def plan(self, request: Request, pixels_a_cell: int) -> Job:
+    def plan(self, request: Request, pixels_a_cell: int) -> H3Plan:
         inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)
         model, parts = self._model, self._parts_for(request)
         config, defaults = parts.config, model.defaults
@@ -105,11 +105,13 @@ class Denoiser:
             shift=shift,
             audio_shift=audio_shift,
             sampler=request.sampler or "euler",
-            default=Schedule(defaults.steps, *model.shifts),
+            default=H3Schedule(defaults.steps, *model.shifts),
         )
         notices += parts.loras.mismatches(model.partition)
         size = inputs.size(defaults, PATCH * pixels_a_cell) or defaults.size
-        plan = make_plan(request, replace(defaults, size=size, steps=schedule.steps), pixels_a_cell, config.layers)
+        plan = make_h3_clip_spec(
+            request, replace(defaults, size=size, steps=schedule.steps), pixels_a_cell, config.layers
+        )
         if (width := model.text_encoder.config["hidden_size"]) != config.text_width:
             raise InputError(
                 f"the text encoder is {width} wide and the transformer takes {config.text_width}; "
@@ -125,22 +127,22 @@ class Denoiser:
         routes = [route.notice for route in parts.routes.values()]
         said = [*plan.notices, *notices, *tags, *conditioning.notices, *routes, *attention.notices]
         facts = {"model": {"shifts": list(model.shifts)}, "tags": conditioning.tags}
-        job = Job(plan, schedule, conditioning, parts, attention, said, prompt_rows, facts)
-        require_rows(job.layout.rows)
+        job = H3Plan(plan, schedule, conditioning, parts, attention, said, prompt_rows, facts)
+        require_tokens(job.layout.rows)
         self._device.ranks.require_rows(plan.layout(1, conditioning.spans).rows)  # a prompt may be one token
         return job
 
-    def encode(self, job: Job, footprint: Footprint, run: Run) -> Prompt:
+    def encode(self, job: H3Plan, footprint: Footprint, run: Run) -> H3Prompt:
         with run.stage("encode"):
             self._memory.make_room(footprint)
             return job.conditioning.encode(job.plan.request.prompt, self._device.where, job.parts.wide.dtype, run)
 
-    def encode_ahead(self, jobs: Sequence[Job], run: Run) -> None:
+    def encode_ahead(self, jobs: Sequence[H3Plan], run: Run) -> None:
         prompts = [(job.conditioning, job.plan.request.prompt) for job in jobs]
         deque(encode_texts(prompts, self._device.where, jobs[0].parts.wide.dtype, run), maxlen=0)
 
     def denoise(
-        self, job: Job, prompt: Prompt, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
+        self, job: H3Plan, prompt: H3Prompt, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
     ) -> tuple[Tensor, Tensor]:
         """The video and audio latents, on the CPU."""
         plan, attention, where = job.plan, job.attention, self._device.where
@@ -148,7 +150,7 @@ class Denoiser:
         if layout.rows > job.layout.rows:  # the prompt has more tokens than its length suggested
             working = max(footprint.working, job.denoising(layout).working)
             footprint = self._memory.arranged(replace(footprint, working=working))
-        warn_of_streaming(footprint, run)
+        warn_of_offloading(footprint, run)
         with run.stage("load"):
             transformer, tables = self._load(job, layout, footprint, run)
         generator = torch.Generator().manual_seed(plan.seed)
@@ -182,25 +184,27 @@ class Denoiser:
         run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed, **context.pieces._asdict())
         return layout.video_latent(video.cpu()), layout.audio_latent(audio.cpu())
 
-    def _parts_for(self, request: Request) -> Parts:
+    def _parts_for(self, request: Request) -> H3Weights:
         """An earlier request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
         config, weights = self._model.transformer
         partition = self._model.partition or ("ref2va" if request.references else "fl2va")
-        loras = Loras.opened(asked_loras(request), config, weights, partial(find_time_embedder, self._model, partition))
+        loras = H3Loras.opened(
+            asked_loras(request), config, weights, partial(find_time_embedder, self._model, partition)
+        )
         for known in self._loaded, self._planned:
             if known and known.are_of(weights, loras):
                 return known
-        self._planned = Parts.planned(config, weights, self._precision, loras, self._device)
+        self._planned = H3Weights.planned(config, weights, self._precision, loras, self._device)
         return self._planned
 
-    def _load(self, job: Job, layout: Layout, footprint: Footprint, run: Run) -> tuple[Transformer, Tables]:
+    def _load(self, job: H3Plan, layout: H3Layout, footprint: Footprint, run: Run) -> tuple[H3Transformer, Tables]:
         parts, version = job.parts, (job.schedule, layout.kind_count)
         if parts is not self._loaded:
             self._memory.drop(self._kept_as)
             self._loaded, self._tables = parts, None
         run.progress("load", 0, parts.config.layers)
         transformer = self._memory.keep(
-            self._kept_as, footprint, lambda: Transformer(parts, footprint.streamed, run.progress)
+            self._kept_as, footprint, lambda: H3Transformer(parts, footprint.streamed, run.progress)
         )
         if self._tables is None or self._tables[0] != version:
             tables = cached_tables(parts.config, parts.weights, *version, self._device.where, parts.loras, run)

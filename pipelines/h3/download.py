@@ -11,7 +11,7 @@ from ...engine.files import atomic
 from ..models.download import CORE, Needs
 from ..models.folders import Hub, reaching
 from . import places
-from .components import Components
+from .components import H3Locator
 
 _SETTINGS = "model_index.json", "scheduler/scheduler_config.json", "audio_scheduler/scheduler_config.json"
 _PICTURE_SETTINGS = "processor/preprocessor_config.json", "processor/video_preprocessor_config.json"
@@ -26,7 +26,7 @@ _MAX_HEADER = 100_000_000  # bytes, as the safetensors format has it
 def needs(hub: Hub, picks: dict[str, Path], task: str, recipe: str | None) -> Needs:
     if recipe:
         raise InputError("--recipe is LTX-2's, and this repository has no LTX-2; leave it out, or check --model")
-    components, pictures = Components(hub, picks), task != "t2va"
+    components, pictures = H3Locator(hub, picks), task != "t2va"
     components.partition = _partition(task)
     folders = (
         components.places_of("transformer") if "transformer" in picks else components.suited_folders("transformer")
@@ -71,7 +71,7 @@ class HubWithTimeEmbedder(Hub):
     def __init__(self, repository: str, announce: Callable[[str], None], to: Path | None, task: str) -> None:
         with reaching(repository):
             super().__init__(repository, announce, to)
-        components = Components(self, {})
+        components = H3Locator(self, {})
         components.partition = _partition(task)
         self._name = time_embedder_name(components.partition)
         self._ranges: list[tuple[str, int, int]] = []  # of each tensor: its file, its first byte and its size

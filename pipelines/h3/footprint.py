@@ -6,29 +6,29 @@ from typing import NamedTuple
 from ...engine import step_cache
 from ...engine.checkpoint import Checkpoint
 from ...engine.memory import GIB, Footprint, swiglu_bytes
-from ...engine.routes import plain_route
-from .parts import Parts, linear_keys
+from ...engine.routes import plain_scheme
+from .parts import H3Weights, linear_keys
 
 PIECE_BYTES = 4 * GIB  # the most temporaries of a block that runs in one piece; the standard clip's attention has 3
 FINER = 3.2  # one that is split gets pieces this much smaller, because large ones fragment torch's cache
 SOUND_BYTES_A_LATENT = 2**20
 
 
-class Pieces(NamedTuple):
+class Chunking(NamedTuple):
     """They follow from the sizes alone, never from the memory at hand, so `--max-vram` cannot change a result."""
 
     head_groups: int  # equal groups, for the q, k, v projection and attention
     row_chunks: int  # for everything else
 
 
-def pieces(parts: Parts, rows: int) -> Pieces:
+def choose_chunking(parts: H3Weights, rows: int) -> Chunking:
     heads, sizes = parts.config.heads, [parts.device.ranks.counts(rows)[0] * size for size in _row_bytes(parts)]
     groups, chunks = (math.ceil(FINER * size / PIECE_BYTES) if max(sizes) > PIECE_BYTES else 1 for size in sizes)
-    return Pieces(next((n for n in range(groups, heads) if heads % n == 0), heads), chunks)
+    return Chunking(next((n for n in range(groups, heads) if heads % n == 0), heads), chunks)
 
 
 def transformer_footprint(
-    parts: Parts, rows: int, text_rows: int = 0, given_rows: int = 0, *, cached: bool = False
+    parts: H3Weights, rows: int, text_rows: int = 0, given_rows: int = 0, *, cached: bool = False
 ) -> Footprint:
     """From headers alone, with no block streamed yet. Of the rows, the given ones are the text and the conditions."""
     cache = cached * step_cache.COPIES * parts.device.ranks.counts(rows)[0] * parts.config.width
@@ -37,9 +37,9 @@ def transformer_footprint(
     return Footprint(layers=tuple(map(parts.block_bytes, range(parts.config.layers))), working=max(phases))
 
 
-def step_bytes(parts: Parts, rows: int, given_rows: int) -> int:
+def step_bytes(parts: H3Weights, rows: int, given_rows: int) -> int:
     config, wide = parts.config, parts.wide.dtype.itemsize
-    (groups, chunks), (attention, feed_forward) = pieces(parts, rows), _row_bytes(parts)
+    (groups, chunks), (attention, feed_forward) = choose_chunking(parts, rows), _row_bytes(parts)
     stream, mixed = config.width * wide, config.attention_width * wide
     normed = config.width * max(route.inputs.dtype.itemsize for route in parts.routes.values())
 
@@ -51,12 +51,12 @@ def step_bytes(parts: Parts, rows: int, given_rows: int) -> int:
     return held + int(max(own * max(attending + trading, finishing), rows * config.width * (4 + wide)))
 
 
-def sound_footprint(weights: Checkpoint, latents: int) -> Footprint:
+def audio_footprint(weights: Checkpoint, latents: int) -> Footprint:
     fixed = 4 * sum(math.prod(shape) for key, shape in weights.shapes.items() if key.startswith("dec"))
     return Footprint(fixed=fixed, working=SOUND_BYTES_A_LATENT * latents)
 
 
-def _row_bytes(parts: Parts) -> tuple[int, int]:
+def _row_bytes(parts: H3Weights) -> tuple[int, int]:
     """One row's temporaries in attention, and in the feed-forward."""
     config, device, wide = parts.config, parts.device, parts.wide.dtype.itemsize
     routes = set(parts.routes.values())
@@ -66,25 +66,25 @@ def _row_bytes(parts: Parts) -> tuple[int, int]:
     return attention, 2 * config.width * wide + max(swiglu_bytes(config.hidden, route, device) for route in routes)
 
 
-def _call_bytes(parts: Parts, key: str) -> int:
+def _call_bytes(parts: H3Weights, key: str) -> int:
     """A weight that is decoded at each call goes by way of fp32."""
     route = parts.routes[key]
     return route.decodes * math.prod(parts.weights.shapes[key]) * (4 + route.outputs.dtype.itemsize)
 
 
-def loading_bytes(parts: Parts) -> int:
+def loading_bytes(parts: H3Weights) -> int:
     """Rounding a weight takes three fp32 copies of it. A block's AdaLN passes through too."""
     adaln = 6 * math.prod(parts.weights.shapes["blocks.0.adaln_proj.linear.weight"])  # as stored, and in fp32
     return max(15 * max(_block_sizes(parts)) if parts.loads_in_fp32 else 0, adaln)
 
 
-def refining_bytes(parts: Parts, text_rows: int, given_rows: int) -> int:
+def refining_bytes(parts: H3Weights, text_rows: int, given_rows: int) -> int:
     """A refiner block, as it is read or as it runs on all the text in one piece, beside the embedded conditions."""
     config, sizes, wide = parts.config, _block_sizes(parts), parts.wide.dtype.itemsize
-    feed_forward = config.width * wide + swiglu_bytes(config.hidden, plain_route(parts.wide), parts.device)
+    feed_forward = config.width * wide + swiglu_bytes(config.hidden, plain_scheme(parts.wide), parts.device)
     running = text_rows * max(_row_bytes(parts)[0], feed_forward)
     return (sum(sizes) + given_rows * config.width) * wide + max(4 * max(sizes), running)
 
 
-def _block_sizes(parts: Parts) -> list[int]:
+def _block_sizes(parts: H3Weights) -> list[int]:
     return [math.prod(parts.weights.shapes[key]) for key in linear_keys("blocks.0")]

@@ -3,7 +3,7 @@
 from ...engine.checkpoint import Shapes
 from ...engine.headers import renamed
 from ...engine.keymap import Stored, swap_halves
-from .config import PATCH, TransformerConfig
+from .config import PATCH, H3Config
 
 CURVE = "adaln_t_table"
 
@@ -27,7 +27,7 @@ _TO_DIFFUSERS = {
 }
 
 
-def transformer_shapes(config: TransformerConfig) -> Shapes:
+def transformer_shapes(config: H3Config) -> Shapes:
     width, video = config.width, config.video_channels * PATCH**2
     time_embedder = {
         "time_embedder.proj_in": (config.time_hidden, config.time_features),

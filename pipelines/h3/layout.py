@@ -9,23 +9,23 @@ from torch import Tensor
 
 from ...attention.heads import Rope
 from ...vae.h3.config import BLOCK_LATENTS, FRAMES_A_LATENT, frame_count
-from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH, TransformerConfig
+from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH, H3Config
 
 Grid = tuple[int, int, int]  # a video latent's T, h, w
 
-VIDEO, TEXT, AUDIO, GIVEN_VIDEO, GIVEN_AUDIO = range(5)  # a row's kind; the given ones are conditions
+VIDEO, TEXT, AUDIO, COND_VIDEO, COND_AUDIO = range(5)  # a row's kind; the given ones are conditions
 MODALITIES = (VIDEO, TEXT, AUDIO, VIDEO, AUDIO)  # by kind: its third of AdaLN's weights
-GIVEN_VIDEO_TIME = 0.999  # given pictures keep a trace of noise; given sound has none
+COND_VIDEO_TIME = 0.999  # given pictures keep a trace of noise; given sound has none
 SPATIAL_SPAN = 32
 TICKS_A_FRAME = AUDIO_LATENTS_A_SECOND / FPS  # positions in time count audio latents
 
 
 def clocks(video: Tensor, audio: Tensor) -> Tensor:
     """[steps, kinds]: the time that each kind of row sees, from the times [steps] of the two streams."""
-    return torch.stack([video, video, audio, video.clamp(min=GIVEN_VIDEO_TIME), torch.ones_like(audio)], 1)
+    return torch.stack([video, video, audio, video.clamp(min=COND_VIDEO_TIME), torch.ones_like(audio)], 1)
 
 
-def patch_rows(latent: Tensor) -> Tensor:
+def patchify(latent: Tensor) -> Tensor:
     """A video latent [C, T, h, w] as rows."""
     patches = latent.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH))
     return patches.permute(1, 2, 4, 0, 3, 5).flatten(3).flatten(0, 2)
@@ -65,7 +65,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Layout:
+class H3Layout:
     text_rows: int
     audio_latents: int  # of each stereo channel
     grid: Grid
@@ -90,11 +90,11 @@ class Layout:
     def kind_count(self) -> int:
         """The kinds from here on do not occur, and need no AdaLN table."""
         if any(span.audio_latents for span in self.conditions):
-            return GIVEN_AUDIO + 1
-        return (GIVEN_VIDEO if self.conditions else AUDIO) + 1
+            return COND_AUDIO + 1
+        return (COND_VIDEO if self.conditions else AUDIO) + 1
 
     def kinds(self) -> Tensor:
-        kinds = [TEXT, *(GIVEN_AUDIO, GIVEN_VIDEO) * len(self.conditions), AUDIO, VIDEO]
+        kinds = [TEXT, *(COND_AUDIO, COND_VIDEO) * len(self.conditions), AUDIO, VIDEO]
         counts = [self.text_rows, *(count for span in self._spans for count in span.counts)]
         by_row = torch.tensor(kinds, dtype=torch.int32).repeat_interleave(torch.tensor(counts))
         for rows in self.pictured:
@@ -109,7 +109,7 @@ class Layout:
             start += span.ticks
         return torch.cat(parts)
 
-    def rope(self, config: TransformerConfig, where: torch.device, dtype: torch.dtype) -> Rope:
+    def rope(self, config: H3Config, where: torch.device, dtype: torch.dtype) -> Rope:
         frequencies = 1 / config.rope_theta ** (torch.arange(config.rope_frequencies) / config.rope_frequencies)
         angles = self.positions().float().to(where)[..., None] * frequencies.to(where)
         return Rope.from_angles(angles.flatten(1), config.head_size, dtype)

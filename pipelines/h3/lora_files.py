@@ -11,12 +11,12 @@ from ...engine.headers import as_named
 from ...engine.keymap import stack_heads
 from ...engine.lora_alpha import Alpha, stated_alpha
 from ..lora_spec import LoraSpec
-from ..models.lora_files import LoraFile, Module, Target, targets
+from ..models.lora_files import LoraFile, LoraTarget, Module, targets
 from . import qkv_order
-from .config import TransformerConfig
+from .config import H3Config
 from .keys import in_diffusers
 from .qkv_order import Evidence
-from .recipes import Recipe, find_recipe
+from .recipes import H3Recipe, find_recipe
 
 END_EMBEDDER = "endpoint_time_embedder"  # HyperFlow's: the model's time embedder, with changes of its own
 UNPRUNED = "unpruned."  # before the name of an AdaLN weight: that weight at the full width, in a pruned model
@@ -27,9 +27,7 @@ EmbedderFinder = Callable[[Path], Checkpoint]  # the time embedder that this LoR
 class H3LoraFile(LoraFile):
     family = "MiniMax H3"
 
-    def __init__(
-        self, spec: LoraSpec, config: TransformerConfig, shapes: Shapes, find_embedder: EmbedderFinder | None
-    ) -> None:
+    def __init__(self, spec: LoraSpec, config: H3Config, shapes: Shapes, find_embedder: EmbedderFinder | None) -> None:
         self._config, self._find_embedder = config, find_embedder
         self.time_embedder: Checkpoint | None = None
         known = targets(shapes, in_diffusers, as_named)
@@ -42,7 +40,7 @@ class H3LoraFile(LoraFile):
         super().__init__(spec, {**shapes, **ends}, known)
 
     @cached_property
-    def recipe(self) -> Recipe | None:
+    def recipe(self) -> H3Recipe | None:
         return find_recipe(self.path, self.source.metadata, any(END_EMBEDDER in key for key in self.source.shapes))
 
     @property
@@ -59,7 +57,7 @@ class H3LoraFile(LoraFile):
         known = self.recipe.alpha if self.recipe and not converted else None
         return stated_alpha(self.path, self.source.metadata) or (Alpha("known file", known) if known else Alpha("rank"))
 
-    def _style(self, key: re.Match[str], target: Target) -> str:
+    def _style(self, key: re.Match[str], target: LoraTarget) -> str:
         if not target.original:
             return "diffusers"
         return "kohya" if key["flat"] else "diffsynth" if key["peft"] else "comfyui"

@@ -9,23 +9,23 @@ from typing import Any, Self
 from ...engine.checkpoint import Checkpoint
 from ..lora_spec import LoraSpec
 from ..models import loras
-from .config import TransformerConfig
+from .config import H3Config
 from .lora_files import END_EMBEDDER, EmbedderFinder, H3LoraFile
 from .places import partition_of
 from .recipes import steps_in_name
-from .sampler import Schedule
+from .sampler import H3Schedule
 
 _FEW_STEP = re.compile(r"turbo|distil|lightning|dmd|h3.flex", re.IGNORECASE)  # in names that give no steps
 
 
-class Loras(loras.Loras):
+class H3Loras(loras.Loras):
     _active: Sequence[H3LoraFile]
 
     @classmethod
     def opened(
         cls,
         files: Sequence[tuple[Any, ...]],
-        config: TransformerConfig,
+        config: H3Config,
         weights: Checkpoint,
         find_embedder: EmbedderFinder | None = None,
     ) -> Self:
@@ -44,8 +44,8 @@ class Loras(loras.Loras):
         return next((gate for gate in gates if gate is not None), None)
 
     def schedule(
-        self, *, steps: int | None, shift: float | None, audio_shift: float | None, sampler: str, default: Schedule
-    ) -> tuple[Schedule, list[str]]:
+        self, *, steps: int | None, shift: float | None, audio_shift: float | None, sampler: str, default: H3Schedule
+    ) -> tuple[H3Schedule, list[str]]:
         """What was asked for, else the first known recipe, else the steps in a name, else `default`; and notices."""
         given = {"steps": steps, "video_shift": shift, "audio_shift": audio_shift}
         asked: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -55,7 +55,7 @@ class Loras(loras.Loras):
             if (recipe or named) and leader:
                 notices.append(f"{name} is a few-step LoRA too, but the schedule is that of {leader}")
             elif recipe:
-                trained = Schedule(recipe.steps, recipe.video_shift, recipe.audio_shift, grid=recipe.grid)
+                trained = H3Schedule(recipe.steps, recipe.video_shift, recipe.audio_shift, grid=recipe.grid)
                 schedule, leader = replace(trained, sampler=sampler, **asked), name
                 alpha = (
                     f" and alpha {file.alpha.value:g}"
@@ -92,7 +92,7 @@ class Loras(loras.Loras):
         return key.replace(END_EMBEDDER, "time_embedder")
 
 
-def _described(schedule: Schedule) -> str:
+def _described(schedule: H3Schedule) -> str:
     grid = " on its own grid" if schedule.grid else ""
     return (
         f"{schedule.steps} {schedule.sampler} steps{grid} "

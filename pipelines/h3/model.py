@@ -7,46 +7,46 @@ from typing import Any
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError, choice
 from ...engine.files import read_json
-from ...engine.headers import Part
+from ...engine.headers import Component
 from ...engine.record import log
-from ...vae.catalog import KINDS
-from ...vae.decoder import Source
+from ...vae.catalog import H3_DECODERS
+from ...vae.decoder import DecoderFile
 from ...vae.h3.audio_file import audio_shapes, open_audio
 from ...vae.h3.sources import open_encoder
 from ..defaults import Defaults
 from ..models.families import model_name
-from ..models.model import Model as AnyModel
+from ..models.model import ModelBase
 from ..text.tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
 from . import places
-from .components import Components
-from .config import DEFAULTS, SHIFTS, TransformerConfig
+from .components import H3Locator
+from .config import DEFAULTS, SHIFTS, H3Config
 from .encoders import audio_encoder_shapes, video_encoder_shapes
 from .places import PARTITIONS
-from .random_models import RANDOM_MODELS, RandomModel
+from .random_models import SYNTHETIC_MODELS, H3Synthetic
 from .text import TextEncoder, text_shapes
 from .text_file import open_text_encoder, open_vision_tower
-from .transformer_file import QKV_LAYOUTS, TransformerFile, open_transformer
+from .transformer_file import QKV_LAYOUTS, H3TransformerFile, open_transformer
 from .vision import vision_shapes
 
 DEMO = Path(__file__).with_name("demo")
 
 
-class Model(AnyModel[Components, RandomModel]):
+class H3Model(ModelBase[H3Locator, H3Synthetic]):
     def __init__(self, name: str | None, overrides: dict[str, Path], qkv_layout: str = "auto") -> None:
         self._qkv_layout = choice("--qkv-layout", qkv_layout, QKV_LAYOUTS)
         given = model_name(name)
         # The demo never fills in for files that flags name: its configs would be taken for theirs.
         chosen = "demo" if given is None and not overrides else given
         name = str(next(iter(overrides.values()))) if chosen is None else chosen
-        random = RANDOM_MODELS.get(name.lower())
+        random = SYNTHETIC_MODELS.get(name.lower())
         folder = None if random else str(DEMO) if name.lower() == "demo" else chosen
-        super().__init__(name, Components(folder, overrides, log.warning), random)
+        super().__init__(name, H3Locator(folder, overrides, log.warning), random)
         self.named = given is not None
         if chosen != given:
             self.name_notices.append("there is no --model and no H3GEN_MODEL, so the model is demo")
-        self._transformers: dict[Path | str | None, TransformerFile] = {}  # by place
+        self._transformers: dict[Path | str | None, H3TransformerFile] = {}  # by place
         self._place: Path | str | None = None  # of the transformer
-        self._decoders: dict[str, Source] = {}
+        self._decoders: dict[str, DecoderFile] = {}
 
     def select(self, *, references: bool) -> None:
         """Take the transformer that was trained for this kind of request."""
@@ -84,7 +84,7 @@ class Model(AnyModel[Components, RandomModel]):
 
     def draws_noise(self, decoder: str) -> bool:
         """Whether that decoder's weights are random."""
-        return self._drawn_decoder(KINDS[decoder].component) is not None
+        return self._drawn_decoder(H3_DECODERS[decoder].component) is not None
 
     @cached_property
     def defaults(self) -> Defaults:
@@ -95,7 +95,7 @@ class Model(AnyModel[Components, RandomModel]):
         return self._shift("scheduler", "video"), self._shift("audio_scheduler", "audio")
 
     @property
-    def transformer(self) -> tuple[TransformerConfig, Checkpoint]:
+    def transformer(self) -> tuple[H3Config, Checkpoint]:
         file = self._transformer_file()
         return file.config, file.weights
 
@@ -110,7 +110,7 @@ class Model(AnyModel[Components, RandomModel]):
         return encoder
 
     @cached_property
-    def vision_tower(self) -> Part:
+    def vision_tower(self) -> Component:
         if random := self._drawn("text_encoder"):
             return random.vision_tower, random.weights(vision_shapes(random.vision_tower))
         self._components.text_width = self._text_width
@@ -128,29 +128,29 @@ class Model(AnyModel[Components, RandomModel]):
         return tokenizer
 
     @cached_property
-    def video_encoder(self) -> Part:
+    def video_encoder(self) -> Component:
         if random := self._drawn("vae"):
             return random.video_encoder, random.weights(video_encoder_shapes(random.video_encoder))
         return self._open("vae", open_encoder)
 
     @cached_property
-    def audio_encoder(self) -> Part:
+    def audio_encoder(self) -> Component:
         if random := self._drawn("audio_vae"):
             return random.audio_vae, random.weights(audio_encoder_shapes(random.audio_vae))
         return self.audio_vae
 
     @cached_property
-    def audio_vae(self) -> Part:
+    def audio_vae(self) -> Component:
         if random := self._drawn("audio_vae"):
             return random.audio_vae, random.weights(audio_shapes(random.audio_vae))
         return self._open("audio_vae", open_audio)
 
     def has_decoder(self, name: str) -> bool:
-        component = KINDS[name].component
+        component = H3_DECODERS[name].component
         return bool(self._drawn_decoder(component) or self._components.place(component))
 
-    def decoder(self, name: str) -> Source:
-        component, opener = KINDS[name].component, KINDS[name].open
+    def decoder(self, name: str) -> DecoderFile:
+        component, opener = H3_DECODERS[name].component, H3_DECODERS[name].open
         if component not in self._decoders:
             random = self._drawn_decoder(component)
             self._decoders[component] = random.decoder(component) if random else self._open(component, opener)
@@ -164,16 +164,16 @@ class Model(AnyModel[Components, RandomModel]):
     @property
     def _is_full_size(self) -> bool:
         """A small model may differ from the released one as it likes."""
-        return self._text_width == TransformerConfig.text_width
+        return self._text_width == H3Config.text_width
 
-    def _transformer_file(self) -> TransformerFile:
+    def _transformer_file(self) -> H3TransformerFile:
         self._place = self._place or self._components.place("transformer")
         if self._place not in self._transformers:
             random, opener = self._drawn("transformer"), partial(open_transformer, qkv_layout=self._qkv_layout)
             self._transformers[self._place] = random.transformer_file() if random else self._open("transformer", opener)
         return self._transformers[self._place]
 
-    def _drawn_decoder(self, component: str) -> RandomModel | None:
+    def _drawn_decoder(self, component: str) -> H3Synthetic | None:
         """A random decoder is nothing to check a real one against."""
         return None if {"vae", "fast_vae"} & self.overrides.keys() else self._drawn(component)
 

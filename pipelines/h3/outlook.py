@@ -1,23 +1,23 @@
 """H3's share of `h3gen plan`."""
 
 from ...engine.memory import Footprint
-from ..forecast import Outlook, file_bytes
+from ..forecast import Workload, file_bytes
 from ..work import planned_attention
-from .denoiser import Job
-from .footprint import loading_bytes, pieces, refining_bytes, step_bytes
-from .model import Model
+from .denoiser import H3Plan
+from .footprint import choose_chunking, loading_bytes, refining_bytes, step_bytes
+from .model import H3Model
 from .text import text_shapes
 from .work import forward_work
 
 
-def outlook(job: Job, model: Model, denoising: Footprint) -> Outlook:
+def workload(job: H3Plan, model: H3Model, denoising: Footprint) -> Workload:
     parts, layout, text = job.parts, job.layout, model.text_encoder
     steps = forward_work(parts, layout).steps(job.attention, job.plan.steps, denoising.host)
-    split = pieces(parts, layout.rows)
+    split = choose_chunking(parts, layout.rows)
     working = {"encode": refining_bytes(parts, layout.text_rows, layout.audio_start), "load": loading_bytes(parts)}
     if not job.plan.request.step_cache:  # or the footprint, which counts the cache
         working["denoise"] = step_bytes(parts, layout.rows, layout.audio_start)
-    return Outlook(
+    return Workload(
         rows={
             "text": layout.text_rows,
             "conditions": layout.audio_start - layout.text_rows,

@@ -5,26 +5,26 @@ from dataclasses import replace
 
 from ...engine.linear import Linear
 from ...engine.residency import Linears
-from ...engine.routes import Route, plain_route
+from ...engine.routes import LinearScheme, plain_scheme
 from .. import parts
-from .config import TransformerConfig
-from .loras import Loras
+from .config import H3Config
+from .loras import H3Loras
 
 
 def linear_keys(block: str) -> list[str]:
     return [f"{block}.{name}.weight" for name in ("attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2")]
 
 
-class Parts(parts.Parts):
-    config: TransformerConfig
-    loras: Loras
+class H3Weights(parts.TransformerWeights):
+    config: H3Config
+    loras: H3Loras
 
     @staticmethod
-    def _large_keys(config: TransformerConfig) -> list[str]:
+    def _large_keys(config: H3Config) -> list[str]:
         return [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
 
     @staticmethod
-    def _tuned(key: str, route: Route) -> Route:
+    def _tuned(key: str, route: LinearScheme) -> LinearScheme:
         """At H3's widths, our bf16 GEMM and its residual epilogue are faster than cuBLAS."""
         return replace(route, gemm="triton") if route.swiglu_epilogue else route
 
@@ -35,7 +35,7 @@ class Parts(parts.Parts):
         """The refiner's, which have no routes, are not rounded."""
 
         def linear(key: str) -> Linear:
-            route, where = self.routes.get(key) or plain_route(self.wide), self.device.where
+            route, where = self.routes.get(key) or plain_scheme(self.wide), self.device.where
             weight = self.loras.weight(self.weights, key, route, where)
             return Linear(weight, route, self.device, calls=calls, lora=self.loras.factors(key, where))
 

@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 
 from ...engine.files import read_json
-from ..models.places import Places
+from ..models.places import FileLayout
 
 CONDITION_LAYER = 50  # H3 reads the text states after this many layers, before any final norm
 PARTITIONS = {"fl2va": "FL2VA", "ref2va": "Ref2VA"}  # the two transformers; the second is trained on references
 OFFICIAL = "MiniMaxAI/MiniMax-H3"
 
-PLACES = Places(
+PLACES = FileLayout(
     family="h3",
     licence="MiniMax H3's licence is reported to grant no rights in the EU, the UK, South Korea or the USA, "
     f"to its outputs too: read https://huggingface.co/{OFFICIAL}/blob/main/LICENSE first",

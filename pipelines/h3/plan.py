@@ -9,7 +9,7 @@ from .. import plan as common
 from ..defaults import Defaults
 from ..request import Request
 from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH
-from .layout import Layout, Span
+from .layout import H3Layout, Span
 
 FRAMES = common.FrameRule(
     "H3 makes 17n+5 frames", BLOCK_FRAMES, frame_count(2), lambda frames: 2 + frames // BLOCK_FRAMES * BLOCK_LATENTS
@@ -17,11 +17,11 @@ FRAMES = common.FrameRule(
 
 
 @dataclass(frozen=True)
-class Plan(common.Plan):
+class H3ClipSpec(common.ClipSpec):
     policy: SparsePolicy
 
-    def layout(self, text_rows: int, conditions: tuple[Span, ...] = (), pictured: tuple[range, ...] = ()) -> Layout:
-        return Layout(text_rows, audio_latents(self.frames / FPS), self.grid, conditions, pictured)
+    def layout(self, text_rows: int, conditions: tuple[Span, ...] = (), pictured: tuple[range, ...] = ()) -> H3Layout:
+        return H3Layout(text_rows, audio_latents(self.frames / FPS), self.grid, conditions, pictured)
 
     def as_flags(self) -> dict[str, Any]:
         return super().as_flags() | {
@@ -33,10 +33,10 @@ def audio_latents(seconds: float) -> int:
     return round(seconds * AUDIO_LATENTS_A_SECOND)
 
 
-def make_plan(request: Request, defaults: Defaults, cell: int, layers: int) -> Plan:
-    plan = common.make_plan(request, defaults, fps=FPS, cell=cell, multiple=PATCH * cell, frames=FRAMES)
+def make_h3_clip_spec(request: Request, defaults: Defaults, cell: int, layers: int) -> H3ClipSpec:
+    plan = common.make_clip_spec(request, defaults, fps=FPS, cell=cell, multiple=PATCH * cell, frames=FRAMES)
     policy = common.one_stage_policy(request, plan.steps)
     plan.notices.extend(common.never_sparse(request, policy, plan.steps, layers))
-    planned = Plan(**vars(plan), policy=policy)
-    common.require_rows(planned.layout(0).rows)
+    planned = H3ClipSpec(**vars(plan), policy=policy)
+    common.require_tokens(planned.layout(0).rows)
     return planned

@@ -14,7 +14,7 @@ from ...engine.quantised import bnb
 from ...engine.weight_files import container
 from ...engine.weights import Weights
 from ..lora_spec import QKV_ORDERS
-from .config import TransformerConfig
+from .config import H3Config
 
 _CPU = torch.device("cpu")
 _SAMPLE = "token_refiner.blocks.0.attn.qkv_proj.weight"  # quantised files mostly leave it plain
@@ -52,7 +52,7 @@ def settled(
 
 
 def of_transformer(
-    path: Path, file: Weights, weights: Checkpoint, config: TransformerConfig, stated: str | None
+    path: Path, file: Weights, weights: Checkpoint, config: H3Config, stated: str | None
 ) -> tuple[Evidence, list[str]]:
     """The order of a transformer whose q, k and v are fused, and notices. `weights` is `file` under canonical names."""
     evidence = _in_metadata(file.metadata)
@@ -83,7 +83,7 @@ def _in_metadata(metadata: Mapping[str, str]) -> list[Evidence]:
     return [Evidence(order, "metadata")] if order in QKV_ORDERS else []
 
 
-def _origins(path: Path, file: Weights, config: TransformerConfig) -> list[Evidence]:
+def _origins(path: Path, file: Weights, config: H3Config) -> list[Evidence]:
     """The known publishers that a transformer's header points to, or else its name."""
     if "convrot_format" in file.metadata:  # its converter stacks the rows, and copies its source's metadata
         return [Evidence("stacked", "WanGP's ConvRot metadata", inferred=True)]

@@ -7,23 +7,23 @@ import torch
 
 from ...engine.checkpoint import Checkpoint, Shapes
 from ...engine.random_weights import RandomWeights
-from ...vae.decoder import Source
+from ...vae.decoder import DecoderFile
 from ...vae.h3.audio_file import RELEASED_AUDIO
 from ...vae.h3.config import RELEASED, RELEASED_CONFIG, VideoConfig
 from ...vae.h3.keys import decoder_shapes
 from ...vae.h3.preview import preview_shapes
 from ...vae.preview import RELEASED_WIDTHS
 from ..defaults import Defaults
-from .config import DEFAULTS, TransformerConfig
+from .config import DEFAULTS, H3Config
 from .keys import transformer_shapes
 from .text_file import RELEASED_VISION, text_config
-from .transformer_file import TransformerFile
+from .transformer_file import H3TransformerFile
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomModel:
+class H3Synthetic:
     name: str
-    transformer: TransformerConfig
+    transformer: H3Config
     text_encoder: dict[str, Any]
     vision_tower: dict[str, Any]
     video_encoder: dict[str, Any]
@@ -37,19 +37,19 @@ class RandomModel:
     def weights(self, shapes: Shapes) -> Checkpoint:
         return RandomWeights(self.name, shapes, torch.bfloat16, portable=self.portable)
 
-    def transformer_file(self) -> TransformerFile:
-        return TransformerFile(self.transformer, self.weights(transformer_shapes(self.transformer)), {}, [])
+    def transformer_file(self) -> H3TransformerFile:
+        return H3TransformerFile(self.transformer, self.weights(transformer_shapes(self.transformer)), {}, [])
 
-    def decoder(self, component: str) -> Source:
+    def decoder(self, component: str) -> DecoderFile:
         if component == "preview_vae":
-            return Source(self.vae, self.weights(preview_shapes(self.vae.channels, self.preview_widths)))
+            return DecoderFile(self.vae, self.weights(preview_shapes(self.vae.channels, self.preview_widths)))
         config = replace(self.vae, layers=self.fast_layers) if component == "fast_vae" else self.vae
-        return Source(config, self.weights(decoder_shapes(config)))
+        return DecoderFile(config, self.weights(decoder_shapes(config)))
 
 
-SYNTHETIC = RandomModel(
+SYNTHETIC = H3Synthetic(
     name="synthetic",
-    transformer=TransformerConfig(),
+    transformer=H3Config(),
     text_encoder=text_config(
         layers=50, width=5120, hidden=25600, heads=64, key_heads=8, head_size=128, vocabulary=151936
     ),
@@ -64,9 +64,9 @@ SYNTHETIC = RandomModel(
     portable=False,
 )
 
-TINY = RandomModel(
+TINY = H3Synthetic(
     name="synthetic:tiny",
-    transformer=TransformerConfig(
+    transformer=H3Config(
         layers=4, refiner_layers=1, width=128, heads=2, hidden=256, text_width=64, time_hidden=64, time_width=64
     ),
     text_encoder=text_config(layers=2, width=64, hidden=128, heads=2, key_heads=1, head_size=32, vocabulary=256),
@@ -93,4 +93,4 @@ TINY = RandomModel(
     portable=True,
 )
 
-RANDOM_MODELS = {"synthetic": SYNTHETIC, "synthetic:h3": SYNTHETIC, TINY.name: TINY}
+SYNTHETIC_MODELS = {"synthetic": SYNTHETIC, "synthetic:h3": SYNTHETIC, TINY.name: TINY}

@@ -15,7 +15,7 @@ HYPERFLOW_GRID = (1.0, 0.931506, 0.839236, 0.703462, 0.5, 0.296538, 0.160764, 0.
 
 
 @dataclass(frozen=True)
-class Recipe:
+class H3Recipe:
     name: str
     steps: int
     video_shift: float
@@ -26,18 +26,18 @@ class Recipe:
 
 
 _BY_NAME = (
-    Recipe("fl2v_turbo_4step_v0.1", 4, 12.0, 8),
-    Recipe("fl2v_turbo_4step_v0.1_768p_sla", 4, 6.0, 128),
-    Recipe("fl2v_turbo_4step_v1.0_768p", 4, 6.0, 128),
-    Recipe("fl2v_turbo_4step_v1.1_768p", 4, 6.0, 128),
-    Recipe("fl2v_turbo_4step_v1.2_768p", 4, 6.0, 8),
-    Recipe("fl2v_turbo_4step_v1.3_768p", 4, 6.0),
-    Recipe("fl2v_turbo_8step_v1.0", 8, 12.0, 8),
-    Recipe("fl2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
-    Recipe("fl2v_turbo_8step_v1.2_768p", 8, 12.0, 128),
-    Recipe("ref2v_turbo_4step_v0.1", 4, 12.0, 8),
-    Recipe("ref2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
-    Recipe("h3_turbo_v4_step600", 8, 12.0),
+    H3Recipe("fl2v_turbo_4step_v0.1", 4, 12.0, 8),
+    H3Recipe("fl2v_turbo_4step_v0.1_768p_sla", 4, 6.0, 128),
+    H3Recipe("fl2v_turbo_4step_v1.0_768p", 4, 6.0, 128),
+    H3Recipe("fl2v_turbo_4step_v1.1_768p", 4, 6.0, 128),
+    H3Recipe("fl2v_turbo_4step_v1.2_768p", 4, 6.0, 8),
+    H3Recipe("fl2v_turbo_4step_v1.3_768p", 4, 6.0),
+    H3Recipe("fl2v_turbo_8step_v1.0", 8, 12.0, 8),
+    H3Recipe("fl2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
+    H3Recipe("fl2v_turbo_8step_v1.2_768p", 8, 12.0, 128),
+    H3Recipe("ref2v_turbo_4step_v0.1", 4, 12.0, 8),
+    H3Recipe("ref2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
+    H3Recipe("h3_turbo_v4_step600", 8, 12.0),
 )
 _VARIANT = re.compile(r"(?<![a-z0-9])(?:(?!544p)\d{3,4}p|sla|vsa)(?![a-z0-9])")  # words that mark another training run
 _STEPS = re.compile(
@@ -49,7 +49,7 @@ _STEPS = re.compile(
 _UNNAMED = "adapter_model", "pytorch_lora_weights"  # as PEFT and diffusers save every LoRA
 
 
-def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe | None:
+def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> H3Recipe | None:
     name = re.sub(r"[-. ]", "_", path.name.lower())
     name = re.sub(r"lightx2v_|alpha\d+_", "", name).replace("larryvrh_v", "turbo_v")  # as other hosts rename them
     if has_end_embedder or "hyperflow_sigmas" in metadata or "hyperflow_8step" in name:
@@ -74,7 +74,7 @@ def steps_in_name(path: Path) -> int | None:
     return few.pop() if len(few) == 1 else None
 
 
-def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe:
+def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> H3Recipe:
     stated = metadata.get("hyperflow_sigmas")
     grid = tuple(map(float, json.loads(f"[{stated.strip(' []')}]"))) if stated else HYPERFLOW_GRID
     if grid[:1] + grid[-1:] != (1, 0) or not all(a > b for a, b in pairwise(grid)) or len(grid) > MAX_STEPS + 1:
@@ -84,5 +84,5 @@ def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> Recipe:
     if not (0 <= gate <= 1 and all(SHIFT_RANGE[0] <= shift <= SHIFT_RANGE[1] for shift in (video, audio))):
         raise ValueError("the gate must be from 0 to 1, and the shifts from {} to {}".format(*SHIFT_RANGE))
     if not has_end_embedder:
-        return Recipe("HyperFlow without its end time", len(grid) - 1, video, audio_shift=audio, grid=grid)
-    return Recipe("HyperFlow", len(grid) - 1, video, audio_shift=audio, grid=grid, end_gate=gate)
+        return H3Recipe("HyperFlow without its end time", len(grid) - 1, video, audio_shift=audio, grid=grid)
+    return H3Recipe("HyperFlow", len(grid) - 1, video, audio_shift=audio, grid=grid, end_gate=gate)

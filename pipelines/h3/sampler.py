@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..sampling import require_finite_step, resampled
-from .config import TransformerConfig
-from .layout import GIVEN_VIDEO, Layout, clocks, patch_rows
+from .config import H3Config
+from .layout import COND_VIDEO, H3Layout, clocks, patchify
 
 Velocity = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # video rows, audio rows, step
 
 
 @dataclass(frozen=True)
-class Schedule:
+class H3Schedule:
     """Picture and sound share the steps, but each has its own shift. On the picture's clock, sound distorts."""
 
     steps: int
@@ -37,7 +37,7 @@ class Schedule:
     def end_times(self) -> Tensor:
         """Where each step takes each kind of row. Conditions stay where they are."""
         ends = clocks(*(1 - sigmas[1:] for sigmas in self.sigmas()))
-        return torch.cat([ends[:, :GIVEN_VIDEO], self.times()[:, GIVEN_VIDEO:]], 1)
+        return torch.cat([ends[:, :COND_VIDEO], self.times()[:, COND_VIDEO:]], 1)
 
 
 class _Track:
@@ -57,14 +57,14 @@ class _Track:
             self.rows += (math.expm1(-length) + length) / last * (self.predicted - earlier)
 
 
-def draw_noise(generator: torch.Generator, layout: Layout, config: TransformerConfig) -> tuple[Tensor, Tensor]:
+def draw_noise(generator: torch.Generator, layout: H3Layout, config: H3Config) -> tuple[Tensor, Tensor]:
     """Video and audio rows, in the order and shapes in which diffusers draws them from a CPU generator."""
     video = torch.randn(config.video_channels, *layout.grid, generator=generator)
-    return patch_rows(video), torch.randn(2 * layout.audio_latents, config.audio_channels, generator=generator)
+    return patchify(video), torch.randn(2 * layout.audio_latents, config.audio_channels, generator=generator)
 
 
 def denoise(
-    velocity: Velocity, video: Tensor, audio: Tensor, schedule: Schedule, on_step: Callable[[int, Tensor], None]
+    velocity: Velocity, video: Tensor, audio: Tensor, schedule: H3Schedule, on_step: Callable[[int, Tensor], None]
 ) -> tuple[Tensor, Tensor]:
     """`on_step` is given the steps done, and the finished video rows as that step predicts them."""
     multistep = schedule.sampler == "res_multistep"

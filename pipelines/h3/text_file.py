@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...engine.checkpoint import Checkpoint, understood
+from ...engine.checkpoint import Checkpoint, config_errors
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
 from ...engine.keymap import Reshaped, Stored
@@ -54,7 +54,7 @@ def open_text_encoder(path: Path, model_config: ConfigFinder) -> tuple[TextEncod
         head_size=head_size,
         vocabulary=vocabulary,
     )
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         if stated := own_config(path, ROLE, "text_config", "head_dim"):
             if not stated.get("model_type", "qwen3_vl").startswith("qwen3_vl"):
                 raise InputError(f"{path} is a {stated['model_type']} model; give --text-encoder H3's Qwen3-VL")
@@ -85,7 +85,7 @@ def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str,
         "out_hidden_size": header.sizes("merger.linear_fc2.weight", 2)[0],
         "num_position_embeddings": header.sizes("pos_embed.weight", 2)[0],
     }
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         stated = own_config(path, ROLE, "text_config", "head_dim") or shared_config(model_config)
         config = stated.get("vision_config", RELEASED_VISION) | measured
         if max(config["deepstack_visual_indexes"], default=0) >= config["depth"]:

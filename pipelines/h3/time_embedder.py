@@ -8,7 +8,7 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
 from ...engine.headers import Header, as_named
 from ...engine.weights import Weights, open_weights
-from ..models.model import Model
+from ..models.model import ModelBase
 from ..models.roles import header_of
 from .download import downloaded_time_embedders, in_time_embedder, task_flag, time_embedder_name
 from .keys import in_diffusers
@@ -18,7 +18,7 @@ _ROLE = "H3's time embedder"
 _FIRST, _SECOND = "time_embedder.proj_in", "time_embedder.proj_out"
 
 
-def find_time_embedder(model: Model[Any, Any], partition: str, lora: Path) -> Checkpoint:
+def find_time_embedder(model: ModelBase[Any, Any], partition: str, lora: Path) -> Checkpoint:
     """The four tensors, under canonical names, of the unpruned transformer of this partition."""
     if embedder := next(filter(None, map(_embedder_in, _candidates(model, partition))), None):
         model.add_source(Path(embedder.name), in_time_embedder)
@@ -29,7 +29,7 @@ def find_time_embedder(model: Model[Any, Any], partition: str, lora: Path) -> Ch
     )
 
 
-def _candidates(model: Model[Any, Any], partition: str) -> Iterator[Weights | None]:
+def _candidates(model: ModelBase[Any, Any], partition: str) -> Iterator[Weights | None]:
     """The model's own come before the official one, since it may be a fine-tune."""
     if path := model.find(time_embedder_name(partition)):
         yield open_weights(path)

@@ -14,30 +14,30 @@ from ...attention.ulysses import across_ranks
 from ...engine.formats import Format
 from ...engine.linear import Linear
 from ...engine.record import Progress
-from ...engine.residency import Linears, Residency
+from ...engine.residency import Linears, OffloadedBlocks
 from ...engine.rows import Norm
 from ...engine.step_cache import StepCache, layers_to_run
-from ...engine.stream import Stream
+from ...engine.stream import ResidualStream
 from ...engine.trace import ATTENTION, label
-from .adaln import Modulation, StepTable
-from .footprint import Pieces, pieces
-from .layout import GIVEN_VIDEO, Layout
-from .parts import Parts
+from .adaln import H3Modulation, StepTable
+from .footprint import Chunking, choose_chunking
+from .layout import COND_VIDEO, H3Layout
+from .parts import H3Weights
 
 
 @dataclass(frozen=True)
-class Context:
+class H3Context:
     """What stays the same for every step of a request."""
 
-    layout: Layout
+    layout: H3Layout
     given: Tensor  # the refined text, and the conditions
     kinds: Tensor  # of this rank's rows
     rope: Rope
-    pieces: Pieces
+    pieces: Chunking
 
 
-class Transformer:
-    def __init__(self, parts: Parts, streamed: int, progress: Progress) -> None:
+class H3Transformer:
+    def __init__(self, parts: H3Weights, streamed: int, progress: Progress) -> None:
         """`streamed` blocks stay in host memory."""
         self.config, self.device, self.parts = parts.config, parts.device, parts
         self.linear_calls: Counter[str] = Counter()
@@ -50,13 +50,13 @@ class Transformer:
             progress("load", n + 1, self.config.layers)
             return linears
 
-        self._blocks = Residency(load, self.config.layers, streamed, self.device)
+        self._blocks = OffloadedBlocks(load, self.config.layers, streamed, self.device)
 
     def __call__(
         self,
         video: Tensor,
         audio: Tensor,
-        context: Context,
+        context: H3Context,
         table: StepTable,
         attention: Callable[..., Tensor],
         step: int,
@@ -70,7 +70,7 @@ class Transformer:
         first = ranks.span(layout.rows).start
         streams, mixed = [], layout.prefix - first
         for x, kinds in zip(rows.tensor_split(chunks), context.kinds.tensor_split(chunks), strict=True):
-            streams.append(Stream(x, self.device, kinds, max(mixed, 0)))
+            streams.append(ResidualStream(x, self.device, kinds, max(mixed, 0)))
             mixed -= len(x)
 
         def generated() -> Sequence[Tensor]:
@@ -90,10 +90,10 @@ class Transformer:
 
     def _run_block(
         self,
-        streams: list[Stream],
+        streams: list[ResidualStream],
         linears: Linears,
-        first: Modulation,
-        second: Modulation,
+        first: H3Modulation,
+        second: H3Modulation,
         attend: Callable[..., Tensor],
         groups: int = 1,
     ) -> None:
@@ -106,7 +106,7 @@ class Transformer:
                 stream.add_product(down, up.swiglu(stream.norm(second.norm, up.takes), down.takes), second.gate)
 
     def _attend(
-        self, streams: list[Stream], norm: Norm, qkv: Linear, attend: Callable[..., Tensor], groups: int
+        self, streams: list[ResidualStream], norm: Norm, qkv: Linear, attend: Callable[..., Tensor], groups: int
     ) -> Tensor:
         """Heads are independent, so each group of them is projected and attended by itself."""
         heads = 3, self.config.heads // groups, self.config.head_size
@@ -129,26 +129,30 @@ class Transformer:
     def _heads(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self._video_out(rows), self._audio_out(rows)
 
-    def prepare(self, text_states: Tensor, layout: Layout, conditions: Sequence[tuple[int, Tensor]] = ()) -> Context:
+    def prepare(
+        self, text_states: Tensor, layout: H3Layout, conditions: Sequence[tuple[int, Tensor]] = ()
+    ) -> H3Context:
         """Refine the text, embed the conditions' rows (by kind), and build the rope tables."""
         where, dtype = self.device.where, self.parts.wide.dtype
         embedded = [
-            (self._video_in if kind == GIVEN_VIDEO else self._audio_in)(rows.to(where)).to(dtype)
+            (self._video_in if kind == COND_VIDEO else self._audio_in)(rows.to(where)).to(dtype)
             for kind, rows in conditions
         ]
         given = torch.cat([self._refine(text_states), *embedded])
         rope = layout.rope(self.config, where, dtype)
         kinds = self.device.ranks.share(layout.kinds().to(where))
-        return Context(layout, given, kinds, rope, pieces(self.parts, layout.rows))
+        return H3Context(layout, given, kinds, rope, choose_chunking(self.parts, layout.rows))
 
     def _refine(self, text_states: Tensor) -> Tensor:
         """The refiner runs once, so its weights only pass through."""
         config, parts = self.config, self.parts
         rows = parts.affine("condition_proj")(text_states.to(self.device.where, torch.float32)).to(parts.wide.dtype)
-        stream = Stream(rows, self.device)
+        stream = ResidualStream(rows, self.device)
         for n in range(config.refiner_layers):
             block = f"token_refiner.blocks.{n}"
-            first, second = (Modulation(Norm(parts.read(f"{block}.norm{i}.weight")[None], config.eps)) for i in (1, 2))
+            first, second = (
+                H3Modulation(Norm(parts.read(f"{block}.norm{i}.weight")[None], config.eps)) for i in (1, 2)
+            )
             attend = self._with_transforms(partial(attend_short, device=self.device), self._head_gains(block), None)
             self._run_block([stream], parts.linears(block), first, second, attend)
         final = Norm(parts.read("token_refiner.final_norm.weight")[None], config.final_eps)

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...engine.checkpoint import Checkpoint, understood
+from ...engine.checkpoint import Checkpoint, config_errors
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, shared_config
 from ...engine.keymap import KeyMap, Stored, stack_heads
 from ...engine.weights import open_weights
 from ..lora_spec import QKV_ORDERS
 from . import keys, qkv_order
-from .config import PATCH, TransformerConfig
+from .config import PATCH, H3Config
 from .places import PARTITIONS, partition_of
 
 ROLE = "H3's transformer (variants such as HyperFlow-Flash, PDD and p-h3-image are not)"
@@ -45,20 +45,20 @@ _SPARE = re.compile(r"rope\.inv_freq|comfy_attention|to_gate_compress|adaln_basi
 
 
 @dataclass(frozen=True)
-class TransformerFile:
-    config: TransformerConfig
+class H3TransformerFile:
+    config: H3Config
     weights: Checkpoint
     facts: dict[str, Any]  # for the run record
     notices: list[str]
 
 
-def open_transformer(path: Path, model_config: ConfigFinder, qkv_layout: str) -> TransformerFile:
+def open_transformer(path: Path, model_config: ConfigFinder, qkv_layout: str) -> H3TransformerFile:
     file = open_weights(path)
     header = Header(file, ROLE, *ANCHORS)
     fused = ANCHORS[0] in header.shapes
     key_map = as_named if fused else partial(_in_diffusers, folded="norm_out.folded_bias" in header.shapes)
     config = _measured(header, key_map)
-    with understood(path, "H3's transformer"):
+    with config_errors(path, "H3's transformer"):
         config = _as_stated(config, path, file.metadata, model_config)
     if "rope.inv_freq" in header.shapes:
         config = replace(config, rope_frequencies=header.sizes("rope.inv_freq", 1)[0])
@@ -90,7 +90,7 @@ def open_transformer(path: Path, model_config: ConfigFinder, qkv_layout: str) ->
         "qkv_layout": order,
         "qkv_evidence": evidence,
     }
-    return TransformerFile(config, weights, facts, notices)
+    return H3TransformerFile(config, weights, facts, notices)
 
 
 def _in_diffusers(name: str, folded: bool) -> Stored:
@@ -101,7 +101,7 @@ def _in_diffusers(name: str, folded: bool) -> Stored:
     return stored
 
 
-def _measured(header: Header, key_map: KeyMap) -> TransformerConfig:
+def _measured(header: Header, key_map: KeyMap) -> H3Config:
     def stored(name: str) -> str:
         return key_map(name).keys[0]
 
@@ -110,7 +110,7 @@ def _measured(header: Header, key_map: KeyMap) -> TransformerConfig:
 
     width, patch = sizes("video_patch_proj")
     (head_size,) = sizes("blocks.0.attn.q_norm", 1)
-    config = TransformerConfig(
+    config = H3Config(
         layers=count(header.shapes, stored("blocks")),
         refiner_layers=count(header.shapes, stored("token_refiner.blocks")),
         width=width,
@@ -128,9 +128,7 @@ def _measured(header: Header, key_map: KeyMap) -> TransformerConfig:
     return replace(config, time_hidden=time_hidden, time_features=time_features)
 
 
-def _as_stated(
-    config: TransformerConfig, path: Path, metadata: Mapping[str, str], model_config: ConfigFinder
-) -> TransformerConfig:
+def _as_stated(config: H3Config, path: Path, metadata: Mapping[str, str], model_config: ConfigFinder) -> H3Config:
     """What shapes cannot tell. A folder's own config gives the sizes too, so that its weights are held to them."""
     names: dict[str, tuple[str, ...]]
     if "h3gen_config" in metadata:

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...engine.borrowed import filled, module_shapes
-from ...engine.checkpoint import Checkpoint, Shapes, anything, require_shapes, understood
+from ...engine.checkpoint import Checkpoint, Shapes, anything, config_errors, require_shapes
 from ...engine.files import read_json
 
 
@@ -33,7 +33,7 @@ class PixelRange:
     def overridden_by(self, path: Path | None) -> "PixelRange":
         if path is None:
             return self
-        with understood(path, "Qwen3-VL's processor"):
+        with config_errors(path, "Qwen3-VL's processor"):
             size = read_json(path)["size"]
             return replace(self, least=int(size["shortest_edge"]), most=int(size["longest_edge"]))
 

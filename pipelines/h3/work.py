@@ -2,16 +2,16 @@
 
 from ...engine.rates import Work
 from ..work import Forward, multiply, norm_bytes
-from .footprint import pieces
-from .layout import Layout
-from .parts import Parts, linear_keys
+from .footprint import choose_chunking
+from .layout import H3Layout
+from .parts import H3Weights, linear_keys
 
 LAUNCHES = 14  # of a block
 JOINING_PASSES = 8  # over the heads, when a block runs in pieces. A pass reads or writes each value of a row once.
 
 
-def forward_work(parts: Parts, layout: Layout) -> Forward:
-    config, rows, split = parts.config, layout.rows, pieces(parts, layout.rows)
+def forward_work(parts: H3Weights, layout: H3Layout) -> Forward:
+    config, rows, split = parts.config, layout.rows, choose_chunking(parts, layout.rows)
     work = Work(launches=LAUNCHES * config.layers * max(split))
     for key in parts.routes:
         multiply(work, parts, key, rows)
@@ -20,7 +20,7 @@ def forward_work(parts: Parts, layout: Layout) -> Forward:
     return Forward(
         parts=parts,
         work=work,
-        row_bytes=rows * sum(_row_bytes(parts, f"blocks.{n}") for n in range(config.layers)),
+        row_bytes=rows * sum(_work_row_bytes(parts, f"blocks.{n}") for n in range(config.layers)),
         rows=rows,
         prefix=layout.prefix,
         width=config.attention_width,
@@ -28,7 +28,7 @@ def forward_work(parts: Parts, layout: Layout) -> Forward:
     )
 
 
-def _row_bytes(parts: Parts, block: str) -> int:
+def _work_row_bytes(parts: H3Weights, block: str) -> int:
     config, wide = parts.config, parts.wide.dtype.itemsize
     routes = [parts.routes[key] for key in linear_keys(block)]
     out, down = (route.inputs.dtype.itemsize for route in routes[1::2])

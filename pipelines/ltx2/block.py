@@ -10,10 +10,10 @@ from ...attention.across import Rotary, normalise
 from ...engine.device import Device
 from ...engine.formats import Operand
 from ...engine.linear import Linear
-from ...engine.stream import Stream, row_ops
+from ...engine.stream import ResidualStream, row_ops
 from ...engine.trace import ATTENTION, label
-from .config import TransformerConfig
-from .modulation import Modulation
+from .config import Ltx2Config
+from .modulation import Ltx2Modulation
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # over [1, rows, heads, size]
 Product = tuple[Linear, Operand | Tensor]  # still to be computed, so that the GEMM can add it to a stream
@@ -23,9 +23,9 @@ class Side(NamedTuple):
     """What a block is given of the video, or of the audio."""
 
     prefix: str  # of its layers' names
-    stream: Stream
+    stream: ResidualStream
     text: Tensor
-    modulation: Modulation
+    modulation: Ltx2Modulation
     rotary: Rotary
     in_time: Rotary  # for meeting the other side
     attend: Attend  # to itself
@@ -34,7 +34,7 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    config: TransformerConfig
+    config: Ltx2Config
     linears: dict[str, Linear]
     gains: dict[str, Tensor]  # of each attention's q and k, [2, width]
     cross: Attend
@@ -66,7 +66,7 @@ class Block:
     def _read_text(self, side: Side) -> None:
         name, modulation = f"{side.prefix}attn2", side.modulation
         x = side.stream.norm(modulation.reading, self.linears[f"{name}.to_q"].takes)
-        text = Stream(side.text, self.device).norm(modulation.text, self.linears[f"{name}.to_kv"].takes)
+        text = ResidualStream(side.text, self.device).norm(modulation.text, self.linears[f"{name}.to_kv"].takes)
         side.stream.add_product(*self._attend_across(name, x, text), modulation.reading_gate)
 
     def _exchange(self, video: Side, audio: Side) -> None:

@@ -29,7 +29,7 @@ _HOSTS = {
 _GEMMA_WIDTH = 3840
 
 
-class Components(components.Components):
+class Ltx2Locator(components.Locator):
     places = PLACES
     reads_text = staticmethod(reads_gemma)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...engine.borrowed import empty_module, filled, module_shapes
 from ...engine.checkpoint import Checkpoint
-from ...engine.headers import Part
+from ...engine.headers import Component
 from ...engine.numerics import require_finite
 from ..media.files import Media
 from ..media.images import check_image, read_image
@@ -30,7 +30,7 @@ def statistics(vae: Checkpoint, where: torch.device) -> tuple[Tensor, Tensor]:
 class FirstFrame:
     """Making one checks the image, so that bad input is found before weights load. Only `encode` holds its pixels."""
 
-    def __init__(self, media: Media, canvases: Sequence[Size], vae: Part, crf: int, *, compat: bool) -> None:
+    def __init__(self, media: Media, canvases: Sequence[Size], vae: Component, crf: int, *, compat: bool) -> None:
         """There is a canvas for each stage. diffusers encodes only the first, and keeps its upsampled frame."""
         self._canvases = canvases[:1] if compat else canvases
         self._vae, self._crf, self._compat = vae, crf, compat

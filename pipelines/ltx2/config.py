@@ -50,7 +50,7 @@ class Heads(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerConfig:
+class Ltx2Config:
     """The defaults are those of version 2.5."""
 
     layers: int = 48

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...engine.checkpoint import Checkpoint, understood
-from ...engine.headers import ConfigFinder, Header, Part, count, own_config
+from ...engine.checkpoint import Checkpoint, config_errors
+from ...engine.headers import Component, ConfigFinder, Header, count, own_config
 from ...engine.keymap import Joined
 from ...engine.weights import open_weights
 from .connectors import connector_shapes
@@ -23,7 +23,7 @@ _PROJECTIONS = "video_text_proj_in.weight", "text_proj_in.weight"
 
 def open_connectors(
     of_blocks: Path, of_projection: Path, text_width: Callable[[], int], model_config: ConfigFinder
-) -> Part:
+) -> Component:
     """`text_width` gives Gemma's, which the shape of a projection of another size than the released does not tell."""
     files = {path: open_weights(path) for path in (of_blocks, of_projection)}
     blocks, projection = (
@@ -31,7 +31,7 @@ def open_connectors(
         for path, anchors in ((of_blocks, _BLOCKS), (of_projection, _PROJECTIONS))
     )
     metadata = files[of_blocks].metadata
-    with understood(of_blocks, ROLE):
+    with config_errors(of_blocks, ROLE):
         config = json.loads(metadata.get("h3gen_connectors", "{}"))
         config = config or own_config(of_blocks, ROLE, "text_proj_in_factor")
         config = config or _measured(blocks, projection, official_config(metadata), text_width, model_config)

@@ -12,20 +12,20 @@ from ...engine.weights import open_weights
 from ..models.convert import Contents, Entry
 from ..text.tokenizers import JSON_TENSOR, PIECES_TENSOR
 from .keys import in_diffusers, in_official
-from .model import Model
+from .model import Ltx2Model
 from .parts import GATE
 from .places import reads_gemma
 
 _PROJECTION = "text_embedding_projection."
 
 
-def source(name: str | None, overrides: dict[str, Path], flags: dict[str, Any]) -> Model:
-    model = Model(name, overrides)
+def source(name: str | None, overrides: dict[str, Path], flags: dict[str, Any]) -> Ltx2Model:
+    model = Ltx2Model(name, overrides)
     model.select(flags["recipe"])
     return model
 
 
-def transformer(model: Model, flags: dict[str, Any]) -> Contents:
+def transformer(model: Ltx2Model, flags: dict[str, Any]) -> Contents:
     """With the connectors and the text projection, which are not rounded."""
     config, weights = model.transformer
     large = {f"transformer_blocks.{n}.{x}.weight" for n in range(config.layers) for x in config.block_linears}
@@ -50,7 +50,7 @@ def transformer(model: Model, flags: dict[str, Any]) -> Contents:
     return Contents(entries, metadata | {"h3gen_connectors": json.dumps(settings)}, notices=notices)
 
 
-def text_encoder(model: Model) -> Contents:
+def text_encoder(model: Ltx2Model) -> Contents:
     """With the tokenizer and the text projection, if its file has them as tensors."""
     gemma = model.text_encoder
     weights, kind = gemma.weights, gemma.config["model_type"].removesuffix("_text")

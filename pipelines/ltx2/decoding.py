@@ -6,18 +6,18 @@ from ...engine.errors import InputError
 from ...engine.memory import Footprint
 from ...engine.rates import Work, arithmetic
 from ...engine.record import Run
-from ...vae.catalog import LTX2_KINDS
+from ...vae.catalog import LTX2_DECODERS
 from ...vae.decoder import Grid
 from ...vae.limits import MIN_PSNR_CONV
 from ...vae.ltx2.audio import AudioChain
 from ...vae.ltx2.preview import Ltx2PreviewDecoder
 from ..decoding import Choice, Decoders, Trial
 from ..outputs.latents import Latents
-from ..plan import Plan, plain
+from ..plan import ClipSpec, plain
 from ..request import RANGES
-from .job import AUDIO_ROWS_A_SECOND, FPS
+from .job import AUDIO_TOKENS_A_SECOND, FPS
 from .marks import VERSIONS
-from .model import Model
+from .model import Ltx2Model
 
 # Row work is counted in passes: one reads or writes each value once.
 CONVOLUTION_PASSES = 3  # over a convolution's input, for its norm and the residual
@@ -26,8 +26,8 @@ SOUND_PASSES = 100  # over the vocoder's temporaries
 
 
 class Ltx2Decoders(Decoders):
-    family, kinds, min_psnr = "ltx2", LTX2_KINDS, MIN_PSNR_CONV
-    model: Model
+    family, kinds, min_psnr = "ltx2", LTX2_DECODERS, MIN_PSNR_CONV
+    model: Ltx2Model
 
     def fps(self, latents: Latents, run: Run) -> float:
         fps, (least, most) = latents.request.get("fps"), RANGES["fps"]
@@ -53,7 +53,9 @@ class Ltx2Decoders(Decoders):
         return math.prod(AudioChain.latent_shape(self.model.audio_vae))
 
     def sound_footprint(self, seconds: float) -> Footprint:
-        return AudioChain.footprint(self.model.audio_vae, self.model.vocoder, math.ceil(seconds * AUDIO_ROWS_A_SECOND))
+        return AudioChain.footprint(
+            self.model.audio_vae, self.model.vocoder, math.ceil(seconds * AUDIO_TOKENS_A_SECOND)
+        )
 
     def sound_decoder(self) -> AudioChain:
         return AudioChain(self.model.audio_vae, self.model.vocoder, self.device)
@@ -71,7 +73,7 @@ class Ltx2Decoders(Decoders):
             pairs.append((name, "full", None))
         return Trial(choices, pairs)
 
-    def work(self, plan: Plan) -> list[Work]:
+    def work(self, plan: ClipSpec) -> list[Work]:
         sound = Work()
         sound.add("row_bytes", SOUND_PASSES * self.sound_footprint(plan.frames / plan.fps).working)
         return [sound, self._work((plan.request.decoder, self.precision), plan.grid)]

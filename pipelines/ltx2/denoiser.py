@@ -11,39 +11,39 @@ from torch import Tensor
 from ...engine.device import Device
 from ...engine.memory import Footprint, Memory
 from ...engine.record import Run
-from ...engine.routes import choose_route
+from ...engine.routes import choose_scheme
 from ...engine.step_cache import StepCache
 from ..models.folders import Needed
 from ..outputs.live_preview import LivePreview
 from ..probe import Probe
 from ..request import Request
-from ..sampling import attention_facts, require_finite_step, warn_of_streaming
-from .job import Job, LoraFiles, Stage, make_job, usual_stages
+from ..sampling import attention_facts, require_finite_step, warn_of_offloading
+from .job import LoraFiles, Ltx2Plan, Ltx2Stage, make_plan, usual_stages
 from .loras import open_loras
-from .model import Model
-from .parts import Parts
+from .model import Ltx2Model
+from .parts import Ltx2Weights
 from .passes import Pass, Text
 from .places import reads_gemma
 from .sampler import Streams, sample
-from .transformer import Transformer
+from .transformer import Ltx2Transformer
 from .upsampler import Upsampler
 from .work import forward_work
 
 
-class Prompt(NamedTuple):
+class Ltx2Prompt(NamedTuple):
     """On the CPU."""
 
     texts: list[Text]  # of the prompt, and of the negative one if it is read
     first_frames: list[Tensor]  # [C, 1, h, w] for each stage that encodes one
 
 
-class Denoiser:
-    def __init__(self, model: Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
+class Ltx2Denoiser:
+    def __init__(self, model: Ltx2Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
         self._model, self._precision, self._device, self._memory = model, flags["precision"], device, memory
-        choose_route(self._precision, device, [])  # what the device rules out is refused before anything downloads
+        choose_scheme(self._precision, device, [])  # what the device rules out is refused before anything downloads
         # What each kept transformer was built from, and the newest plan's. 1 is a second stage with a LoRA of its own.
-        self._built: dict[int, Parts] = {}
-        self._planned: dict[int, Parts] = {}
+        self._built: dict[int, Ltx2Weights] = {}
+        self._planned: dict[int, Ltx2Weights] = {}
 
     def before_download(self, request: Request) -> tuple[dict[str, Needed], Request]:
         model = self._model
@@ -59,18 +59,18 @@ class Denoiser:
         components["text_encoder"] = reads_gemma
         return components, replace(request, recipe=recipe, stages=stages, loras=[], distilled_lora=None)
 
-    def plan(self, request: Request, cell: int) -> Job:
-        return make_job(request, self._model, cell, self._parts_for)
+    def plan(self, request: Request, cell: int) -> Ltx2Plan:
+        return make_plan(request, self._model, cell, self._parts_for)
 
-    def encode(self, job: Job, footprint: Footprint, run: Run) -> Prompt:
+    def encode(self, job: Ltx2Plan, footprint: Footprint, run: Run) -> Ltx2Prompt:
         where, dtype = self._device.where, job.parts.wide.dtype
         with run.stage("encode"):
             self._memory.make_room(footprint)
             texts = job.text.encode(job.prompts, where, dtype, run)
-            return Prompt(texts, job.first_frame.encode(where, dtype) if job.first_frame else [])
+            return Ltx2Prompt(texts, job.first_frame.encode(where, dtype) if job.first_frame else [])
 
-    def encode_ahead(self, jobs: Sequence[Job], run: Run) -> None:
-        groups: dict[str, list[Job]] = {}  # of those whose prompts are encoded alike
+    def encode_ahead(self, jobs: Sequence[Ltx2Plan], run: Run) -> None:
+        groups: dict[str, list[Ltx2Plan]] = {}  # of those whose prompts are encoded alike
         for job in jobs:
             changes = job.parts.loras.identity_at(job.text.connectors.weights.shapes)
             groups.setdefault(repr((changes, job.recipe.compat)), []).append(job)
@@ -79,7 +79,13 @@ class Denoiser:
             deque(group[0].text.cached(prompts, self._device.where, group[0].parts.wide.dtype, run), maxlen=0)
 
     def denoise(
-        self, job: Job, prompt: Prompt, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
+        self,
+        job: Ltx2Plan,
+        prompt: Ltx2Prompt,
+        footprint: Footprint,
+        preview: LivePreview | None,
+        run: Run,
+        probe: Probe,
     ) -> tuple[Tensor, Tensor]:
         """The video and audio latents, on the CPU."""
         first, last = job.stages[0], job.stages[-1]
@@ -103,17 +109,17 @@ class Denoiser:
         run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed)
         return _latent(rows.video, last).cpu(), rows.audio.unflatten(1, (channels, -1)).transpose(0, 1).cpu()
 
-    def _parts_for(self, number: int, files: LoraFiles) -> Parts:
+    def _parts_for(self, number: int, files: LoraFiles) -> Ltx2Weights:
         """An earlier request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
         config, weights = self._model.transformer
         loras = open_loras(files, self._model)
         for known in self._built.get(number), self._planned.get(number):
             if known and known.are_of(weights, loras):
                 return known
-        self._planned[number] = Parts.planned(config, weights, self._precision, loras, self._device)
+        self._planned[number] = Ltx2Weights.planned(config, weights, self._precision, loras, self._device)
         return self._planned[number]
 
-    def _drop_outdated(self, job: Job) -> None:
+    def _drop_outdated(self, job: Ltx2Plan) -> None:
         """Free the kept transformers that were built from other files than this job's."""
         for stage in job.stages:
             number = int(stage.parts is not job.parts)
@@ -124,15 +130,15 @@ class Denoiser:
     def _kept_as(self, number: int) -> tuple[str, str]:
         return "refiner" if number else "transformer", self._precision
 
-    def _loaded(self, job: Job, stage: Stage, footprint: Footprint, run: Run) -> Transformer:
+    def _loaded(self, job: Ltx2Plan, stage: Ltx2Stage, footprint: Footprint, run: Run) -> Ltx2Transformer:
         parts, name = stage.parts, self._kept_as(stage.parts is not job.parts)
         if parts is not job.stages[-1].parts:  # its blocks are smaller by a LoRA
             footprint = self._memory.arranged(replace(footprint, layers=job.stage_footprint(stage).layers))
-        warn_of_streaming(footprint, run)
+        warn_of_offloading(footprint, run)
         with run.stage("load"):
-            return self._memory.keep(name, footprint, lambda: Transformer(parts, footprint.streamed, run.progress))
+            return self._memory.keep(name, footprint, lambda: Ltx2Transformer(parts, footprint.streamed, run.progress))
 
-    def _upsampled(self, job: Job, latent: Tensor, run: Run) -> Tensor:
+    def _upsampled(self, job: Ltx2Plan, latent: Tensor, run: Run) -> Tensor:
         model, dtype = self._model, job.parts.wide.dtype
         with run.stage("load"):
             upsampler = self._memory.keep(
@@ -148,8 +154,8 @@ class Denoiser:
 class _Sampling:
     """One request's way through its stages, and the counts of what ran."""
 
-    job: Job
-    prompt: Prompt
+    job: Ltx2Plan
+    prompt: Ltx2Prompt
     preview: LivePreview | None
     run: Run
     probe: Probe
@@ -159,7 +165,7 @@ class _Sampling:
     hits: int = 0
     linears: Counter[str] = field(default_factory=Counter)
 
-    def stage(self, number: int, transformer: Transformer, start: Streams) -> Streams:
+    def stage(self, number: int, transformer: Ltx2Transformer, start: Streams) -> Streams:
         job, run, texts = self.job, self.run, self.prompt.texts
         stage, steps = job.stages[number], sum(1 if self.probe.one_step else stage.steps for stage in job.stages)
         layout, schedule, compat = stage.layout, stage.schedule, job.recipe.compat
@@ -200,7 +206,7 @@ class _Sampling:
         return rows
 
 
-def _noise(generator: torch.Generator, stage: Stage, audio_channels: int) -> Streams:
+def _noise(generator: torch.Generator, stage: Ltx2Stage, audio_channels: int) -> Streams:
     """In the order and shapes in which diffusers draws it."""
     config, layout = stage.parts.config, stage.layout
     video = torch.randn(config.video_channels, *layout.grid, generator=generator)
@@ -208,7 +214,7 @@ def _noise(generator: torch.Generator, stage: Stage, audio_channels: int) -> Str
     return Streams(_rows(video), audio.transpose(0, 1).flatten(1))
 
 
-def _noised(generator: torch.Generator, stage: Stage, latent: Tensor, audio: Tensor) -> Streams:
+def _noised(generator: torch.Generator, stage: Ltx2Stage, latent: Tensor, audio: Tensor) -> Streams:
     """At the stage's first level, but for a given frame. diffusers draws rows here, unless there is such a frame."""
     layout, sigma, video = stage.layout, stage.schedule.sigmas[0], _rows(latent)
     if layout.first_frame_given:
@@ -223,5 +229,5 @@ def _rows(latent: Tensor) -> Tensor:
     return latent.flatten(1).T
 
 
-def _latent(rows: Tensor, stage: Stage) -> Tensor:
+def _latent(rows: Tensor, stage: Ltx2Stage) -> Tensor:
     return rows.T.unflatten(1, stage.layout.grid).contiguous()

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...engine.errors import InputError
 from ..models.download import CORE, Needs
 from ..models.folders import Hub
-from .components import Components
+from .components import Ltx2Locator
 from .places import reads_gemma
 
 _OPTIONAL = {
@@ -24,7 +24,7 @@ _OPTIONAL = {
 def needs(hub: Hub, picks: dict[str, Path], task: str, recipe: str | None) -> Needs:
     if task == "ref2va":
         raise InputError("LTX-2 takes no references; leave out --task")
-    components, usual = Components(hub, picks), [*CORE, "connectors", "upsampler"]
+    components, usual = Ltx2Locator(hub, picks), [*CORE, "connectors", "upsampler"]
     components.recipe = recipe
     with suppress(InputError):  # --only may ask for something else
         usual += ["distilled_lora"] * (components.recipe_of(components.required("transformer")) == "dev")

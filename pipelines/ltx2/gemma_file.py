@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint, understood
+from ...engine.checkpoint import Checkpoint, config_errors
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
 from ...engine.keymap import KeyMap, Stored
@@ -37,7 +37,7 @@ def open_gemma(path: Path, model_config: ConfigFinder) -> Gemma:
     if key_map("layers.0.post_feedforward_layernorm.weight").keys[0] not in header.shapes:
         raise InputError(f"{path} is a language model, but no Gemma; give --text-encoder the one that LTX-2 names")
     generation = 4 if key_map("layers.0.layer_scalar").keys[0] in header.shapes else 3
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         own = json.loads(file.metadata.get("gemma_config", "{}")) or own_config(path, ROLE, "text_config", "head_dim")
         shared = shared_config(model_config)
         if own and not _describes(own, generation):

@@ -9,25 +9,25 @@ from typing import Any
 from ...attention.interface import Attention
 from ...attention.methods import SparsePolicy
 from ...engine.files import read_json
-from ...engine.headers import Part
+from ...engine.headers import Component
 from ...engine.memory import Footprint
 from ..lora_spec import LoraSpec, parse_lora
 from ..media.inputs import canvas_like, probe_input
-from ..plan import FrameRule, Plan, make_plan, never_sparse, one_stage_policy, require_rows
+from ..plan import ClipSpec, FrameRule, make_clip_spec, never_sparse, one_stage_policy, require_tokens
 from ..request import Request, asked_loras, asked_policy, asked_size, flag
 from .conditioning import FirstFrame
 from .footprint import transformer_footprint
-from .layout import FRAMES_A_LATENT, HOP, MELS_A_LATENT, SAMPLE_RATE, Layout
-from .model import Model
-from .parts import Parts
-from .recipes import REFINING, Recipe, choose_recipe
-from .sampler import Schedule
+from .layout import FRAMES_A_LATENT, HOP, MELS_A_LATENT, SAMPLE_RATE, Ltx2Layout
+from .model import Ltx2Model
+from .parts import Ltx2Weights
+from .recipes import REFINING, Ltx2Recipe, choose_recipe
+from .sampler import Ltx2Schedule
 from .text import TextPath
 from .upsampler import upsampler_footprint
 
 FPS = 24
 FRAMES = FrameRule("LTX-2 makes 8n+1 frames", FRAMES_A_LATENT, 1, lambda frames: frames // FRAMES_A_LATENT + 1)
-AUDIO_ROWS_A_SECOND = SAMPLE_RATE / HOP / MELS_A_LATENT
+AUDIO_TOKENS_A_SECOND = SAMPLE_RATE / HOP / MELS_A_LATENT
 ONE_STAGE_PIXELS = 1280 * 768  # a larger clip is made in two, unless told otherwise
 TAU_RISE = 0.25  # at each step of stage 2
 
@@ -35,10 +35,10 @@ LoraFiles = Sequence[LoraSpec]
 
 
 @dataclass(frozen=True)
-class Stage:
-    layout: Layout
-    schedule: Schedule
-    parts: Parts
+class Ltx2Stage:
+    layout: Ltx2Layout
+    schedule: Ltx2Schedule
+    parts: Ltx2Weights
     attention: Attention
 
     @property
@@ -52,21 +52,21 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Job:
+class Ltx2Plan:
     """A request that has passed every check."""
 
-    plan: Plan
-    recipe: Recipe
-    stages: tuple[Stage, ...]
+    plan: ClipSpec
+    recipe: Ltx2Recipe
+    stages: tuple[Ltx2Stage, ...]
     policy: SparsePolicy  # its steps count through both stages
     text: TextPath
     text_rows: int
     first_frame: FirstFrame | None
-    upsampler: Part | None
+    upsampler: Component | None
     notices: list[str | None]
 
     @property
-    def parts(self) -> Parts:
+    def parts(self) -> Ltx2Weights:
         return self.stages[0].parts
 
     @property
@@ -97,7 +97,7 @@ class Job:
         working = max(self.upsampling().reserved(), *(stage.working for stage in stages))
         return encoding, replace(stages[-1], working=working)
 
-    def stage_footprint(self, stage: Stage) -> Footprint:
+    def stage_footprint(self, stage: Ltx2Stage) -> Footprint:
         return transformer_footprint(stage.parts, stage.layout, stage.passes, cached=self.plan.request.step_cache > 0)
 
     def upsampling(self) -> Footprint:
@@ -106,7 +106,9 @@ class Job:
         return upsampler_footprint(self.upsampler[1], self.stages[-1].layout.rows, self.parts.wide.dtype)
 
 
-def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int, LoraFiles], Parts]) -> Job:
+def make_plan(
+    request: Request, model: Ltx2Model, cell: int, parts_for: Callable[[int, LoraFiles], Ltx2Weights]
+) -> Ltx2Plan:
     """`parts_for` gives a stage's transformer with those LoRAs."""
     image = None if request.first_frame is None else probe_input(request.first_frame, "--first-frame")
     config = model.transformer[0]
@@ -116,22 +118,24 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
     multiple, defaults = recipe.stages * cell, model.defaults_for(recipe.stages, recipe.usual_steps)
     size = canvas_like(image.size, defaults.size, multiple) if image else defaults.size
     defaults = replace(defaults, size=size)
-    plan = make_plan(request, defaults, fps=request.fps or FPS, cell=cell, multiple=multiple, frames=FRAMES)
-    whole = Layout(plan.grid, max(round(plan.frames / plan.fps * AUDIO_ROWS_A_SECOND), 1), plan.fps, image is not None)
-    require_rows(whole.rows + whole.audio_rows)
+    plan = make_clip_spec(request, defaults, fps=request.fps or FPS, cell=cell, multiple=multiple, frames=FRAMES)
+    whole = Ltx2Layout(
+        plan.grid, max(round(plan.frames / plan.fps * AUDIO_TOKENS_A_SECOND), 1), plan.fps, image is not None
+    )
+    require_tokens(whole.rows + whole.audio_rows)
     upsampler = model.upsampler if recipe.stages == 2 else None
     if recipe.stages == 1 and "upsampler" in model.overrides:
         notices.append("--upsampler is not used; --stages 2 would use it")
     parts = parts_for(0, asked_loras(request))
     notices += [*plan.notices, *recipe.notices, _unshifted(model) if recipe.name == "dev" else None]
 
-    def stage(layout: Layout, schedule: Schedule, parts: Parts, policy: SparsePolicy) -> Stage:
+    def stage(layout: Ltx2Layout, schedule: Ltx2Schedule, parts: Ltx2Weights, policy: SparsePolicy) -> Ltx2Stage:
         parts.device.ranks.require_rows(layout.rows)
         attention = parts.attention(request.attention, policy)
         notices.extend([*parts.loras.notices, *(route.notice for route in parts.routes.values()), *attention.notices])
-        return Stage(layout, schedule, parts, attention)
+        return Ltx2Stage(layout, schedule, parts, attention)
 
-    stages: tuple[Stage, ...]
+    stages: tuple[Ltx2Stage, ...]
     if recipe.stages == 1:
         policy = one_stage_policy(request, plan.steps)
         stages = (stage(whole, recipe.schedule(plan.steps, whole.rows), parts, policy),)
@@ -157,10 +161,12 @@ def make_job(request: Request, model: Model, cell: int, parts_for: Callable[[int
         canvases = [(stage.layout.grid[2] * cell, stage.layout.grid[1] * cell) for stage in stages]
         first_frame = FirstFrame(image, canvases, model.video_encoder, recipe.settings.crf, compat=recipe.compat)
         notices += first_frame.notices
-    return Job(plan, recipe, stages, policy, text, model.text_length, first_frame, upsampler, [*notices, *text.notices])
+    return Ltx2Plan(
+        plan, recipe, stages, policy, text, model.text_length, first_frame, upsampler, [*notices, *text.notices]
+    )
 
 
-def usual_stages(request: Request, model: Model, notices: list[str | None]) -> int:
+def usual_stages(request: Request, model: Ltx2Model, notices: list[str | None]) -> int:
     if request.distilled_lora is not None:
         return 2
     if math.prod(asked_size(request) or model.defaults.size) <= ONE_STAGE_PIXELS:
@@ -173,7 +179,7 @@ def usual_stages(request: Request, model: Model, notices: list[str | None]) -> i
     return 1 if missing else 2
 
 
-def _unshifted(model: Model) -> str | None:
+def _unshifted(model: Ltx2Model) -> str | None:
     """diffusers would follow the folder's scheduler, which in 2.5's is set for the distilled transformer."""
     scheduler = model.find("scheduler/scheduler_config.json")
     if scheduler and not read_json(scheduler).get("use_dynamic_shifting"):
@@ -181,7 +187,7 @@ def _unshifted(model: Model) -> str | None:
     return None
 
 
-def _distilled_lora(request: Request, model: Model, notices: list[str | None]) -> LoraSpec | None:
+def _distilled_lora(request: Request, model: Ltx2Model, notices: list[str | None]) -> LoraSpec | None:
     if request.distilled_lora is not None:
         return parse_lora(request.distilled_lora)
     if model.distilled_lora:
@@ -193,7 +199,7 @@ def _distilled_lora(request: Request, model: Model, notices: list[str | None]) -
     return None
 
 
-def _described(stage: Stage) -> dict[str, Any]:
+def _described(stage: Ltx2Stage) -> dict[str, Any]:
     schedule, attention, policy = stage.schedule, stage.attention, stage.attention.policy
     taus = [policy.tau_at(step) if step >= policy.dense_steps else None for step in range(stage.steps)]
     return {

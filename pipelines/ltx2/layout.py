@@ -17,7 +17,7 @@ THETA = 10000.0
 
 
 @dataclass(frozen=True)
-class Layout:
+class Ltx2Layout:
     """Video rows go by frame, then line, then column. Audio rows are a sequence of their own."""
 
     grid: tuple[int, int, int]

@@ -7,13 +7,13 @@ from typing import Any
 from ...engine.keymap import Stored
 from ...engine.lora_alpha import Alpha, stated_alpha
 from ..lora_spec import LoraSpec
-from ..models.lora_files import LoraFile, Target, targets
+from ..models.lora_files import LoraFile, LoraTarget, targets
 from ..models.loras import Loras
 from .keys import in_diffusers, in_official
-from .model import Model
+from .model import Ltx2Model
 
 
-def open_loras(files: Sequence[tuple[Any, ...]], model: Model) -> Loras:
+def open_loras(files: Sequence[tuple[Any, ...]], model: Ltx2Model) -> Loras:
     """From each file's path and strength. They are checked against the model from headers alone."""
     if not files:
         return Loras()
@@ -40,5 +40,5 @@ class _File(LoraFile):
         metadata = {name: x for name, x in self.source.metadata.items() if name not in ("alpha", "lora_alpha")}
         return stated_alpha(self.path, metadata) or Alpha("rank")
 
-    def _style(self, key: re.Match[str], target: Target) -> str:
+    def _style(self, key: re.Match[str], target: LoraTarget) -> str:
         return "kohya" if key["flat"] else "comfyui" if target.original or "diffusion_model" in key[0] else "diffusers"

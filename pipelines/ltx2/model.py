@@ -9,29 +9,29 @@ from typing import Any, TypeVar
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
 from ...engine.files import user_path
-from ...engine.headers import ConfigFinder, Part
+from ...engine.headers import Component, ConfigFinder
 from ...engine.record import log
-from ...vae.catalog import LTX2_KINDS
-from ...vae.decoder import Source
+from ...vae.catalog import LTX2_DECODERS
+from ...vae.decoder import DecoderFile
 from ...vae.ltx2.audio_files import open_audio_vae, open_vocoder
 from ...vae.ltx2.files import open_encoder
 from ..defaults import Defaults
 from ..models.components import Memo, Place
 from ..models.families import model_name
-from ..models.model import Model as AnyModel
+from ..models.model import ModelBase
 from ..models.roles import in_role
 from ..request import flag
 from ..text.tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
 from . import random_models
-from .components import Components, is_file
-from .config import TransformerConfig
+from .components import Ltx2Locator, is_file
+from .config import Ltx2Config
 from .connectors_file import open_connectors
 from .gemma import Gemma
 from .gemma_file import open_gemma
 from .marks import shares_latents
 from .places import reads_gemma
-from .random_models import Synthetic
-from .transformer_file import TransformerFile, open_transformer
+from .random_models import Ltx2Synthetic
+from .transformer_file import Ltx2TransformerFile, open_transformer
 from .upsampler_file import open_upsampler
 
 T = TypeVar("T")
@@ -43,14 +43,14 @@ _RANDOM_NOTICE = "the synthetic model has random weights: it is for timing, and 
 _LATENT_BOUND = "vae", "diffusion_vae"
 
 
-class Model(AnyModel[Components, Synthetic]):
+class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
     def __init__(self, name: str | None, overrides: dict[str, Path]) -> None:
         """With no name, or that of the transformer's file, flags give the components that it does not hold."""
         name = folder = model_name(name)
-        random = Synthetic() if name and name.lower() == random_models.NAME else None
+        random = Ltx2Synthetic() if name and name.lower() == random_models.NAME else None
         if name and (file := user_path(name)).is_file() and overrides.get("transformer", file) == file:
             folder, overrides = None, overrides | {"transformer": file}
-        components = Components(None if random else folder, overrides, log.warning)
+        components = Ltx2Locator(None if random else folder, overrides, log.warning)
         super().__init__(name or str(overrides.get("transformer", "LTX-2")), components, random)
         self.named = name is not None
         self._opened = Memo()  # by place, since the files that go with one transformer may not suit another
@@ -107,12 +107,12 @@ class Model(AnyModel[Components, Synthetic]):
         return self.defaults.text_length
 
     @property
-    def transformer(self) -> tuple[TransformerConfig, Checkpoint]:
+    def transformer(self) -> tuple[Ltx2Config, Checkpoint]:
         return self._transformer_file.config, self._transformer_file.weights
 
     @property
     def text_encoder(self) -> Gemma:
-        return self._component("text_encoder", open_gemma, Synthetic.text_encoder)
+        return self._component("text_encoder", open_gemma, Ltx2Synthetic.text_encoder)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -135,11 +135,11 @@ class Model(AnyModel[Components, Synthetic]):
         return self._opened.once(("text_encoder", "tokenizer", place), opened)
 
     @property
-    def connectors(self) -> Part:
+    def connectors(self) -> Component:
         random = self._drawn("connectors")
         places = () if random else self._components.connectors()
 
-        def opened() -> Part:
+        def opened() -> Component:
             if random:
                 return random.part("connectors")
             blocks, projection = map(self._components.fetched, places)
@@ -154,14 +154,14 @@ class Model(AnyModel[Components, Synthetic]):
         return config, weights
 
     @property
-    def upsampler(self) -> Part:
+    def upsampler(self) -> Component:
         config, weights = self._component("upsampler", open_upsampler, lambda random: random.part("upsampler"))
         if (channels := config["in_channels"]) != (wanted := self.transformer[0].video_channels):
             raise InputError(f"{weights.name} takes {channels} channels, not {wanted}; give --upsampler this model's")
         return config, weights
 
     @property
-    def video_encoder(self) -> Part:
+    def video_encoder(self) -> Component:
         """Both video VAEs have it, though diffusers keeps it with the convolutional decoder alone."""
         return self._component(self.own_vae, open_encoder, lambda random: random.part("encoder"))
 
@@ -171,11 +171,11 @@ class Model(AnyModel[Components, Synthetic]):
         return self.decoder("full" if self.own_vae == "vae" else "diffusion").weights
 
     @property
-    def audio_vae(self) -> Part:
+    def audio_vae(self) -> Component:
         return self._component("audio_vae", open_audio_vae, lambda random: random.part("audio_vae"))
 
     @property
-    def vocoder(self) -> Part:
+    def vocoder(self) -> Component:
         return self._component("vocoder", open_vocoder, lambda random: random.part("vocoder"))
 
     @property
@@ -188,19 +188,19 @@ class Model(AnyModel[Components, Synthetic]):
         return bool(self._drawn(component) or self._components.place(component))
 
     def has_decoder(self, name: str) -> bool:
-        return self.has(LTX2_KINDS[name].component)
+        return self.has(LTX2_DECODERS[name].component)
 
     def draws_noise(self, decoder: str) -> bool:
         """Whether that decoder's weights are random."""
-        return self._drawn(LTX2_KINDS[decoder].component) is not None
+        return self._drawn(LTX2_DECODERS[decoder].component) is not None
 
-    def decoder(self, name: str) -> Source:
-        component = LTX2_KINDS[name].component
-        return self._component(component, LTX2_KINDS[name].open, lambda random: random.decoder(component))
+    def decoder(self, name: str) -> DecoderFile:
+        component = LTX2_DECODERS[name].component
+        return self._component(component, LTX2_DECODERS[name].open, lambda random: random.decoder(component))
 
     def require_decoder_for(self, decoder: str, version: str) -> None:
         """Of latents that this version made."""
-        if (component := LTX2_KINDS[decoder].component) in _LATENT_BOUND:
+        if (component := LTX2_DECODERS[decoder].component) in _LATENT_BOUND:
             self._require_latents_of(component, version)
 
     @property
@@ -211,15 +211,15 @@ class Model(AnyModel[Components, Synthetic]):
         return "vae" if conv or not self.has("diffusion_vae") else "diffusion_vae"
 
     @property
-    def _transformer_file(self) -> TransformerFile:
-        return self._component("transformer", open_transformer, Synthetic.transformer_file)
+    def _transformer_file(self) -> Ltx2TransformerFile:
+        return self._component("transformer", open_transformer, Ltx2Synthetic.transformer_file)
 
-    def _drawn(self, component: str) -> Synthetic | None:
+    def _drawn(self, component: str) -> Ltx2Synthetic | None:
         """A random decoder is nothing to check a real one against."""
         together = _LATENT_BOUND if component in _LATENT_BOUND else ("audio_vae",) if component == "vocoder" else ()
         return None if self.overrides.keys() & together else super()._drawn(component)
 
-    def _component(self, name: str, opener: Callable[[Path, ConfigFinder], T], draw: Callable[[Synthetic], T]) -> T:
+    def _component(self, name: str, opener: Callable[[Path, ConfigFinder], T], draw: Callable[[Ltx2Synthetic], T]) -> T:
         if random := self._drawn(name):
             return self._opened.once((name, opener), lambda: draw(random))
         place, needed = self._components.required(name), reads_gemma if name == "text_encoder" else bool

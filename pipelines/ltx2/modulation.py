@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ...engine.rows import Norm
 from .config import TIME_FEATURES
-from .parts import Parts
+from .parts import Ltx2Weights
 
 TIMESTEPS = 1000
 
 
 @dataclass(frozen=True)
-class Modulation:
+class Ltx2Modulation:
     """Of one stream in one block. Tables are fp32 [kinds, width]."""
 
     itself: Norm
@@ -34,7 +34,7 @@ class Modulation:
 class Modulator:
     """For one stream, whose names start with `stream`: nothing for video, or `audio_`."""
 
-    def __init__(self, parts: Parts, stream: str) -> None:
+    def __init__(self, parts: Ltx2Weights, stream: str) -> None:
         self._config, own = parts.config, stream or "video_"
         embedders = {
             "own": f"{stream}time_embed",
@@ -57,7 +57,7 @@ class Modulator:
         steps = torch.arange(TIME_FEATURES // 2, device=parts.device.where)
         self._frequencies = torch.exp(-math.log(10000) * steps / len(steps))
 
-    def __call__(self, sigmas: Tensor, *, exchange_by_kind: bool) -> tuple[Iterator[Modulation], Norm]:
+    def __call__(self, sigmas: Tensor, *, exchange_by_kind: bool) -> tuple[Iterator[Ltx2Modulation], Norm]:
         """Each block's, and the last norm, for rows of these noise levels [kinds]. The first level is the step's.
 
         A block's is put together when it is asked for, while the device runs the block before.
@@ -76,8 +76,8 @@ class Modulator:
             text = self._tables["text"][:, :, None] + self._embedded("text", step)[1]
             texts = (Norm(gain, None, shift) for shift, gain in zip(text[:, 0], text[:, 1] + 1, strict=True))
 
-        def block(own: tuple[Tensor, ...], exchange: tuple[Tensor, ...], text: Norm) -> Modulation:
-            return Modulation(
+        def block(own: tuple[Tensor, ...], exchange: tuple[Tensor, ...], text: Norm) -> Ltx2Modulation:
+            return Ltx2Modulation(
                 itself=Norm(own[1], eps, own[0]),
                 itself_gate=own[2],
                 reading=Norm(own[7], eps, own[6]) if own[6:] else Norm(ones, eps),

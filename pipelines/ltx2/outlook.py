@@ -4,16 +4,16 @@ import math
 
 from ...engine.memory import Footprint
 from ...engine.rates import Work
-from ...engine.routes import plain_route
-from ..forecast import Outlook, file_bytes
+from ...engine.routes import plain_scheme
+from ..forecast import Workload, file_bytes
 from ..work import planned_attention
 from .gemma import gemma_shapes
-from .job import Job
-from .model import Model
+from .job import Ltx2Plan
+from .model import Ltx2Model
 from .work import forward_work
 
 
-def outlook(job: Job, model: Model, denoising: Footprint) -> Outlook:
+def workload(job: Ltx2Plan, model: Ltx2Model, denoising: Footprint) -> Workload:
     layout, gemma, connectors = job.stages[-1].layout, model.text_encoder, model.connectors[1]
     sampled = [
         forward_work(stage.parts, stage.layout, job.text_rows, stage.schedule.guides).steps(
@@ -25,9 +25,9 @@ def outlook(job: Job, model: Model, denoising: Footprint) -> Outlook:
     if job.upsampler:
         upsampling, weights = Work(), sum(map(math.prod, job.upsampler[1].shapes.values()))
         rows = (job.stages[0].layout.rows + layout.rows) // 2  # half of it runs at each size
-        upsampling.multiply(plain_route(job.parts.wide), rows, weights)
+        upsampling.multiply(plain_scheme(job.parts.wide), rows, weights)
         steps |= {"upsample": [upsampling], "stage_2": sampled[1].works}
-    return Outlook(
+    return Workload(
         rows={"video": layout.rows, "audio": layout.audio_rows, "text": job.text_rows},
         attention=planned_attention(sampled, layout.rows),
         steps=steps,

@@ -11,24 +11,24 @@ from torch import Tensor
 from ...engine.formats import MX_GROUP
 from ...engine.linear import FineLinear, Linear
 from ...engine.residency import Linears
-from ...engine.routes import Route, plain_route, weight_bytes
+from ...engine.routes import LinearScheme, plain_scheme, weight_bytes
 from .. import parts
-from .config import TransformerConfig
+from .config import Ltx2Config
 
 GATE = "to_gate_logits"
-OF_AUDIO_ROWS = r"audio_attn1|audio_ff|audio_attn2\.to_(q|out)|to_audio_attn\.to_(q|out)|to_video_attn\.to_kv"
+OF_AUDIO_TOKENS = r"audio_attn1|audio_ff|audio_attn2\.to_(q|out)|to_audio_attn\.to_(q|out)|to_video_attn\.to_kv"
 
 
-class Parts(parts.Parts):
-    config: TransformerConfig
+class Ltx2Weights(parts.TransformerWeights):
+    config: Ltx2Config
 
     @staticmethod
-    def _large_keys(config: TransformerConfig) -> list[str]:
+    def _large_keys(config: Ltx2Config) -> list[str]:
         return [key for n in range(config.layers) for key in _keys(config, n) if GATE not in key]
 
     @staticmethod
-    def _tuned(key: str, route: Route) -> Route:
-        return replace(route, few_rows=True) if re.search(OF_AUDIO_ROWS, key) else route
+    def _tuned(key: str, route: LinearScheme) -> LinearScheme:
+        return replace(route, few_rows=True) if re.search(OF_AUDIO_TOKENS, key) else route
 
     def block_bytes(self, n: int) -> int:
         return sum(self._gate_bytes(key) if GATE in key else self.linear_bytes(key) for key in _keys(self.config, n))
@@ -60,7 +60,7 @@ class Parts(parts.Parts):
             for name in self.config.attentions
         }
 
-    def _gate_route(self, key: str) -> Route:
+    def _gate_route(self, key: str) -> LinearScheme:
         """The heads' gates read the operand that was made for the queries, so they share its GEMM.
 
         Lightricks leaves their weights out when it rounds to FP8. A `FineLinear` keeps them about as exact.
@@ -68,7 +68,7 @@ class Parts(parts.Parts):
         queries = self.routes[self._queries(key)]
         if queries.inputs.is_8bit and self.weights.shapes[key][0] % MX_GROUP == 0:
             return replace(queries, as_stored=False)
-        return plain_route(self.wide)
+        return plain_scheme(self.wide)
 
     def _gate_bytes(self, key: str) -> int:
         route = self._gate_route(key)
@@ -80,5 +80,5 @@ class Parts(parts.Parts):
         return alone if alone in self.routes else gate.replace(GATE, "to_qkv")
 
 
-def _keys(config: TransformerConfig, n: int) -> list[str]:
+def _keys(config: Ltx2Config, n: int) -> list[str]:
     return [f"transformer_blocks.{n}.{name}.weight" for name in config.block_linears]

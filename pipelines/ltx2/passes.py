@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...engine.stream import Stream
+from ...engine.stream import ResidualStream
 
 
 class Text(NamedTuple):
@@ -30,13 +30,13 @@ class Pass:
 class Branches:
     """Each pass's video and audio stream. Passes hold the same ones for as long as they agree."""
 
-    def __init__(self, passes: Sequence[Pass], start: Callable[[], list[Stream]]) -> None:
+    def __init__(self, passes: Sequence[Pass], start: Callable[[], list[ResidualStream]]) -> None:
         first = {history: start() for history in dict.fromkeys(one.until(-1) for one in passes)}
         self._passes, self.streams = passes, [first[one.until(-1)] for one in passes]
 
-    def at(self, layer: int) -> list[tuple[Pass, list[Stream]]]:
+    def at(self, layer: int) -> list[tuple[Pass, list[ResidualStream]]]:
         """What that block must run."""
-        distinct: dict[Hashable, tuple[Pass, list[Stream]]] = {}
+        distinct: dict[Hashable, tuple[Pass, list[ResidualStream]]] = {}
         for one, streams in zip(self._passes, self.streams, strict=True):
             if one.until(layer) not in distinct:
                 distinct[one.until(layer)] = one, [x.copy() for x in streams] if layer in one.perturbed else streams

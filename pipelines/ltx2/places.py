@@ -3,13 +3,13 @@
 import re
 
 from ..models.folders import TOP
-from ..models.places import Places
+from ..models.places import FileLayout
 
 _LTX = r"(?<!tae)ltx[-_v]*2"
 _DIFFUSION_VAE = r"\.5-video-vae-bf16"
 _WHOLE = rf"^(checkpoints/.*)?{_LTX}(?!.*(lora|upscal|vae|connector|projection|transformer))[^/]*\.safetensors$"
 
-PLACES = Places(
+PLACES = FileLayout(
     family="ltx2",
     licence="LTX-2's community licence asks payment of larger companies and bars competing products, and Gemma has "
     "terms of its own: read https://huggingface.co/Lightricks/LTX-2/blob/main/LICENSE first",

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from ...engine.checkpoint import Checkpoint, Shapes
-from ...engine.headers import Part
+from ...engine.headers import Component
 from ...engine.random_weights import RandomWeights
-from ...vae.decoder import Source
+from ...vae.decoder import DecoderFile
 from ...vae.ltx2 import audio_files, files
 from ...vae.ltx2.config import ConvConfig
 from ...vae.ltx2.preview import ltx2_preview_shapes, ltx2_preview_source
 from ...vae.ltx2.sources import conv_source, diffusion_source
 from . import gemma
-from .config import TransformerConfig
+from .config import Ltx2Config
 from .connectors import connector_shapes
-from .transformer_file import TransformerFile
+from .transformer_file import Ltx2TransformerFile
 from .upsampler_file import RELEASED_UPSAMPLER, upsampler_shapes
 
 NAME = "synthetic:ltx2"
@@ -50,20 +50,20 @@ _SPREADS = {
 }
 
 
-class Synthetic:
-    def transformer_file(self) -> TransformerFile:
-        return TransformerFile(TransformerConfig(), _weights(TransformerConfig().shapes()))
+class Ltx2Synthetic:
+    def transformer_file(self) -> Ltx2TransformerFile:
+        return Ltx2TransformerFile(Ltx2Config(), _weights(Ltx2Config().shapes()))
 
     def text_encoder(self) -> gemma.Gemma:
         return gemma.Gemma(gemma.RELEASED[4], _weights(gemma.gemma_shapes(gemma.RELEASED[4])))
 
-    def part(self, name: str) -> Part:
+    def part(self, name: str) -> Component:
         config, shapes = _PARTS[name]
         return config, _weights(shapes(config))
 
-    def decoder(self, component: str) -> Source:
+    def decoder(self, component: str) -> DecoderFile:
         if component == "preview_vae":
-            return ltx2_preview_source(_weights(ltx2_preview_shapes(TransformerConfig.video_channels)))
+            return ltx2_preview_source(_weights(ltx2_preview_shapes(Ltx2Config.video_channels)))
         return (conv_source if component == "vae" else diffusion_source)(*self.part(component))
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from ...engine.errors import InputError
 from ..request import Request, flag
 from ..sampling import resampled
-from .config import TransformerConfig
-from .sampler import Guide, Schedule
+from .config import Ltx2Config
+from .sampler import Guidance, Ltx2Schedule
 
 DISTILLED_SIGMAS = 1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0
 DISTILLED_STEPS = len(DISTILLED_SIGMAS) - 1
-REFINING = Schedule(DISTILLED_SIGMAS[-4:])  # stage 2 of either recipe
+REFINING = Ltx2Schedule(DISTILLED_SIGMAS[-4:])  # stage 2 of either recipe
 GUIDANCE = {"guidance": 3.0, "audio_guidance": 7.0, "stg": 1.0, "modality_guidance": 3.0}
-SHIFT_ROWS = 4096  # the official shift takes every clip to have so many
+SHIFT_TOKENS = 4096  # the official shift takes every clip to have so many
 LAST_SIGMA = 0.1  # of the dev recipe
 NEGATIVE_TAGS = "has_subtitles", "has_blurbox", "transition from black", "transition to black", "speech_ending_short"
 
@@ -30,13 +30,13 @@ SETTINGS = {"2.0": Settings(40, 29, 33), "2.3": Settings(30, 28, 33), "2.5": Set
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Ltx2Recipe:
     name: str
     stages: int
     compat: bool
     settings: Settings
     guidance: dict[str, float]  # under the request's names
-    guides: tuple[Guide, ...]
+    guides: tuple[Guidance, ...]
     negative_prompt: str | None  # None where no pass reads one
     notices: list[str]
 
@@ -49,12 +49,12 @@ class Recipe:
         """Whether stage 2's sound replaces stage 1's."""
         return self.name == "distilled" or self.compat
 
-    def schedule(self, steps: int, rows: int) -> Schedule:
+    def schedule(self, steps: int, rows: int) -> Ltx2Schedule:
         """Of the first stage, whose picture has so many rows."""
         if self.name == "dev":
-            return Schedule(dev_sigmas(steps, rows if self.compat else SHIFT_ROWS), self.guides)
+            return Ltx2Schedule(dev_sigmas(steps, rows if self.compat else SHIFT_TOKENS), self.guides)
         sigmas = tuple(resampled(DISTILLED_SIGMAS, steps).tolist())
-        return Schedule(sigmas, ancestral=self.settings.ancestral and not self.compat)
+        return Ltx2Schedule(sigmas, ancestral=self.settings.ancestral and not self.compat)
 
     def as_flags(self) -> dict[str, Any]:
         negative = {} if self.negative_prompt is None else {"negative_prompt": self.negative_prompt}
@@ -70,8 +70,8 @@ def dev_sigmas(steps: int, rows: int) -> tuple[float, ...]:
 
 
 def choose_recipe(
-    request: Request, version: str, trained_as: str | None, config: TransformerConfig, stages: int
-) -> Recipe:
+    request: Request, version: str, trained_as: str | None, config: Ltx2Config, stages: int
+) -> Ltx2Recipe:
     """`trained_as` is the recipe that the transformer's files name, if they name one."""
     name, compat = request.recipe or trained_as, request.compat == "diffusers"
     if name is None:
@@ -95,12 +95,12 @@ def choose_recipe(
             notices.append("this transformer is a dev one: the distilled recipe needs the distilled LoRA as a --lora")
         if request.steps not in (None, DISTILLED_STEPS):
             notices.append(f"the distilled recipe was trained for {DISTILLED_STEPS} steps; quality may suffer")
-        return Recipe(name, stages, compat, settings, {}, (), None, notices)
+        return Ltx2Recipe(name, stages, compat, settings, {}, (), None, notices)
 
     if trained_as == "distilled":
         notices.append("this transformer is a distilled one, which is not trained for the dev recipe's guidance")
     scales = {key: usual if (x := getattr(request, key)) is None else float(x) for key, usual in GUIDANCE.items()}
-    guides = _guides(settings.stg_block * config.layers // TransformerConfig.layers, **scales)
+    guides = _guides(settings.stg_block * config.layers // Ltx2Config.layers, **scales)
     if compat and not config.perturbable and scales["stg"]:
         notices.append(f"diffusers' STG does nothing in LTX-{version}, so --compat diffusers leaves that pass out")
         guides = [guide for guide in guides if not guide.perturbed]
@@ -109,15 +109,17 @@ def choose_recipe(
         negative = _usual_negative(compat) if request.negative_prompt is None else request.negative_prompt
     elif request.negative_prompt is not None:
         notices.append("with --guidance 1 and --audio-guidance 1, nothing reads the negative prompt")
-    return Recipe(name, stages, compat, settings, scales, tuple(guides), negative, notices)
+    return Ltx2Recipe(name, stages, compat, settings, scales, tuple(guides), negative, notices)
 
 
-def _guides(block: int, *, guidance: float, audio_guidance: float, stg: float, modality_guidance: float) -> list[Guide]:
+def _guides(
+    block: int, *, guidance: float, audio_guidance: float, stg: float, modality_guidance: float
+) -> list[Guidance]:
     """Those that have any weight."""
     guides = [
-        Guide(stg, stg, perturbed=(block,)),
-        Guide(guidance - 1, audio_guidance - 1, negative=True),
-        Guide(modality_guidance - 1, modality_guidance - 1, isolated=True),
+        Guidance(stg, stg, perturbed=(block,)),
+        Guidance(guidance - 1, audio_guidance - 1, negative=True),
+        Guidance(modality_guidance - 1, modality_guidance - 1, isolated=True),
     ]
     return [guide for guide in guides if guide.video_weight or guide.audio_weight]
 

@@ -20,7 +20,7 @@ class Streams(NamedTuple):
     audio: Tensor
 
 
-class Guide(NamedTuple):
+class Guidance(NamedTuple):
     """A pass that is worse than the plain one in some way, and how hard each stream is pushed away from it."""
 
     video_weight: float
@@ -31,9 +31,9 @@ class Guide(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Ltx2Schedule:
     sigmas: tuple[float, ...]  # the last is 0
-    guides: tuple[Guide, ...] = ()
+    guides: tuple[Guidance, ...] = ()
     ancestral: bool = False
 
     @property
@@ -45,7 +45,7 @@ Velocities = Callable[[Streams, float, int], Sequence[tuple[Tensor, Tensor]]]  #
 
 
 def sample(
-    velocities: Velocities, start: Streams, schedule: Schedule, seed: int, given: int, *, compat: bool
+    velocities: Velocities, start: Streams, schedule: Ltx2Schedule, seed: int, given: int, *, compat: bool
 ) -> Iterator[tuple[Streams, Tensor]]:
     """After each step: the rows, and the finished picture as it predicts it. The first `given` video rows are clean."""
     generator = torch.Generator().manual_seed((seed + ANCESTRAL_SEED) % 2**64) if schedule.ancestral else None

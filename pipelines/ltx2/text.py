@@ -14,7 +14,7 @@ from ..text.cache import Tensors, cached_texts
 from .connectors import STREAMS, Connectors
 from .gemma import RELEASED
 from .gemma_file import require_version
-from .model import Model
+from .model import Ltx2Model
 from .passes import Text
 
 HOST_BYTES = 6 * GIB  # for Gemma's states of the prompts that share a pass over the weights
@@ -24,7 +24,7 @@ GEMMA_BOS = 2
 class TextPath:
     """Making one checks from headers that the parts belong together. Nothing stays on the device after a call."""
 
-    def __init__(self, model: Model, loras: Loras, *, compat: bool) -> None:
+    def __init__(self, model: Ltx2Model, loras: Loras, *, compat: bool) -> None:
         self.gemma, self.connectors = model.text_encoder, Connectors(*model.connectors, loras, model.text_length)
         self._require_fit(model)
         self._tokenizer, self._compat = model.tokenizer, compat
@@ -78,7 +78,7 @@ class TextPath:
         bos = self.gemma.config.get("bos_token_id", GEMMA_BOS) if bos is None else bos
         return ids if ids[:1] == [bos] else [bos, *ids]
 
-    def _require_fit(self, model: Model) -> None:
+    def _require_fit(self, model: Ltx2Model) -> None:
         gemma, connectors, wanted = self.gemma, self.connectors, 4 if model.version == "2.5" else 3
         if gemma.generation != wanted:
             raise InputError(

@@ -17,15 +17,15 @@ from ...attention.ulysses import across_ranks
 from ...engine.formats import Format
 from ...engine.graphs import GraphCache
 from ...engine.record import Progress
-from ...engine.residency import Linears, Residency
+from ...engine.residency import Linears, OffloadedBlocks
 from ...engine.step_cache import StepCache, layers_to_run
-from ...engine.stream import Stream
+from ...engine.stream import ResidualStream
 from ...engine.trace import label
 from .block import Block, Side
 from .footprint import launches_dominate
-from .layout import Layout, rotary
+from .layout import Ltx2Layout, rotary
 from .modulation import Modulator
-from .parts import Parts
+from .parts import Ltx2Weights
 from .passes import Branches, Pass, Text
 
 STREAMS = ("", "audio_")
@@ -33,10 +33,10 @@ Velocities = list[tuple[Tensor, Tensor]]
 
 
 @dataclass
-class Context:
+class Ltx2Context:
     """What stays the same for every step of a stage."""
 
-    layout: Layout
+    layout: Ltx2Layout
     compat: bool
     kinds: Tensor | None
     rotaries: list[tuple[Rotary, Rotary]]  # each stream's own, and in time alone
@@ -45,8 +45,8 @@ class Context:
     graph: GraphCache[Velocities] | None = None  # of `last_step`
 
 
-class Transformer:
-    def __init__(self, parts: Parts, streamed: int, progress: Progress) -> None:
+class Ltx2Transformer:
+    def __init__(self, parts: Ltx2Weights, streamed: int, progress: Progress) -> None:
         """`streamed` blocks stay in host memory."""
         self.config, self.device, self.parts = parts.config, parts.device, parts
         self.linear_calls: Counter[str] = Counter()
@@ -69,14 +69,14 @@ class Transformer:
             progress("load", n + 1, config.layers)
             return linears
 
-        self._blocks = Residency(load, config.layers, streamed, self.device)
+        self._blocks = OffloadedBlocks(load, config.layers, streamed, self.device)
 
-    def prepare(self, layout: Layout, *, compat: bool) -> Context:
+    def prepare(self, layout: Ltx2Layout, *, compat: bool) -> Ltx2Context:
         """`compat` asks for diffusers' reading of the model where it differs from the official one."""
         config, where, share, kinds = self.config, self.device.where, self.device.ranks.share, layout.kinds()
         streams = (share(layout.video_positions()), config.width), (layout.audio_positions(), config.audio_width)
         rotaries = [(rotary(x, width, where), rotary(x[:, :1], config.audio_width, where)) for x, width in streams]
-        return Context(layout, compat, None if kinds is None else share(kinds).to(where), rotaries)
+        return Ltx2Context(layout, compat, None if kinds is None else share(kinds).to(where), rotaries)
 
     def __call__(
         self,
@@ -84,7 +84,7 @@ class Transformer:
         audio: Tensor,
         sigma: float,
         passes: Sequence[Pass],
-        context: Context,
+        context: Ltx2Context,
         attention: Callable[..., Tensor],
         step: int,
         cache: StepCache | None = None,
@@ -111,7 +111,7 @@ class Transformer:
         audio: Tensor,
         sigma: Tensor,
         passes: Sequence[Pass],
-        context: Context,
+        context: Ltx2Context,
         attention: Callable[..., Tensor],
         cache: StepCache | None,
     ) -> Velocities:
@@ -134,21 +134,21 @@ class Transformer:
                 with label(f"block {layer}"):
                     block(picture, sound, perturbed=layer in one.perturbed, isolated=one.isolated)
 
-        def velocities(seen: Stream, heard: Stream) -> tuple[Tensor, Tensor]:
+        def velocities(seen: ResidualStream, heard: ResidualStream) -> tuple[Tensor, Tensor]:
             picture = self._outputs[0](seen.norm(video_final, Format.FP32).values)
             sound = self._outputs[1](heard.norm(audio_final, Format.FP32).values)
             return self.device.ranks.gather(picture, len(video)), sound
 
         return [velocities(*streams) for streams in branches.streams]
 
-    def _embed(self, video: Tensor, audio: Tensor, context: Context) -> list[Stream]:
+    def _embed(self, video: Tensor, audio: Tensor, context: Ltx2Context) -> list[ResidualStream]:
         video, audio, dtype = self._inputs[0](video), self._inputs[1](audio), self.parts.wide.dtype
         if self._keyframe is not None and not context.compat:
             video[: context.layout.frame_rows] += self._keyframe
         video = self.device.ranks.share(video.to(dtype))
-        return [Stream(video, self.device, context.kinds), Stream(audio.to(dtype), self.device)]
+        return [ResidualStream(video, self.device, context.kinds), ResidualStream(audio.to(dtype), self.device)]
 
-    def _texts(self, text: Text, context: Context) -> list[Tensor]:
+    def _texts(self, text: Text, context: Ltx2Context) -> list[Tensor]:
         if id(text.video) not in context.texts:
             rows = [x.to(self.device.where, self.parts.wide.dtype).contiguous() for x in text]
             if self.config.caption_width:
@@ -158,7 +158,7 @@ class Transformer:
         return context.texts[id(text.video)][1]
 
     def _graph(
-        self, passes: Sequence[Pass], context: Context, attention: Callable[..., Tensor], step: int
+        self, passes: Sequence[Pass], context: Ltx2Context, attention: Callable[..., Tensor], step: int
     ) -> GraphCache[Velocities] | None:
         """A short step that launches what the last one did is a graph. Routing and copies are never captured."""
         layers = range(self.config.layers)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...engine.checkpoint import Checkpoint, understood
+from ...engine.checkpoint import Checkpoint, config_errors
 from ...engine.headers import ConfigFinder, Header, count, own_config, shared_config
 from ...engine.weights import open_weights
 from . import keys
-from .config import FIXED, TransformerConfig
+from .config import FIXED, Ltx2Config
 
 ROLE = "LTX-2's transformer"
 BLOCK = "transformer_blocks.0"
@@ -24,8 +24,8 @@ _OFFICIAL_FIELDS = {
 
 
 @dataclass(frozen=True)
-class TransformerFile:
-    config: TransformerConfig
+class Ltx2TransformerFile:
+    config: Ltx2Config
     weights: Checkpoint
     gemma_version: str | None = None  # of the fine-tune that it was trained with
     facts: dict[str, Any] = field(default_factory=dict)  # for the run record
@@ -41,25 +41,25 @@ def official_config(metadata: Mapping[str, str]) -> dict[str, Any]:
     return dict(json.loads(metadata.get("config", "{}")).get("transformer", {}))
 
 
-def open_transformer(path: Path, model_config: ConfigFinder) -> TransformerFile:
+def open_transformer(path: Path, model_config: ConfigFinder) -> Ltx2TransformerFile:
     file = open_weights(path)
     header = Header(file, ROLE, f"{BLOCK}.audio_to_video_attn.to_q.weight", rename=keys.to_diffusers)
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         own = own_config(path, ROLE, "audio_num_attention_heads")
         if "h3gen_config" in file.metadata:
-            config = TransformerConfig(**json.loads(file.metadata["h3gen_config"]))
+            config = Ltx2Config(**json.loads(file.metadata["h3gen_config"]))
         elif own and path.is_dir():  # its weights are held to its sizes
-            config = TransformerConfig.from_diffusers(own)
+            config = Ltx2Config.from_diffusers(own)
         else:
             official = {_OFFICIAL_FIELDS.get(name, name): x for name, x in official_config(file.metadata).items()}
-            config = TransformerConfig.from_diffusers(_measured(header, FIXED | (official or own), model_config))
+            config = Ltx2Config.from_diffusers(_measured(header, FIXED | (official or own), model_config))
         for block in range(config.layers):  # before listing the tensors of however many it claims
             header.sizes(f"transformer_blocks.{block}.scale_shift_table", 2)
         weights = header.present(config.shapes(), keys.in_diffusers, spare=_OTHER_COMPONENTS.match)
         gemma = dict(json.loads(file.metadata.get("gemma_source_checkpoint", "{}"))).get("gemma_version")
     layout = "original" if any("patchify_proj" in key for key in file.shapes) else "diffusers"
     notices = [f"{path} has random weights, and draws noise"] * ("h3gen_random" in file.metadata)
-    return TransformerFile(config, weights, gemma, {"transformer": str(path), "layout": layout}, notices)
+    return Ltx2TransformerFile(config, weights, gemma, {"transformer": str(path), "layout": layout}, notices)
 
 
 def _measured(header: Header, stated: dict[str, Any], model_config: ConfigFinder) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def _measured(header: Header, stated: dict[str, Any], model_config: ConfigFinder
         "use_prompt_embeddings": captioned in header.shapes,
         "caption_channels": header.shapes.get(captioned, (0,))[-1],
     }
-    for stream, usual in ("", TransformerConfig.head_size), ("audio_", TransformerConfig.audio_head_size):
+    for stream, usual in ("", Ltx2Config.head_size), ("audio_", Ltx2Config.audio_head_size):
         width, config[f"{stream}in_channels"] = header.sizes(f"{stream}proj_in.weight", 2)
         heads = count_heads(header, f"{BLOCK}.{stream}attn1", stream, stated, model_config, usual)
         config |= {f"{stream}num_attention_heads": heads, f"{stream}attention_head_dim": width // heads}

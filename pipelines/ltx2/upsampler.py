@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint
-from ...engine.headers import Part
+from ...engine.headers import Component
 from ...engine.memory import Footprint
 from ...engine.numerics import require_finite
 from .conditioning import statistics
@@ -25,7 +25,7 @@ def upsampler_footprint(weights: Checkpoint, rows: int, dtype: torch.dtype) -> F
 
 
 class Upsampler:
-    def __init__(self, part: Part, vae: Checkpoint, where: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, part: Component, vae: Checkpoint, where: torch.device, dtype: torch.dtype) -> None:
         config, weights = part
         self._weights = {key: weights.read(key, where).to(dtype) for key in weights.shapes}
         self._blocks, self._dtype = config["num_blocks_per_stage"], dtype

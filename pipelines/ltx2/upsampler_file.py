@@ -6,7 +6,7 @@ from typing import Any
 
 from ...engine.checkpoint import Shapes
 from ...engine.errors import InputError
-from ...engine.headers import ConfigFinder, Header, Part, count
+from ...engine.headers import Component, ConfigFinder, Header, count
 from ...engine.weights import open_weights
 from .marks import doubles_space
 
@@ -16,7 +16,7 @@ RELEASED_UPSAMPLER: dict[str, Any] = {"in_channels": 128, "mid_channels": 1024, 
 RELEASED_UPSAMPLER |= {"use_rational_resampler": False}
 
 
-def open_upsampler(path: Path, model_config: ConfigFinder) -> Part:
+def open_upsampler(path: Path, model_config: ConfigFinder) -> Component:
     header = Header(open_weights(path), ROLE, "post_upsample_res_blocks.0.conv1.weight")
     if not doubles_space(header.shapes):
         raise InputError(f"{path} does not double the width and height; give --upsampler the spatial x2 upscaler")

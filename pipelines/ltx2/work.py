@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from ...engine.rates import Work
 from ..work import Forward, multiply, norm_bytes
 from .footprint import launches_dominate
-from .layout import Layout
-from .parts import Parts
-from .sampler import Guide
+from .layout import Ltx2Layout
+from .parts import Ltx2Weights
+from .sampler import Guidance
 
 LAUNCHES = 72  # of a block
 EXCHANGE = "audio_to_video_attn", "video_to_audio_attn"
 
 
-def forward_work(parts: Parts, layout: Layout, text_rows: int, guides: Sequence[Guide] = ()) -> Forward:
+def forward_work(parts: Ltx2Weights, layout: Ltx2Layout, text_rows: int, guides: Sequence[Guidance] = ()) -> Forward:
     """Of the plain pass and each guide's. One that only perturbs shares the blocks before that with the plain one."""
     config, video, audio = parts.config, layout.rows, layout.audio_rows
     blocks = [(n, False, False) for n in range(config.layers)]
@@ -54,7 +54,7 @@ def forward_work(parts: Parts, layout: Layout, text_rows: int, guides: Sequence[
     )
 
 
-def _operand_bytes(parts: Parts, key: str) -> int:
+def _operand_bytes(parts: Ltx2Weights, key: str) -> int:
     """For each value that a linear takes."""
     route, opens_a_layer = parts.routes[key], key.removesuffix(".weight").endswith(("to_qkv", "to_q", "net.0.proj"))
     return norm_bytes(parts, route) if opens_a_layer else parts.wide.dtype.itemsize + route.inputs.dtype.itemsize

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...attention import cost, selftest
-from ...attention.call import Call
+from ...attention.call import AttentionCall
 from ...attention.heads import HeadTransform, Rope
 from ...engine.device import Device
 from ...engine.errors import brief
@@ -17,9 +17,9 @@ from ...engine.linear import Linear, tested
 from ...engine.memory import GIB
 from ...engine.numerics import relative_error
 from ...engine.rates import arithmetic
-from ...engine.routes import Route, choose_route, wide_format
+from ...engine.routes import LinearScheme, choose_scheme, compute_format_for
 from ...engine.rows import Norm
-from ...engine.stream import Stream
+from ...engine.stream import ResidualStream
 
 # H3's default clip.
 TOKENS, PREFIX, HEADS, HEAD_SIZE = 38_222, 926, 56, 128
@@ -38,7 +38,7 @@ def calibrate(device: Device, attention: Iterable[str], precisions: Iterable[str
     figures: dict[str, Figures] = {}
     rates: dict[str, float] = {}
     for name in precisions:
-        route = tested(choose_route(name, device, []), device)
+        route = tested(choose_scheme(name, device, []), device)
         figures[name], rate = _linear(route, device)
         if not route.decodes:
             rates[arithmetic(route)] = rate
@@ -48,17 +48,19 @@ def calibrate(device: Device, attention: Iterable[str], precisions: Iterable[str
         except RuntimeError as error:  # where SDPA is not fused, it holds every score; `plan` names the gap
             figures[name] = {"reason": brief(error)}
     rows, width = _sides(device)
-    rates["row_bytes"] = 4 * rows * width * wide_format(device).dtype.itemsize / _norm_seconds(rows, width, device)
+    rates["row_bytes"] = (
+        4 * rows * width * compute_format_for(device).dtype.itemsize / _norm_seconds(rows, width, device)
+    )
     rates |= {"launches": 1 / _norm_seconds(1, width, device), "host_bytes": _copy(rows * width, device)}
     return Calibration(figures, rates)
 
 
-def video_call(method: str, device: Device, *, short: bool = False) -> Call:
+def video_call(method: str, device: Device, *, short: bool = False) -> AttentionCall:
     """A seeded call whose neighbouring tokens are alike, as a video's are. A small GPU gets a quarter of the heads."""
     tokens, heads = TOKENS, HEADS if device.memory > 10 * GIB and device.has_bf16 else HEADS // 4
     if short or not device.is_gpu:
         tokens, heads = (8192, 8) if device.is_gpu else (2048, 1)
-    where, dtype = device.where, wide_format(device).dtype
+    where, dtype = device.where, compute_format_for(device).dtype
     generator = torch.Generator(where).manual_seed(0)
 
     def noise(*shape: int) -> torch.Tensor:
@@ -70,10 +72,10 @@ def video_call(method: str, device: Device, *, short: bool = False) -> Call:
     q, k, v = noise(3, 1, tokens, heads, HEAD_SIZE).mul_(0.5).add_(drift)
     rope = Rope.from_angles(places[:, None] * torch.logspace(-2, -6, HEAD_SIZE // 4, device=where), HEAD_SIZE, dtype)
     transform = HeadTransform(1e-5, torch.ones(HEAD_SIZE, device=where), rope)
-    return Call(q, k, v, transform, transform, TAU if method == "sparse" else None, PREFIX * tokens // TOKENS)
+    return AttentionCall(q, k, v, transform, transform, TAU if method == "sparse" else None, PREFIX * tokens // TOKENS)
 
 
-def _linear(route: Route, device: Device) -> tuple[Figures, float]:
+def _linear(route: LinearScheme, device: Device) -> tuple[Figures, float]:
     """The figures and FLOPs a second of a GEMM alone, whose input is already rounded. The error is against fp32."""
     rows, width = _sides(device) if device.is_gpu else (256, 1024)
     x, weight = torch.randn(rows, width, device=device.where), torch.randn(width, width, device=device.where)
@@ -99,12 +101,12 @@ def _attention(name: str, device: Device) -> tuple[Figures, float]:
 
 def _norm_seconds(rows: int, width: int, device: Device) -> float:
     """A residual and a norm, which read two rows and write two."""
-    x, update = torch.randn(2, rows, width, device=device.where, dtype=wide_format(device).dtype)
-    stream, norm = Stream(x, device), Norm(torch.ones(1, width, device=device.where), 1e-5)
+    x, update = torch.randn(2, rows, width, device=device.where, dtype=compute_format_for(device).dtype)
+    stream, norm = ResidualStream(x, device), Norm(torch.ones(1, width, device=device.where), 1e-5)
 
     def step() -> None:
         stream.add(update)
-        stream.norm(norm, wide_format(device))
+        stream.norm(norm, compute_format_for(device))
 
     return _seconds(step, device)
 

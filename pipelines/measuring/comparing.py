@@ -10,10 +10,10 @@ import numpy as np
 
 from ...engine.errors import InputError, brief
 from ...engine.files import read_json
-from ...engine.metrics import IDENTICAL_PSNR, Picture, compare_frames
+from ...engine.metrics import IDENTICAL_PSNR, Frame, compare_frames
 from ...engine.record import RECORD_FORMAT
-from ...engine.signal_metrics import compare_sound_blocks, compare_sounds, compare_tensors
-from ...vae.audio import Sound
+from ...engine.signal_metrics import compare_audio, compare_audio_blocks, compare_tensors
+from ...vae.audio import Waveform
 from ..outputs.destination import SILENT_KINDS
 from ..outputs.latents import Latents
 from ..outputs.sharing import PROMPTS, without_folders
@@ -32,16 +32,16 @@ def latent_distance(actual: Latents, expected: Latents) -> dict[str, Any]:
     }
 
 
-def picture_distance(actual: Iterable[Picture], expected: Iterable[Picture]) -> dict[str, Any]:
+def video_distance(actual: Iterable[Frame], expected: Iterable[Frame]) -> dict[str, Any]:
     return asdict(compare_frames(actual, expected))
 
 
-def sound_distance(actual: Sound, expected: Sound) -> dict[str, Any]:
-    return asdict(compare_sounds(actual, expected))
+def audio_distance(actual: Waveform, expected: Waveform) -> dict[str, Any]:
+    return asdict(compare_audio(actual, expected))
 
 
 def _track_distance(actual: Track, expected: Track, samples: int) -> dict[str, Any]:
-    return asdict(compare_sound_blocks(lambda: zip(actual.blocks(samples), expected.blocks(samples), strict=True)))
+    return asdict(compare_audio_blocks(lambda: zip(actual.blocks(samples), expected.blocks(samples), strict=True)))
 
 
 class Comparison:
@@ -89,7 +89,7 @@ class Comparison:
         if abs(first.fps / second.fps - 1) > 0.01:
             self._warnings.append(f"{a} has {first.fps:.4g} frames a second and {b} has {second.fps:.4g}")
         figures: dict[str, Any] = {"size": "{}x{}".format(*first.size), "frames": len(first.frames)}
-        figures["picture"] = picture_distance(second.frames, first.frames)
+        figures["picture"] = video_distance(second.frames, first.frames)
         if isinstance(first.sound, Track) and isinstance(second.sound, Track):
             lengths = first.sound.samples, second.sound.samples
             if abs(lengths[0] - lengths[1]) > (rate := first.sample_rate or 1) / first.fps:
@@ -122,7 +122,7 @@ class Comparison:
         return {
             "size": "{2}x{1}".format(*videos[0].shape),
             "frames": len(videos[0]),
-            "picture": picture_distance(levels[1], levels[0]),
+            "picture": video_distance(levels[1], levels[0]),
             "latents": latent_distance(second, first),
             **_runs(*({"family": x.family, "request": x.request} if x.request else None for x in (first, second))),
         }

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from ...attention import fastest, selftest
-from ...attention.call import Call
+from ...attention.call import AttentionCall
 from ...attention.methods import PACKAGES, PROVIDERS
 from ...attention.obstacles import not_installed, obstacle
 from ...attention.providers import choose_provider, providers_to_time
@@ -30,7 +30,7 @@ from ...engine.errors import InputError, RunError, brief
 from ...engine.linear import Linear, WrongResult, tested
 from ...engine.numerics import relative_error
 from ...engine.record import environment, version
-from ...engine.routes import choose_route, wide_format
+from ...engine.routes import choose_scheme, compute_format_for
 from ..request import PRECISIONS
 from .calibration import HEAD_SIZE, calibrate, video_call
 
@@ -85,10 +85,10 @@ def measure(report: dict[str, Any], device_name: str = "auto") -> None:
 
 def _choices(device: Device) -> dict[str, Any]:
     """What `auto` and each bare method run on a long call, or None where nothing can. `sage` is timed afresh."""
-    dtype = wide_format(device).dtype
+    dtype = compute_format_for(device).dtype
     choices: dict[str, Any] = {"precision": None, **dict.fromkeys(PROVIDERS), "timed": {}, "gemm_tilings": {}}
     with suppress(InputError):  # the rows give the reason
-        choices["precision"] = tested(choose_route("auto", device, []), device).name
+        choices["precision"] = tested(choose_scheme("auto", device, []), device).name
     for method in PROVIDERS:
         with suppress(InputError, torch.OutOfMemoryError):
             provider, _ = choose_provider(method, None, device, HEAD_SIZE, dtype)
@@ -149,23 +149,23 @@ def _driver(device: Device) -> str | None:
 
 def _providers(method: str, shape: tuple[int, int, int, int], device: Device) -> Iterator[Row]:
     """Each is tested afresh, on a longer call than a self-test's."""
-    (_, rows, heads, size), dtype = shape, wide_format(device).dtype
+    (_, rows, heads, size), dtype = shape, compute_format_for(device).dtype
     call = selftest.trial(method, rows, heads, size, device, dtype)
     for name in PROVIDERS[method]:
         if not (fault := obstacle(name, device, size, dtype)):
-            expected = selftest.expected_answer(name, call)
+            expected = selftest.expected_output(name, call)
             fault = selftest.judge(method, name, call, expected, device)
         attend = partial(_attend, method, name, call, device)
         yield {"name": f"{method}:{name}"} | (fault._asdict() if fault else _prove(attend, expected, device))
 
 
-def _attend(method: str, name: str, call: Call, device: Device) -> Tensor:
+def _attend(method: str, name: str, call: AttentionCall, device: Device) -> Tensor:
     return selftest.provider_function(method, name)(call, device).out
 
 
 def _precision(name: str, side: int, device: Device) -> Row:
     try:
-        route = tested(choose_route(name, device, []), device)
+        route = tested(choose_scheme(name, device, []), device)
     except InputError as error:
         status = "wrong result" if isinstance(error, WrongResult) else "unsupported"
         return {"name": name, "status": status, "reason": str(error)}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...engine.metrics import REGION, Picture
+from ...engine.metrics import REGION, Frame
 from ..media.resample import resample
 from ..outputs.writers import Clip, encoding
 from .readers import Recording, Track
@@ -63,7 +63,7 @@ def stills(expected: Recording, actual: Recording, number: int) -> Stills:
     )
 
 
-def _saved(picture: Picture, kind: str) -> bytes:
+def _saved(picture: Frame, kind: str) -> bytes:
     image, file = Image.fromarray(picture), io.BytesIO()
     image.resize(_fitted(*image.size), Image.Resampling.BOX).save(file, kind, quality=80)
     return file.getvalue()

@@ -11,10 +11,10 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image, ImageSequence
 
 from ...engine.errors import InputError, brief
-from ...engine.metrics import Picture
-from ...vae.audio import Sound
+from ...engine.metrics import Frame
+from ...vae.audio import Waveform
 from ..media.files import MAX_SECONDS, MAX_VIDEO_PIXELS, require_pixels
-from ..media.footage import opened, probe_footage, sound_blocks, video_stream
+from ..media.footage import audio_blocks, opened, probe_footage, video_stream
 from ..media.images import over_white, probe_image, read_image, reading
 
 FPS = 24  # where a file states none
@@ -24,9 +24,9 @@ FPS = 24  # where a file states none
 class Recording:
     """A whole clip. Its frames can be counted, and gone through more than once."""
 
-    frames: "Picture | Replay"
+    frames: "Frame | Replay"
     fps: float = FPS
-    sound: "Sound | Track | None" = None
+    sound: "Waveform | Track | None" = None
     sample_rate: int | None = None
 
     @property
@@ -40,12 +40,12 @@ class Replay:
     """Frames that are read afresh on each pass."""
 
     count: int
-    read: Callable[[], Iterable[Picture]]
+    read: Callable[[], Iterable[Frame]]
 
     def __len__(self) -> int:
         return self.count
 
-    def __iter__(self) -> Iterator[Picture]:
+    def __iter__(self) -> Iterator[Frame]:
         return iter(self.read())
 
 
@@ -54,9 +54,9 @@ class Track:
     """Sound that is read afresh on each pass. Tracks of one sample rate come in blocks of one length."""
 
     samples: int
-    read: Callable[[], Iterable[Sound]]
+    read: Callable[[], Iterable[Waveform]]
 
-    def blocks(self, most: int) -> Iterator[Sound]:
+    def blocks(self, most: int) -> Iterator[Waveform]:
         """The first `most` samples."""
         left = min(most, self.samples)
         for block in self.read():
@@ -86,7 +86,7 @@ def _container(path: Path, sample_rate: int | None) -> Recording:
         fps, size = float(stream.average_rate or FPS), (stream.width, stream.height)
         count = sum(bool(packet.size) and not packet.is_discard for packet in container.demux(stream))
 
-    def read() -> Iterator[Picture]:
+    def read() -> Iterator[Frame]:
         # FFmpeg's quick conversion would darken every frame by a level.
         converter, exact = VideoReformatter(), Interpolation.BICUBIC | Interpolation.ACCURATE_RND
         exact |= Interpolation.FULL_CHR_H_INT
@@ -110,8 +110,8 @@ def _sound(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) ->
             raise ValueError("it holds no sound")
         rate = sample_rate or container.streams.audio[0].sample_rate
 
-    def read() -> Iterator[Sound]:
-        return (block.numpy() for block in sound_blocks(path, rate, seconds + 1))
+    def read() -> Iterator[Waveform]:
+        return (block.numpy() for block in audio_blocks(path, rate, seconds + 1))
 
     return Track(min(sum(block.shape[1] for block in read()), round(seconds * rate)), read), rate
 
@@ -126,7 +126,7 @@ def _gif(path: Path) -> Recording:
     if not repeats.all() or np.abs(numbers * 1000 / FPS - ends).max() > 5.01:
         repeats, fps = np.ones_like(repeats), 1000 * len(ends) / ends[-1] if ends[-1] else FPS
 
-    def read() -> Iterator[Picture]:
+    def read() -> Iterator[Frame]:
         with Image.open(path, formats=["GIF"]) as image:
             for number, times in enumerate(repeats):
                 with reading(path):

@@ -78,12 +78,12 @@ def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tenso
     return torch.from_numpy(frames[:count])
 
 
-def read_sound(path: Path, sample_rate: int, most_seconds: float) -> Tensor:
+def read_audio(path: Path, sample_rate: int, most_seconds: float) -> Tensor:
     """fp32 [2, samples]. Mono goes to both sides, and more channels are mixed down. It starts with the picture."""
-    return torch.cat(list(sound_blocks(path, sample_rate, most_seconds)), 1)
+    return torch.cat(list(audio_blocks(path, sample_rate, most_seconds)), 1)
 
 
-def sound_blocks(path: Path, sample_rate: int, most_seconds: float) -> Iterator[Tensor]:
+def audio_blocks(path: Path, sample_rate: int, most_seconds: float) -> Iterator[Tensor]:
     """What `read_sound` gives, a fixed number of seconds at a time."""
     with opened(path) as container:
         rate, channels = container.streams.audio[0].sample_rate, container.streams.audio[0].channels

@@ -21,20 +21,20 @@ MOVING_FORMATS = ("GIF", "PNG")  # those whose animations also open as videos
 STRIP_PIXELS = 2**22  # converted at a time, since each step of a conversion makes a copy
 
 
-class Header(NamedTuple):
+class ImageHeader(NamedTuple):
     format: str
     size: tuple[int, int]  # as stored
     multi_scan: bool  # a JPEG whose decoder holds every coefficient, even to give a smaller picture
     moving: bool  # as a reference, it is read as a video
 
 
-def read_header(path: Path) -> Header | None:
+def read_header(path: Path) -> ImageHeader | None:
     """None if the file is no image. Nothing is decoded, whereas finding a PNG's rotation decodes it."""
     with reading(path):
         try:
             with Image.open(path, formats=FORMATS) as image:
                 multi_scan = isinstance(image, JpegImageFile) and _has_several_scans(path)
-                return Header(str(image.format), image.size, multi_scan, _moves(image))
+                return ImageHeader(str(image.format), image.size, multi_scan, _moves(image))
         except UnidentifiedImageError:
             return None
 

@@ -12,7 +12,7 @@ from ...engine.weight_files import PICKLES, weight_files
 from ..own_flags import TITLES
 from ..request import flag
 from .folders import WEIGHT_SUFFIXES, Folder, Hub, Needed, check_model, open_folder
-from .places import Places, called, narrowed, only
+from .places import FileLayout, called, narrowed, only
 from .roles import header_of, holds
 
 if TYPE_CHECKING:
@@ -61,10 +61,10 @@ class Memo(dict[tuple[Any, ...], Any]):
         return cast(T, self[key])
 
 
-class Components:
+class Locator:
     """A family says where things are kept, and which it prefers among several."""
 
-    places: Places
+    places: FileLayout
     reads_text: Needed  # of the text encoder's tensors
 
     def __init__(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...engine.errors import InputError
-from .components import Components
+from .components import Locator
 from .folders import Hub, Needed
 
 TASKS = "t2va", "fl2va", "ref2va"
@@ -16,7 +16,7 @@ COMPONENTS = *CORE, "connectors", "upsampler", "diffusion_vae", "preview_vae", "
 class Needs:
     """A family's, of one repository."""
 
-    components: Components
+    components: Locator
     usual: Sequence[str] = CORE
     optional: dict[str, str]  # components that may be missing, each with what to tell the user then, if anything
     encodes: Needed  # of the text encoder's tensors

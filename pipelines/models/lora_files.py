@@ -42,7 +42,7 @@ _FORMS: list[tuple[Kind, tuple[tuple[str, ...], ...]]] = [  # the roles of each 
 _STYLES = "diffsynth", "kohya", "comfyui", "diffusers"  # a file has the first that any of its keys has
 
 
-class Target(NamedTuple):
+class LoraTarget(NamedTuple):
     """Where a module's rows lie in a canonical one."""
 
     module: str
@@ -60,18 +60,18 @@ class Module(NamedTuple):
     """The tensors of a file that change one layer."""
 
     name: str  # as the file has it, less any prefix
-    target: Target
+    target: LoraTarget
     keys: dict[str, str]  # by role
 
 
-def targets(shapes: Shapes, in_diffusers: KeyMap, in_original: KeyMap) -> dict[str, Target]:
+def targets(shapes: Shapes, in_diffusers: KeyMap, in_original: KeyMap) -> dict[str, LoraTarget]:
     """By name with underscores for dots, as kohya writes it."""
-    found: dict[str, Target] = {}
+    found: dict[str, LoraTarget] = {}
     for original, key_map in ((False, in_diffusers), (True, in_original)):
         for key in (key for key in shapes if key.endswith(".weight")):
             stored = key_map(key)
             for part, name in enumerate(stored.keys):
-                target = Target(key.removesuffix(".weight"), original, part, len(stored.keys), stored.reorder)
+                target = LoraTarget(key.removesuffix(".weight"), original, part, len(stored.keys), stored.reorder)
                 found.setdefault(name.removesuffix(".weight").replace(".", "_"), target)
     return found
 
@@ -81,7 +81,7 @@ class LoraFile:
 
     family: str  # for messages
 
-    def __init__(self, spec: LoraSpec, shapes: Shapes, known: Mapping[str, Target]) -> None:
+    def __init__(self, spec: LoraSpec, shapes: Shapes, known: Mapping[str, LoraTarget]) -> None:
         self.strength, self._spec, self._shapes = spec.strength, spec, dict(shapes)
         self.path = weight_files(spec.path, bool)[0]
         self.source = Safetensors(spec.path)
@@ -107,7 +107,7 @@ class LoraFile:
         """Of the modules that have none of their own."""
         raise NotImplementedError
 
-    def _style(self, key: re.Match[str], target: Target) -> str:
+    def _style(self, key: re.Match[str], target: LoraTarget) -> str:
         raise NotImplementedError
 
     def _in_order(self, modules: list[Module], stated: str | None) -> list[Module]:
@@ -120,7 +120,7 @@ class LoraFile:
         """The weight that a plain LoRA's factors change."""
         return f"{module.target.module}.weight"
 
-    def _modules(self, known: Mapping[str, Target]) -> list[Module]:
+    def _modules(self, known: Mapping[str, LoraTarget]) -> list[Module]:
         """The file's keys, grouped by layer. Also finds the file's style."""
         modules: dict[str, Module] = {}
         styles = set()
@@ -213,7 +213,7 @@ class LoraFile:
         """A size of a matrix in the file. It is 1 where there is none, so that `_require_fit` refuses the tensor."""
         return max((*self.source.shapes[key], 0, 0)[dimension], 1)
 
-    def _sides(self, tensor: str, target: Target, key: str) -> tuple[int, ...]:
+    def _sides(self, tensor: str, target: LoraTarget, key: str) -> tuple[int, ...]:
         """The shape of the part of the model's `tensor` that the file's `key` changes."""
         if tensor not in self._shapes:
             raise self._foreign(key)

@@ -11,7 +11,7 @@ from ...engine.formats import Format
 from ...engine.lora import Delta, Factors, branch_bytes, summed
 from ...engine.lora_merge import Merge, merged, merged_at_each_use
 from ...engine.packed import Held
-from ...engine.routes import Route, read_weight
+from ...engine.routes import LinearScheme, read_weight
 from .lora_files import LoraFile
 
 
@@ -50,7 +50,7 @@ class Loras:
         """A weight with the changes that `factors` cannot give. If it has none, it keeps its type."""
         return merged(weight, self._merging(key), dtype) if self.merges_into(key) else weight
 
-    def weight(self, weights: Checkpoint, key: str, route: Route, where: torch.device) -> Held:
+    def weight(self, weights: Checkpoint, key: str, route: LinearScheme, where: torch.device) -> Held:
         """What a `Linear` on this route takes, beside the side branch of `factors`."""
         weight = read_weight(weights, key, route, where)
         if route.as_stored:
@@ -58,12 +58,12 @@ class Loras:
         assert isinstance(weight, Tensor)
         return self.merged(key, weight, torch.bfloat16 if route.weights is Format.BF16 else torch.float32)
 
-    def merge_bytes(self, key: str, route: Route) -> int:
+    def merge_bytes(self, key: str, route: LinearScheme) -> int:
         """About what a large linear keeps on the device, to merge at each call."""
         merges = [merge for file in self._active for merge in file.merges.get(key, ())]
         return sum(merge.size for merge in merges) if route.as_stored else 0
 
-    def branch_bytes(self, key: str, route: Route) -> int:
+    def branch_bytes(self, key: str, route: LinearScheme) -> int:
         """About what the side branch of a large linear takes on the device."""
         deltas = [delta for file in self._active for delta in file.deltas.get(key, ())]
         if not deltas:

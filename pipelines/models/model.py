@@ -13,12 +13,12 @@ from ...engine.weight_files import weight_files
 from ..defaults import Defaults
 from ..lora_spec import parse_lora
 from ..request import Request
-from .components import Components, Sources
+from .components import Locator, Sources
 from .folders import WEIGHT_SUFFIXES, Hub, Needed
 from .roles import in_role
 
 T = TypeVar("T")
-Found = TypeVar("Found", bound=Components)
+Found = TypeVar("Found", bound=Locator)
 Random = TypeVar("Random")
 
 
@@ -31,7 +31,7 @@ class Download(NamedTuple):
     transformer_bytes: int
 
 
-class Model(Generic[Found, Random]):
+class ModelBase(Generic[Found, Random]):
     def __init__(self, name: str, components: Found, random: Random | None) -> None:
         """`random` draws the components that no flag gives, for a model that has no files."""
         self.name, self.overrides, self.named = name, components.overrides, True

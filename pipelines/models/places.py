@@ -33,7 +33,7 @@ def narrowed(names: list[str], *wishes: Callable[[str], object]) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Places:
+class FileLayout:
     family: str
     licence: str  # shown before a download
     folders: Mapping[str, tuple[str, ...]]  # of a component alone, where they do not have its name

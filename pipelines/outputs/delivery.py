@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...engine.record import Run
-from ...vae.audio import Sound
+from ...vae.audio import Waveform
 from ...vae.decoder import Decoder, Frames
 from .destination import Destination
 from .latents import Latents
@@ -20,7 +20,7 @@ from .writers import Clip, open_writer
 class Result:
     frames: Frames | None  # uint8 [frames, height, width, 3]; None with `keep_frames=False`
     fps: float
-    sound: Sound | None  # fp32 [2, samples]; None for latents without audio
+    sound: Waveform | None  # fp32 [2, samples]; None for latents without audio
     sample_rate: int | None
     latents: Latents
     record: dict[str, Any]
@@ -39,7 +39,7 @@ class Delivery:
             self.destination.require_fit(*self.size)
 
     def __call__(
-        self, latents: Latents, video: Decoder, sound: tuple[Sound, int] | None, run: Run
+        self, latents: Latents, video: Decoder, sound: tuple[Waveform, int] | None, run: Run
     ) -> Callable[[], Result]:
         """The encoder works beside the decoder. What is returned waits for it, and needs no device."""
         clip = Clip(self.frames, *self.size, self.fps)

@@ -20,7 +20,7 @@ from PIL import Image
 
 from ...engine.errors import RunError, brief
 from ...engine.files import atomic
-from ...vae.audio import Sound
+from ...vae.audio import Waveform
 from ...vae.decoder import Frames
 from .destination import FOLDER, Destination
 from .publishing import publishing
@@ -39,7 +39,7 @@ class Clip:
     width: int
     height: int
     fps: float
-    sound: Sound | None = None
+    sound: Waveform | None = None
     sample_rate: int = 0
 
 

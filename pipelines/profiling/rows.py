@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ...engine.trace import ATTENTION, Event, seconds_by_kind
-from ..probe import Amounts
+from ..probe import StepCost
 from .configurations import Configuration
 
 Record = dict[str, Any]
@@ -16,7 +16,7 @@ EACH_CLIP = ("encode", "denoise", "decode", "write")
 
 
 @dataclass
-class Row:
+class ProfileRow:
     configuration: Configuration
     error: str | None = None
     warm_up: dict[str, float] = field(default_factory=dict)  # seconds by stage
@@ -27,7 +27,7 @@ class Row:
         for name, stage in stages.items():
             self.warm_up[name] = self.warm_up.get(name, 0.0) + stage["seconds"]
 
-    def summary(self, baseline: "Row | None") -> dict[str, Any]:
+    def summary(self, baseline: "ProfileRow | None") -> dict[str, Any]:
         head = asdict(self.configuration) | {"error": self.error}
         if not self.records or baseline is None:
             return head
@@ -86,7 +86,7 @@ def joined(denoised: Record, decoded: Record, beside: int) -> Record:
     }
 
 
-def kernel_figures(events: list[Event], work: Amounts, record: Record) -> dict[str, Any]:
+def kernel_figures(events: list[Event], work: StepCost, record: Record) -> dict[str, Any]:
     """Of the one forward that `events` and `record` describe. Attention's rate counts only the pairs it computed."""
     attention = record["attention"]
     sparse = sum(count for name, count in attention["calls"].items() if name.startswith("sparse"))

@@ -11,10 +11,10 @@ from typing import Any
 
 from ...engine.errors import InputError, RunError, explained
 from ...engine.files import write_json
-from ...engine.ledger import Ledger
+from ...engine.ledger import SharedMemory
 from ...engine.record import Progress, environment
 from ...engine.trace import Event, traced
-from ..measuring.comparing import latent_distance, picture_distance, sound_distance
+from ..measuring.comparing import audio_distance, latent_distance, video_distance
 from ..measuring.readers import Recording
 from ..outputs.delivery import Result
 from ..outputs.destination import Destination, Outputs
@@ -24,13 +24,13 @@ from ..probe import Probe
 from ..request import MAX_REPEAT, Request, require_count
 from ..runner import Runner
 from .configurations import Configuration
-from .rows import Record, Row, Stages, joined, kernel_figures, with_peaks
+from .rows import ProfileRow, Record, Stages, joined, kernel_figures, with_peaks
 
 PROFILE_FORMAT = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class ProfileOptions:
     repeat: int
     kernels: bool
     trace: bool
@@ -43,23 +43,23 @@ class Study:
     """Planning happens here, and `run` measures. `options` are those of `load`."""
 
     def __init__(
-        self, options: dict[str, Any], request: Request, configurations: Sequence[Configuration], wishes: Wishes
+        self, options: dict[str, Any], request: Request, configurations: Sequence[Configuration], wishes: ProfileOptions
     ) -> None:
         require_count("--repeat", wishes.repeat, MAX_REPEAT)
         self.events: list[Event] = []  # with `trace`
         self.clips: dict[str, Recording] = {}  # by row name, with `keep_clips`
-        self._rows, self._wishes = [Row(configuration) for configuration in configurations], wishes
+        self._rows, self._wishes = [ProfileRow(configuration) for configuration in configurations], wishes
         options = options | {"precision": "auto"}
         self._opened = runner_of(load(**options))
         for configuration in configurations:
             self._opened.require_own({"decoder": configuration.decoder})
         self.input_files = self._opened.input_files(request)
-        self._ledger = Ledger(self._opened.device, options.get("max_vram"))
+        self._ledger = SharedMemory(self._opened.device, options.get("max_vram"))
         self._runners: dict[str, Runner] = {}
         self._loads: dict[str, Stages] = {}  # the first use of each precision
         self._first_decodes: dict[tuple[str | None, bool], Stages] = {}  # and of each decoder
         self._sound_load = 0.0
-        self._baseline: tuple[Row, Latents, Result | None] | None = None
+        self._baseline: tuple[ProfileRow, Latents, Result | None] | None = None
         self._request, self._planned = request, dict[str, Any]()
         self._progress: Progress | None = None
         self._plan()
@@ -95,7 +95,7 @@ class Study:
                 if str(error) in {row.error for row in self._rows}:
                     raise
 
-    def _time(self, rows: list[Row]) -> None:
+    def _time(self, rows: list[ProfileRow]) -> None:
         """One denoising, and a decode of it for each row."""
         precision = rows[0].configuration.precision
         if not rows[0].records:
@@ -109,7 +109,7 @@ class Study:
             with _failing(row):
                 self._finish(row, latents, denoised, kept)
 
-    def _warm_up(self, rows: list[Row]) -> None:
+    def _warm_up(self, rows: list[ProfileRow]) -> None:
         """One forward, and one decode with each decoder that has not run yet."""
         latents, record, _ = self._denoise(rows[0], Probe(one_step=True))
         loaded = self._loads.setdefault(rows[0].configuration.precision, record["stages"])
@@ -121,7 +121,7 @@ class Study:
                         self._first_decodes[_decoder(row)] = self._first_decode(row, latents)
                     row.add_warm_up(self._first_decodes[_decoder(row)])
 
-    def _first_decode(self, row: Row, latents: Latents) -> Stages:
+    def _first_decode(self, row: ProfileRow, latents: Latents) -> Stages:
         """All decoders share the sound's, so each is charged for loading it."""
         stages = self._decode(row, latents).record["stages"]
         if "audio" in self._ledger.built:
@@ -130,7 +130,7 @@ class Study:
             stages["load"]["seconds"] += self._sound_load
         return stages
 
-    def _finish(self, row: Row, latents: Latents, record: Record, kept: list[Hashable]) -> None:
+    def _finish(self, row: ProfileRow, latents: Latents, record: Record, kept: list[Hashable]) -> None:
         first, outputs, result = not row.records, self._wishes.outputs[self._rows.index(row)], None
         if first and outputs.latents:
             latents.save(outputs.latents)
@@ -154,7 +154,7 @@ class Study:
         else:
             row.extras["distance"] = _distance(latents, result, *self._baseline[1:])
 
-    def _trace(self, rows: list[Row]) -> None:
+    def _trace(self, rows: list[ProfileRow]) -> None:
         events: list[Event] = []
         device = self._opened.device
         probe = Probe(one_step=True, around=partial(traced, f"forward {rows[0].configuration.name}", device, events))
@@ -172,7 +172,7 @@ class Study:
                 with _failing(row), traced(f"decode {row.configuration.name}", device, self.events):
                     self._decode(row, latents)
 
-    def _audit(self, rows: list[Row]) -> None:
+    def _audit(self, rows: list[ProfileRow]) -> None:
         if not rows[0].configuration.attention.startswith("dense"):
             probe = Probe(audited=True)
             self._denoise(rows[0], probe)
@@ -180,7 +180,7 @@ class Study:
             for row in rows:
                 row.extras["layers"] = probe.audit.cells()
 
-    def _denoise(self, row: Row, probe: Probe) -> tuple[Latents, Record, list[Hashable]]:
+    def _denoise(self, row: ProfileRow, probe: Probe) -> tuple[Latents, Record, list[Hashable]]:
         """With the names of what it keeps on the device."""
         request, planned = row.configuration.applied(self._request), self._planned["request"]
         if probe.one_step and planned["dense_steps"] < self._steps():  # it stands for sparse and for dense steps
@@ -194,7 +194,9 @@ class Study:
         later = self._planned.get("sampling", [])[1:]
         return int(self._planned["request"]["steps"]) + sum(len(stage["sigmas"]) - 1 for stage in later)
 
-    def _decode(self, row: Row, latents: Latents, clip: Destination | None = None, keep_frames: bool = False) -> Result:
+    def _decode(
+        self, row: ProfileRow, latents: Latents, clip: Destination | None = None, keep_frames: bool = False
+    ) -> Result:
         request = row.configuration.applied(self._request)
         even = all(int(side) % 2 == 0 for side in self._planned["request"]["size"].split("x"))
         with tempfile.TemporaryDirectory() as folder, self._ledger.turn():
@@ -207,7 +209,7 @@ class Study:
                 progress=self._progress,
             )
 
-    def _runner(self, row: Row) -> Runner:
+    def _runner(self, row: ProfileRow) -> Runner:
         precision = row.configuration.precision
         if precision not in self._runners:
             self._runners[precision] = self._opened.sharing(self._ledger, precision)
@@ -231,7 +233,7 @@ class Study:
 
 
 @contextmanager
-def _failing(*rows: Row) -> Iterator[None]:
+def _failing(*rows: ProfileRow) -> Iterator[None]:
     """Each provider's library raises its own kinds of error, and none of them may cost the other rows their turn."""
     try:
         yield
@@ -240,14 +242,14 @@ def _failing(*rows: Row) -> Iterator[None]:
             row.error = row.error or explained(error)
 
 
-def _decoder(row: Row) -> tuple[str | None, bool]:
+def _decoder(row: ProfileRow) -> tuple[str | None, bool]:
     return row.configuration.decoder, row.configuration.precision == "fp32"  # which applies to the decoder too
 
 
 def _distance(latents: Latents, result: Result | None, first_latents: Latents, first: Result | None) -> dict[str, Any]:
     distance: dict[str, Any] = {"latents": latent_distance(latents, first_latents), "picture": None, "sound": None}
     if result and first and result.frames is not None and first.frames is not None:
-        distance["picture"] = picture_distance(result.frames, first.frames)
+        distance["picture"] = video_distance(result.frames, first.frames)
         if result.sound is not None and first.sound is not None:
-            distance["sound"] = sound_distance(result.sound, first.sound)
+            distance["sound"] = audio_distance(result.sound, first.sound)
     return distance

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from h3gen.attention import Attention, SparsePolicy, fastest, fused, kitchen, obstacles, providers, selftest, twin
-from h3gen.attention.call import Answer
+from h3gen.attention.call import AttentionOutput
 from h3gen.attention.cross import CrossAttention
 from h3gen.engine.device import find_device
 from h3gen.engine.files import cache_folder
@@ -30,9 +30,9 @@ def card(cpu, monkeypatch):
             state.now += state.seconds[name]
             out, density = twin.attend(call, cpu)
             if call.q.shape[1] != LONG:
-                return Answer(out, density)
+                return AttentionOutput(out, density)
             state.runs[name] += 1
-            return Answer(out * state.gains.get(name, 1), density)
+            return AttentionOutput(out * state.gains.get(name, 1), density)
 
         return attend
 

@@ -24,7 +24,7 @@ def test_kernel_matches_twin(kernel_device, dtype):
     assert grouped.provider(kernel_device, 64, dtype) == "h3gen"
     totals = torch.zeros(2, 160, 2, device=where)
     got = grouped.attend(q, transform, k, v, groups, kernel_device, totals[0, :155])
-    want = grouped.twin(q, transform, k.float(), v.float(), groups, totals[1, :155])
+    want = grouped.reference(q, transform, k.float(), v.float(), groups, totals[1, :155])
     assert totals[0, :155].all()
     torch.testing.assert_close(*totals, rtol=8 * torch.finfo(dtype).eps, atol=0)
     assert max(relative_error(got[group], want[group]) for group in rows) < 2 * torch.finfo(dtype).eps

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from h3gen.attention import Attention, SparsePolicy, adapter, fused, interface, providers, sdpa, twin
-from h3gen.attention.call import Answer
+from h3gen.attention.call import AttentionOutput
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
 
@@ -74,7 +74,7 @@ def test_a_bare_method_says_what_it_passed_over(cpu, monkeypatch, caplog):
 
 
 def test_a_provider_that_gives_noise_is_never_chosen(cpu, monkeypatch):
-    monkeypatch.setattr(twin, "attend", lambda call, device: Answer(torch.randn_like(call.q)))
+    monkeypatch.setattr(twin, "attend", lambda call, device: AttentionOutput(torch.randn_like(call.q)))
     with pytest.raises(InputError, match="self-test was wrong"):
         Attention("sage", device=replace(cpu, name="a device with no cached result"))
 
@@ -83,7 +83,7 @@ def test_sparse_also_tests_the_kernel_of_its_dense_steps(cpu, monkeypatch):
     attend = twin.attend
 
     def wrong_when_dense(call, device):
-        return Answer(torch.randn_like(call.q)) if call.tau is None else attend(call, device)
+        return AttentionOutput(torch.randn_like(call.q)) if call.tau is None else attend(call, device)
 
     monkeypatch.setattr(twin, "attend", wrong_when_dense)
     with pytest.raises(InputError, match="self-test was wrong"):
@@ -115,7 +115,7 @@ def test_dense_splits_by_heads_before_offsets_overflow(cpu, monkeypatch):
     expected, attend = exact(call), torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(adapter, "MAX_OFFSET", 100 * 2 * 128)
     monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", lambda *x: strides.append(x[2].stride(2)) or attend(*x))
-    assert relative_error(sdpa.attend(call, cpu).out, expected) < 0.005
+    assert relative_error(sdpa.attend_sdpa(call, cpu).out, expected) < 0.005
     assert strides == [256, 128]
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from h3gen.attention import sol, twin
-from h3gen.attention.call import Call
+from h3gen.attention.call import AttentionCall
 from h3gen.attention.heads import HeadTransform
 from h3gen.attention.rounding import Int8Rounding, Rounding
 from h3gen.engine.numerics import relative_error
@@ -120,7 +120,7 @@ def test_a_sink_does_not_hide_the_other_keys(loop):
     """One key outweighs each of the others by 2^16, and yet they hold a third of the weight."""
     q, k, v = torch.zeros(3, 1, 2**15, 1, 128, device=loop.where, dtype=torch.bfloat16)
     q[..., 0], k[:, 0, :, 0], v[:, 1:] = 8, 15.6875, 1
-    out = loop.attend(Call(q, k, v, HeadTransform(), HeadTransform())).out
+    out = loop.attend(AttentionCall(q, k, v, HeadTransform(), HeadTransform())).out
     assert relative_error(out, torch.full_like(out, 1 / 3)) < 0.05
 
 
@@ -173,7 +173,7 @@ def test_logits_that_rise_and_fall_past_the_range_of_fp32(loop):
     q, k, v = torch.randn(3, 1, 512, 1, 128, device=loop.where).unbind()
     q.zero_()[..., 0] = torch.tensor([20.0, -20.0]).repeat(256)[:, None]
     k.zero_()[..., 0] = 20 * (torch.arange(512) // 64)[:, None]
-    out = loop.attend(Call(q, k, v)).out
+    out = loop.attend(AttentionCall(q, k, v)).out
     for rows, keys in (slice(0, None, 2), slice(-64, None)), (slice(1, None, 2), slice(64)):
         assert relative_error(out[:, rows], v[:, keys].mean(1, keepdim=True).expand(1, 256, 1, 128)) < 0.05
 
@@ -190,8 +190,8 @@ def test_blocks_of_any_length_anywhere(loop, tau):
     chosen = fused.choose_loop(loop.device, 128) if loop._attend is fused.attend else fused.triton_for(loop.device)
     starts = F.pad(lengths.cumsum(0), (1, 0)).int()
     out = torch.full_like(q[:, live], torch.nan)
-    chosen.run(out, make_operands(Call(q, k, v, tau=tau), chosen.form)._replace(starts=starts), loop.device)
-    assert relative_error(out, exact(Call(*padded[:, :, live]))) < 0.02
+    chosen.run(out, make_operands(AttentionCall(q, k, v, tau=tau), chosen.form)._replace(starts=starts), loop.device)
+    assert relative_error(out, exact(AttentionCall(*padded[:, :, live]))) < 0.02
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -205,7 +205,7 @@ def test_a_nan_reaches_the_output(loop, name):
 def test_golden_route_and_output(loop, test_data):
     golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors", device=str(loop.where))
     plain = HeadTransform()
-    call = Call(golden["q"], golden["k"], golden["v"], plain, plain, 1.0, 100)
+    call = AttentionCall(golden["q"], golden["k"], golden["v"], plain, plain, 1.0, 100)
     routes = make_operands(call, Form(torch.int8)).routes
     # Our prefix is exact as query too, and the golden's first block is not.
     assert torch.equal(routes.tail_bias[:, 1:, :18].isinf(), golden["route"][:, 1:].bool())

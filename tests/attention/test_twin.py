@@ -18,7 +18,7 @@ def lanes(x):
 def test_sol_reproduces_the_golden(test_data):
     golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors")
     q, k, v = (lanes(golden[name]) for name in "qkv")
-    route = sol.route(sol.block_means(q), sol.block_means(k), 1.0, sinks=2, dense_queries=range(1, 2))
+    route = sol.select_blocks(sol.block_means(q), sol.block_means(k), 1.0, sinks=2, dense_queries=range(1, 2))
     assert torch.equal(route, golden["route"].bool())
     assert relative_error(twin.block_attention(q, k, v, route, None), lanes(golden["out_row_tail"])) < 5e-4
 
@@ -26,7 +26,7 @@ def test_sol_reproduces_the_golden(test_data):
 def test_a_very_negative_tau_is_dense(cpu):
     call = model_call(700, "cpu", tau=-1e9)
     q, k, v = lanes(call.q_transform(call.q)), lanes(call.k_transform(call.k)), lanes(call.v)
-    route = sol.route(sol.block_means(q), sol.block_means(k), call.tau, 0, range(0))
+    route = sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, 0, range(0))
     assert relative_error(twin.block_attention(q, k, v, route, None), lanes(exact(call))) < 1e-5
     sparse, sage = twin.attend(call, cpu), twin.attend(replace(call, tau=None), cpu)
     assert sparse.density == 1 and relative_error(sparse.out, sage.out) < 1e-3
@@ -72,6 +72,6 @@ def test_a_sample_of_the_keys_centres_them_as_well_as_all_do(width):
     k = (5 * torch.randn(128) + torch.randn(width, 128) + torch.randn(900, width, 128)).flatten(0, 1)
     for rows in (21 * 1024 + 21, len(k)):
         keys = k[:rows]
-        sample = keys[rounding.centre_rows(len(keys), k.device)]
+        sample = keys[rounding.centre_tokens(len(keys), k.device)]
         assert len(sample) < len(keys) / 15
         assert (keys - sol.block_means(sample[None])[0].mean(0)).norm() < 1.005 * (keys - keys.mean(0)).norm()

@@ -15,7 +15,7 @@ from h3gen.engine import tensor_cache
 from h3gen.engine.device import Device
 from h3gen.pipelines import batch
 from h3gen.pipelines.h3.text import TextEncoder
-from h3gen.pipelines.h3.transformer import Transformer
+from h3gen.pipelines.h3.transformer import H3Transformer
 from h3gen.pipelines.outputs import writers
 from h3gen.vae.h3.full import FullDecoder
 
@@ -65,7 +65,7 @@ def test_each_job_equals_a_fresh_generate_and_weights_load_once(h3gen, component
         {"prompt": "a bird", "first_frame": "first.png"},
     ]
     write(*(job | {"output": f"{n}.npy", "save_latents": f"{n}.safetensors"} for n, job in enumerate(jobs)))
-    loads, passes = counted(monkeypatch, Transformer, "__init__"), counted(monkeypatch, TextEncoder, "__call__")
+    loads, passes = counted(monkeypatch, H3Transformer, "__init__"), counted(monkeypatch, TextEncoder, "__call__")
     run = h3gen("batch", "jobs.jsonl", *SMALL, "--seed", 5)
     assert run.code == 0 and sorted(run.out.split()) == [f"{n}.npy" for n in range(5)], run.err
     assert (len(loads), len(passes)) == (2, 1)  # with the LoRA, and without
@@ -226,7 +226,7 @@ def test_a_killed_batch_goes_on_where_it_stopped(h3gen):
 
 
 def test_a_clip_is_written_while_the_next_is_denoised(h3gen, monkeypatch):
-    second_began, forward, npy = threading.Event(), Transformer.__call__, writers._WRITERS[".npy"]
+    second_began, forward, npy = threading.Event(), H3Transformer.__call__, writers._WRITERS[".npy"]
     forwards = []
 
     def noting(*given):
@@ -241,7 +241,7 @@ def test_a_clip_is_written_while_the_next_is_denoised(h3gen, monkeypatch):
             yield sink
             assert second_began.wait(30)
 
-    monkeypatch.setattr(Transformer, "__call__", noting)
+    monkeypatch.setattr(H3Transformer, "__call__", noting)
     monkeypatch.setitem(writers._WRITERS, ".npy", slow)
     write({"prompt": "a fox"}, {"prompt": "a dog"})
     assert h3gen("batch", "jobs.jsonl", *SMALL, "-o", "clip.npy").code == 0
@@ -268,7 +268,7 @@ def test_a_lost_gpu_ends_the_batch(h3gen, monkeypatch):
         monkeypatch.setattr(Device, "synchronize", fault)
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    monkeypatch.setattr(Transformer, "__call__", fault)
+    monkeypatch.setattr(H3Transformer, "__call__", fault)
     write({"prompt": "a fox"}, {"prompt": "a dog", "precision": "fp32"})
     run = h3gen("batch", "jobs.jsonl", *SMALL)
     assert run.code == 1 and run.err.endswith("start h3gen again\n") and "line 2" not in run.err

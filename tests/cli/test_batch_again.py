@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from h3gen.pipelines import Request, load, receipts
-from h3gen.pipelines.h3.transformer import Transformer
+from h3gen.pipelines.h3.transformer import H3Transformer
 
 from .. import layouts, ltx2_layouts
 from ..media import picture
@@ -137,8 +137,10 @@ def test_a_clip_that_is_not_the_batchs_own_and_untouched_is_kept(batch, h3gen):
 
 
 def test_a_clip_that_appears_while_the_batch_runs_is_kept(batch, monkeypatch):
-    forward = Transformer.__call__
-    monkeypatch.setattr(Transformer, "__call__", lambda *given: (Path("b.npy").write_text("mine"), forward(*given))[1])
+    forward = H3Transformer.__call__
+    monkeypatch.setattr(
+        H3Transformer, "__call__", lambda *given: (Path("b.npy").write_text("mine"), forward(*given))[1]
+    )
     assert batch([FOX, FOX | {"output": "b.npy"}]).made == 1 and Path("b.npy").read_text() == "mine"
 
 

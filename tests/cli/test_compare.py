@@ -17,7 +17,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from h3gen.cli.report import charts, tables
 from h3gen.engine.metrics import compare_frames
-from h3gen.engine.signal_metrics import compare_sound_blocks, compare_sounds
+from h3gen.engine.signal_metrics import compare_audio, compare_audio_blocks
 from h3gen.pipelines import Latents
 from h3gen.pipelines.measuring.comparing import Comparison, shareable
 from h3gen.pipelines.measuring.exhibits import small_clip
@@ -92,23 +92,23 @@ def test_one_level_in_one_pixel_is_not_identical():
 
 def test_each_measure_of_sound_sees_its_own_kind_of_change():
     sound = hiss()
-    inverted, other, silent = (compare_sounds(x, sound) for x in (-sound, hiss(seed=1), 0 * sound))
+    inverted, other, silent = (compare_audio(x, sound) for x in (-sound, hiss(seed=1), 0 * sound))
     assert (inverted.level_change, inverted.correlation, inverted.spectral_distance) == pytest.approx((0, -1, 0))
     assert abs(other.correlation) < 0.05 and abs(other.level_change) < 0.2 and other.spectral_distance > 5
     assert (silent.level, silent.correlation) == (-120, 0) and silent.reference_level == pytest.approx(-20, abs=0.1)
-    assert compare_sounds(0 * sound, 0 * sound).spectral_distance == 0
+    assert compare_audio(0 * sound, 0 * sound).spectral_distance == 0
 
 
 @pytest.mark.parametrize("cuts", [[], [1, 700, 5000, 5001], [1024, 23_999]])
 def test_sound_is_measured_alike_in_any_blocks(cuts):
     a, b = hiss() + 0.3, hiss() / 2 + hiss(seed=1) - 0.1
-    found = compare_sound_blocks(lambda: zip(np.split(a, cuts, 1), np.split(b, cuts, 1), strict=True))
+    found = compare_audio_blocks(lambda: zip(np.split(a, cuts, 1), np.split(b, cuts, 1), strict=True))
     padded = torch.nn.functional.pad(torch.tensor(np.vstack([a, b])).double(), (0, -24_000 % 1024))
     spectra = torch.stft(padded, 1024, 512, window=torch.tensor(np.hanning(1024)), center=False, return_complex=True)
     x, y = spectra.abs().clamp(min=spectra.abs().max() / 1e4).log10().mul(20).chunk(2)
     assert found.spectral_distance == pytest.approx(float((x - y).square().mean(1).sqrt().mean()))
     assert found.correlation == pytest.approx(np.corrcoef(a.ravel(), b.ravel())[0, 1])
-    assert asdict(found) == pytest.approx(asdict(compare_sounds(a, b)))
+    assert asdict(found) == pytest.approx(asdict(compare_audio(a, b)))
 
 
 def test_a_longer_sound_takes_no_more_memory(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from h3gen.attention import selftest, twin
-from h3gen.attention.call import Answer
+from h3gen.attention.call import AttentionOutput
 from h3gen.engine.formats import Format
 from h3gen.engine.kernels import gemm_tuning
 from h3gen.pipelines.measuring import doctor
@@ -38,7 +38,7 @@ def test_a_provider_that_fails_only_at_a_videos_length_is_reported(h3gen, monkey
         out, density = attend(call, device)
         if call.q.shape[1] > 1000 and call.tau is None:
             raise torch.OutOfMemoryError("out of memory")
-        return Answer(out * torch.nan if call.q.shape[1] > 1000 else out, density)
+        return AttentionOutput(out * torch.nan if call.q.shape[1] > 1000 else out, density)
 
     monkeypatch.setattr(twin, "attend", short_only)
     run = h3gen("doctor", "--device", "cpu", "--json", "doctor.json")
@@ -76,7 +76,7 @@ def test_a_gpus_report_holds_its_card_and_its_times_at_a_videos_length(h3gen):
 def test_a_wrong_result_fails_the_check_and_withdraws_an_earlier_pass(h3gen, monkeypatch, cpu, factor):
     test, attend = partial(selftest.fault.__wrapped__, "sparse", "torch", cpu, 128, torch.float32), twin.attend
     assert test() is None
-    monkeypatch.setattr(twin, "attend", lambda call, device: Answer(factor * attend(call, device).out))
+    monkeypatch.setattr(twin, "attend", lambda call, device: AttentionOutput(factor * attend(call, device).out))
     assert test() is None
     run = h3gen("doctor", "--device", "cpu", "--json", "doctor.json")
     assert run.code == 1 and "wrong result" in run.out and Path("doctor.json").exists()

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from h3gen.pipelines.h3.transformer import Transformer
+from h3gen.pipelines.h3.transformer import H3Transformer
 from h3gen.vae.h3.full import FullDecoder
 
 SMALL = ("--size", "64x32", "--frames", 22, "--steps", 2)
@@ -87,12 +87,12 @@ def test_help_and_plain_mistakes_do_not_wait_for_torch(words):
 
 
 def test_a_nan_stops_the_run_and_writes_nothing(h3gen, monkeypatch):
-    forward = Transformer.__call__
+    forward = H3Transformer.__call__
 
     def poisoned(self, video, audio, context, table, attention, step, cache):
         return forward(self, video, audio * torch.nan if step == 1 else audio, context, table, attention, step)
 
-    monkeypatch.setattr(Transformer, "__call__", poisoned)
+    monkeypatch.setattr(H3Transformer, "__call__", poisoned)
     run = h3gen("--prompt", "a fox", *SMALL, "--attention", "sage", "--precision", "int8", "-o", "clip.mp4")
     assert run.code == 1 and "denoise stage at step 2 of 2" in run.err.splitlines()[-1]
     assert not list(Path().iterdir())

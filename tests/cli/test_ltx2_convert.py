@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.weights import open_weights
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.ltx2.model import Model
+from h3gen.pipelines.ltx2.model import Ltx2Model
 
 from ..ltx2_models import tiny_gemma
 from ..pipelines.test_ltx2_text import flat
@@ -34,9 +34,9 @@ def test_a_converted_file_holds_what_loading_would_make(convert, ltx2_folder, ve
     assert torch.equal(ours.latents.video, theirs.latents.video)
     assert not any("second time" in warning for warning in ours.record["warnings"])
 
-    alone = Model(None, {"transformer": OUT})
+    alone = Ltx2Model(None, {"transformer": OUT})
     assert (alone.version, alone.recipe) == (version, "distilled")
-    assert alone.connectors[1].shapes == Model(str(folder), {}).connectors[1].shapes
+    assert alone.connectors[1].shapes == Ltx2Model(str(folder), {}).connectors[1].shapes
     rounded = open_weights(OUT).encodings
     assert len(rounded) == 3 * 28 and "model.diffusion_model.transformer_blocks.2.attn1.to_v.weight" in rounded
 
@@ -52,7 +52,7 @@ def test_a_lone_transformer_is_given_its_recipe_and_lacks_connectors(convert, lt
     save_file(load_file(ltx2_folder("2.5") / "transformer/diffusion_pytorch_model.safetensors"), "in.safetensors")
     ended = convert("--transformer", "in.safetensors", "--recipe", "Dev", "--precision", "fp8")
     assert ended.code == 0 and "will hold no connectors" in ended.err
-    assert Model(None, {"transformer": OUT}).recipe == "dev"
+    assert Ltx2Model(None, {"transformer": OUT}).recipe == "dev"
 
 
 def test_gemma_as_nf4_keeps_its_tokenizer_and_projection(convert):
@@ -64,7 +64,7 @@ def test_gemma_as_nf4_keeps_its_tokenizer_and_projection(convert):
     }
     save_file(state | others, "in.safetensors")
     assert convert("--text-encoder", "in.safetensors", "--precision", "nf4").code == 0
-    gemma, weight = Model(None, {"text_encoder": OUT}).text_encoder, state["model.layers.1.mlp.up_proj.weight"]
+    gemma, weight = Ltx2Model(None, {"text_encoder": OUT}).text_encoder, state["model.layers.1.mlp.up_proj.weight"]
     _, expected = quantised("a", weight, "nf4")
     assert relative_error(gemma.weights.read("layers.1.mlp.up_proj.weight", CPU), expected) < 1e-6
     assert len(gemma.weights.encodings) == 7 + 6 and gemma.version is None

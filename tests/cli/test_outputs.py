@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from h3gen.engine.errors import InputError
 from h3gen.engine.files import ABANDONED_SECONDS, atomic, write_json
 from h3gen.pipelines import Latents
-from h3gen.pipelines.h3.transformer import Transformer
+from h3gen.pipelines.h3.transformer import H3Transformer
 from h3gen.pipelines.outputs.destination import Destination, output_or_default
 from h3gen.pipelines.outputs.publishing import publishing
 
@@ -33,8 +33,8 @@ def seed_of(clip):
 
 
 def while_denoising(monkeypatch, act):
-    forward = Transformer.__call__
-    monkeypatch.setattr(Transformer, "__call__", lambda *given: (act(), forward(*given))[1])
+    forward = H3Transformer.__call__
+    monkeypatch.setattr(H3Transformer, "__call__", lambda *given: (act(), forward(*given))[1])
 
 
 @pytest.fixture

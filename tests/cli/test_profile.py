@@ -11,7 +11,7 @@ import torch
 
 from h3gen.engine.memory import Memory
 from h3gen.pipelines import Latents
-from h3gen.pipelines.h3.transformer import Transformer
+from h3gen.pipelines.h3.transformer import H3Transformer
 
 SMALL = "--prompt", "a fox", "--size", "64x64", "--frames", 5, "--steps", 2, "--seed", 3
 LONG = "--prompt", "a fox", "--size", "256x192", "--frames", 39, "--steps", 2, "--seed", 3  # enough blocks to skip some
@@ -33,7 +33,7 @@ def profile(h3gen):
 @pytest.fixture
 def watched(monkeypatch):
     """Each transformer that is built, and the one and the attention of each forward."""
-    built, forwards, build, forward = [], [], Transformer.__init__, Transformer.__call__
+    built, forwards, build, forward = [], [], H3Transformer.__init__, H3Transformer.__call__
 
     def building(self, *arguments):
         built.append(next(iter(arguments[0].routes.values())).name)
@@ -43,8 +43,8 @@ def watched(monkeypatch):
         forwards.append((next(iter(self.parts.routes.values())).name, arguments[4].method))
         return forward(self, *arguments)
 
-    monkeypatch.setattr(Transformer, "__init__", building)
-    monkeypatch.setattr(Transformer, "__call__", forwarding)
+    monkeypatch.setattr(H3Transformer, "__init__", building)
+    monkeypatch.setattr(H3Transformer, "__call__", forwarding)
     return built, forwards
 
 
@@ -159,14 +159,14 @@ def test_layers_try_sparse_in_every_block_and_step(profile):
 
 
 def test_a_configuration_that_cannot_run_is_a_row_with_its_reason(profile, monkeypatch):
-    forward = Transformer.__call__
+    forward = H3Transformer.__call__
 
     def faulty(self, *arguments):
         if arguments[4].method == "sage":
             raise torch.OutOfMemoryError("out of memory")
         return forward(self, *arguments)
 
-    monkeypatch.setattr(Transformer, "__call__", faulty)
+    monkeypatch.setattr(H3Transformer, "__call__", faulty)
     lists = "--attention", "dense:cudnn,sage,dense", "--precision", "fp32"
     ran = profile(*lists, "--latent-only", "--repeat", 2, "--report", "r.html", code=1)
     assert "cannot run" in ran.rows["dense:cudnn"]["error"] and "out of memory" in ran.rows["sage"]["error"]
@@ -176,14 +176,14 @@ def test_a_configuration_that_cannot_run_is_a_row_with_its_reason(profile, monke
 
 
 def test_an_interrupted_study_keeps_its_figures(profile, watched, monkeypatch):
-    forward = Transformer.__call__
+    forward = H3Transformer.__call__
 
     def interrupted(self, *arguments):
         if len(watched[1]) == 3:
             raise KeyboardInterrupt
         return forward(self, *arguments)
 
-    monkeypatch.setattr(Transformer, "__call__", interrupted)
+    monkeypatch.setattr(H3Transformer, "__call__", interrupted)
     ran = profile("--latent-only", code=130)
     assert len(ran.rows["dense"]["stages"]["denoise"]["runs"]) == 1 and "s a forward" in ran.out
 

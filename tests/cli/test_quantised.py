@@ -21,7 +21,7 @@ from h3gen.engine.numerics import relative_error
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.engine.weights import open_weights
 from h3gen.pipelines.h3 import footprint
-from h3gen.pipelines.h3.model import DEMO, Model
+from h3gen.pipelines.h3.model import DEMO, H3Model
 
 from .. import layouts
 from ..quantisers import quantised, write_gguf
@@ -48,7 +48,7 @@ def generate(h3gen, tiny_model, monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def state(tiny_model):
-    _, weights = Model(str(tiny_model), {}).transformer
+    _, weights = H3Model(str(tiny_model), {}).transformer
     return {key: weights.read(key, CPU) for key in weights.shapes}
 
 
@@ -139,7 +139,7 @@ def test_the_text_encoder_runs_from_quantised_files(tiny_model, components, monk
     )
     save_file(load_file(export(state, scheme)) | embedding, "both.safetensors")
     actual, expected = (
-        Model(str(tiny_model), {"text_encoder": Path(f"{name}.safetensors")}).text_encoder(
+        H3Model(str(tiny_model), {"text_encoder": Path(f"{name}.safetensors")}).text_encoder(
             [[5, 6, 7]], CPU, torch.float32, lambda *_: None
         )[0]
         for name in ("both", "decoded")
@@ -201,7 +201,7 @@ def test_converting_keeps_8bit_layers_or_says_that_it_rounds_again(convert, stat
 def test_convert_writes_the_text_encoder_as_nf4(convert, tiny_model, components):
     pytest.importorskip("bitsandbytes")
     assert convert("--component", "text-encoder", "--precision", "nf4").code == 0
-    model = Model(str(tiny_model), {"text_encoder": Path("out.safetensors")})
+    model = H3Model(str(tiny_model), {"text_encoder": Path("out.safetensors")})
     weight = components["text_encoder"].model.language_model.layers[49].mlp.up_proj.weight
     _, expected = quantised("a", weight, "nf4")
     assert relative_error(model.text_encoder.weights.read("layers.49.mlp.up_proj.weight", CPU), expected) < 1e-6

@@ -20,7 +20,7 @@ from h3gen.engine.step_cache import StepCache
 from h3gen.pipelines import Latents, Request, load
 from h3gen.pipelines.h3 import transformer as h3
 from h3gen.pipelines.ltx2 import transformer as ltx2
-from h3gen.pipelines.ltx2.layout import Layout
+from h3gen.pipelines.ltx2.layout import Ltx2Layout
 from h3gen.pipelines.media.footage import read_frames
 from h3gen.pipelines.pipeline import runner_of
 from h3gen.pipelines.probe import Probe
@@ -73,7 +73,7 @@ def test_h3s_sound_attends_exactly_in_a_sparse_block(tiny_model):
 
 def test_ltx2s_sound_attends_exactly_under_sparse_attention(cpu):
     """In an isolated pass the picture's error cannot reach the sound."""
-    case = Case("2.5", Layout((3, 12, 13), audio_rows=400, fps=25.0))
+    case = Case("2.5", Ltx2Layout((3, 12, 13), audio_rows=400, fps=25.0))
     transformer, passes = case.transformer(cpu), [ltx2.Pass(case.text, isolated=True)]
     context, policy = transformer.prepare(case.layout, compat=False), SparsePolicy(tau=3, dense_steps=0, dense_layers=0)
     ((dense,), (sparse,)) = (
@@ -190,7 +190,7 @@ def test_a_full_host_gets_one_line(h3gen, tiny_model, monkeypatch, words):
     def exhausted(*_):
         raise RuntimeError(f"[enforce fail at alloc_cpu.cpp:121] DefaultCPUAllocator: {words}: you tried to allocate 9")
 
-    monkeypatch.setattr(h3.Transformer, "__init__", exhausted)
+    monkeypatch.setattr(h3.H3Transformer, "__init__", exhausted)
     run = h3gen("--model", tiny_model, "--prompt", "a fox", *WORDS)
     assert run.code == 1 and "free host memory" in run.err.splitlines()[-1]
 

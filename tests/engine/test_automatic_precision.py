@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 from h3gen.engine import InputError, linear
 from h3gen.engine.checkpoint import Encoding, Safetensors
 from h3gen.engine.formats import Format
-from h3gen.engine.routes import choose_route, choose_routes
-from h3gen.pipelines.ltx2.parts import Parts
+from h3gen.engine.routes import choose_scheme, choose_schemes
+from h3gen.pipelines.ltx2.parts import Ltx2Weights
 from h3gen.pipelines.models.loras import Loras
 
 from .test_linear import posing_as
@@ -47,9 +47,9 @@ def breaking(cpu, monkeypatch):
     ],
 )
 def test_auto_says_when_another_flag_is_more_exact(weights, arch, words):
-    route = choose_routes("auto", posing_as(arch), weights, [KEY])[KEY]
+    route = choose_schemes("auto", posing_as(arch), weights, [KEY])[KEY]
     assert words in route.notice if words else route.notice is None
-    assert choose_routes(route.name, posing_as(arch), weights, [KEY])[KEY].notice is None
+    assert choose_schemes(route.name, posing_as(arch), weights, [KEY])[KEY].notice is None
 
 
 @pytest.mark.parametrize(
@@ -57,19 +57,19 @@ def test_auto_says_when_another_flag_is_more_exact(weights, arch, words):
     [("sm_100", ["scaled_mm"], "int8"), ("sm_100", ["scaled_mm", "int_mm"], "bf16"), ("sm_86", ["int_mm"], "bf16")],
 )
 def test_an_automatic_choice_that_fails_gives_way_to_the_next(weights, breaking, monkeypatch, arch, gemms, runs):
-    monkeypatch.setattr(Parts, "_large_keys", lambda config: [KEY])
+    monkeypatch.setattr(Ltx2Weights, "_large_keys", lambda config: [KEY])
     device = breaking(arch, *gemms)
-    route = Parts.planned(None, weights, "auto", Loras(), device).routes[KEY]
+    route = Ltx2Weights.planned(None, weights, "auto", Loras(), device).routes[KEY]
     assert route.name == runs and route.few_rows
     assert route.notice.count("linears do not run") == len(gemms) and route.notice.endswith(f"{runs} runs instead")
     assert "more exact" not in route.notice
     with pytest.raises(InputError, match="choose another precision"):
-        Parts.planned(None, weights, choose_route("auto", device, []).name, Loras(), device)
+        Ltx2Weights.planned(None, weights, choose_scheme("auto", device, []).name, Loras(), device)
 
 
 def test_a_quantised_file_whose_gemm_fails_keeps_its_format(weights, breaking):
     weights.encodings, device = {KEY: Encoding("mxfp8", 0, Format.MXFP8)}, breaking("sm_120", "scaled_mm")
-    route = linear.tested(choose_routes("auto", device, weights, [KEY])[KEY], device)
+    route = linear.tested(choose_schemes("auto", device, weights, [KEY])[KEY], device)
     assert (route.name, route.as_stored) == ("mxfp8-storage", True) and "mxfp8 linears do not run" in route.notice
 
 
@@ -80,4 +80,4 @@ def test_a_quantised_file_whose_gemm_fails_keeps_its_format(weights, breaking):
 )
 def test_ada_avoids_the_torch_gemm_that_is_unsafe_in_graphs(monkeypatch, precision, version, kernels, gemm):
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
-    assert choose_route(precision, replace(posing_as("sm_89"), kernels=kernels), []).gemm == gemm
+    assert choose_scheme(precision, replace(posing_as("sm_89"), kernels=kernels), []).gemm == gemm

@@ -9,8 +9,8 @@ from h3gen.engine.formats import Format, Operand, quantize
 from h3gen.engine.linear import Linear
 from h3gen.engine.lora import Factors
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.routes import choose_route
-from h3gen.engine.stream import Stream
+from h3gen.engine.routes import choose_scheme
+from h3gen.engine.stream import ResidualStream
 
 from ..conftest import HAS_GPU, kernel_device_for
 
@@ -95,14 +95,14 @@ def test_a_product_added_in_the_epilogue_is_the_gated_residual(fp8_device, forma
     x, weight, bias, gate = (torch.randn(shape, device=where) for shape in [(300, 64), (416, 64), (416,), (3, 416)])
     lora = Factors(torch.randn(rank, 64, device=where), torch.randn(416, rank, device=where)) if rank else None
     linear = Linear(
-        weight, replace(choose_route(format, fp8_device, ()), gemm="triton"), fp8_device, bias=bias, lora=lora
+        weight, replace(choose_scheme(format, fp8_device, ()), gemm="triton"), fp8_device, bias=bias, lora=lora
     )
     gate = gate.sign() * gate.round().exp2()  # so that it is all one whether the product is rounded before or after
     kinds = torch.zeros(300, dtype=torch.int32, device=where)
     kinds[:mixed] = 1 + torch.arange(mixed) % 2
     stream = 8 * torch.randn(300, 416, device=where, dtype=dtype)
     want = stream + linear(x).float() * gate[kinds]
-    got = Stream(stream, fp8_device, kinds, mixed)
+    got = ResidualStream(stream, fp8_device, kinds, mixed)
     got.add_product(linear, x, gate)
     assert linear.can_add
     assert ((got.settle() - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3

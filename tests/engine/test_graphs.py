@@ -12,9 +12,9 @@ from h3gen.attention.obstacles import not_installed
 from h3gen.attention.providers import CAPTURABLE
 from h3gen.engine.device import find_device
 from h3gen.engine.graphs import GraphCache
-from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.h3.model import H3Model
 from h3gen.pipelines.ltx2 import transformer as ltx2
-from h3gen.vae.catalog import KINDS
+from h3gen.vae.catalog import H3_DECODERS
 
 from ..pipelines.test_ltx2_transformer import Case
 
@@ -102,7 +102,7 @@ def test_an_old_graph_in_a_dead_cycle_does_not_void_a_capture():
 
 @pytest.mark.parametrize("name", ["fast", "full"])
 def test_a_decoders_graphs_go_with_it(captures, cpu, collector_off, name):
-    decoder = KINDS[name].build(Model("synthetic:tiny", {}).decoder(name), "fp32", cpu)
+    decoder = H3_DECODERS[name].build(H3Model("synthetic:tiny", {}).decoder(name), "fp32", cpu)
     list(decoder.chunks(torch.randn(24, 2, 2, 2)))
     assert captures.graphs
     del decoder

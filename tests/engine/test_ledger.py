@@ -1,13 +1,13 @@
-from h3gen.engine.ledger import Ledger
+from h3gen.engine.ledger import SharedMemory
 from h3gen.engine.memory import Footprint
 from h3gen.engine.timing import StageTimer
 
 
 def test_a_peak_leaves_out_what_other_turns_keep(cpu, monkeypatch):
     allocations = [7]
-    monkeypatch.setattr(Ledger, "_allocated", lambda self: sum(allocations))
+    monkeypatch.setattr(SharedMemory, "_allocated", lambda self: sum(allocations))
     monkeypatch.setattr(StageTimer, "_take_peak", lambda self: sum(allocations))
-    ledger = Ledger(cpu)
+    ledger = SharedMemory(cpu)
 
     def peak(name, weights, lasting=0):
         timer = StageTimer(cpu, ledger.foreign_bytes)

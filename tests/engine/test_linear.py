@@ -10,7 +10,7 @@ from h3gen.engine.device import Device, find_device
 from h3gen.engine.formats import Format, Operand, dequantize, quantize
 from h3gen.engine.linear import FineLinear, Linear
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.routes import choose_route, plain_route
+from h3gen.engine.routes import choose_scheme, plain_scheme
 
 
 def posing_as(arch):
@@ -35,7 +35,7 @@ def posing_as(arch):
 )
 def test_the_precision_table(arch, auto, fp8, mxfp8):
     def route(precision):
-        return choose_route(precision, posing_as(arch), [64])
+        return choose_scheme(precision, posing_as(arch), [64])
 
     assert (route("auto").name, route("fp8").name) == (auto, fp8)
     assert (route("int8").name, route("mxfp8-emulated").name) == ("int8", "mxfp8-emulated")
@@ -48,9 +48,9 @@ def test_the_precision_table(arch, auto, fp8, mxfp8):
 
 
 def test_ragged_widths_are_refused_in_8_bits_and_avoided_by_auto():
-    assert choose_route("auto", posing_as("sm_90"), [64, 40]).name == "bf16"
+    assert choose_scheme("auto", posing_as("sm_90"), [64, 40]).name == "bf16"
     with pytest.raises(InputError, match="not 40"):
-        choose_route("fp8", posing_as("sm_90"), [64, 40])
+        choose_scheme("fp8", posing_as("sm_90"), [64, 40])
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_ragged_widths_are_refused_in_8_bits_and_avoided_by_auto():
 def test_each_precision_errs_as_its_format_should(precision, least, most, rows):
     device, calls = replace(find_device("auto"), kernels=False), Counter()
     x, weight, bias = (torch.randn(shape, device=device.where) for shape in [(rows, 512), (384, 512), 384])
-    route = choose_route(precision, device, [])
+    route = choose_scheme(precision, device, [])
     y = Linear(weight, route, device, bias=bias, calls=calls)(x)
     assert least <= relative_error(y, F.linear(x, weight, bias)) < most
     assert calls == {route.name: 1}
@@ -85,7 +85,7 @@ def test_a_feed_forward_errs_no_more_fused_than_unfused(fp8_device, precision):
     assert want.abs().max() > 1e6
 
     def error(device):
-        route = choose_route(precision, device, [])
+        route = choose_scheme(precision, device, [])
         y = Linear(down, route, device)(Linear(up, route, device).swiglu(quantize(x, route.inputs), route.inputs))
         return ((y - want).norm(dim=1) / want.norm(dim=1)).mean()
 
@@ -97,7 +97,7 @@ def test_a_fine_linear_keeps_its_weight(precision, most):
     """Rounded once, the weight alone would err by 0.008 in INT8, 0.027 in FP8 and 0.095 in NVFP4."""
     device = find_device("auto")
     x, weight, bias = (torch.randn(shape, device=device.where) for shape in [(40, 512), (32, 512), 32])
-    route = choose_route(precision if device.has_fp8 or precision != "fp8" else "mxfp8-emulated", device, [])
+    route = choose_scheme(precision if device.has_fp8 or precision != "fp8" else "mxfp8-emulated", device, [])
     rounded = quantize(x, route.inputs)
     y = FineLinear(weight, route, device, bias=bias)(rounded)
     assert relative_error(y, F.linear(dequantize(rounded), weight, bias)) < most
@@ -119,19 +119,19 @@ def test_torch_accepts_our_block_scaled_call(rows):
 def test_a_route_that_fails_its_self_test_is_refused(cpu, monkeypatch, broken, cause):
     monkeypatch.setitem(linear._TORCH_GEMMS, "int_mm", broken)
     with pytest.raises(InputError, match=cause):
-        linear.tested.__wrapped__(choose_route("int8", cpu, []), cpu)
+        linear.tested.__wrapped__(choose_scheme("int8", cpu, []), cpu)
 
 
 @pytest.mark.parametrize("format", [Format.BF16, Format.FP16])
 def test_torchs_gemm_stands_in_where_our_16_bit_one_fails(fp8_device, monkeypatch, format):
     monkeypatch.setattr("h3gen.engine.kernels.gemm.matmul", lambda *_, **__: 1 / 0)
     device = replace(fp8_device, name="a card whose Triton cannot build our GEMM")
-    route = linear.tested(replace(plain_route(format), swiglu_epilogue=True), device)
+    route = linear.tested(replace(plain_scheme(format), swiglu_epilogue=True), device)
     assert route.name == format.value and not route.fuses_swiglu and "so torch's runs instead" in route.notice
 
 
 def test_our_fp8_gemm_stands_in_where_torch_has_none(fp8_device, monkeypatch):
     monkeypatch.setitem(linear._TORCH_GEMMS, "scaled_mm", lambda *_: 1 / 0)
     ada = replace(fp8_device, arch="sm_89", name="an Ada card under Windows")
-    route = linear.tested(replace(choose_route("fp8", ada, []), gemm="scaled_mm"), ada)
+    route = linear.tested(replace(choose_scheme("fp8", ada, []), gemm="scaled_mm"), ada)
     assert (route.name, route.gemm) == ("fp8", "triton") and "instead" in route.notice

@@ -11,7 +11,7 @@ from h3gen.engine.linear import Linear
 from h3gen.engine.lora import Factors, branch_bytes, side_branch
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.packed import as_packed
-from h3gen.engine.routes import choose_route, plain_route
+from h3gen.engine.routes import choose_scheme, plain_scheme
 
 N, K = 1024, 128
 
@@ -29,7 +29,7 @@ def product(x, lora):
 def setting(request):
     fused = "fused" in request.param
     device = request.getfixturevalue("fp8_device") if fused else replace(find_device("auto"), kernels=False)
-    return choose_route(request.param.split()[0], device, []), device
+    return choose_scheme(request.param.split()[0], device, []), device
 
 
 def test_a_change_of_a_thousandth_is_kept_whole(setting):
@@ -73,7 +73,7 @@ def test_selected_columns_and_moved_tensors_give_the_same(setting):
 
 def test_a_packed_weight_takes_a_change_and_a_selection(cpu):
     x, weight, lora = torch.randn(5, K), quantize(torch.randn(N, K), Format.INT8), change(0.1, "cpu")
-    layer = Linear(as_packed(weight), plain_route(Format.FP32), cpu, lora=lora).map(torch.clone)
+    layer = Linear(as_packed(weight), plain_scheme(Format.FP32), cpu, lora=lora).map(torch.clone)
     expected = F.linear(x, dequantize(weight)) + product(x, lora)
     assert relative_error(layer(x), expected) < 1e-6
     assert relative_error(layer.select(torch.tensor([7, 2]))(x), expected[:, [7, 2]]) < 1e-6
@@ -97,7 +97,7 @@ def test_an_mxfp8_lora_copies_no_operand(cpu, monkeypatch):
 
     monkeypatch.setitem(linear._TORCH_GEMMS, "scaled_mm", scaled_mm)
     x, weight, lora = torch.randn(9, K), torch.randn(N, K), change(1, "cpu")
-    layer = Linear(weight, choose_route("mxfp8", blackwell, []), blackwell, lora=lora)
+    layer = Linear(weight, choose_scheme("mxfp8", blackwell, []), blackwell, lora=lora)
     layer.map(lambda tensor: held.append(tensor.data_ptr()) or tensor)
     operand = quantize(x, layer.takes)
     first, again = layer(operand), layer(operand)
@@ -109,7 +109,7 @@ def test_an_mxfp8_lora_copies_no_operand(cpu, monkeypatch):
 def test_the_planned_size_of_a_linear_with_a_lora_is_what_it_holds(cpu, precision):
     blackwell, sizes = replace(cpu, where=torch.device("meta"), arch="sm_120"), []
     weight, down, up = (torch.empty(shape, device="meta") for shape in [(5376, 7168), (100, 7168), (5376, 100)])
-    route = choose_route(precision, blackwell, [])
+    route = choose_scheme(precision, blackwell, [])
     Linear(weight, route, blackwell, lora=Factors(down, up)).map(lambda x: sizes.append(x.nbytes) or x)
     planned = stored_bytes(route.weights, *weight.shape) + branch_bytes(100, weight.shape, route)
     assert sum(sizes) == pytest.approx(planned, rel=1e-3)
@@ -118,13 +118,13 @@ def test_the_planned_size_of_a_linear_with_a_lora_is_what_it_holds(cpu, precisio
 def test_torch_accepts_the_widened_block_scaled_call(cpu):
     blackwell = replace(cpu, where=torch.device("meta"), arch="sm_120")
     weight, down, up, x = (torch.empty(s, device="meta") for s in [(512, 5376), (16, 5376), (512, 16), (999, 5376)])
-    layer = Linear(weight, choose_route("mxfp8", blackwell, []), blackwell, lora=Factors(down, up))
+    layer = Linear(weight, choose_scheme("mxfp8", blackwell, []), blackwell, lora=Factors(down, up))
     assert layer.route.gemm == "scaled_mm" and layer(x).shape == (999, 512)
 
 
 @pytest.mark.parametrize("precision", ["mxfp8-emulated", "nvfp4-emulated"])
 def test_the_self_test_notices_a_side_product_that_is_lost(cpu, monkeypatch, precision):
-    route = choose_route(precision, cpu, [])
+    route = choose_scheme(precision, cpu, [])
     assert linear.tested.__wrapped__(route, cpu, with_lora=True) == route
     monkeypatch.setattr(linear, "side_branch", lambda lora, route: side_branch(lora._replace(up=0 * lora.up), route))
     with pytest.raises(InputError, match="wrong results"):

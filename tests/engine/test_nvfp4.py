@@ -12,7 +12,7 @@ from h3gen.engine.formats import Format, Operand, combine_rows, dequantize, quan
 from h3gen.engine.linear import Linear
 from h3gen.engine.lora import Factors
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.routes import choose_route, choose_routes, read_weight
+from h3gen.engine.routes import choose_scheme, choose_schemes, read_weight
 from h3gen.engine.weights import open_weights
 
 from ..quantisers import quantised
@@ -59,7 +59,7 @@ def test_the_gemm_gives_what_its_emulation_does(blackwell, rank):
     shapes = [(70, 96), (160, 96), 160, (rank, 96), (160, rank)]
     x, weight, bias, down, up = (torch.randn(shape, device=blackwell.where) for shape in shapes)
     x[:3, 5] *= 4e6
-    lora, route = Factors(down, up / 20) if rank else None, choose_route("nvfp4", blackwell, [])
+    lora, route = Factors(down, up / 20) if rank else None, choose_scheme("nvfp4", blackwell, [])
     got = Linear(weight, route, blackwell, bias=bias, lora=lora).map(torch.clone)(x)
     exact = replace(route, gemm="plain", outputs=Format.FP32)
     emulated = Linear(weight, exact, replace(blackwell, kernels=False), bias=bias, lora=lora)(x)
@@ -70,7 +70,7 @@ def test_the_gemm_gives_what_its_emulation_does(blackwell, rank):
 def test_a_change_of_a_thousandth_survives_the_16_bit_sums(blackwell):
     shapes = [(64, 128), (1024, 128), (8, 128), (1024, 8)]
     x, weight, down, up = (torch.randn(shape, device=blackwell.where) for shape in shapes)
-    route, lora = choose_route("nvfp4", blackwell, []), Factors(down, up * 1e-3 / 8**0.5)
+    route, lora = choose_scheme("nvfp4", blackwell, []), Factors(down, up * 1e-3 / 8**0.5)
     rounded, expected = quantize(x, Format.NVFP4), x @ lora.down.T @ lora.up.T
     found = Linear(weight, route, blackwell, lora=lora)(rounded).float() - Linear(weight, route, blackwell)(rounded)
     assert 0.95 < (found * expected).sum() / expected.square().sum() < 1.05
@@ -78,7 +78,7 @@ def test_a_change_of_a_thousandth_survives_the_16_bit_sums(blackwell):
 
 def test_the_self_test_passes_it_and_notices_a_wrong_order_of_scales(blackwell, monkeypatch):
     device = replace(blackwell, kernels=False)
-    route, fp4_sums = choose_route("nvfp4", device, []), gemm.fp4_sums
+    route, fp4_sums = choose_scheme("nvfp4", device, []), gemm.fp4_sums
     assert linear.tested.__wrapped__(route, device, with_lora=True) == route
     monkeypatch.setattr(gemm, "fp4_sums", lambda x, w: fp4_sums(x, replace(w, blocks=w.blocks.flip(1))))
     with pytest.raises(InputError, match="wrong results"):
@@ -97,7 +97,7 @@ def test_torch_accepts_the_call(rows):
 @pytest.mark.parametrize("arch", ["sm_90", "gfx1100", "cpu"])
 def test_other_devices_refuse_it(arch):
     with pytest.raises(InputError, match=r"needs a Blackwell GPU.*nvfp4-emulated"):
-        choose_route("nvfp4", posing_as(arch), [])
+        choose_scheme("nvfp4", posing_as(arch), [])
 
 
 def test_a_file_multiplies_as_stored_and_keeps_the_layers_that_it_left_wider(blackwell, tmp_path):
@@ -106,7 +106,7 @@ def test_a_file_multiplies_as_stored_and_keeps_the_layers_that_it_left_wider(bla
     tensors |= quantised("b", weight, "nvfp4", full_precision_matrix_mult=True)[0] | quantised("c", weight, "int8")[0]
     save_file(tensors | {"d.weight": weight}, tmp_path / "mixed.safetensors")
     weights = open_weights(tmp_path / "mixed.safetensors")
-    automatic, routes = (choose_routes(precision, blackwell, weights, keys) for precision in ("auto", "nvfp4"))
+    automatic, routes = (choose_schemes(precision, blackwell, weights, keys) for precision in ("auto", "nvfp4"))
     assert automatic[keys[0]].name == "nvfp4-storage" and "--precision nvfp4" in automatic[keys[0]].notice
     assert [route.name for route in routes.values()] == ["nvfp4", "nvfp4-storage", "int8", "bf16"]
     assert "3 of 4 large linears keep" in routes[keys[3]].notice

@@ -18,7 +18,7 @@ from h3gen.engine.linear import Linear
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.packed import as_packed
 from h3gen.engine.quantised.ggml import DECODERS
-from h3gen.engine.routes import choose_routes, read_weight, weight_bytes
+from h3gen.engine.routes import choose_schemes, read_weight, weight_bytes
 from h3gen.engine.weights import open_weights
 
 from ..quantisers import COMFY, SCHEMES, as_bytes, grouped, quantised, write_gguf
@@ -201,7 +201,7 @@ def test_joining_and_reordering_rows_keeps_the_stored_weight(opened, schemes):
 def test_a_file_keeps_its_size_and_its_values_on_every_gpu(opened, scheme, arch):
     tensors, expected = quantised("a", uneven(512, 640), scheme)
     weights = opened(tensors)
-    route = choose_routes("auto", posing_as(arch), weights, ["a.weight"])["a.weight"]
+    route = choose_schemes("auto", posing_as(arch), weights, ["a.weight"])["a.weight"]
     held = as_packed(read_weight(weights, "a.weight", route, WHERE))
     size = sum(tensor.untyped_storage().nbytes() for tensor in held.tensors)
     assert size == pytest.approx(sum(tensor.nbytes for tensor in tensors.values()), rel=0.02)
@@ -213,7 +213,7 @@ def test_a_file_keeps_its_size_and_its_values_on_every_gpu(opened, scheme, arch)
 def test_a_linear_adds_no_rounding_of_its_own_to_the_weight(opened, scheme):
     tensors, expected = quantised("a", uneven(), scheme)
     weights = opened(tensors)
-    route = choose_routes("auto", DEVICE, weights, ["a.weight"])["a.weight"]
+    route = choose_schemes("auto", DEVICE, weights, ["a.weight"])["a.weight"]
     linear = Linear(read_weight(weights, "a.weight", route, WHERE), route, DEVICE)
     x = formats.quantize(torch.randn(40, 192, device=WHERE), route.inputs)
     limit = 1e-6 if route.outputs is Format.FP32 else 4e-3
@@ -243,7 +243,7 @@ def test_each_layer_has_its_own_route(opened, precision, arch, names, rounded_ag
     tensors = {"g.weight": uneven()}
     for layer, scheme in zip("abcdef", ["fp8", "fp8", "int8", "int8-g16", "mxfp8", "nvfp4"], strict=True):
         tensors |= quantised(layer, uneven(), scheme, full_precision_matrix_mult=layer == "b")[0]
-    routes = choose_routes(precision, posing_as(arch), opened(tensors), [f"{layer}.weight" for layer in "abcdefg"])
+    routes = choose_schemes(precision, posing_as(arch), opened(tensors), [f"{layer}.weight" for layer in "abcdefg"])
     assert [route.name for route in routes.values()] == names.split()
     assert "".join(key[0] for key, route in routes.items() if "second time" in (route.notice or "")) == rounded_again
 

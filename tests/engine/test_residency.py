@@ -7,8 +7,8 @@ from h3gen.engine import InputError, host_pages
 from h3gen.engine.device import find_device
 from h3gen.engine.linear import Linear
 from h3gen.engine.memory import GIB, Demand, Footprint, Memory
-from h3gen.engine.residency import Residency, spread
-from h3gen.engine.routes import choose_route
+from h3gen.engine.residency import OffloadedBlocks, spread
+from h3gen.engine.routes import choose_scheme
 
 LAYERS = 7
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -19,11 +19,11 @@ def stack(device, streamed, width=64):
 
     def load(n):
         generator = torch.Generator().manual_seed(n)
-        route, hidden = choose_route(("bf16", "int8", "mxfp8-emulated")[n % 3], device, []), width * (1 + n % 2)
+        route, hidden = choose_scheme(("bf16", "int8", "mxfp8-emulated")[n % 3], device, []), width * (1 + n % 2)
         up, down = (torch.randn(s, generator=generator) / s[1] ** 0.5 for s in ((hidden, width), (width, hidden)))
         return Linear(up, route, device, bias=torch.randn(hidden, generator=generator)), Linear(down, route, device)
 
-    return Residency(load, LAYERS, streamed, device)
+    return OffloadedBlocks(load, LAYERS, streamed, device)
 
 
 def forward(layers, x, pause=lambda: None):

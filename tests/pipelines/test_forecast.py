@@ -115,5 +115,5 @@ def test_a_kernel_that_the_benchmarks_lack_needs_this_releases_doctor(planned, m
 def test_the_assumed_density_is_that_of_gaussian_blocks(prefix, tau):
     q, k = torch.randn(2, 4, 300, 128)
     forced = sol.block_count(prefix)
-    real = sol.route(q, k, tau, forced, range(forced)).float().mean().item()
+    real = sol.select_blocks(q, k, tau, forced, range(forced)).float().mean().item()
     assert cost.expected_density(300 * sol.BLOCK, prefix, tau, trained=False) == pytest.approx(real, rel=0.02)

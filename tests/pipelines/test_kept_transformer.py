@@ -20,7 +20,9 @@ REQUEST = Request(prompt="a fox", seed=1, size=(64, 64), frames=5, steps=1)
 def builds(monkeypatch):
     built = []
     for module in h3, ltx2:
-        monkeypatch.setattr(module, "Transformer", lambda *x, make=module.Transformer: built.append(x) or make(*x))
+        name = next(name for name in ("H3Transformer", "Ltx2Transformer") if hasattr(module, name))
+        transformer = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *x, make=transformer: built.append(x) or make(*x))
     return built
 
 

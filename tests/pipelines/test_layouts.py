@@ -9,7 +9,7 @@ import torch
 from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_checkpoint_to_diffusers
 
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.h3.model import H3Model
 
 from .. import layouts
 from ..layouts import config_of, fused_transformer, state_of, write
@@ -77,14 +77,14 @@ def test_pruned_under_diffusers_names(tiny_model, tmp_path):
         state[f"{theirs}.folded_bias"] = curve[f"{ours}.linear.bias"]
     state |= {"time_embedder.table": curve["adaln_t_table"], "adaln_mean": curve["adaln_mean"]}
     files = write(tmp_path / "a.safetensors", state), write(tmp_path / "b.safetensors", curve)
-    assert same_weights(*(Model(None, {"transformer": file}).transformer[1] for file in files))
+    assert same_weights(*(H3Model(None, {"transformer": file}).transformer[1] for file in files))
 
 
 def test_the_encoders_are_the_same_from_single_files(tiny_model, tmp_path):
     layouts.export_comfy(tiny_model, tmp_path)
     names = {"vae": "vae/*video*", "audio_vae": "vae/*audio*", "text_encoder": "text_encoders/*"}
-    ours = Model(str(tiny_model), {component: next(tmp_path.glob(name)) for component, name in names.items()})
-    theirs = Model(str(tiny_model), {})
+    ours = H3Model(str(tiny_model), {component: next(tmp_path.glob(name)) for component, name in names.items()})
+    theirs = H3Model(str(tiny_model), {})
     for part in ("video_encoder", "vision_tower"):
         assert getattr(ours, part)[0] == getattr(theirs, part)[0]
         assert same_weights(getattr(ours, part)[1], getattr(theirs, part)[1])
@@ -103,7 +103,7 @@ def test_gguf_names(tiny_model, tmp_path, component):
     for key, x in state.items():
         writer.add_tensor(key, x.numpy())
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    models = Model(str(tiny_model), {component: tmp_path / "file.gguf"}), Model(str(tiny_model), {})
+    models = H3Model(str(tiny_model), {component: tmp_path / "file.gguf"}), H3Model(str(tiny_model), {})
     assert same_weights(*(m.transformer[1] if component == "transformer" else m.text_encoder.weights for m in models))
 
 
@@ -129,7 +129,7 @@ def partition_for(model, references):
 
 def test_references_take_the_other_transformer(tiny_model, tmp_path):
     layouts.export_comfy(tiny_model, tmp_path)
-    alone = Model(str(tmp_path), {})
+    alone = H3Model(str(tmp_path), {})
     assert partition_for(alone, references=False) == "fl2va" and not alone.notices
     assert partition_for(alone, references=True) == "fl2va" and "meant for Ref2VA" in alone.notices[0]
 
@@ -141,11 +141,11 @@ def test_references_take_the_other_transformer(tiny_model, tmp_path):
     misnamed = shutil.copytree(tiny_model, tmp_path / "h3-ref2va")
     shutil.copytree(misnamed / "transformer", misnamed / "transformer_ref")
     for folder, name in [(tmp_path, "Ref2VA.safetensors"), (misnamed, "transformer_ref")]:
-        both = Model(str(folder), {})
+        both = H3Model(str(folder), {})
         assert partition_for(both, references=True) == "ref2va" and not both.notices
         assert both.facts["transformer"].endswith(name) and partition_for(both, references=False) == "fl2va"
 
     for partition in ("FL2VA", "Ref2VA"):
         layouts.export_original(tiny_model, tmp_path / "repository" / partition, partition.lower())
-    repository = Model(str(tmp_path / "repository"), {})
+    repository = H3Model(str(tmp_path / "repository"), {})
     assert partition_for(repository, references=True) == "ref2va" and "Ref2VA" in repository.facts["transformer"]

@@ -7,12 +7,12 @@ from safetensors.torch import save_file
 
 from h3gen.engine import InputError
 from h3gen.engine.random_weights import RandomWeights
-from h3gen.engine.routes import choose_route
-from h3gen.pipelines.h3.config import TransformerConfig
+from h3gen.engine.routes import choose_scheme
+from h3gen.pipelines.h3.config import H3Config
 from h3gen.pipelines.h3.keys import transformer_shapes
-from h3gen.pipelines.h3.loras import Loras
+from h3gen.pipelines.h3.loras import H3Loras
 from h3gen.pipelines.h3.random_models import TINY
-from h3gen.pipelines.h3.sampler import Schedule
+from h3gen.pipelines.h3.sampler import H3Schedule
 
 from ..headers import write_hollow
 
@@ -32,7 +32,7 @@ def lokr(*shapes):
 
 def opened(*paths, config=FULL):
     weights = RandomWeights("model", transformer_shapes(config), torch.float32)
-    return Loras.opened([(path, 1.0) for path in paths], config, weights)
+    return H3Loras.opened([(path, 1.0) for path in paths], config, weights)
 
 
 def saved(path, tensors, **metadata):
@@ -41,15 +41,15 @@ def saved(path, tensors, **metadata):
 
 
 def planned(loras, steps=None):
-    return loras.schedule(steps=steps, shift=None, audio_shift=None, sampler="euler", default=Schedule(49, 9.0, 2.0))
+    return loras.schedule(steps=steps, shift=None, audio_shift=None, sampler="euler", default=H3Schedule(49, 9.0, 2.0))
 
 
 @pytest.mark.parametrize("pruned", [False, True])
 def test_the_real_turbo_file_maps_onto_the_full_size_model(test_data, tmp_path, cpu, pruned):
     path = tmp_path / "minimax_h3_fl2v_turbo_4step_v0.1.safetensors"
     write_hollow(path, json.loads((test_data / "manifests/h3/lora_lightx2v_peft.json").read_text())["tensors"])
-    config = TransformerConfig(curve_points=1025, time_width=8) if pruned else TransformerConfig()
-    loras, route = opened(path, config=config), choose_route("bf16", cpu, [])
+    config = H3Config(curve_points=1025, time_width=8) if pruned else H3Config()
+    loras, route = opened(path, config=config), choose_scheme("bf16", cpu, [])
     assert loras.record()[0]["alpha_from"] == {"known file": 312}
     sizes = [size for key in transformer_shapes(config) if (size := loras.branch_bytes(key, route))]
     zeros_beside_qkv = 52 * 2 * 21504 * 128 * 2
@@ -124,28 +124,28 @@ def test_a_file_that_cannot_apply_whole_is_refused_by_name(tmp_path, tensors, me
 @pytest.mark.parametrize(
     ("name", "schedule", "notice"),
     [
-        ("minimax_h3_fl2v_turbo_8step_v1.0_bf16", Schedule(8, 12, 3), "alpha 8; using that"),
-        ("minimax_h3_fl2v_turbo_8step_v1.0_768p_comfyui_bf16", Schedule(8, 6, 3), "audio shift 3; using that"),
-        ("minimax-h3-fl2v-turbo-4step-v0_1", Schedule(4, 12, 3), "alpha 8; using that"),
-        ("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_bf16", Schedule(4, 6, 3), "alpha 128; using that"),
-        ("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_comfyui_bf16", Schedule(4, 6, 3), "shift 3; using that"),
-        ("minimax_h3_fl2v_turbo_8step_v1.2_768p_pruned_avg_rank_24_bf16", Schedule(8, 12, 3), "shift 3; using that"),
-        ("minimax_h3_fl2v_lightx2v_turbo_4step_v0.1_comfy", Schedule(4, 12, 3), "shift 3; using that"),
-        ("minimax_h3_lightx2v_fl2v_turbo_4step_alpha128_v1.0_768p_bf16", Schedule(4, 6, 3), "alpha 128; using that"),
-        ("minimax_h3_larryvrh_v4_step600_ema", Schedule(8, 12, 3), "using that"),
-        ("minimax_h3_ref2v_turbo_4step_v0.1_768p", Schedule(4, 9, 2), "its name says 4 steps"),
-        ("minimax_h3_fl2v_turbo_4step_v1.0_768p_sla", Schedule(4, 9, 2), "its name says 4 steps"),
-        ("minimax_h3_fl2v_turbo_8step_v1.1_768p_bf16", Schedule(8, 9, 2), "its name says 8 steps"),
-        ("minimax_h3_fl2va_4step_lora", Schedule(4, 9, 2), "its name says 4 steps"),
-        ("minimax_h3_turbo_4step_ema_ckpt850", Schedule(4, 9, 2), "its name says 4 steps"),
-        ("Ink-16-Steps_768p", Schedule(16, 9, 2), "its name says 16 steps"),
-        ("flash8step_500steps", Schedule(8, 9, 2), "its name says 8 steps"),
-        ("minimaxH3Flash_4stepV10", Schedule(4, 9, 2), "its name says 4 steps"),
-        ("Flash8StepsLoRA", Schedule(8, 9, 2), "its name says 8 steps"),
-        ("h3.flash.6step", Schedule(6, 9, 2), "its name says 6 steps"),
-        ("fl2v4steplora", Schedule(4, 9, 2), "its name says 4 steps"),
-        ("my_turbo", Schedule(49, 9, 2), "no recipe is known"),
-        ("pika_h3_flex_fl2va_comfy_bf16", Schedule(49, 9, 2), "no recipe is known"),
+        ("minimax_h3_fl2v_turbo_8step_v1.0_bf16", H3Schedule(8, 12, 3), "alpha 8; using that"),
+        ("minimax_h3_fl2v_turbo_8step_v1.0_768p_comfyui_bf16", H3Schedule(8, 6, 3), "audio shift 3; using that"),
+        ("minimax-h3-fl2v-turbo-4step-v0_1", H3Schedule(4, 12, 3), "alpha 8; using that"),
+        ("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_bf16", H3Schedule(4, 6, 3), "alpha 128; using that"),
+        ("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_comfyui_bf16", H3Schedule(4, 6, 3), "shift 3; using that"),
+        ("minimax_h3_fl2v_turbo_8step_v1.2_768p_pruned_avg_rank_24_bf16", H3Schedule(8, 12, 3), "shift 3; using that"),
+        ("minimax_h3_fl2v_lightx2v_turbo_4step_v0.1_comfy", H3Schedule(4, 12, 3), "shift 3; using that"),
+        ("minimax_h3_lightx2v_fl2v_turbo_4step_alpha128_v1.0_768p_bf16", H3Schedule(4, 6, 3), "alpha 128; using that"),
+        ("minimax_h3_larryvrh_v4_step600_ema", H3Schedule(8, 12, 3), "using that"),
+        ("minimax_h3_ref2v_turbo_4step_v0.1_768p", H3Schedule(4, 9, 2), "its name says 4 steps"),
+        ("minimax_h3_fl2v_turbo_4step_v1.0_768p_sla", H3Schedule(4, 9, 2), "its name says 4 steps"),
+        ("minimax_h3_fl2v_turbo_8step_v1.1_768p_bf16", H3Schedule(8, 9, 2), "its name says 8 steps"),
+        ("minimax_h3_fl2va_4step_lora", H3Schedule(4, 9, 2), "its name says 4 steps"),
+        ("minimax_h3_turbo_4step_ema_ckpt850", H3Schedule(4, 9, 2), "its name says 4 steps"),
+        ("Ink-16-Steps_768p", H3Schedule(16, 9, 2), "its name says 16 steps"),
+        ("flash8step_500steps", H3Schedule(8, 9, 2), "its name says 8 steps"),
+        ("minimaxH3Flash_4stepV10", H3Schedule(4, 9, 2), "its name says 4 steps"),
+        ("Flash8StepsLoRA", H3Schedule(8, 9, 2), "its name says 8 steps"),
+        ("h3.flash.6step", H3Schedule(6, 9, 2), "its name says 6 steps"),
+        ("fl2v4steplora", H3Schedule(4, 9, 2), "its name says 4 steps"),
+        ("my_turbo", H3Schedule(49, 9, 2), "no recipe is known"),
+        ("pika_h3_flex_fl2va_comfy_bf16", H3Schedule(49, 9, 2), "no recipe is known"),
     ],
 )
 def test_a_name_gives_the_schedule(tmp_path, name, schedule, notice):
@@ -158,7 +158,7 @@ def test_a_name_gives_the_schedule(tmp_path, name, schedule, notice):
 def test_a_folder_gives_the_steps_of_a_file_that_has_no_name_of_its_own(tmp_path, name, steps):
     (tmp_path / "flash_4step").mkdir()
     path = saved(tmp_path / f"flash_4step/{name}.safetensors", pair(), alpha="4")
-    assert planned(opened(path))[0] == Schedule(steps, 9, 2)
+    assert planned(opened(path))[0] == H3Schedule(steps, 9, 2)
 
 
 @pytest.mark.parametrize(
@@ -181,14 +181,14 @@ def test_a_folder_gives_the_steps_of_a_file_that_has_no_name_of_its_own(tmp_path
     ],
 )
 def test_other_numbers_in_a_name_are_no_steps(tmp_path, name):
-    assert planned(opened(saved(tmp_path / f"{name}.safetensors", pair(), alpha="4"))) == (Schedule(49, 9, 2), [])
+    assert planned(opened(saved(tmp_path / f"{name}.safetensors", pair(), alpha="4"))) == (H3Schedule(49, 9, 2), [])
 
 
 def test_the_table_and_the_flag_win_over_the_steps_in_a_name(tmp_path):
     named, known = (saved(tmp_path / f"{x}.safetensors", pair()) for x in ("ink_6step", "fl2v_turbo_8step_v1.0"))
     schedule, notices = planned(opened(named, known))
-    assert schedule == Schedule(8, 12, 3) and "ink_6step.safetensors is a few-step LoRA too" in notices[1]
-    assert planned(opened(named), steps=20)[0] == Schedule(20, 9, 2)
+    assert schedule == H3Schedule(8, 12, 3) and "ink_6step.safetensors is a few-step LoRA too" in notices[1]
+    assert planned(opened(named), steps=20)[0] == H3Schedule(20, 9, 2)
 
 
 def test_hyperflow_brings_its_grid_and_the_first_recipe_leads(tmp_path):

@@ -15,12 +15,12 @@ from h3gen.engine.linear import Linear
 from h3gen.engine.memory import Footprint
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.packed import as_packed
-from h3gen.engine.routes import plain_route
+from h3gen.engine.routes import plain_scheme
 from h3gen.pipelines import load
 from h3gen.pipelines.h3 import footprint
-from h3gen.pipelines.h3.loras import Loras
-from h3gen.pipelines.h3.model import Model
-from h3gen.pipelines.h3.parts import Parts, linear_keys
+from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.pipelines.h3.model import H3Model
+from h3gen.pipelines.h3.parts import H3Weights, linear_keys
 
 from .. import ltx2_models
 from ..layouts import fused_transformer, write
@@ -117,8 +117,8 @@ QKV = "blocks.0.attn.qkv_proj"
 
 
 def opened(tiny_model, path, *specs):
-    config, weights = Model(str(tiny_model), {"transformer": path} if path else {}, "stacked").transformer
-    return config, weights, Loras.opened(specs, config, weights)
+    config, weights = H3Model(str(tiny_model), {"transformer": path} if path else {}, "stacked").transformer
+    return config, weights, H3Loras.opened(specs, config, weights)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -172,14 +172,14 @@ def test_a_change_far_under_the_weights_rounding_step_is_kept(tiny_model, tmp_pa
     rounds_once = not scheme and precision != "bf16"  # which adds noise of its own, so the change must stand out
     tensors, change = adapter(kind, base, 0.01 if rounds_once else 0.001)
     config, weights, loras = opened(tiny_model, path, (write(tmp_path / "a.safetensors", tensors, f"{QKV}."), 1.0))
-    parts = Parts.planned(config, weights, precision, loras, device)
+    parts = H3Weights.planned(config, weights, precision, loras, device)
     linear, x = parts.linears("blocks.0")[0].map(torch.clone), torch.eye(base.shape[1], device=device.where)
     if rounds_once:
         format = parts.routes[key].weights
         found, before = dequantize(linear._weight).cpu(), dequantize(quantize(base, format))
         assert relative_error(found, base + change) < 1.05 * relative_error(before, base)
     else:
-        plain = Linear(as_packed(weights.stored(key, device.where)), plain_route(linear.takes), device)
+        plain = Linear(as_packed(weights.stored(key, device.where)), plain_scheme(linear.takes), device)
         found, before = (layer(x).T.float().cpu() for layer in (linear, plain))
         assert linear.takes in (Format.FP32, Format.BF16)
         if scheme:

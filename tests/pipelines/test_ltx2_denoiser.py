@@ -17,7 +17,7 @@ from h3gen.engine.memory import CONTEXT_BYTES, GIB, SMALL_BYTES, Footprint
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.ranks import Ranks
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.ltx2.transformer import Transformer
+from h3gen.pipelines.ltx2.transformer import Ltx2Transformer
 from h3gen.pipelines.ltx2.upsampler import Upsampler
 from h3gen.pipelines.outputs.live_preview import LivePreview
 from h3gen.pipelines.probe import Probe
@@ -81,12 +81,12 @@ def test_the_record_repeats_the_run(runner, fields):
 
 def test_one_load_serves_both_stages_and_the_next_request(ltx2_folder, monkeypatch):
     built = []
-    for owner in (Transformer, Upsampler):
+    for owner in (Ltx2Transformer, Upsampler):
         watch(monkeypatch, owner, "__init__", lambda self, *_: built.append(type(self)))
     runner = load(ltx2_folder(), device="cpu")._runner
     for request in (TWO, replace(ONE, steps=1), TWO):
         denoised(runner, request)
-    assert built == [Transformer, Upsampler]
+    assert built == [Ltx2Transformer, Upsampler]
 
 
 def test_streamed_stages_that_take_turns_give_the_same_latents(runner, ltx2_folder, monkeypatch):
@@ -119,7 +119,7 @@ def test_the_full_size_1080p_clip_fits_16_gib_and_loads_its_transformer_once(mon
         "h3gen.vae.ltx2.conv.self_test": lambda *_: None,
         "h3gen.attention.providers.fault": lambda *_, **__: None,
         "h3gen.pipelines.ltx2.text.TextPath.encode": lambda *_: [None],
-        "h3gen.pipelines.ltx2.denoiser.Transformer": Still,
+        "h3gen.pipelines.ltx2.denoiser.Ltx2Transformer": Still,
         "h3gen.pipelines.ltx2.denoiser.Upsampler": lambda *_: lambda x: x.repeat(1, 1, 2, 2),
     }.items():
         monkeypatch.setattr(name, stand_in)
@@ -148,13 +148,13 @@ def test_a_gpu_gives_the_cpus_latents(runner, ltx2_folder, tmp_path, fields):
 
 
 def test_a_nan_in_the_second_stage_stops_the_run_there(runner, monkeypatch):
-    forward, calls = Transformer.__call__, []
+    forward, calls = Ltx2Transformer.__call__, []
 
     def poisoned(*given):
         calls.append(forward(*given))
         return [(video, audio * torch.nan if len(calls) == 10 else audio) for video, audio in calls[-1]]
 
-    monkeypatch.setattr(Transformer, "__call__", poisoned)
+    monkeypatch.setattr(Ltx2Transformer, "__call__", poisoned)
     with pytest.raises(RunError, match=r"step 10 of 11 \(sound\)"):
         denoised(runner, TWO)
     assert len(calls) == 10

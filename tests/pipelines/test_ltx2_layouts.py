@@ -13,7 +13,7 @@ from h3gen.engine.borrowed import empty_module
 from h3gen.engine.errors import InputError
 from h3gen.engine.formats import Format
 from h3gen.pipelines.ltx2 import keys
-from h3gen.pipelines.ltx2.model import Model
+from h3gen.pipelines.ltx2.model import Ltx2Model
 from h3gen.pipelines.models.families import family_of
 
 from .. import layouts, ltx2_models
@@ -48,7 +48,7 @@ def assert_same_weights(ours, theirs):
 
 
 def assert_same(model, folder):
-    reference = Model(str(folder), {})
+    reference = Ltx2Model(str(folder), {})
     assert (model.version, model.recipe, model.transformer[0]) == (
         reference.version,
         "distilled",
@@ -69,7 +69,7 @@ def assert_same(model, folder):
 
 @pytest.mark.parametrize("version", ltx2_models.VERSIONS)
 def test_a_diffusers_folder_holds_what_was_saved(ltx2_folder, version):
-    model, state = Model(str(ltx2_folder(version)), {}), layouts.state_of(ltx2_folder(version) / "transformer")
+    model, state = Ltx2Model(str(ltx2_folder(version)), {}), layouts.state_of(ltx2_folder(version) / "transformer")
     assert (family_of(model.name, {}), model.version, model.text_length) == ("ltx2", version, ltx2_models.TEXT_LENGTH)
     for attention, parts in ("attn1", "qkv"), ("video_to_audio_attn", "kv"):
         name = f"transformer_blocks.1.{attention}.to_{{}}.bias"
@@ -82,7 +82,7 @@ def test_official_files(ltx2_folder, tmp_path, version):
     export_split(ltx2_folder(version), tmp_path) if version == "2.5" else export_single(
         ltx2_folder(version), tmp_path, version
     )
-    model = Model(str(tmp_path), {})
+    model = Ltx2Model(str(tmp_path), {})
     assert family_of(str(tmp_path), {}) == "ltx2" and model.tokenizer
     assert_same(model, ltx2_folder(version))
 
@@ -92,7 +92,7 @@ def test_the_transformer_picks_its_companions_from_a_crowded_folder(ltx2_folder,
     (transformer,) = crowded.glob(f"diffusion_models/ltx-{version}*")
     overrides = {"transformer": Path(transformer.name)}
     assert family_of(str(crowded), overrides) == "ltx2"
-    assert_same(Model(str(crowded), overrides), ltx2_folder(version))
+    assert_same(Ltx2Model(str(crowded), overrides), ltx2_folder(version))
 
 
 def test_the_family_of_a_crowded_folder_takes_a_flag(crowded):
@@ -107,7 +107,7 @@ def test_the_family_of_a_crowded_folder_takes_a_flag(crowded):
 def test_a_whole_file_needs_no_model_and_brings_its_own_components(ltx2_folder, tmp_path):
     (file,) = export_single(ltx2_folder("2.3"), tmp_path, "2.3").glob("*distilled*")
     for name in None, str(ltx2_folder("2.5")):
-        model = Model(name, {"transformer": file})
+        model = Ltx2Model(name, {"transformer": file})
         parts = model.connectors[1] if name else None, model.decoder("full").weights, model.vocoder[1]
         assert {part.name for part in parts if part} == {str(file)}
 
@@ -141,8 +141,8 @@ def test_quantised_transformers(ltx2_folder, tmp_path, scheme):
         write_gguf(path, {key.removeprefix(DIT): x.numpy() if torch.is_tensor(x) else x for key, x in tensors.items()})
     else:
         path = write(tmp_path / "distilled.safetensors", tensors, metadata={"model_version": "2.5.0"})
-    model = Model(str(tmp_path), {"transformer": path})
-    reference = Model(str(tmp_path), {"transformer": write(tmp_path / "decoded.safetensors", decoded)})
+    model = Ltx2Model(str(tmp_path), {"transformer": path})
+    reference = Ltx2Model(str(tmp_path), {"transformer": write(tmp_path / "decoded.safetensors", decoded)})
     for ours, theirs in (
         (model.transformer[1], reference.transformer[1]),
         (model.connectors[1], reference.connectors[1]),
@@ -154,9 +154,9 @@ def test_quantised_transformers(ltx2_folder, tmp_path, scheme):
     assert {x.format for x in encodings.values()} == {None if scheme == "Q8_0" else Format(scheme)}
     if scheme == "nvfp4":
         oldest = write(tmp_path / "oldest.safetensors", tensors, metadata={"config": "{}"})  # as 2.0's
-        assert Model(None, {"transformer": oldest}).transformer[1].encodings == encodings
+        assert Ltx2Model(None, {"transformer": oldest}).transformer[1].encodings == encodings
         with pytest.raises(InputError, match="nothing to say how"):
-            Model(None, {"transformer": write(tmp_path / "others.safetensors", tensors)}).transformer  # noqa: B018
+            Ltx2Model(None, {"transformer": write(tmp_path / "others.safetensors", tensors)}).transformer  # noqa: B018
 
 
 @pytest.mark.parametrize(
@@ -170,15 +170,15 @@ def test_quantised_transformers(ltx2_folder, tmp_path, scheme):
 )
 def test_only_a_files_own_name_tells_dev_from_distilled(ltx2_folder, tmp_path, name, recipe):
     path = write(tmp_path / f"{name}.safetensors", states_of(ltx2_folder("2.5"))["transformer"])
-    assert Model(None, {"transformer": path}).recipe == recipe
+    assert Ltx2Model(None, {"transformer": path}).recipe == recipe
 
 
 def test_a_folder_with_both_transformers_takes_the_recipes(ltx2_folder, tmp_path):
     folder = shutil.copytree(ltx2_folder("2.5"), tmp_path / "both")
     ltx2_models.tiny_scheduler(distilled=False).save_pretrained(folder / "scheduler")
-    assert Model(str(folder), {}).recipe == "dev"
+    assert Ltx2Model(str(folder), {}).recipe == "dev"
     shutil.copytree(folder / "transformer", folder / "transformer_full")
-    model = Model(str(folder), {})
+    model = Ltx2Model(str(folder), {})
     for asked, name in (None, "transformer"), ("dev", "transformer_full"), ("distilled", "transformer"):
         model.select(asked)
         assert (model.recipe, Path(model.facts["transformer"]).name) == (asked or "distilled", name)
@@ -186,7 +186,7 @@ def test_a_folder_with_both_transformers_takes_the_recipes(ltx2_folder, tmp_path
 
 def test_another_versions_file_is_noticed(crowded):
     names = {"transformer": Path(TRANSFORMER), "audio_vae": Path("LTX23_audio_vae.safetensors")}
-    model = Model(str(crowded), names)
+    model = Ltx2Model(str(crowded), names)
     assert model.transformer and model.audio_vae and model.vocoder
     assert ["seems to be for LTX-2.3" in notice and "--audio-vae" in notice for notice in model.notices] == [True]
 
@@ -206,7 +206,7 @@ def test_another_versions_file_is_noticed(crowded):
     ],
 )
 def test_a_wrong_file_is_named(crowded, component, file, cause):
-    model = Model(str(crowded), {"transformer": Path(TRANSFORMER), component: crowded / f"{file}.safetensors"})
+    model = Ltx2Model(str(crowded), {"transformer": Path(TRANSFORMER), component: crowded / f"{file}.safetensors"})
     with pytest.raises(InputError, match=cause):
         assert model.transformer and (model.decoder("full") if component == "vae" else getattr(model, component))
 
@@ -222,7 +222,7 @@ def test_a_wrong_file_is_named(crowded, component, file, cause):
 def test_a_look_alike(ltx2_folder, tmp_path, changes, cause):
     state = {key: x for key, x in (states_of(ltx2_folder("2.5"))["transformer"] | changes).items() if x is not None}
     with pytest.raises(InputError, match=cause):
-        assert Model(None, {"transformer": write(tmp_path / "alike.safetensors", state)}).transformer
+        assert Ltx2Model(None, {"transformer": write(tmp_path / "alike.safetensors", state)}).transformer
 
 
 @pytest.mark.parametrize("config", ['{"transformer": {"rope_type": "interleaved"}}', "[1]", "{"])
@@ -231,4 +231,4 @@ def test_metadata_that_h3gen_cannot_follow(ltx2_folder, tmp_path, config):
         tmp_path / "ltx.safetensors", states_of(ltx2_folder("2.5"))["transformer"], metadata={"config": config}
     )
     with pytest.raises(InputError, match=r"rope_type|config of"):
-        assert Model(None, {"transformer": path}).transformer
+        assert Ltx2Model(None, {"transformer": path}).transformer

@@ -13,8 +13,8 @@ import torch
 from h3gen.engine.borrowed import empty_module
 from h3gen.engine.keymap import stored_shapes
 from h3gen.pipelines.ltx2 import keys
-from h3gen.pipelines.ltx2.config import TransformerConfig
-from h3gen.pipelines.ltx2.model import Model
+from h3gen.pipelines.ltx2.config import Ltx2Config
+from h3gen.pipelines.ltx2.model import Ltx2Model
 from h3gen.vae.ltx2.config import ConvConfig
 
 from ..headers import write_hollow
@@ -75,7 +75,7 @@ def entries(state):
 def check(model, version, shapes, configs):
     """Every tensor is there, and each config builds what the released one does."""
     config, weights = model.transformer
-    assert model.version == version and config == TransformerConfig.from_diffusers(configs["transformer"])
+    assert model.version == version and config == Ltx2Config.from_diffusers(configs["transformer"])
     assert stored_shapes(weights.shapes, keys.in_diffusers) == shapes["transformer"]
     parts = {"connectors": model.connectors, "vocoder": model.vocoder, "latent_upsampler": model.upsampler}
     assert all(part[1].shapes == shapes[name] for name, part in parts.items())
@@ -99,7 +99,7 @@ def test_diffusers_folders(manifest, shapes, tmp_path, version):
     for name, listing in shapes(version).items():
         write_hollow(tmp_path / name / "diffusion_pytorch_model.safetensors", entries(listing))
         write(tmp_path / name / "config.json", configs[name])
-    check(Model(str(tmp_path), {}), version, shapes(version), configs)
+    check(Ltx2Model(str(tmp_path), {}), version, shapes(version), configs)
 
 
 @pytest.mark.parametrize("version", ["2.0", "2.3"])
@@ -107,7 +107,7 @@ def test_single_files(manifest, shapes, tmp_path, version):
     states, metadata = official_states(shapes(version)), {"config": json.dumps(manifest(f"{version}.wan2gp_config"))}
     write_hollow(tmp_path / "ltx.safetensors", entries(whole(states)), metadata=metadata)
     write_hollow(tmp_path / "up.safetensors", entries(states["latent_upsampler"]))
-    model = Model(None, {"transformer": tmp_path / "ltx.safetensors", "upsampler": tmp_path / "up.safetensors"})
+    model = Ltx2Model(None, {"transformer": tmp_path / "ltx.safetensors", "upsampler": tmp_path / "up.safetensors"})
     check(model, version, shapes(version), manifest(f"{version}.diffusers_configs"))
 
 
@@ -142,7 +142,7 @@ def test_split_files(manifest, shapes, released, transformer, tmp_path):
     for component, name in FILES.items():
         released(name, entries(files[component]))
     write_hollow(tmp_path / "text_encoders/projection.safetensors", entries(files["projection"]))
-    model = Model(str(tmp_path), {})
+    model = Ltx2Model(str(tmp_path), {})
     check(model, "2.5", shapes("2.5"), manifest("2.5.diffusers_configs"))
     assert (model.recipe, model.gemma_version) == ("distilled", "gemma4-12b-ltx-v1")
 
@@ -158,9 +158,9 @@ def test_the_nvfp4_transformer(released, transformer):
         transformer[key] = {"dtype": "U8", "shape": [rows, columns // 2]}
         transformer[f"{key}_scale"] = {"dtype": "F8_E4M3", "shape": [rows, columns // 16]}
         transformer |= {f"{key}_scale_2": scalar, key.replace("weight", "input_scale"): scalar}
-    model = Model(None, {"transformer": released(TRANSFORMER.format("nvfp4"), transformer)})
+    model = Ltx2Model(None, {"transformer": released(TRANSFORMER.format("nvfp4"), transformer)})
     config, weights = model.transformer
-    assert (model.version, config) == ("2.5", replace(TransformerConfig(), keyframes=False))
+    assert (model.version, config) == ("2.5", replace(Ltx2Config(), keyframes=False))
     assert Counter(encoding.name for encoding in weights.encodings.values()) == {"nvfp4": 42 * 20}
 
 
@@ -171,10 +171,10 @@ def test_the_int8_transformer(released, transformer):
         transformer[f"{key}_scale"] = {"dtype": "F32", "shape": [transformer[key]["shape"][0], 1]}
         transformer[marker], markers[marker] = {"dtype": "U8", "shape": [len(CONVROT)]}, CONVROT
     path = released(TRANSFORMER.format("comfy-int8-convrot"), transformer, markers)
-    config, weights = Model(None, {"transformer": path}).transformer
-    assert config == TransformerConfig()
+    config, weights = Ltx2Model(None, {"transformer": path}).transformer
+    assert config == Ltx2Config()
     assert Counter(encoding.name for encoding in weights.encodings.values()) == {"int8": 48 * 20}
 
 
 def test_the_synthetic_model_has_the_released_sizes(manifest, shapes):
-    check(Model("synthetic:ltx2", {}), "2.5", shapes("2.5"), manifest("2.5.diffusers_configs"))
+    check(Ltx2Model("synthetic:ltx2", {}), "2.5", shapes("2.5"), manifest("2.5.diffusers_configs"))

@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from h3gen.pipelines import Request
-from h3gen.pipelines.ltx2.config import TransformerConfig
+from h3gen.pipelines.ltx2.config import Ltx2Config
 from h3gen.pipelines.ltx2.recipes import DISTILLED_SIGMAS, choose_recipe, dev_sigmas
-from h3gen.pipelines.ltx2.sampler import Schedule, Streams, sample
+from h3gen.pipelines.ltx2.sampler import Ltx2Schedule, Streams, sample
 
 from ..ltx2_models import tiny_scheduler
 
 
 def recipe(version, name, **fields):
-    return choose_recipe(Request(prompt="a fox", **fields), version, name, TransformerConfig(), 1)
+    return choose_recipe(Request(prompt="a fox", **fields), version, name, Ltx2Config(), 1)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_ancestral_steps_keep_each_level_of_noise_but_change_the_noise():
     def velocities(rows, sigma, step):
         return [tuple((x - 2) / sigma for x in rows)]
 
-    steps = sample(velocities, start, Schedule(DISTILLED_SIGMAS, ancestral=True), 2**64 - 1, 0, compat=False)
+    steps = sample(velocities, start, Ltx2Schedule(DISTILLED_SIGMAS, ancestral=True), 2**64 - 1, 0, compat=False)
     for (rows, _), sigma in zip(steps, DISTILLED_SIGMAS[1:], strict=True):
         for x, first in zip(rows, start, strict=True):
             assert math.isclose(x.mean(), 2 * (1 - sigma), abs_tol=0.02) and math.isclose(x.std(), sigma, abs_tol=0.02)

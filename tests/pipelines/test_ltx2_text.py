@@ -15,7 +15,7 @@ from h3gen.engine.numerics import relative_error
 from h3gen.engine.record import Run
 from h3gen.pipelines.ltx2.gemma import RELEASED, gemma_shapes
 from h3gen.pipelines.ltx2.gemma_file import open_gemma
-from h3gen.pipelines.ltx2.model import Model
+from h3gen.pipelines.ltx2.model import Ltx2Model
 from h3gen.pipelines.ltx2.text import TextPath
 from h3gen.pipelines.models.loras import Loras
 
@@ -32,7 +32,7 @@ PROMPTS = [" a red fox runs in the snow\n", "blurry", "", "dog " * TEXT_LENGTH]
 def encode(ltx2_folder, cpu):
     def run(version, prompts=PROMPTS, compat=False, **overrides):
         run.last = Run(cpu)
-        path = TextPath(Model(str(ltx2_folder(version)), overrides), Loras(), compat=compat)
+        path = TextPath(Ltx2Model(str(ltx2_folder(version)), overrides), Loras(), compat=compat)
         return path.encode(prompts, CPU, torch.float32, run.last)
 
     return run
@@ -95,10 +95,10 @@ def test_prompts_share_one_pass_and_are_as_if_alone(encode, monkeypatch, tmp_pat
 
 
 def test_h3s_prompts_are_as_if_alone_too(tiny_model):
-    from h3gen.pipelines.h3.model import Model
+    from h3gen.pipelines.h3.model import H3Model
     from h3gen.pipelines.h3.vision import Sight
 
-    encoder = Model(str(tiny_model), {}).text_encoder
+    encoder = H3Model(str(tiny_model), {}).text_encoder
     prompts = [[5, 6, 7], [3, Sight((2, 2), torch.randn(3, 4, encoder.config["hidden_size"])), 9]]
     alone = [encoder([prompt], CPU, torch.float32, lambda *_: None)[0] for prompt in prompts]
     assert all(map(torch.equal, encoder(prompts, CPU, torch.float32, lambda *_: None), alone))
@@ -216,7 +216,7 @@ def test_an_official_transformer_refuses_another_fine_tune_but_only_doubts_a_nam
 
     def notices(old, new):
         (gemma / "config.json").write_text(config.replace(old, new))
-        return TextPath(Model(None, given), Loras(), compat=False).notices
+        return TextPath(Ltx2Model(None, given), Loras(), compat=False).notices
 
     assert notices("", "") == []
     assert "a stock Gemma 4 will not do" in notices("gemma_version", "other")[0]
@@ -241,13 +241,13 @@ def test_the_released_gemma_4_opens_and_is_synthetics(test_data, tmp_path):
 
 
 def test_the_released_sizes_encode_on_a_small_card():
-    model = Model("synthetic:ltx2", {})
+    model = Ltx2Model("synthetic:ltx2", {})
     assert 4 < TextPath(model, Loras(), compat=False).footprint(torch.bfloat16).reserved() / GIB < 7
 
 
 @pytest.mark.gpu
 def test_the_footprint_bounds_the_released_connectors_and_nothing_stays():
-    where, path = torch.device("cuda"), TextPath(Model("synthetic:ltx2", {}), Loras(), compat=False)
+    where, path = torch.device("cuda"), TextPath(Ltx2Model("synthetic:ltx2", {}), Loras(), compat=False)
     for measured in (False, True):  # libraries keep their workspaces from the first run
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()

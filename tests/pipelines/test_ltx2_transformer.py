@@ -7,18 +7,18 @@ from h3gen.attention import Attention
 from h3gen.engine.checkpoint import Checkpoint
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.step_cache import StepCache
-from h3gen.pipelines.ltx2.config import TransformerConfig
+from h3gen.pipelines.ltx2.config import Ltx2Config
 from h3gen.pipelines.ltx2.keys import in_diffusers
-from h3gen.pipelines.ltx2.layout import Layout
-from h3gen.pipelines.ltx2.parts import Parts
+from h3gen.pipelines.ltx2.layout import Ltx2Layout
+from h3gen.pipelines.ltx2.parts import Ltx2Weights
 from h3gen.pipelines.ltx2.passes import Pass, Text
-from h3gen.pipelines.ltx2.transformer import Transformer
+from h3gen.pipelines.ltx2.transformer import Ltx2Transformer
 from h3gen.pipelines.models.loras import Loras
 
 from ..ltx2_models import tiny_transformer
 
 SIGMA = 0.725
-LAYOUT = Layout((3, 2, 3), audio_rows=5, fps=25.0)
+LAYOUT = Ltx2Layout((3, 2, 3), audio_rows=5, fps=25.0)
 
 
 class Stacked(Checkpoint):
@@ -32,14 +32,14 @@ class Stacked(Checkpoint):
 class Case:
     def __init__(self, version, layout=LAYOUT, **sizes):
         self.model, self.layout = tiny_transformer(version, **sizes).requires_grad_(False), layout
-        config = self.config = TransformerConfig.from_diffusers(self.model.config)
+        config = self.config = Ltx2Config.from_diffusers(self.model.config)
         self.video = torch.randn(layout.rows, config.video_channels)
         self.audio = torch.randn(layout.audio_rows, config.audio_channels)
         self.text, self.negative = (Text(*(torch.randn(4, width) for width in config.text_widths)) for _ in "ab")
 
     def transformer(self, device, precision="fp32", streamed=0):
-        parts = Parts.planned(self.config, Stacked(self.model, self.config), precision, Loras(), device)
-        return Transformer(parts, streamed, lambda *_: None)
+        parts = Ltx2Weights.planned(self.config, Stacked(self.model, self.config), precision, Loras(), device)
+        return Ltx2Transformer(parts, streamed, lambda *_: None)
 
     def ours(self, transformer, passes, compat=True, sigmas=(SIGMA,), fresh=False, cache=None):
         device, dtype = transformer.device, transformer.parts.wide.dtype
@@ -130,7 +130,7 @@ NARROW |= {"audio_num_attention_heads": 32, "audio_attention_head_dim": 8, "audi
 
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-4), ("fp8", 0.08)])
 def test_fused_blocks_with_32_gates(fp8_device, precision, limit):
-    case = Case("2.5", Layout((2, 1, 2), 2, 24.0, True), **NARROW)
+    case = Case("2.5", Ltx2Layout((2, 1, 2), 2, 24.0, True), **NARROW)
     (got,) = case.ours(case.transformer(fp8_device, precision), [Pass(case.text)])
     assert worst(got, case.theirs(Pass(case.text))) < limit
 
@@ -138,7 +138,7 @@ def test_fused_blocks_with_32_gates(fp8_device, precision, limit):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_graphs_replay_what_eager_steps_give(fp8_device, precision):
-    case = Case("2.5", Layout((3, 4, 6), 9, 24.0, True))
+    case = Case("2.5", Ltx2Layout((3, 4, 6), 9, 24.0, True))
     transformer, sigmas, counts = case.transformer(fp8_device, precision), (1.0, 0.9, 0.4, 0.9), []
     runs = []
     for fresh in (True, False):

@@ -13,7 +13,7 @@ import pytest
 from h3gen.engine.keymap import stored_shapes
 from h3gen.pipelines.h3 import keys
 from h3gen.pipelines.h3.encoders import audio_encoder_shapes, video_encoder_shapes
-from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.h3.model import H3Model
 from h3gen.pipelines.h3.random_models import SYNTHETIC
 from h3gen.pipelines.h3.text import text_shapes
 from h3gen.pipelines.h3.vision import vision_shapes
@@ -84,7 +84,7 @@ def single(request, test_data, tmp_path):
         write_hollow(
             tmp_path / "file.safetensors", tensors, {key: json.dumps(x).encode() for key, x in markers.items()}
         )
-        return Model("synthetic", {component: tmp_path / "file.safetensors"})
+        return H3Model("synthetic", {component: tmp_path / "file.safetensors"})
 
     yield opened
     (tmp_path / "file.safetensors").unlink()
@@ -119,7 +119,7 @@ def check_audio(model, test_data, library_shapes):
 
 
 def test_the_diffusers_folder_opens_and_synthetic_is_its_size(released, test_data, library_shapes):
-    model, synthetic = Model(str(released), {}), Model("synthetic", {})
+    model, synthetic = H3Model(str(released), {}), H3Model("synthetic", {})
     config, weights = model.transformer
     large = config.layers * config.width * (4 * config.attention_width + 3 * config.hidden)
     assert config == SYNTHETIC.transformer and large == pytest.approx(19.27e9, rel=1e-3)
@@ -133,7 +133,7 @@ def test_the_diffusers_folder_opens_and_synthetic_is_its_size(released, test_dat
 
 
 def test_the_original_folder_opens(released, test_data, library_shapes):
-    model = Model(str(released / "FL2VA"), {})
+    model = H3Model(str(released / "FL2VA"), {})
     assert model.transformer[0] == SYNTHETIC.transformer and model.shifts == (12, 3) and not model.notices
     assert (model.facts["qkv_layout"], model.partition) == ("interleaved", "fl2va")
     assert model.decoder("full").config.std == tuple(official(test_data, "vae")["latents_std"])
@@ -144,7 +144,7 @@ def test_the_original_folder_opens(released, test_data, library_shapes):
 
 def test_opening_a_model_imports_neither_library(released):
     code = (
-        "import sys; from h3gen.pipelines.h3.model import Model; m = Model(sys.argv[1], {}); "
+        "import sys; from h3gen.pipelines.h3.model import H3Model; m = H3Model(sys.argv[1], {}); "
         "m.transformer, m.text_encoder, m.audio_vae, m.decoder('full'), Model('synthetic', {}).audio_vae; "
         "assert not {'diffusers', 'transformers'} & sys.modules.keys()"
     )
@@ -186,14 +186,14 @@ def test_single_text_encoders(single, name, test_data, library_shapes):
 def test_another_qwen_of_the_same_width_is_doubted(test_data, tmp_path, absent, doubt):
     tensors = {key: x for key, x in manifest(test_data, "te_comfy_bf16").items() if not re.search(absent, key)}
     write_hollow(tmp_path / "qwen.safetensors", tensors)
-    model = Model("synthetic", {"text_encoder": tmp_path / "qwen.safetensors"})
+    model = H3Model("synthetic", {"text_encoder": tmp_path / "qwen.safetensors"})
     assert model.text_encoder and [doubt in notice for notice in model.notices] == [True] * bool(doubt)
     (tmp_path / "qwen.safetensors").unlink()
 
 
 def test_a_stock_tokenizer_is_doubted(test_data, tmp_path):
     (tmp_path / "vocab.json").touch()
-    stock, own = (Model("synthetic", {"tokenizer": tmp_path}) for _ in range(2))
+    stock, own = (H3Model("synthetic", {"tokenizer": tmp_path}) for _ in range(2))
     assert stock.tokenizer and "dialogue tags" in stock.notices[0]
     shutil.copy(test_data / "manifests/h3/official/tokenizer/tokenizer_config.json", tmp_path)
     assert own.tokenizer and not own.notices

@@ -13,7 +13,7 @@ from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3.config import DEFAULTS
 from h3gen.pipelines.h3.inputs import Inputs
 from h3gen.pipelines.media import footage, images
-from h3gen.pipelines.media.footage import probe_footage, read_frames, read_sound
+from h3gen.pipelines.media.footage import probe_footage, read_audio, read_frames
 from h3gen.pipelines.media.images import probe_image, read_image
 from h3gen.pipelines.media.inputs import canvas_like
 from h3gen.pipelines.media.resample import resample, resampled_blocks
@@ -157,14 +157,14 @@ def test_any_number_of_channels_becomes_stereo(tmp_path, channels):
     with wave.open(str(tmp_path / "a.wav"), "wb") as file:
         file.setparams((channels, 2, 8000, 0, "NONE", ""))
         file.writeframes(samples.tobytes())
-    sound = read_sound(tmp_path / "a.wav", 8000, 0.5)
+    sound = read_audio(tmp_path / "a.wav", 8000, 0.5)
     want = (0.5, 0.5) if channels == 1 else (0.5, 0) if channels <= 8 else (0.5 / channels,) * 2
     assert sound.shape == (2, 4000) and sound.mean(1).tolist() == pytest.approx(want, abs=1e-4)
 
 
 def test_dialogue_in_the_centre_channel_is_kept(tmp_path):
     sound = media.tones(32000, 0.1, 6) * (np.arange(6) == 2)[:, None].astype(np.float32)
-    mixed = read_sound(media.footage(tmp_path / "a.wav", sound=sound), 32000, 1)
+    mixed = read_audio(media.footage(tmp_path / "a.wav", sound=sound), 32000, 1)
     assert np.allclose(mixed, sound[2] * 0.5**0.5, atol=1e-4)
 
 
@@ -215,7 +215,7 @@ def test_sound_keeps_its_place_against_the_picture(tmp_path, late, first_picture
     click[0, 9600] = 1
     frames, times = [media.pattern(32, 32)] * 2, [first_picture, 900]
     path = media.footage(tmp_path / "a.mkv", frames, times=times, sound=click, late=late)
-    assert read_sound(path, 32000, 1)[0].argmax() == 9600 + 32000 * late - 32 * first_picture
+    assert read_audio(path, 32000, 1)[0].argmax() == 9600 + 32000 * late - 32 * first_picture
 
 
 def test_a_cmyk_image_with_an_rgb_profile(tmp_path):

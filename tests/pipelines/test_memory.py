@@ -12,14 +12,14 @@ from h3gen.engine.device import Device
 from h3gen.engine.errors import InputError
 from h3gen.engine.memory import GIB, Demand, Footprint, Memory
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.routes import choose_route
+from h3gen.engine.routes import choose_scheme
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3 import footprint
-from h3gen.pipelines.h3.footprint import pieces, transformer_footprint
-from h3gen.pipelines.h3.loras import Loras
-from h3gen.pipelines.h3.model import Model
-from h3gen.pipelines.h3.parts import Parts, linear_keys
-from h3gen.vae.catalog import KINDS
+from h3gen.pipelines.h3.footprint import choose_chunking, transformer_footprint
+from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.pipelines.h3.model import H3Model
+from h3gen.pipelines.h3.parts import H3Weights, linear_keys
+from h3gen.vae.catalog import H3_DECODERS
 
 SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=5, steps=2)
 H100 = Device(torch.device("meta"), "H100", "sm_90", 80 * GIB, kernels=True)
@@ -40,7 +40,7 @@ def cramped(monkeypatch):
 
 @pytest.fixture
 def lora(tmp_path):
-    shapes, tensors = Model("synthetic:tiny", {}).transformer[1].shapes, {}
+    shapes, tensors = H3Model("synthetic:tiny", {}).transformer[1].shapes, {}
     for key in (*linear_keys("blocks.1"), *linear_keys("blocks.2")):
         rows, columns = shapes[key]
         tensors[key.replace("weight", "lora_A.weight")] = torch.randn(4, columns) / 16
@@ -89,13 +89,13 @@ def test_a_cap_that_is_too_low_names_one_that_works(h3gen):
 
 @pytest.fixture(scope="module")
 def released():
-    config, weights = Model("synthetic", {}).transformer
+    config, weights = H3Model("synthetic", {}).transformer
     keys = [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
-    return Parts(config, weights, dict.fromkeys(keys, choose_route("fp8", H100, [])), Loras(), H100)
+    return H3Weights(config, weights, dict.fromkeys(keys, choose_scheme("fp8", H100, [])), H3Loras(), H100)
 
 
 def test_the_standard_clip_runs_whole_and_the_longest_fits_in_12_gib(released):
-    assert [pieces(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (7, 6)]
+    assert [choose_chunking(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (7, 6)]
     for rows in (38_222, 104_500):
         stage = transformer_footprint(released, rows).within(10.75 * GIB)
         assert stage.reserved() <= 10.75 * GIB < replace(stage, streamed=stage.streamed - 1).reserved()
@@ -132,7 +132,11 @@ def test_the_transformers_estimate_is_near_what_was_measured(released):
     ("file", "name"), [("decoders.json", "full"), ("decoders.json", "fast"), ("decoders_362_frames.json", "fast")]
 )
 def test_a_decoders_estimate_is_near_what_was_measured(file, name):
-    (workload, peak), source, kind = measured(file, f"{name}/auto"), Model("synthetic", {}).decoder(name), KINDS[name]
+    (workload, peak), source, kind = (
+        measured(file, f"{name}/auto"),
+        H3Model("synthetic", {}).decoder(name),
+        H3_DECODERS[name],
+    )
     route = kind.decoder.route("auto", source.config, H100)
     stage = kind.decoder.footprint(source.config, source.weights, route, H100, workload["latent"][1:])
     assert stage.peak / GIB == pytest.approx(peak, rel=0.1)

@@ -10,10 +10,10 @@ import torch
 from h3gen.engine import InputError
 from h3gen.engine.checkpoint import Safetensors
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.stream import Stream
+from h3gen.engine.stream import ResidualStream
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.h3.footprint import Pieces
-from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.h3.footprint import Chunking
+from h3gen.pipelines.h3.model import H3Model
 from h3gen.pipelines.runner import Runner
 from h3gen.pipelines.text.tokenizers import FolderTokenizer
 
@@ -66,10 +66,10 @@ def test_each_chunk_knows_where_its_rows_become_video(tiny_model, monkeypatch, c
     def stream(x, device, kinds=None, mixed=None):
         if kinds is not None:
             told.append((min(mixed, len(x)), int(kinds.count_nonzero())))
-        return Stream(x, device, kinds, mixed)
+        return ResidualStream(x, device, kinds, mixed)
 
-    monkeypatch.setattr("h3gen.pipelines.h3.transformer.Stream", stream)
-    monkeypatch.setattr("h3gen.pipelines.h3.transformer.pieces", lambda *_: Pieces(1, chunks))
+    monkeypatch.setattr("h3gen.pipelines.h3.transformer.ResidualStream", stream)
+    monkeypatch.setattr("h3gen.pipelines.h3.transformer.choose_chunking", lambda *_: Chunking(1, chunks))
     load(tiny_model).generate(replace(SMALL, size=(96, 96), steps=1))
     assert len(told) == chunks and all(mixed == others for mixed, others in told)
 
@@ -95,7 +95,7 @@ def test_an_unusable_cache_is_a_warning(tiny_model, tmp_path, monkeypatch):
 
 
 def test_the_text_encoder_holds_one_layer_at_a_time(tiny_model, monkeypatch):
-    encoder, built, resident = Model(str(tiny_model), {}).text_encoder, [], []
+    encoder, built, resident = H3Model(str(tiny_model), {}).text_encoder, [], []
     build, read = type(encoder)._empty, Safetensors.read
 
     def reading(self, key, where):

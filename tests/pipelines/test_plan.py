@@ -4,12 +4,12 @@ import torch
 from h3gen.engine import RunError
 from h3gen.pipelines import Request
 from h3gen.pipelines.h3.config import DEFAULTS
-from h3gen.pipelines.h3.plan import make_plan
-from h3gen.pipelines.h3.sampler import Schedule, denoise
+from h3gen.pipelines.h3.plan import make_h3_clip_spec
+from h3gen.pipelines.h3.sampler import H3Schedule, denoise
 
 
 def plan(**options):
-    return make_plan(Request(prompt="a fox", **options), DEFAULTS, 16, 50)
+    return make_h3_clip_spec(Request(prompt="a fox", **options), DEFAULTS, 16, 50)
 
 
 def test_the_standard_workload():
@@ -54,7 +54,7 @@ def test_each_stream_follows_its_own_schedule():
         seen.append((video.item(), audio.item()))
         return -torch.ones(1), -torch.ones(1)
 
-    end = denoise(velocity, torch.ones(1), torch.ones(1), Schedule(4, 12.0, 3.0), lambda *_: None)
+    end = denoise(velocity, torch.ones(1), torch.ones(1), H3Schedule(4, 12.0, 3.0), lambda *_: None)
     assert torch.tensor(seen).T.flatten().tolist() == pytest.approx(
         [1, 0.973, 0.9231, 0.8, 1, 0.9, 0.75, 0.5], abs=1e-4
     )
@@ -66,7 +66,7 @@ def test_a_nan_in_the_sound_stops_the_run_at_its_step():
         return video, audio * (torch.nan if step == 1 else 1)
 
     with pytest.raises(RunError, match=r"denoise stage at step 2 of 4 \(sound\)"):
-        denoise(velocity, torch.ones(1), torch.ones(1), Schedule(4, 12.0, 3.0), lambda *_: None)
+        denoise(velocity, torch.ones(1), torch.ones(1), H3Schedule(4, 12.0, 3.0), lambda *_: None)
 
 
 def test_files_given_as_an_iterator_outlast_the_checks():

@@ -9,8 +9,8 @@ from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.pipelines.h3.keys import transformer_shapes
-from h3gen.pipelines.h3.loras import Loras
-from h3gen.pipelines.h3.model import Model
+from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.pipelines.h3.model import H3Model
 from h3gen.pipelines.h3.random_models import TINY
 from h3gen.pipelines.lora_spec import parse_lora
 
@@ -32,7 +32,7 @@ def rows(scales, columns, order):
 
 
 def transformer(path, flag="auto"):
-    model = Model(None, {"transformer": path}, flag)
+    model = H3Model(None, {"transformer": path}, flag)
     return model.transformer[1].read(QKV, CPU), model.facts["qkv_evidence"], " ".join(model.file_notices)
 
 
@@ -128,7 +128,7 @@ def lora(path, spelling, scales, order, metadata=None, more=()):
 
 
 def opened(spec, config=CONFIG):
-    return Loras.opened([parse_lora(spec)], config, RandomWeights("model", transformer_shapes(config), torch.float32))
+    return H3Loras.opened([parse_lora(spec)], config, RandomWeights("model", transformer_shapes(config), torch.float32))
 
 
 def change(loras):

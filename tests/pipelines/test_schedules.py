@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from h3gen.engine.checkpoint import Safetensors
 from h3gen.engine.numerics import relative_error
 from h3gen.pipelines.h3.adaln import tabulate
-from h3gen.pipelines.h3.loras import Loras
-from h3gen.pipelines.h3.model import Model
-from h3gen.pipelines.h3.sampler import Schedule, denoise
+from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.pipelines.h3.model import H3Model
+from h3gen.pipelines.h3.sampler import H3Schedule, denoise
 
 
 @pytest.mark.parametrize("stream", [0, 1])
@@ -19,7 +19,7 @@ def test_res_multistep_is_the_published_formula_on_each_clock(stream):
     def prediction(x, sigma):
         return torch.sin(x) * (1 - sigma)
 
-    schedule, start = Schedule(6, 12.0, 3.0, "res_multistep"), torch.randn(50)
+    schedule, start = H3Schedule(6, 12.0, 3.0, "res_multistep"), torch.randn(50)
     clocks = schedule.sigmas()
 
     def velocity(video, audio, step):
@@ -49,9 +49,9 @@ def test_hyperflow_blends_the_start_and_the_end_of_each_step(components, tiny_mo
             tensors |= {f"transformer.{name}.{layer}.lora_A.weight": a, f"transformer.{name}.{layer}.lora_B.weight": b}
             weight += b @ a
     save_file(tensors, tmp_path / "a.safetensors", {"hyperflow_gate": "0.4", "hyperflow_sigmas": "[1, 0.75, 0.5, 0]"})
-    config, weights = Model(str(tiny_model), {}).transformer
-    loras = Loras.opened([(tmp_path / "a.safetensors", 1.0)], config, weights)
-    schedule, _ = loras.schedule(steps=None, shift=1.0, audio_shift=3.0, sampler="euler", default=Schedule(9, 9, 9))
+    config, weights = H3Model(str(tiny_model), {}).transformer
+    loras = H3Loras.opened([(tmp_path / "a.safetensors", 1.0)], config, weights)
+    schedule, _ = loras.schedule(steps=None, shift=1.0, audio_shift=3.0, sampler="euler", default=H3Schedule(9, 9, 9))
     gates = tabulate(config, weights, schedule, 5, cpu.where, loras).blocks[1, 2, 0, 2]
 
     # The second step, for video, text, audio, a given picture and given sound.
@@ -63,7 +63,7 @@ def test_hyperflow_blends_the_start_and_the_end_of_each_step(components, tiny_mo
 
 
 def test_a_curve_sampled_from_the_time_embedder_gives_its_tables(components, tiny_model, tmp_path, cpu):
-    theirs, (config, weights) = components["transformer"], Model(str(tiny_model), {}).transformer
+    theirs, (config, weights) = components["transformer"], H3Model(str(tiny_model), {}).transformer
     tensors = {key: weights.read(key, cpu.where) for key in weights.shapes if "time_embedder" not in key}
     tensors["adaln_t_table"] = F.silu(theirs.time_embedder(theirs.time_proj(torch.linspace(0, 1, 257))))
     save_file(tensors, tmp_path / "pruned.safetensors")
@@ -72,7 +72,7 @@ def test_a_curve_sampled_from_the_time_embedder_gives_its_tables(components, tin
     save_file({f"blocks.1.adaln_proj.linear.{key}": x for key, x in change.items()}, tmp_path / "a.safetensors")
 
     def tables(model, files):
-        return tabulate(*model, Schedule(7, 12.0, 3.0), 5, cpu.where, Loras.opened(files, *model))
+        return tabulate(*model, H3Schedule(7, 12.0, 3.0), 5, cpu.where, H3Loras.opened(files, *model))
 
     for files in ([], [(tmp_path / "a.safetensors", 1.0)]):
         found, expected = tables(pruned, files), tables((config, weights), files)

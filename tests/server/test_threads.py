@@ -9,14 +9,14 @@ from PIL import Image
 from h3gen.engine import linear
 from h3gen.engine.formats import Format
 from h3gen.engine.graphs import NO_CAPTURE
-from h3gen.engine.routes import plain_route
+from h3gen.engine.routes import plain_scheme
 from h3gen.pipelines.media.images import reading
 
 
 def test_a_route_is_tested_while_no_graph_can_be_captured(cpu, monkeypatch):
     held = []
     monkeypatch.setattr(linear, "_self_test", lambda *_: held.append(NO_CAPTURE.locked()))
-    linear.tested.__wrapped__(plain_route(Format.FP32), cpu)
+    linear.tested.__wrapped__(plain_scheme(Format.FP32), cpu)
     assert held == [True] and not NO_CAPTURE.locked()
 
 

@@ -9,7 +9,7 @@ from h3gen.attention import grouped
 from h3gen.engine import InputError
 from h3gen.engine.device import Device
 from h3gen.engine.metrics import compare_frames
-from h3gen.vae.catalog import KINDS
+from h3gen.vae.catalog import H3_DECODERS
 from h3gen.vae.decoder import Chunk, Decoder
 from h3gen.vae.h3 import fused
 from h3gen.vae.h3.auto import AutoDecoder
@@ -69,7 +69,7 @@ class Altered(Decoder):
 
 @pytest.fixture
 def full(tiny_model, cpu):
-    return KINDS["full"].build(open_full(tiny_model / "vae", lambda: None), "auto", cpu)
+    return H3_DECODERS["full"].build(open_full(tiny_model / "vae", lambda: None), "auto", cpu)
 
 
 @pytest.mark.parametrize("shape", [(12, 17, 29), (1, 2, 2), (8, 2, 2)])

@@ -9,7 +9,7 @@ from h3gen.engine.device import find_device
 from h3gen.engine.metrics import compare_frames
 from h3gen.pipelines.h3.random_models import TINY
 from h3gen.vae import load_decoder
-from h3gen.vae.catalog import KINDS
+from h3gen.vae.catalog import H3_DECODERS
 from h3gen.vae.h3.fast import FastDecoder
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
 from h3gen.vae.h3.sources import open_fast
@@ -23,7 +23,7 @@ def psnr(a, b):
 @pytest.mark.parametrize("name", ["fast-ref", "fast"])
 def test_golden_pixels_in_fp32(golden, name, case):
     stored = load_file(golden / f"case_{case}.safetensors")
-    decoder = KINDS[name].build(open_fast(golden, lambda: None), "fp32", find_device())
+    decoder = H3_DECODERS[name].build(open_fast(golden, lambda: None), "fp32", find_device())
     latent = stored["latent"].to(decoder.device.where)
     if name == "fast":
         pixels = (decoder.levels(latent).cpu() / 255 - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)
@@ -64,7 +64,7 @@ def test_kernels_err_no_more_than_twins(golden, case_a, fp8_device, precision):
 def test_frames_come_as_soon_as_they_can_and_streamed_layers_give_the_same(cpu):
     """Each pair of layers needs a block more than the next, so the first frames take 2 x (3 + 2 + 1) of 36 steps."""
     source, latent = replace(TINY, fast_layers=6).decoder("fast_vae"), torch.randn(24, 27, 2, 3)
-    resident, streamed = (KINDS["fast"].build(source, "fp32", cpu, layers) for layers in (0, 5))
+    resident, streamed = (H3_DECODERS["fast"].build(source, "fp32", cpu, layers) for layers in (0, 5))
     steps = [resident.report()["attention"]["dense:sdpa"] for _ in resident.chunks(latent)]
     assert steps == [12, 18, 24, 30, 34, 36]
     assert np.array_equal(resident(latent), streamed(latent))

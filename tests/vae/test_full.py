@@ -8,7 +8,7 @@ import torch
 from h3gen.engine.metrics import compare_frames
 from h3gen.engine.ranks import Ranks
 from h3gen.vae import load_decoder
-from h3gen.vae.catalog import KINDS
+from h3gen.vae.catalog import H3_DECODERS
 from h3gen.vae.h3 import full
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
 from h3gen.vae.h3.tiling import Axis
@@ -53,9 +53,9 @@ def test_ranks_share_the_tiles_even_if_one_has_none(tiny_model, cpu, monkeypatch
         return torch.cat([posted[rank] for rank in range(3)])
 
     monkeypatch.setattr(Ranks, "gather", gather)
-    source, latent = KINDS["full"].open(tiny_model / "vae", lambda: None), torch.randn(24, 7, 1, 17)
-    alone = KINDS["full"].build(source, "bf16", cpu)
-    decoders = [KINDS["full"].build(source, "bf16", cpu).shared(Ranks(n, 3, joined=True)) for n in range(3)]
+    source, latent = H3_DECODERS["full"].open(tiny_model / "vae", lambda: None), torch.randn(24, 7, 1, 17)
+    alone = H3_DECODERS["full"].build(source, "bf16", cpu)
+    decoders = [H3_DECODERS["full"].build(source, "bf16", cpu).shared(Ranks(n, 3, joined=True)) for n in range(3)]
     clips = list(ThreadPoolExecutor(3).map(lambda decoder: decoder(latent), decoders))
     assert all(compare_frames(clip, alone(latent), ssim=False).worst_region.psnr > 55 for clip in clips)
     assert [decoder.report()["tiles"] for decoder in (*decoders, alone)] == [1, 1, 0, 2]

@@ -13,7 +13,7 @@ from h3gen.engine.metrics import psnr
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.random_weights import RandomWeights
 from h3gen.vae import VideoDecoder, load_decoder
-from h3gen.vae.catalog import LTX2_KINDS
+from h3gen.vae.catalog import LTX2_DECODERS
 from h3gen.vae.ltx2 import between, neighbours, tiles
 from h3gen.vae.ltx2.audio import AudioChain
 from h3gen.vae.ltx2.config import ConvConfig
@@ -22,7 +22,7 @@ from h3gen.vae.ltx2.sources import conv_source, diffusion_source
 from .. import ltx2_models
 from ..conftest import OWN_ARCH, kernel_device_for
 
-FULL, DIFFUSION = LTX2_KINDS["full"], LTX2_KINDS["diffusion"]
+FULL, DIFFUSION = LTX2_DECODERS["full"], LTX2_DECODERS["diffusion"]
 FULL_HD = 16, 34, 60
 
 
@@ -121,11 +121,11 @@ def test_the_released_sizes(test_data, version, tflop):
 
 def test_tiles_are_used_only_when_memory_or_cudnn_needs_them(test_data, cpu):
     config = ConvConfig.from_diffusers(manifest(test_data, "2.5", "configs")["vae"])
-    whole, footprint = tiles.choose(config, FULL_HD, 2, 14.5 * GIB)
-    assert len(whole) == 1 and tiles.choose(config, (61, 34, 60), 2, 14.5 * GIB)[1] == footprint
-    cut, smaller = tiles.choose(config, FULL_HD, 2, 5 * GIB)
+    whole, footprint = tiles.choose_tile(config, FULL_HD, 2, 14.5 * GIB)
+    assert len(whole) == 1 and tiles.choose_tile(config, (61, 34, 60), 2, 14.5 * GIB)[1] == footprint
+    cut, smaller = tiles.choose_tile(config, FULL_HD, 2, 5 * GIB)
     assert len(cut) > 1 and smaller.reserved(1.3) <= 5 * GIB
-    assert len(tiles.choose(config, (16, 136, 240), 2, math.inf)[0]) > 1
+    assert len(tiles.choose_tile(config, (16, 136, 240), 2, math.inf)[0]) > 1
 
 
 @pytest.mark.parametrize(
@@ -145,8 +145,8 @@ def test_the_kernel_between_convolutions_is_its_twin(device, stride, width, adds
     ring, results = torch.randn(4, height, across, width, device=device.where).bfloat16(), []
     for kernels in (True, False):
         stream, out = ring.clone(), ring.new_ones((frames, height + 2, across + 2, width))
-        residual = None if adds is None else between.Residual(stream, 7, adds)
-        between.between(raw, residual, normed, out[:, 1:-1, 1:-1], replace(device, kernels=kernels))
+        residual = None if adds is None else between.Shortcut(stream, 7, adds)
+        between.norm_act(raw, residual, normed, out[:, 1:-1, 1:-1], replace(device, kernels=kernels))
         results.append((out, stream))
     assert all(relative_error(*pair) < 1e-3 for pair in zip(*results, strict=True))
 
@@ -161,7 +161,7 @@ def test_the_clip_in_16_bits_on_the_kernel(vae, device):
 def test_the_kernel_reaches_past_2_to_the_31_values(device):
     values = torch.randn(1, 512, 1024, 128, device="cuda", dtype=torch.bfloat16).repeat(34, 1, 1, 1)
     raw, ring = between.Raw(values, torch.randn(128, device="cuda")), values.clone()
-    out = between.between(raw, between.Residual(ring, 0, True), True, torch.empty_like(values), device)
+    out = between.norm_act(raw, between.Shortcut(ring, 0, True), True, torch.empty_like(values), device)
     assert torch.equal(out[-1], out[0]) and torch.equal(ring[-1], ring[0]) and not torch.equal(ring[0], values[0])
 
 
@@ -170,7 +170,7 @@ def test_the_kernel_reaches_past_2_to_the_31_values(device):
 )
 def test_the_neighbourhood_kernel_is_its_twin(device, grid, window):
     q, k, v = torch.randn(3, *grid, 2, 16, device=device.where).bfloat16()
-    expected = neighbours.twin(q.float(), k.float(), v.float(), window)
+    expected = neighbours.reference(q.float(), k.float(), v.float(), window)
     assert relative_error(neighbours.attend(q, k, v, window, device), expected) < 0.005
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.device import Device
-from ..audio import Sound, fitted
+from ..audio import Waveform, fitted
 from .audio_file import audio_shapes, generator
 
 
@@ -25,7 +25,7 @@ class AudioDecoder:
             self._weights[key] = direction * (length / direction.norm(dim=(1, 2), keepdim=True))
 
     @torch.no_grad()
-    def __call__(self, latent: Tensor, seconds: float) -> Sound:
+    def __call__(self, latent: Tensor, seconds: float) -> Waveform:
         """A normalised latent [2, C, A] as stereo sound, cut or padded to the picture's length."""
         x = latent.to(self._mean.device) * self._std + self._mean
         x = F.conv1d(x, self._weights["dec_in_proj.weight"], self._weights["dec_in_proj.bias"])

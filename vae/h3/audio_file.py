@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint, Shapes, require_shapes, understood
+from ...engine.checkpoint import Checkpoint, Shapes, config_errors, require_shapes
 from ...engine.errors import InputError
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed
 from ...engine.weights import open_weights
@@ -73,7 +73,7 @@ def open_audio(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], 
     stored = {renamed(key, _SPELLINGS): key for key in header.shapes if not key.startswith("latents_")}
     shapes = {name: header.shapes[key] for name, key in stored.items()}
     weights = _WeightNormed(header.present(shapes, lambda name: as_named(stored[name])))
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         own = own_config(path, ROLE, "decoder_rates", "output_channel")
         stated = own or latent_statistics(header, model_config)
         if "latents_mean" not in stated:

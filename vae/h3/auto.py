@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine.metrics import Picture, compare_frames
+from ...engine.metrics import Frame, compare_frames
 from ..decoder import Chunk, Decoder
 from ..limits import faults
 from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, frame_count
@@ -60,8 +60,8 @@ class AutoDecoder(Decoder):
             return {"faults": ["it gave non-finite values"]}
         clip = [frame for chunk in chunks for frame in chunk.frames]
         samples = _samples(latent, self.config.patch)
-        fast: list[Picture] = []
-        full: list[Picture] = []
+        fast: list[Frame] = []
+        full: list[Frame] = []
         for sample, levels in zip(samples, self._full().tiles([sample.latent for sample in samples]), strict=True):
             parts = (sample.frames, sample.y, sample.x)
             t, y, x = (slice(part.start - o, part.stop - o) for part, o in zip(parts, sample.origin, strict=True))

@@ -13,14 +13,14 @@ from ...attention.grouped import Groups
 from ...attention.heads import HeadTransform
 from ...engine.formats import Format, Operand
 from ...engine.graphs import Stages
-from ...engine.routes import Route
-from ...engine.stream import Stream
+from ...engine.routes import LinearScheme
+from ...engine.stream import ResidualStream
 from ..decoder import Chunk, Grid
 from . import windows
 from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
 from .fused import FusedDecoder
 from .network import Layer, Network
-from .windows import Layout, Part, Step
+from .windows import Step, WindowLayout, WindowPart
 
 
 class _Tables(NamedTuple):
@@ -45,7 +45,7 @@ class FastDecoder(FusedDecoder[Chunk]):
     wide = Format.BF16
 
     @staticmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: Route) -> int:
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: LinearScheme) -> int:
         voxel = config.width * (4 + route.inputs.dtype.itemsize) + 3 * FRAMES_A_LATENT * config.patch**2
         block = min(BLOCK_LATENTS, grid[0]) * math.prod(grid[1:])
         return math.prod(grid) * voxel + block * row
@@ -68,7 +68,7 @@ class FastDecoder(FusedDecoder[Chunk]):
         return decode
 
     def _plan(self, shape: torch.Size) -> Plan:
-        layout = Layout(shape[1], shape[2], shape[3], self.network.config.global_tokens)
+        layout = WindowLayout(shape[1], shape[2], shape[3], self.network.config.global_tokens)
         plan = []
         for shift in windows.SHIFTS:
             steps = layout.steps(shift[0])
@@ -76,7 +76,7 @@ class FastDecoder(FusedDecoder[Chunk]):
             plan.append([(step, tables[step.parts]) for step in steps])
         return plan
 
-    def _tables(self, layout: Layout, parts: tuple[Part, ...], shift: tuple[int, ...]) -> _Tables:
+    def _tables(self, layout: WindowLayout, parts: tuple[WindowPart, ...], shift: tuple[int, ...]) -> _Tables:
         where, order = self.device.where, layout.order(parts)
         cells = windows.cells_in_window((BLOCK_LATENTS, layout.height, layout.width), shift)
         transform = self.network.transform(cells, windows.WINDOW, order)
@@ -112,7 +112,7 @@ class _Clip:
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: global tokens' attention so far
         for block, (step, tables) in zip(latent[None].split(BLOCK_LATENTS, dim=2), blocks, strict=True):
             x = torch.index_select(network.embed(block).settle(), 0, tables.order, out=self._x[step.rows])
-            self._hand_on(0, Stream(x, network.device), step.rows)
+            self._hand_on(0, ResidualStream(x, network.device), step.rows)
 
     def advance(self, n: int, layer: Layer, step: Step, tables: _Tables) -> None:
         self._hand_on(n + 1, self._updated(n, layer, step, tables), step.finished)
@@ -123,9 +123,9 @@ class _Clip:
         runs = (self._network.frames(rows.index_select(0, voxels)[None], *self._cells)[0] for voxels in tables.voxels)
         return torch.cat([run[DROPPED if part.early else 0 :] for run, part in zip(runs, step.parts, strict=True)])
 
-    def _updated(self, n: int, layer: Layer, step: Step, tables: _Tables) -> Stream:
+    def _updated(self, n: int, layer: Layer, step: Step, tables: _Tables) -> ResidualStream:
         x = self._x[step.finished]
-        stream = Stream(x, self._network.device)
+        stream = ResidualStream(x, self._network.device)
         layer.finish(stream, self._attend(n, layer, step, tables)[: len(x)])
         return stream
 
@@ -143,7 +143,7 @@ class _Clip:
             self._waiting[n] = mixed[-tokens:].to(torch.float32, copy=True), totals[-1]
         return mixed
 
-    def _hand_on(self, n: int, stream: Stream, rows: slice) -> None:
+    def _hand_on(self, n: int, stream: ResidualStream, rows: slice) -> None:
         """To layer n, whose steps are cut elsewhere, so no update may be left pending."""
         normed = stream.norm(self._network.first_norms[n], self._normed.format, self._normed.values[rows])
         if self._normed.scales is not None and normed.scales is not None:

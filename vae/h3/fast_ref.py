@@ -13,7 +13,7 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.device import Device
 from ...engine.formats import Format
 from ...engine.memory import Footprint
-from ...engine.routes import Route
+from ...engine.routes import LinearScheme
 from ..decoder import Chunk, Decoder, Grid
 from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
 from .network import PIXEL_MEAN, PIXEL_STD, rope_angles
@@ -31,7 +31,7 @@ class ReferenceDecoder(Decoder):
     wide = Format.BF16
     config: VideoConfig
 
-    def __init__(self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device) -> None:
+    def __init__(self, config: VideoConfig, weights: Checkpoint, route: LinearScheme, device: Device) -> None:
         super().__init__(config, weights, route, device)
         self._weights = {
             key: weights.read(key, device.where).to(
@@ -41,7 +41,9 @@ class ReferenceDecoder(Decoder):
         }
 
     @classmethod
-    def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+    def footprint(
+        cls, config: VideoConfig, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid
+    ) -> Footprint:
         itemsize, rows = route.outputs.dtype.itemsize, math.prod(grid)
         at_once = min(rows, ROWS_AT_ONCE)
         copies = max(6 * rows + 7 * at_once, 7 * rows, (3 + 4 * config.expansion) * at_once)

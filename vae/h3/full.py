@@ -13,7 +13,7 @@ from ...attention.grouped import Groups
 from ...engine.formats import Format
 from ...engine.graphs import Program
 from ...engine.ranks import Ranks
-from ...engine.routes import Route
+from ...engine.routes import LinearScheme
 from ..decoder import Chunk, Grid
 from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig, frame_count
 from .fused import FusedDecoder
@@ -45,7 +45,7 @@ class FullDecoder(FusedDecoder[Tensor]):
     _decoded = 0  # tiles, by this rank
 
     @staticmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: Route) -> int:
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: LinearScheme) -> int:
         down, across = (Axis.of(cells, config.patch) for cells in grid[1:])
         rows = _batch_size(len(down.starts) * len(across.starts)) * WINDOW_LATENTS * down.size * across.size
         levels = WINDOW_LATENTS * FRAMES_A_LATENT * math.prod(grid[1:]) * config.patch**2 * 3

@@ -17,7 +17,7 @@ from ...engine.errors import InputError
 from ...engine.formats import MX_GROUP
 from ...engine.graphs import GraphCache, Output
 from ...engine.memory import Footprint, swiglu_bytes
-from ...engine.routes import Route, choose_route, plain_route
+from ...engine.routes import LinearScheme, choose_scheme, plain_scheme
 from ..decoder import Decoder, Grid
 from ..kernel_check import require_agreement
 from .config import VideoConfig
@@ -29,7 +29,7 @@ class FusedDecoder(Decoder, Generic[Output]):
         self,
         config: VideoConfig,
         weights: Checkpoint,
-        route: Route,
+        route: LinearScheme,
         device: Device,
         *,
         graphs: bool = True,
@@ -42,7 +42,9 @@ class FusedDecoder(Decoder, Generic[Output]):
         self.graphs: GraphCache[Output] = GraphCache(device, counters, enabled=graphs and not streamed)
 
     @classmethod
-    def footprint(cls, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid) -> Footprint:
+    def footprint(
+        cls, config: VideoConfig, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid
+    ) -> Footprint:
         width, hidden = config.width, config.expansion * config.width
         layer = (4 * width + 3 * hidden) * width * route.weights.dtype.itemsize
         row = 6 * width * route.outputs.dtype.itemsize + swiglu_bytes(hidden, route, device)
@@ -51,20 +53,20 @@ class FusedDecoder(Decoder, Generic[Output]):
 
     @staticmethod
     @abstractmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: Route) -> int:
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: LinearScheme) -> int:
         """`row` is a layer's temporaries for one row."""
 
     @classmethod
-    def route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+    def route(cls, precision: str, config: VideoConfig, device: Device) -> LinearScheme:
         if precision == "quack":
             if device.capability < 90 or find_spec("quack") is None:
                 raise InputError(
                     "quack needs a Hopper or Blackwell GPU and `pip install 'quack-kernels[cu13]'`; use auto"
                 )
-            return replace(plain_route(cls.wide), name=f"{cls.wide.value}:quack", gemm="quack")
+            return replace(plain_scheme(cls.wide), name=f"{cls.wide.value}:quack", gemm="quack")
         eight_bit = precision in ("int8", "fp8")
         route = (
-            choose_route(precision, device, [config.width]) if eight_bit else super().route(precision, config, device)
+            choose_scheme(precision, device, [config.width]) if eight_bit else super().route(precision, config, device)
         )
         if not device.kernels or config.width % MX_GROUP:
             return route
@@ -73,7 +75,7 @@ class FusedDecoder(Decoder, Generic[Output]):
         return replace(route, swiglu_epilogue=route.name in ("bf16", "fp16"))
 
     @classmethod
-    def tested_route(cls, precision: str, config: VideoConfig, device: Device) -> Route:
+    def tested_route(cls, precision: str, config: VideoConfig, device: Device) -> LinearScheme:
         route = super().tested_route(precision, config, device)
         self_test(device, config.head_size, route.outputs.dtype)
         return route
@@ -106,4 +108,6 @@ def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
     def kernel() -> Tensor:
         return grouped.attend(q, transform, transform.applied(k[None], device)[0], v, groups, device)
 
-    require_agreement(kernel, grouped.twin(q, transform, transform(k[None])[0], v.float(), groups), device, limit=0.02)
+    require_agreement(
+        kernel, grouped.reference(q, transform, transform(k[None])[0], v.float(), groups), device, limit=0.02
+    )

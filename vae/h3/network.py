@@ -14,10 +14,10 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.device import Device
 from ...engine.formats import Format, Operand
 from ...engine.linear import Linear
-from ...engine.residency import Linears, Residency
-from ...engine.routes import Route, plain_route
+from ...engine.residency import Linears, OffloadedBlocks
+from ...engine.routes import LinearScheme, plain_scheme
 from ...engine.rows import Norm
-from ...engine.stream import Stream
+from ...engine.stream import ResidualStream
 from .config import FRAMES_A_LATENT, VideoConfig
 
 PIXEL_MEAN = (0.485, 0.456, 0.406)
@@ -41,7 +41,7 @@ class Layer:
         self._network.attention_calls[f"dense:{grouped.provider(device, config.head_size, q.dtype)}"] += 1
         return grouped.attend(q, transform, transform.applied(k[None], device)[0], v, groups, device, totals)
 
-    def finish(self, stream: Stream, mixed: Tensor) -> None:
+    def finish(self, stream: ResidualStream, mixed: Tensor) -> None:
         """Attention's output, and the feed-forward."""
         stream.add(self.out(mixed.flatten(1)), self.scale1)
         hidden = self.up.swiglu(stream.norm(self.norm2, self.up.takes), self.down.takes)
@@ -52,7 +52,7 @@ class Network:
     """The residual stream, norms and embedding are fp32; the layers' GEMMs follow `route`."""
 
     def __init__(
-        self, config: VideoConfig, weights: Checkpoint, route: Route, device: Device, streamed: int = 0
+        self, config: VideoConfig, weights: Checkpoint, route: LinearScheme, device: Device, streamed: int = 0
     ) -> None:
         self.config, self.route, self.device, self.streamed = config, route, device, streamed
         self.linear_calls: Counter[str] = Counter()
@@ -64,12 +64,12 @@ class Network:
         def linear(name: str) -> Linear:
             weight, bias = (weights.read(f"{name}.{part}", device.where) for part in ("weight", "bias"))
             narrows = route.gemm == "quack" and len(weight) <= weight.shape[1]  # it leads only in layers that widen
-            own = plain_route(route.outputs) if narrows else route
+            own = plain_scheme(route.outputs) if narrows else route
             return Linear(weight, own, device, bias=bias, calls=self.linear_calls)
 
         self.first_norms = [Norm(read(f"blocks.{n}.norm1.weight")[None], config.eps) for n in range(config.layers)]
         self._vectors = [[read(f"blocks.{n}.{name}")[None] for name in _VECTORS] for n in range(config.layers)]
-        self._linears = Residency(
+        self._linears = OffloadedBlocks(
             lambda n: tuple(linear(f"blocks.{n}.{name}") for name in _LINEARS), config.layers, streamed, device
         )
 
@@ -87,7 +87,7 @@ class Network:
         )
         weight = read("proj_out.weight").unflatten(0, (3, -1)).transpose(0, 1) * colour_std[:, None]
         bias = read("proj_out.bias").view(3, -1).T * colour_std + colour_mean
-        head_route = plain_route(Format.FP32 if route.outputs is Format.FP32 else Format.FP16)
+        head_route = plain_scheme(Format.FP32 if route.outputs is Format.FP32 else Format.FP16)
         self.levels_dtype = head_route.outputs.dtype
         self._head = Linear(weight.flatten(0, 1), head_route, device, bias=bias.flatten())
         self._head_norm = Norm(read("norm_out.weight")[None], config.eps, read("norm_out.bias")[None], centred=True)
@@ -97,13 +97,15 @@ class Network:
         for linears, vectors in zip(self._linears, self._vectors, strict=True):
             yield Layer(self, linears, vectors)
 
-    def embed(self, latents: Tensor) -> Stream:
+    def embed(self, latents: Tensor) -> ResidualStream:
         """Normalised latents [pieces, C, t, h, w] as rows: for each piece, its global tokens and then its voxels."""
         voxels = torch.addmm(self._embed_bias, latents.movedim(1, -1).flatten(0, 3), self._embed_weight)
         tokens = self._global_tokens.expand(len(latents), -1, -1)
-        return Stream(torch.cat([tokens, voxels.unflatten(0, (len(latents), -1))], 1).flatten(0, 1), self.device)
+        return ResidualStream(
+            torch.cat([tokens, voxels.unflatten(0, (len(latents), -1))], 1).flatten(0, 1), self.device
+        )
 
-    def head(self, stream: Stream) -> Tensor:
+    def head(self, stream: ResidualStream) -> Tensor:
         """Each row's unclamped levels."""
         return self._head(stream.norm(self._head_norm, self._head.takes))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from ...engine.checkpoint import Shapes
 from ...engine.headers import ConfigFinder, Header
 from ...engine.weights import open_weights
-from ..decoder import Source
+from ..decoder import DecoderFile
 from ..preview import RELEASED_WIDTHS, TinyDecoder, tiny_shapes, tiny_sizes
 from .config import BLOCK_LATENTS, VideoConfig
 
@@ -18,8 +18,10 @@ def preview_shapes(channels: int, widths: tuple[int, ...] = RELEASED_WIDTHS) -> 
     return tiny_shapes(channels, widths, growths=(1, 2, 2), pixels=2, wide=False)
 
 
-def open_preview(path: Path, model_config: ConfigFinder) -> Source:
+def open_preview(path: Path, model_config: ConfigFinder) -> DecoderFile:
     header = Header(open_weights(path), "the tiny preview decoder, taeh3", "decoder.1.weight")
     channels, widths = tiny_sizes(header)
     weights = header.present(preview_shapes(channels, widths))
-    return Source(VideoConfig(mean=(0.0,) * channels, std=(1.0,) * channels), weights)  # it takes latents normalised
+    return DecoderFile(
+        VideoConfig(mean=(0.0,) * channels, std=(1.0,) * channels), weights
+    )  # it takes latents normalised

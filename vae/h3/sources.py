@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ...engine.checkpoint import Checkpoint, understood
+from ...engine.checkpoint import Checkpoint, config_errors
 from ...engine.errors import InputError
 from ...engine.files import read_json
 from ...engine.headers import ConfigFinder, Header, as_named, count, own_config, renamed, shared_config
 from ...engine.keymap import KeyMap
 from ...engine.weights import open_weights
-from ..decoder import Source
+from ..decoder import DecoderFile
 from . import keys
 from .config import RELEASED_CONFIG, VideoConfig
 
@@ -30,9 +30,9 @@ _ORIGINAL_FIELDS = {
 }
 
 
-def open_full(path: Path, model_config: ConfigFinder) -> Source:
+def open_full(path: Path, model_config: ConfigFinder) -> DecoderFile:
     header, stated, own = _open_vae(path, model_config)
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         config = VideoConfig.from_diffusers(stated)
         if "decoder_num_layers" not in own:
             config = _measured(config, header, "decoder.", "transformer_blocks")
@@ -46,7 +46,7 @@ def open_encoder(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any]
     stored = {renamed(key, keys.ENCODER_TO_DIFFUSERS): key for key in header.shapes if key.startswith(("enc", "quant"))}
     shapes = {name: header.shapes[key] for name, key in stored.items()}
     header.sizes("encoder.conv_in.weight", 5)
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         levels = [f"encoder.down_blocks.{n}.resnets" for n in range(count(shapes, "encoder.down_blocks"))]
         config: dict[str, Any] = stated | {
             "block_out_channels": [shapes[f"{level}.0.conv1.weight"][0] for level in levels],
@@ -58,7 +58,7 @@ def open_encoder(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any]
     return config, header.present(shapes, lambda name: as_named(stored[name]))
 
 
-def open_fast(path: Path, model_config: ConfigFinder) -> Source:
+def open_fast(path: Path, model_config: ConfigFinder) -> DecoderFile:
     """The released folder or its weight file, or ComfyUI's repack of that file."""
     inner = path / "vae_fast" if (path / "vae_fast").is_dir() else path
     header = Header(open_weights(inner), "the Fast H3 VAE", ANCHOR)
@@ -66,7 +66,7 @@ def open_fast(path: Path, model_config: ConfigFinder) -> Source:
     folder = inner if inner.is_dir() else inner.parent
     beside = [root / "base_model/vae/config.json" for root in (folder, folder.resolve().parent)]
     own = next((read_json(config) for config in beside if config.is_file()), {})
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         config = VideoConfig.from_diffusers(RELEASED_CONFIG | (own or latent_statistics(header, model_config)))
         config = _measured(config, header, prefix, "blocks")  # a config's sizes are the full decoder's
         return _decoder(config, header, keys.in_fused_file(config.heads, prefix, "blocks."))
@@ -93,7 +93,7 @@ def _open_vae(path: Path, model_config: ConfigFinder) -> tuple[Header, dict[str,
     """The weights, all that is known of their config, and the part of it that is their own."""
     inner = path / "source" if (path / "source").is_dir() else path
     header = Header(open_weights(inner), ROLE, ANCHOR)
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         own = own_config(inner, ROLE, "decoder_num_layers", "vit_decoder_kwargs", "vae_clip_length")
         if "vit_decoder_kwargs" in own:  # the original release keeps the statistics a folder further up
             outer = (inner if inner.is_dir() else inner.parent).absolute().parent / "config.json"
@@ -116,10 +116,10 @@ def _measured(config: VideoConfig, header: Header, prefix: str, blocks: str) -> 
     )
 
 
-def _decoder(config: VideoConfig, header: Header, key_map: KeyMap) -> Source:
+def _decoder(config: VideoConfig, header: Header, key_map: KeyMap) -> DecoderFile:
     weights = header.present(
         keys.decoder_shapes(config),
         key_map,
         spare=lambda key: key.startswith(("encoder.", "quant_conv.", "latents_")) or key.endswith("mask_token"),
     )
-    return Source.of(config, weights)
+    return DecoderFile.of(config, weights)

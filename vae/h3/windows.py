@@ -20,7 +20,7 @@ EARLY = BLOCK_LATENTS - SHIFTS[1][0]
 STRIP = SHIFTS[1][2]
 
 
-class Part(NamedTuple):
+class WindowPart(NamedTuple):
     """Some of a block's frames. Its global tokens come with them."""
 
     early: int
@@ -31,7 +31,7 @@ class Step(NamedTuple):
     """The rows that a layer takes at once: all its windows over the same frames."""
 
     rows: slice
-    parts: tuple[Part, ...]
+    parts: tuple[WindowPart, ...]
     finished: slice  # all of them, but for global tokens whose late frames are in the next step
 
 
@@ -45,7 +45,7 @@ def cells_in_window(shape: tuple[int, ...], shift: tuple[int, ...]) -> tuple[Ten
     return t, y, x
 
 
-class Layout(NamedTuple):
+class WindowLayout(NamedTuple):
     frames: int
     height: int
     width: int
@@ -58,13 +58,13 @@ class Layout(NamedTuple):
             parts = []
             for block in range(first, last + 1):
                 taken = [t % BLOCK_LATENTS for t in range(span.start, span.stop) if t // BLOCK_LATENTS == block]
-                parts.append(Part(sum(t < EARLY for t in taken), sum(t >= EARLY for t in taken)))
+                parts.append(WindowPart(sum(t < EARLY for t in taken), sum(t >= EARLY for t in taken)))
             start, stop = span.start * area + first * self.tokens, span.stop * area + (last + 1) * self.tokens
             waiting = self.tokens if span.stop < self.frames and not parts[-1].late else 0
             steps.append(Step(slice(start, stop), tuple(parts), slice(start, stop - waiting)))
         return steps
 
-    def order(self, parts: tuple[Part, ...]) -> Tensor:
+    def order(self, parts: tuple[WindowPart, ...]) -> Tensor:
         """Each row's place in a block that is stored plainly: its global tokens, and then its voxels."""
         voxels = self.tokens + torch.arange(BLOCK_LATENTS * self.height * self.width).view(-1, self.height, self.width)
 
@@ -76,13 +76,13 @@ class Layout(NamedTuple):
             pieces += [*strips(voxels[:early]), torch.arange(self.tokens), *strips(voxels[EARLY : EARLY + late])]
         return torch.cat(pieces)
 
-    def voxels(self, parts: tuple[Part, ...]) -> list[Tensor]:
+    def voxels(self, parts: tuple[WindowPart, ...]) -> list[Tensor]:
         """For each part, its voxels' rows by frame, line and column."""
         places = [self.order((part,)).argsort() for part in parts]
         starts = itertools.accumulate(map(len, places), initial=0)
         return [start + rows[self.tokens :] for start, rows in zip(starts, places, strict=False)]
 
-    def groups(self, parts: tuple[Part, ...], shift: tuple[int, ...]) -> list[Group]:
+    def groups(self, parts: tuple[WindowPart, ...], shift: tuple[int, ...]) -> list[Group]:
         """Each part's global tokens, and then the windows."""
         area, start = self.height * self.width, 0
         groups: list[Group] = []

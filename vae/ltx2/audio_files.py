@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from ...engine.checkpoint import Shapes, nothing, understood
-from ...engine.headers import ConfigFinder, Header, Part, count, own_config, renamed
+from ...engine.checkpoint import Shapes, config_errors, nothing
+from ...engine.headers import Component, ConfigFinder, Header, count, own_config, renamed
 from ...engine.weights import open_weights
 from .audio_networks import MelDecoder, Vocoder
 from .files import STATISTIC_NAMES
@@ -22,23 +22,23 @@ _VOCODER_NAMES = {
 }
 
 
-def open_audio_vae(path: Path, model_config: ConfigFinder | None = None) -> Part:
+def open_audio_vae(path: Path, model_config: ConfigFinder | None = None) -> Component:
     """Its decoder, with the latents' statistics."""
     role, anchor = "LTX-2's audio VAE", "decoder.mid.block_1.conv1.conv.weight"
     header = Header(open_weights(path), role, anchor, rename=lambda key: renamed(key, STATISTIC_NAMES))
-    with understood(path, role):
+    with config_errors(path, role):
         config = RELEASED_AUDIO | (own_config(path, role, "causality_axis") or _measured_vae(header))
         return config, header.present(audio_shapes(config), spare=lambda key: not key.startswith("decoder."))
 
 
-def open_vocoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
+def open_vocoder(path: Path, model_config: ConfigFinder | None = None) -> Component:
     """Since 2.3 it is two generators, of which the second extends the bandwidth."""
     role = "LTX-2's vocoder"
     anchors = (
         f"{owner}{name}.0.convs1.0.weight" for owner in ("bwe_generator.", "") for name in ("resnets", "resblocks")
     )
     header = Header(open_weights(path), role, *anchors, rename=lambda key: renamed(key, _VOCODER_NAMES))
-    with understood(path, role):
+    with config_errors(path, role):
         if not (config := own_config(path, role, "resnet_dilations")):
             if "mel_stft.mel_basis" in header.shapes:
                 config = _measured_generator(header, "vocoder.")

@@ -28,13 +28,13 @@ class Raw(NamedTuple):
         return frames * t - self.skipped, height * y, width * x, channels // (t * y * x)
 
 
-class Residual(NamedTuple):
+class Shortcut(NamedTuple):
     ring: Tensor  # frame n of the residual stream is at n % len(ring)
     first: int  # the number of the first frame at hand
     adds: bool  # false where the stream begins
 
 
-def twin(raw: Raw, residual: Residual | None, normed: bool, out: Tensor) -> Tensor:
+def reference(raw: Raw, residual: Shortcut | None, normed: bool, out: Tensor) -> Tensor:
     """Bias, depth to space, the residual (updated in place), and then RMS norm and SiLU if `normed`."""
     t, y, x = raw.stride
     for n, frame in enumerate(out):
@@ -53,12 +53,12 @@ def provider(device: Device, dtype: torch.dtype) -> str:
     return "h3gen" if device.kernels and dtype != torch.float32 else "torch"
 
 
-def between(raw: Raw, residual: Residual | None, normed: bool, out: Tensor, device: Device) -> Tensor:
+def norm_act(raw: Raw, residual: Shortcut | None, normed: bool, out: Tensor, device: Device) -> Tensor:
     if provider(device, out.dtype) == "torch":
-        return twin(raw, residual, normed, out)
-    from .kernels.between import between as kernel
+        return reference(raw, residual, normed, out)
+    from .kernels.between import norm_act
 
-    return kernel(raw, residual, normed, out)
+    return norm_act(raw, residual, normed, out)
 
 
 @functools.cache
@@ -67,6 +67,6 @@ def self_test(device: Device, width: int, dtype: torch.dtype) -> None:
         generator, shapes = torch.Generator().manual_seed(0), [(2, 1, 19, 8 * width), (8 * width,), (3, 2, 38, width)]
         values, bias, ring = (torch.randn(shape, generator=generator).to(device.where, dtype) for shape in shapes)
         raw = Raw(values, bias.float(), (2, 2, 2), 1)
-        expected = twin(raw, Residual(ring.clone(), 2, True), True, torch.empty_like(ring))
+        expected = reference(raw, Shortcut(ring.clone(), 2, True), True, torch.empty_like(ring))
         out = torch.empty_like(ring)
-        require_agreement(lambda: between(raw, Residual(ring, 2, True), True, out, device), expected, device)
+        require_agreement(lambda: norm_act(raw, Shortcut(ring, 2, True), True, out, device), expected, device)

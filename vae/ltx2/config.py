@@ -40,7 +40,7 @@ class LatentConfig:
         return std / self.scaling, mean
 
 
-class Stage(NamedTuple):
+class UpBlockConfig(NamedTuple):
     """The convolutions at one resolution: two for each residual block, then one that leads out of it."""
 
     names: tuple[str, ...]
@@ -55,7 +55,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvConfig(LatentConfig):
-    stages: tuple[Stage, ...]
+    stages: tuple[UpBlockConfig, ...]
     pixels: int  # that the last convolution makes of a cell, each way
     reflect: bool  # pictures are padded with their mirror image, not with zeros
 
@@ -84,14 +84,14 @@ class ConvConfig(LatentConfig):
             return [f"{owner}.resnets.{n}.conv{half}" for n in range(depth) for half in (1, 2)]
 
         channels, pixels = config["latent_channels"], config.get("patch_size", 4)
-        stages, owner, width = [Stage(("conv_in",), channels, widths[0])], "mid_block", widths[0]
+        stages, owner, width = [UpBlockConfig(("conv_in",), channels, widths[0])], "mid_block", widths[0]
         strides = [_STRIDES[kind] for kind in each("upsample_type", "spatiotemporal")[: len(widths)]]
         factors, shortcuts = each("upsample_factor", 2)[::-1], each("upsample_residual", True)[::-1]
         for n, stride in enumerate(strides):
             names, after = (*blocks(owner, depths[n]), f"up_blocks.{n}.upsamplers.0.conv"), widths[n] // factors[n]
-            stages.append(Stage(names, width, after * math.prod(stride), stride, shortcuts[n]))
+            stages.append(UpBlockConfig(names, width, after * math.prod(stride), stride, shortcuts[n]))
             owner, width = f"up_blocks.{n}", after
-        stages.append(Stage((*blocks(owner, depths[len(widths)]), "conv_out"), width, 3 * pixels**2))
+        stages.append(UpBlockConfig((*blocks(owner, depths[len(widths)]), "conv_out"), width, 3 * pixels**2))
         span, patch, _ = map(math.prod, zip(*strides, strict=True))
         return cls(
             channels=channels,

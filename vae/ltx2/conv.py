@@ -16,11 +16,11 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.device import Device
 from ...engine.formats import Format
 from ...engine.memory import Footprint
-from ...engine.routes import Route
+from ...engine.routes import LinearScheme
 from ..decoder import Chunk, Grid, TiledDecoder
 from . import tiles
-from .between import Raw, Residual, between, provider, self_test
-from .config import ConvConfig, Stage, Stride
+from .between import Raw, Shortcut, norm_act, provider, self_test
+from .config import ConvConfig, Stride, UpBlockConfig
 from .tiles import Tile
 
 
@@ -35,7 +35,7 @@ class ConvDecoder(TiledDecoder):
     config: ConvConfig
 
     def __init__(
-        self, config: ConvConfig, weights: Checkpoint, route: Route, device: Device, budget: float = math.inf
+        self, config: ConvConfig, weights: Checkpoint, route: LinearScheme, device: Device, budget: float = math.inf
     ) -> None:
         super().__init__(config, weights, route, device, budget)
         self._tiles, self._calls = 0, Counter[str]()
@@ -43,18 +43,24 @@ class ConvDecoder(TiledDecoder):
         self._convolutions = {name: self._read(weights, stage, name) for stage in config.stages for name in stage.names}
 
     @classmethod
-    def tested_route(cls, precision: str, config: ConvConfig, device: Device) -> Route:
+    def tested_route(cls, precision: str, config: ConvConfig, device: Device) -> LinearScheme:
         route = super().tested_route(precision, config, device)
         self_test(device, config.stages[-1].width, route.outputs.dtype)
         return route
 
     @classmethod
     def footprint(
-        cls, config: ConvConfig, weights: Checkpoint, route: Route, device: Device, grid: Grid, budget: float = math.inf
+        cls,
+        config: ConvConfig,
+        weights: Checkpoint,
+        route: LinearScheme,
+        device: Device,
+        grid: Grid,
+        budget: float = math.inf,
     ) -> Footprint:
-        return tiles.choose(config, grid, route.outputs.dtype.itemsize, budget)[1]
+        return tiles.choose_tile(config, grid, route.outputs.dtype.itemsize, budget)[1]
 
-    def _read(self, weights: Checkpoint, stage: Stage, name: str) -> _Convolution:
+    def _read(self, weights: Checkpoint, stage: UpBlockConfig, name: str) -> _Convolution:
         """Where channels become cells, they are reordered so that each new cell's lie together."""
         weight, bias = (weights.read(f"decoder.{name}.conv.{part}", self.device.where) for part in ("weight", "bias"))
         order = torch.arange(len(weight), device=weight.device)
@@ -68,7 +74,7 @@ class ConvDecoder(TiledDecoder):
         return _Convolution(weight, bias[order].float())
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
-        cut, _ = tiles.choose(self.config, latent.shape[1:], self._format.dtype.itemsize, self.budget)
+        cut, _ = tiles.choose_tile(self.config, latent.shape[1:], self._format.dtype.itemsize, self.budget)
         self._tiles = len(cut)
         self._calls.clear()
         return self._tile(latent, cut[0]) if len(cut) == 1 else self._joined(latent, cut)
@@ -105,7 +111,7 @@ class ConvDecoder(TiledDecoder):
             del levels, cells, raw
             yield chunk
 
-    def _stage(self, stage: Stage, runs: Iterator[Raw], frames: int) -> Iterator[Raw]:
+    def _stage(self, stage: UpBlockConfig, runs: Iterator[Raw], frames: int) -> Iterator[Raw]:
         """Each convolution lags one frame behind the one before it, until the clip's last frame brings all out."""
         last, seen, pad = len(stage.names) - 1, Counter[int](), int(self.config.reflect)
         for raw in runs:
@@ -114,7 +120,7 @@ class ConvDecoder(TiledDecoder):
                 ring = raw.values.new_empty((min(tiles.RUN + last, frames), height, width, channels))
                 past = raw.values.new_empty((last + 1, 2, height + 2 * pad, width + 2 * pad, channels))
             for n, name in enumerate(stage.names):
-                residual = Residual(ring, seen[n], adds=n > 0) if last and n % 2 == 0 else None
+                residual = Shortcut(ring, seen[n], adds=n > 0) if last and n % 2 == 0 else None
                 begins = not seen[n]
                 seen[n] += raw.shape[0]
                 window = self._window(raw, residual, n < last or name == "conv_out", past[n], begins, seen[n] == frames)
@@ -130,13 +136,13 @@ class ConvDecoder(TiledDecoder):
                 del raw
 
     def _window(
-        self, raw: Raw, residual: Residual | None, normed: bool, past: Tensor, begins: bool, ends: bool
+        self, raw: Raw, residual: Shortcut | None, normed: bool, past: Tensor, begins: bool, ends: bool
     ) -> Tensor:
         """A convolution's padded input: the two frames that it kept, then these. The clip's ends are repeated."""
         (frames, height, width, _), pad, head = raw.shape, int(self.config.reflect), 1 if begins else 2
         window = past.new_empty((head + frames + ends, *past.shape[1:]))
         new = window[head : head + frames]
-        between(raw, residual, normed, new[:, pad : pad + height, pad : pad + width], self.device)
+        norm_act(raw, residual, normed, new[:, pad : pad + height, pad : pad + width], self.device)
         self._calls[provider(self.device, window.dtype)] += 1
         if pad:
             for lines in (new.transpose(0, 1), new.movedim(2, 0)):

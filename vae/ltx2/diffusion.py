@@ -16,20 +16,25 @@ from ...engine.device import Device
 from ...engine.errors import InputError
 from ...engine.formats import Format
 from ...engine.memory import LEAST_HEADROOM, Footprint
-from ...engine.routes import Route
+from ...engine.routes import LinearScheme
 from ..decoder import Chunk, Grid, TiledDecoder
 from . import neighbours
 from .config import DiffusionConfig
 from .tiles import RUN
 
 
-class Tiling(NamedTuple):
+class DiffusionTiling(NamedTuple):
     pixels: int
     frames: int
 
 
-TILINGS = Tiling(768, 80), Tiling(512, 80), Tiling(384, 56), Tiling(256, 40)  # the first is the released one
-OVERLAP = Tiling(64, 24)
+TILINGS = (
+    DiffusionTiling(768, 80),
+    DiffusionTiling(512, 80),
+    DiffusionTiling(384, 56),
+    DiffusionTiling(256, 40),
+)  # the first is the released one
+OVERLAP = DiffusionTiling(64, 24)
 COPIES = 10  # of a stage's activations, at the peak of a block
 CLIPS = 2  # of pixels that diffusers holds while it decodes tiles, and twice as many while it joins them
 
@@ -40,7 +45,12 @@ class DiffusionDecoder(TiledDecoder):
     config: DiffusionConfig
 
     def __init__(
-        self, config: DiffusionConfig, weights: Checkpoint, route: Route, device: Device, budget: float = math.inf
+        self,
+        config: DiffusionConfig,
+        weights: Checkpoint,
+        route: LinearScheme,
+        device: Device,
+        budget: float = math.inf,
     ) -> None:
         super().__init__(config, weights, route, device, budget)
         self._weights, self._seed = weights, 0
@@ -51,7 +61,7 @@ class DiffusionDecoder(TiledDecoder):
         self._model.set_attn_processor(partial(_attend, device, self._calls))
 
     @classmethod
-    def tested_route(cls, precision: str, config: DiffusionConfig, device: Device) -> Route:
+    def tested_route(cls, precision: str, config: DiffusionConfig, device: Device) -> LinearScheme:
         route = super().tested_route(precision, config, device)
         neighbours.self_test(device, config.head_size, route.outputs.dtype)
         return route
@@ -61,7 +71,7 @@ class DiffusionDecoder(TiledDecoder):
         cls,
         config: DiffusionConfig,
         weights: Checkpoint,
-        route: Route,
+        route: LinearScheme,
         device: Device,
         grid: Grid,
         budget: float = math.inf,
@@ -106,7 +116,7 @@ def _attend(device: Device, calls: Counter[str], layer: Any, x: Tensor, _mask: N
 
 def _choose(
     config: DiffusionConfig, weights: Checkpoint, grid: Grid, itemsize: int, budget: float
-) -> tuple[Tiling, Footprint]:
+) -> tuple[DiffusionTiling, Footprint]:
     """The largest tiles that fit, or else the smallest. Only the last two stages are tiled."""
     grids = config.grids(grid)
     frames, height, width = config.frames(grid[0]), grid[1] * config.patch, grid[2] * config.patch

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...engine.borrowed import empty_module, module_shapes
-from ...engine.checkpoint import Checkpoint, Shapes, require_shapes, understood
-from ...engine.headers import ConfigFinder, Header, Part, count, own_config, renamed
+from ...engine.checkpoint import Checkpoint, Shapes, config_errors, require_shapes
+from ...engine.headers import Component, ConfigFinder, Header, count, own_config, renamed
 from ...engine.weights import open_weights
 
 ROLE = "LTX-2's video VAE"
@@ -60,10 +60,10 @@ _DIFFUSION_NAMES = {
 }
 
 
-def open_encoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
+def open_encoder(path: Path, model_config: ConfigFinder | None = None) -> Component:
     """That of either VAE, with the latents' statistics."""
     header = _header(open_weights(path), "encoder.down_blocks")
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         stages = [f"encoder.down_blocks.{n}" for n in range(4)] + ["encoder.mid_block"]
         channels, *widths = (_width(header, stage) for stage in stages)
         config = own_config(path, ROLE, "decoder_layers_per_block") or RELEASED | {
@@ -74,21 +74,21 @@ def open_encoder(path: Path, model_config: ConfigFinder | None = None) -> Part:
         return config, header.present(encoder_shapes(config), spare=_outside("encoder."))
 
 
-def open_decoder(path: Path) -> Part:
+def open_decoder(path: Path) -> Component:
     """The convolutional one. Its tensors are checked by whoever builds it."""
     header = _header(open_weights(path), "decoder.up_blocks")
-    with understood(path, ROLE):
+    with config_errors(path, ROLE):
         config = own_config(path, ROLE, "decoder_layers_per_block") or _measured_decoder(header)
     shapes = {key: shape for key, shape in header.shapes.items() if key.startswith(("decoder.", "latents_"))}
     return config, header.present(shapes)
 
 
-def open_diffusion_decoder(path: Path) -> Part:
+def open_diffusion_decoder(path: Path) -> Component:
     file, role = open_weights(path), DIFFUSION_ROLE
     header = Header(
         file, role, "decoder.conv_in_x_t.weight", rename=lambda x: renamed(x, STATISTIC_NAMES | _DIFFUSION_NAMES)
     )
-    with understood(path, role):
+    with config_errors(path, role):
         official = json.loads(file.metadata.get("config", "{}")).get("vae", {}).get("decoder", {})
         config = RELEASED_DIFFUSION | (own_config(path, role, "decoder_stage_depths") or _as_official(official, header))
         shapes = diffusion_shapes(config)

@@ -14,7 +14,7 @@ from ..kernel_check import require_agreement
 BOX = 8  # queries that the twin takes at once, each way
 
 
-def twin(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int]) -> Tensor:
+def reference(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int]) -> Tensor:
     """q is already scaled."""
     out = torch.empty_like(q)
     axes = [_boxes(cells, side, q.device) for cells, side in zip(q.shape[:3], window, strict=True)]
@@ -44,7 +44,7 @@ def provider(device: Device, head_size: int, dtype: torch.dtype) -> str:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int], device: Device) -> Tensor:
     if provider(device, q.shape[4], q.dtype) == "sdpa":
-        return twin(q, k, v, window)
+        return reference(q, k, v, window)
     from .kernels.neighbours import attend as kernel
 
     return kernel(q, k, v, window)
@@ -56,5 +56,5 @@ def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
         generator = torch.Generator().manual_seed(0)
         q, k, v = torch.randn(3, 5, 6, 9, 1, head_size, generator=generator).to(device.where, dtype)
         q, window = q / head_size**0.5, (3, 5, 5)
-        expected = twin(q.float(), k.float(), v.float(), window)
+        expected = reference(q.float(), k.float(), v.float(), window)
         require_agreement(lambda: attend(q, k, v, window, device), expected, device)

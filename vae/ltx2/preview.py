@@ -5,7 +5,7 @@ from pathlib import Path
 from ...engine.checkpoint import Checkpoint, Shapes
 from ...engine.headers import ConfigFinder, Header
 from ...engine.weights import open_weights
-from ..decoder import Source
+from ..decoder import DecoderFile
 from ..preview import RELEASED_WIDTHS, TinyDecoder, tiny_shapes, tiny_sizes
 from .config import LatentConfig
 
@@ -18,12 +18,12 @@ def ltx2_preview_shapes(channels: int, widths: tuple[int, ...] = RELEASED_WIDTHS
     return tiny_shapes(channels, widths, growths=(2, 2, 2), pixels=4, wide=wide)
 
 
-def open_ltx2_preview(path: Path, model_config: ConfigFinder) -> Source:
+def open_ltx2_preview(path: Path, model_config: ConfigFinder) -> DecoderFile:
     return ltx2_preview_source(open_weights(path))
 
 
-def ltx2_preview_source(stored: Checkpoint) -> Source:
+def ltx2_preview_source(stored: Checkpoint) -> DecoderFile:
     header = Header(stored, "the tiny preview decoder, taeltx", "decoder.1.weight")
     channels, widths = tiny_sizes(header)
     shapes = ltx2_preview_shapes(channels, widths, wide="decoder.3.conv.6.weight" in header.shapes)
-    return Source(LatentConfig(channels=channels), header.present(shapes))
+    return DecoderFile(LatentConfig(channels=channels), header.present(shapes))

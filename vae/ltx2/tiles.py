@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     columns: list[range]
 
 
-def choose(config: ConvConfig, grid: Grid, itemsize: int, budget: float) -> tuple[list[Tile], Footprint]:
+def choose_tile(config: ConvConfig, grid: Grid, itemsize: int, budget: float) -> tuple[list[Tile], Footprint]:
     """The fewest tiles that fit, or else the smallest."""
     sizes = list(map(math.prod, config.shapes().values()))
     loading = 2 * 4 * max(sizes)
@@ -33,7 +33,7 @@ def choose(config: ConvConfig, grid: Grid, itemsize: int, budget: float) -> tupl
     return tiles, footprint
 
 
-def cut(config: ConvConfig, grid: Grid, down: int, across: int) -> list[Tile]:
+def cut_tiles(config: ConvConfig, grid: Grid, down: int, across: int) -> list[Tile]:
     def along(axis: int, count: int) -> list[list[range]]:
         edges = [grid[axis] * n // count for n in range(count + 1)]
         return [_reach(config, grid, axis, range(*ends)) for ends in pairwise(edges)]
@@ -44,7 +44,7 @@ def cut(config: ConvConfig, grid: Grid, down: int, across: int) -> list[Tile]:
 def _cuts(config: ConvConfig, grid: Grid) -> Iterator[list[Tile]]:
     counts = [1, 1]
     while True:
-        yield cut(config, grid, *counts)
+        yield cut_tiles(config, grid, *counts)
         sides = [cells / count for cells, count in zip(grid[1:], counts, strict=True)]
         if max(sides) <= SMALLEST_TILE:
             return

@@ -7,7 +7,7 @@ from torch import Tensor
 from ....engine.kernels.casts import narrow
 from ....engine.kernels.launch import launch
 from .. import between as twins
-from ..between import Raw, Residual
+from ..between import Raw, Shortcut
 
 EPS = tl.constexpr(twins.EPS)
 VALUES = 2048  # a program's
@@ -63,7 +63,7 @@ def _between(
     tl.store(out + place, narrow(z, out.dtype.element_ty), inside)
 
 
-def between(raw: Raw, residual: Residual | None, normed: bool, out: Tensor) -> Tensor:
+def norm_act(raw: Raw, residual: Shortcut | None, normed: bool, out: Tensor) -> Tensor:
     """`out` may be the inside of a padded picture."""
     frames, height, across, width = out.shape
     ring, first, adds = residual or (raw.values, 0, False)
