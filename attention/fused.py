@@ -1,6 +1,6 @@
 """Our own kernels for `sage` and `sparse`. The `triton` provider runs on any GPU; `h3gen` is the best for this one."""
 
-from ..engine.device import Device
+from ..engine.runtime.device import Device
 from .call import AttentionCall, AttentionOutput
 from .kernels import triton_loop
 from .kernels.operands import Loop, make_operands

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.device import Device
-from .heads import HeadTransform
+from ..engine.runtime.device import Device
+from .call import HeadTransform
 
 QUERY_TILE = 64
 RUN = 64  # consecutive keys that the kernel copies as one piece

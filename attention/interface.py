@@ -1,19 +1,19 @@
-"""The one call a model makes for attention, and the count of what really ran."""
+"""The attention calls that a model makes, and the count of what really ran."""
 
 from collections import Counter
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
-from ..engine.device import Device, find_device
 from ..engine.errors import InputError
-from ..engine.record import log
-from . import cost, fastest
-from .call import AttentionCall, AttentionOutput
-from .heads import UNCHANGED, HeadTransform
+from ..engine.measure.record import log
+from ..engine.runtime.device import Device, find_device
+from . import autotune, sol
+from .call import UNCHANGED, AttentionCall, AttentionOutput, HeadTransform
+from .libraries import ANY_BACKEND, attend_by
 from .methods import SparsePolicy, parse_attention
-from .providers import CAPTURABLE, choose_provider, providers_to_time
-from .selftest import provider_function
+from .providers import CAPTURABLE, choose_provider, fault, provider_function, providers_to_time
 
 MAX_TOKENS = 2**21  # routes number the blocks in 16 bits
 
@@ -42,7 +42,7 @@ class Attention:
         self._attend = provider_function(self.method, self.provider)
         bare = self.method != "dense" and named is None
         candidates = providers_to_time(self.provider, self._device, head_size, dtype) if bare else []
-        self.timed = fastest.recall(candidates, self._device, head_size, dtype) if candidates else {}
+        self.timed = autotune.recall(candidates, self._device, head_size, dtype) if candidates else {}
         self._untimed = [] if self.timed else candidates
         self._density_sum: Tensor | float = 0.0
         self._sparse_calls = 0
@@ -91,12 +91,12 @@ class Attention:
         if not (self._untimed or self.timed):
             return self.provider
         batch, tokens, heads, size = call.q.shape
-        flops = batch * cost.flops(tokens, heads * size)
+        flops = batch * sol.flops(tokens, heads * size)
         capturing = call.q.is_cuda and torch.cuda.is_current_stream_capturing()
-        if self._untimed and flops >= fastest.LEAST_FLOPS and not capturing:
-            since = fastest.recall(self._untimed, self._device, size, call.q.dtype)  # such as by an earlier stage
-            self.timed, self._untimed = since or fastest.measure(self._untimed, call, self._device), []
-        chosen = fastest.pick(self.provider, self.timed, flops)
+        if self._untimed and flops >= autotune.LEAST_FLOPS and not capturing:
+            since = autotune.recall(self._untimed, self._device, size, call.q.dtype)  # such as by an earlier stage
+            self.timed, self._untimed = since or autotune.measure(self._untimed, call, self._device), []
+        chosen = autotune.pick(self.provider, self.timed, flops)
         return self.provider if capturing and chosen not in CAPTURABLE else chosen
 
 
@@ -115,3 +115,19 @@ def _require_valid(call: AttentionCall, where: torch.device) -> None:
             f"attention needs a prefix of 0 or more and at most {MAX_TOKENS:,} rows, "
             f"not {call.prefix} and {q.shape[1]:,}"
         )
+
+
+LEAST_CUDNN_QUERIES = 2048  # cuDNN never shares out the keys, so fewer leave most of a GPU idle
+
+
+class CrossAttention:
+    def __init__(self, device: Device, head_size: int, dtype: torch.dtype) -> None:
+        self._device = device
+        leads = (90 <= device.capability < 120 or device.lacks_flash) and dtype != torch.float32
+        self._has_cudnn = leads and not fault("dense", "cudnn", device, head_size, dtype)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Over [batch, rows, heads, size]."""
+        cudnn = self._has_cudnn and q.shape[1] >= LEAST_CUDNN_QUERIES and k.shape[1] > 1
+        backends = [SDPBackend.CUDNN_ATTENTION] if cudnn else ANY_BACKEND
+        return attend_by(AttentionCall(q, k, v), self._device, backends)

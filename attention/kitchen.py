@@ -6,10 +6,10 @@ Its sparse kernel picks the blocks that ours picks, but is another approximation
 import torch
 from torch import Tensor
 
-from ..engine.device import Device
+from ..engine.runtime.device import Device
 from . import sol
-from .adapter import through_in_groups
 from .call import AttentionCall, AttentionOutput
+from .libraries import through_in_groups
 from .sol import BLOCK
 
 ALIGNMENT = 16  # bytes; the kernels load so many at once

@@ -10,17 +10,17 @@ _OWN = {"h3gen": "fused:attend", "triton": "fused:attend_portable"}
 # method -> provider -> "module:function" in this package, imported only when picked
 PROVIDERS = {
     "dense": {
-        "sdpa": "sdpa:attend",
-        "cudnn": "sdpa:attend_cudnn",
-        **{name: f"packages:attend_{name}" for name in ("fa2", "fa3", "fa4", "xformers")},
+        "sdpa": "libraries:attend_sdpa",
+        "cudnn": "libraries:attend_cudnn",
+        **{name: f"libraries:attend_{name}" for name in ("fa2", "fa3", "fa4", "xformers")},
     },
     "sage": {
         **_OWN,
         "kitchen": "kitchen:attend",
-        "sageattention": "packages:attend_sageattention",
-        "torch": "twin:attend",
+        "sageattention": "libraries:attend_sageattention",
+        "torch": "reference:attend",
     },
-    "sparse": {**_OWN, "kitchen": "kitchen:attend", "torch": "twin:attend"},
+    "sparse": {**_OWN, "kitchen": "kitchen:attend", "torch": "reference:attend"},
 }
 MAX_TAU = 1e30  # it reaches the kernels as fp32
 

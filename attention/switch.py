@@ -1,16 +1,204 @@
-"""One call that puts our attention into a diffusers or transformers model."""
+"""One call that puts our attention into a diffusers or transformers model, for those of its calls that we can take."""
 
+import copy
+import inspect
 import itertools
+import math
+import re
+import sys
 from collections import Counter
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..engine.errors import InputError
-from ..engine.record import log
-from . import in_diffusers, in_transformers
-from .methods import SparsePolicy
-from .triage import Dispatcher
+from ..engine.measure.record import log
+from .interface import Attention
+from .methods import SparsePolicy, parse_attention
+from .providers import KERNEL_HEAD_SIZES, not_installed
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ADVICE = {
+    "short": "lower min_rows to take short calls",
+    "gradient": "run the model under torch.no_grad()",
+    "dropout": "call model.eval()",
+}
+
+
+class Dispatcher:
+    """One for each switched model. Devices, head sizes and dtypes are read from the calls, so the model may move."""
+
+    def __init__(self, spec: str, policy: SparsePolicy, prefix: int, min_rows: int) -> None:
+        self.calls: Counter[str] = Counter()
+        self._method, provider = parse_attention(spec)
+        if provider and (absent := not_installed(provider)):
+            raise InputError(f"{spec} cannot run ({absent.reason}); use {self._method} alone")
+        self._spec, self._policy, self._prefix, self._min_rows = spec, policy, prefix, min_rows
+        self._chosen: dict[tuple[torch.device, int, torch.dtype], Attention] = {}
+
+    @torch.compiler.disable  # or it would compile again for each value of the counts
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, *, masked: bool, causal: bool, dropout: float, scale: float | None
+    ) -> Tensor | None:
+        """Attention over [batch, rows, heads, size], or None if the caller must run its library's exact kernel."""
+        _, rows, heads, size = q.shape
+        where = q.device.type
+        autocast = torch.is_autocast_enabled(where)
+        dtype = torch.get_autocast_dtype(where) if autocast else q.dtype
+        obstacles = {
+            "masked": masked,
+            "causal": causal,
+            "cross": k.shape[1] != rows,
+            "grouped": k.shape[2] != heads,
+            "dropout": dropout > 0,
+            "short": rows < self._min_rows,
+            "shape": not q.shape == k.shape == v.shape or (self._method != "dense" and size not in KERNEL_HEAD_SIZES),
+            "dtype": q.dtype not in _DTYPES or not (autocast or q.dtype == k.dtype == v.dtype),
+            "gradient": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
+        }
+        if obstacle := next((name for name, applies in obstacles.items() if applies), None):
+            self.calls[f"exact:{obstacle}"] += 1
+            return None
+        if scale is not None and not math.isclose(scale, size**-0.5, rel_tol=1e-6):
+            q = q * (scale * size**0.5)  # every provider divides the scores by the root of the head size
+        q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).to(dtype) for x in (q, k, v))
+        with torch.autocast(where, enabled=False):  # it would round the fp32 steps of the twins and the self-test
+            return self._attention(q.device, size, dtype)(q, k, v, prefix=self._prefix)
+
+    def idleness(self) -> str | None:
+        """Why no call has been taken so far, or None if one has."""
+        if self._chosen:
+            return None
+        if not self.calls:
+            return "none of them reached it"
+        counts = ", ".join(f"{count} {name.removeprefix('exact:')}" for name, count in self.calls.most_common())
+        advice = [words for name, words in _ADVICE.items() if f"exact:{name}" in self.calls]
+        return "; ".join([f"all ran on the library's SDPA ({counts})", *advice])
+
+    def _attention(self, where: torch.device, size: int, dtype: torch.dtype) -> Attention:
+        if (where, size, dtype) not in self._chosen:
+            attention = Attention(self._spec, device=where, head_size=size, dtype=dtype, policy=self._policy)
+            attention.calls = self.calls
+            self._chosen[where, size, dtype] = attention
+        return self._chosen[where, size, dtype]
+
+
+def switchable_in_diffusers(model: nn.Module) -> list[Any]:
+    """The attention layers whose processors call the dispatcher."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "set_processor")]
+    found = [layer for layer in layers if hasattr(layer.processor, "_attention_backend")]
+    if any(getattr(layer.processor, "_parallel_config", None) is not None for layer in found):
+        raise InputError(f"{type(model).__name__} is context-parallel, which h3gen's attention is not; load it whole")
+    if 0 < len(found) < len(layers):
+        left = f"{len(layers) - len(found)} of {len(layers)} attention layers"
+        log.warning("%s have processors that take no backend, so they are neither switched nor counted", left)
+    return found
+
+
+def switch_in_diffusers(layers: list[Any], triage: Dispatcher, name: str) -> None:
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    exact = _AttentionBackendRegistry._backends[AttentionBackendName.NATIVE]
+
+    # The dispatcher passes only the arguments that this signature names.
+    def attend(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        return_lse: bool = False,
+        _parallel_config: object = None,
+    ) -> Tensor:
+        if return_lse or _parallel_config is not None:
+            raise InputError("h3gen's attention has no log-sum-exp or context parallelism; use reset_attention_backend")
+        masked = attn_mask is not None
+        out = triage.attend(query, key, value, masked=masked, causal=is_causal, dropout=dropout_p, scale=scale)
+        if out is not None:
+            return out
+        return exact(
+            query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+
+    # Backends are keyed by a closed enum. An instance that the enum does not list leaves its members as they were.
+    backend = str.__new__(AttentionBackendName, name)
+    backend._name_ = backend._value_ = name
+    _AttentionBackendRegistry.register(backend)(attend)
+    for layer in layers:
+        processor = copy.copy(layer.processor)  # another model may hold the same one
+        processor._attention_backend = backend
+        layer.set_processor(processor)
+
+
+# A model that does this may build its mask for "sdpa" alone, and would go without one under any other name.
+_ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa["']""")
+
+
+def switchable_in_transformers(model: nn.Module) -> list[Any]:
+    """The transformers models within `model`, outermost first."""
+    parts: list[Any] = [module for module in model.modules() if hasattr(module, "set_attn_implementation")]
+    for kind in dict.fromkeys(type(part) for part in parts):
+        if not kind._can_set_attn_implementation():
+            fault = "does not use transformers' attention interface; load it without trust_remote_code, or"
+        elif not kind._supports_sdpa:
+            fault = "does not support SDPA, which its masked calls would need;"
+        elif _ASKS_FOR_SDPA.search(inspect.getsource(sys.modules[kind.__module__])):
+            fault = "treats SDPA specially, and could lose a mask with any other attention;"
+        else:
+            continue
+        raise InputError(f"{kind.__name__} {fault} pass only the parts of the model that can be switched")
+    return parts
+
+
+def switch_in_transformers(parts: list[Any], triage: Dispatcher, name: str) -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.masking_utils import sdpa_mask
+
+    def attend(
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        is_causal: bool | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
+        masked = attention_mask is not None or any(options.get(x) is not None for x in ("position_bias", "softcap"))
+        # A causal model is given no mask when nothing is padded, and a layer that does not say is taken as causal.
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        out = triage.attend(q, k, v, masked=masked, causal=causal, dropout=dropout, scale=scaling)
+        if out is not None:
+            return out.contiguous(), None
+        return sdpa_attention_forward(
+            module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, is_causal=is_causal, **options
+        )
+
+    AttentionInterface.register(name, attend)
+    AttentionMaskInterface.register(name, sdpa_mask)  # for a name missing here, transformers builds no masks at all
+    _unshare_configs(parts)
+    for part in parts:
+        if part.config._attn_implementation != name:
+            part.set_attn_implementation(name)
+
+
+def _unshare_configs(parts: list[Any]) -> None:
+    """The choice is stored in the config, which every model built from that object shares."""
+    from transformers import PreTrainedConfig
+
+    modules = dict.fromkeys(module for part in parts for module in part.modules())
+    held = [(m, key, value) for m in modules for key, value in vars(m).items() if isinstance(value, PreTrainedConfig)]
+    copies = copy.deepcopy([config for _, _, config in held])  # in one go, so that sub-configs stay linked
+    for (module, key, _), config in zip(held, copies, strict=True):
+        setattr(module, key, config)
+
 
 _SERIALS = itertools.count()
 
@@ -30,7 +218,7 @@ def switch_attention(
         if not isinstance(value, int) or value < least:
             raise InputError(f"{option} must be a whole number of at least {least}, not {value!r}")
     triage = Dispatcher(spec, SparsePolicy(tau=tau), prefix, min_rows)
-    layers, parts = in_diffusers.switchable_in_diffusers(model), in_transformers.switchable_in_transformers(model)
+    layers, parts = switchable_in_diffusers(model), switchable_in_transformers(model)
     if not layers and not parts:
         raise InputError(
             f"{type(model).__name__} has no attention that can be switched; "
@@ -38,9 +226,9 @@ def switch_attention(
         )
     name = f"h3gen_{next(_SERIALS)}"  # both libraries' registries are global, so each switch gets its own entry
     if layers:
-        in_diffusers.switch_in_diffusers(layers, triage, name)
+        switch_in_diffusers(layers, triage, name)
     if parts:
-        in_transformers.switch_in_transformers(parts, triage, name)
+        switch_in_transformers(parts, triage, name)
     _IdleWatch(model, parts, triage, spec)
     return triage.calls
 

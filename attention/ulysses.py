@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.ranks import Ranks
+from ..engine.runtime.ranks import Ranks
 
 
 def across_ranks(attention: Callable[..., Tensor], ranks: Ranks, rows: int) -> Callable[..., Tensor]:

@@ -11,8 +11,8 @@ from pathlib import Path
 from common import Report, argument_parser, kernel_times, measure
 
 from h3gen.attention import Attention, SparsePolicy
-from h3gen.engine.device import find_device
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.runtime.device import find_device
 
 PREFIX = 926
 OUTLIERS = [19, 34, 67, 82]  # the channels of k with 16 times the gain in H3's last block

@@ -21,15 +21,14 @@ import torch
 from common import Report, argument_parser
 from lora import write_turbo
 
-from h3gen.engine.rates import GEMM_RATES
-from h3gen.engine.trace import ATTENTION, seconds_by_kind, traced
+from h3gen.engine.measure.rates import GEMM_RATES
+from h3gen.engine.measure.timing import ATTENTION, seconds_by_kind, traced
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.h3.loras import H3Loras
-from h3gen.pipelines.h3.parts import H3Weights
+from h3gen.pipelines.h3.cost import forward_work
+from h3gen.pipelines.h3.lora import H3Loras, find_recipe
 from h3gen.pipelines.h3.plan import make_h3_clip_spec
-from h3gen.pipelines.h3.random_models import SYNTHETIC_MODELS
-from h3gen.pipelines.h3.recipes import find_recipe
-from h3gen.pipelines.h3.work import forward_work
+from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
+from h3gen.pipelines.h3.weights import H3Weights
 from h3gen.pipelines.pipeline import runner_of
 
 PARTS = ["stock", "h3gen", "kernels"]

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from h3gen.engine import device as engine_device
+from h3gen.engine.measure.record import environment
+from h3gen.engine.measure.timing import StageTimer
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.record import environment
-from h3gen.engine.timing import StageTimer
+from h3gen.engine.runtime import device as engine_device
 
 
 def pose_as(arch):

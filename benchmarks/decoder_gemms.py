@@ -11,10 +11,10 @@ from common import Report, argument_parser, measure
 from quack.gemm_config import GemmConfig
 from quack.gemm_interface import gemm, gemm_act
 
-from h3gen.engine.device import find_device
-from h3gen.engine.formats import Format, Operand
-from h3gen.engine.linear import Linear
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.ops.formats import Format, Operand
+from h3gen.engine.ops.linear import Linear
+from h3gen.engine.runtime.device import find_device
 from h3gen.vae.h3.config import RELEASED
 from h3gen.vae.h3.fast import FastDecoder
 

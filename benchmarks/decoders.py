@@ -12,10 +12,10 @@ import torch
 from common import Report, argument_parser, kernel_times, measure
 from stock import vae
 
-from h3gen.engine.device import find_device
-from h3gen.engine.metrics import psnr
-from h3gen.engine.timing import compile_clock
-from h3gen.pipelines.h3.random_models import SYNTHETIC
+from h3gen.engine.measure.metrics import psnr
+from h3gen.engine.measure.timing import compile_clock
+from h3gen.engine.runtime.device import find_device
+from h3gen.pipelines.h3.synthetic import SYNTHETIC
 from h3gen.vae.catalog import H3_DECODERS
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
 

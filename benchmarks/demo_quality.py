@@ -13,9 +13,8 @@ import torch
 from common import Report, argument_parser
 
 from h3gen.engine import InputError
-from h3gen.engine.device import find_device
-from h3gen.engine.metrics import psnr
-from h3gen.engine.signal_metrics import compare_audio
+from h3gen.engine.measure.metrics import compare_audio, psnr
+from h3gen.engine.runtime.device import find_device
 from h3gen.pipelines import Request, load
 
 sys.path.append(str(Path(__file__).parents[1]))

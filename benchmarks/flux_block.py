@@ -13,8 +13,8 @@ from diffusers.models.transformers.transformer_flux import FluxPosEmbed, FluxTra
 
 from h3gen.attention import switch_attention
 from h3gen.engine import swap_linears
-from h3gen.engine.device import find_device
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.runtime.device import find_device
 
 HEAD_SIZE, ROPE_AXES, TEXT_ROWS, PIXELS_PER_ROW = 128, (16, 56, 56), 512, 16
 

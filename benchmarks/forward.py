@@ -17,17 +17,17 @@ from common import Report, argument_parser, errors, kernel_times, timed
 from lora import write_turbo
 
 from h3gen.attention import Attention, SparsePolicy
-from h3gen.engine.device import find_device
+from h3gen.engine.runtime.device import find_device
 from h3gen.pipelines import Request
 from h3gen.pipelines.h3.adaln import tabulate
 from h3gen.pipelines.h3.layout import AUDIO, VIDEO
-from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
-from h3gen.pipelines.h3.parts import H3Weights
 from h3gen.pipelines.h3.plan import make_h3_clip_spec
-from h3gen.pipelines.h3.random_models import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.sampler import H3Schedule, draw_noise
+from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.transformer import H3Transformer
+from h3gen.pipelines.h3.weights import H3Weights
 
 TEXT_ROWS = 512
 

@@ -13,8 +13,8 @@ from common import Report, argument_parser, measure
 from attention import OUTLIERS, PREFIX, standard_input
 from h3gen.attention import Attention
 from h3gen.attention.sol import block_count
-from h3gen.engine.device import find_device
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.runtime.device import find_device
 
 BLOCKS = 50
 LINEARS = [(21504, 5376), (5376, 7168), (28672, 5376), (5376, 14336)]

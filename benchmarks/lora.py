@@ -11,14 +11,14 @@ import torch
 from common import Report, argument_parser, kernel_times, measure
 from safetensors.torch import save_file
 
-from h3gen.engine.device import find_device
-from h3gen.engine.formats import quantize
-from h3gen.engine.keymap import stored_shapes
-from h3gen.engine.linear import Linear
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.routes import choose_scheme
-from h3gen.pipelines.h3.keys import in_diffusers
-from h3gen.pipelines.h3.loras import H3Loras
+from h3gen.engine.ops.formats import quantize
+from h3gen.engine.ops.linear import Linear
+from h3gen.engine.ops.precision import choose_scheme
+from h3gen.engine.runtime.device import find_device
+from h3gen.engine.weights.keymap import stored_shapes
+from h3gen.pipelines.h3.checkpoint import in_diffusers
+from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
 
 LINEARS = ("attn.qkv_proj.weight", "attn.out_proj.weight", "mlp.fc1.weight", "mlp.fc2.weight")

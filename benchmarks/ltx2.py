@@ -13,15 +13,14 @@ import torch
 from common import Report, argument_parser, errors, kernel_times, timed
 
 from h3gen.attention import Attention, SparsePolicy
-from h3gen.engine.device import find_device
-from h3gen.engine.random_weights import RandomWeights
+from h3gen.engine.runtime.device import find_device
+from h3gen.engine.weights.checkpoint import RandomWeights
+from h3gen.pipelines.ltx2.checkpoint import in_diffusers
 from h3gen.pipelines.ltx2.config import Ltx2Config
-from h3gen.pipelines.ltx2.keys import in_diffusers
 from h3gen.pipelines.ltx2.layout import Ltx2Layout
-from h3gen.pipelines.ltx2.parts import Ltx2Weights
-from h3gen.pipelines.ltx2.passes import Pass, Text
-from h3gen.pipelines.ltx2.transformer import Ltx2Transformer
-from h3gen.pipelines.models.loras import Loras
+from h3gen.pipelines.ltx2.transformer import Ltx2Transformer, Pass, Text
+from h3gen.pipelines.ltx2.weights import Ltx2Weights
+from h3gen.pipelines.models.lora import Loras
 from h3gen.pipelines.request import parse_size
 
 SIGMA, FPS, LATENT_FRAMES, AUDIO_ROWS, TEXT_ROWS = 0.725, 24.0, 16, 126, 1024  # 121 frames

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from common import Report, argument_parser, kernel_times, measure
 
-from h3gen.engine.borrowed import empty_module, filled
-from h3gen.engine.device import find_device
-from h3gen.engine.memory import GIB
-from h3gen.engine.metrics import psnr
-from h3gen.engine.timing import compile_clock
+from h3gen.engine.measure.metrics import psnr
+from h3gen.engine.measure.timing import compile_clock
+from h3gen.engine.runtime.device import find_device
+from h3gen.engine.runtime.memory import GIB
+from h3gen.engine.weights.diffusers_modules import empty_module, filled
 from h3gen.pipelines.ltx2.model import Ltx2Model
 from h3gen.vae.catalog import LTX2_DECODERS
 from h3gen.vae.ltx2.audio import AudioChain
-from h3gen.vae.ltx2.files import RELEASED
+from h3gen.vae.ltx2.checkpoint import RELEASED
 
 DEFAULT = "full/fp32 full/auto stock stock-tiled"
 

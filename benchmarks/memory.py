@@ -20,9 +20,9 @@ import torch
 from common import Report, argument_parser
 from PIL import Image
 
-from h3gen.engine.device import find_device
-from h3gen.engine.memory import GIB
-from h3gen.engine.timing import StageTimer
+from h3gen.engine.measure.timing import StageTimer
+from h3gen.engine.runtime.device import find_device
+from h3gen.engine.runtime.memory import GIB
 from h3gen.pipelines import Request, load
 
 PROMPT = (Path(__file__).parent / "prompt.txt").read_text().strip()

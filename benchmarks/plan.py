@@ -12,11 +12,11 @@ from unittest.mock import patch
 
 from common import Report, argument_parser
 
-from h3gen.engine.device import find_device
-from h3gen.engine.memory import GIB
-from h3gen.engine.rates import RateSource
-from h3gen.pipelines import Request, forecast, load
-from h3gen.pipelines.measuring.calibration import calibrate
+from h3gen.engine.measure.rates import RateSource
+from h3gen.engine.runtime.device import find_device
+from h3gen.engine.runtime.memory import GIB
+from h3gen.pipelines import Request, estimate, load
+from h3gen.pipelines.measuring.doctor import calibrate
 
 PROMPT = (Path(__file__).parent / "prompt.txt").read_text().strip()
 
@@ -63,7 +63,7 @@ def main():
         planning = time.perf_counter() - start
         if rates is None:
             report.add("doctor", rates=(rates := doctors(plan, device)))
-        with patch.object(forecast, "sources", return_value=[RateSource("doctor", rates)]):
+        with patch.object(estimate, "sources", return_value=[RateSource("doctor", rates)]):
             guess = pipeline.plan(request)
 
         first = pipeline.generate(request, keep_frames=False).record

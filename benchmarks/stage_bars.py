@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from h3gen.cli.report.charts import stage_bars, stage_seconds
+from h3gen.cli.report.pages import stage_bars, stage_seconds
 from h3gen.engine.files import read_json
 
 

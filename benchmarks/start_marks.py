@@ -15,14 +15,14 @@ from pathlib import Path
 
 ITEMS = {  # by module and function; those that a checkout lacks are left out
     "h3gen.pipelines.pipeline": {"load": "open"},
-    "h3gen.engine.device": {"_gpu": "device and its self-test"},
-    "h3gen.engine.memory": {"Memory.__init__": "cuBLAS"},
-    "h3gen.engine.linear": {"tested": "self-tests of linears"},
+    "h3gen.engine.runtime.device": {"_gpu": "device and its self-test"},
+    "h3gen.engine.runtime.memory": {"Memory.__init__": "cuBLAS"},
+    "h3gen.engine.ops.linear": {"tested": "self-tests of linears"},
     "h3gen.attention.interface": {"Attention.__init__": "self-tests of attention"},
     "h3gen.vae.decoder": {"Decoder.tested_route": "self-test of the decoder"},
     "h3gen.pipelines.h3.adaln": {"cached_tables": "tables", "tabulate": "tables"},
     "h3gen.pipelines.decoding": {"Decoders.sound": "sound", "Decoders.kept": "video decoder"},
-    "h3gen.pipelines.outputs.rescue": {"Rescue.finished": "write"},
+    "h3gen.pipelines.outputs.result": {"Rescue.finished": "write"},
 }
 LIBRARIES = ("torch", "triton", "diffusers", "transformers", "av")  # shown even within another import
 opened = []
@@ -49,7 +49,7 @@ def instrument(name, module):
         if found := vars(owner).get(function):
             bound = isinstance(found, classmethod)
             setattr(owner, function, classmethod(item(label)(found.__func__)) if bound else item(label)(found))
-    if name == "h3gen.engine.timing":
+    if name == "h3gen.engine.measure.timing":
         stage = module.StageTimer.stage
 
         @contextmanager

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from h3gen.engine.timing import StageTimer
-from h3gen.pipelines.h3 import keys
+from h3gen.engine.measure.timing import StageTimer
+from h3gen.pipelines.h3 import checkpoint
 from h3gen.pipelines.h3.config import FPS
-from h3gen.vae.h3.audio_file import audio_shapes
-from h3gen.vae.h3.keys import in_diffusers
+from h3gen.vae.h3.audio import audio_shapes
+from h3gen.vae.h3.checkpoint import in_diffusers
 
 
 def _stored(weight, names, reorder):
@@ -34,7 +34,7 @@ def transformer(random, where):
         )
     source, state = random.transformer_file().weights, {}
     for name in source.shapes:
-        state |= _stored(source.read(name, where), *keys.in_diffusers(name))
+        state |= _stored(source.read(name, where), *checkpoint.in_diffusers(name))
     state |= {key: x.float() for key, x in state.items() if key.split(".")[0] in model._keep_in_fp32_modules}
     model.load_state_dict(state, assign=True)
     model.rope = type(model.rope)().to(where)

@@ -19,8 +19,8 @@ from transformers import Dinov2Model, WhisperForConditionalGeneration, WhisperPr
 
 from h3gen.attention import switch_attention
 from h3gen.engine import swap_linears
-from h3gen.engine.device import find_device
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.runtime.device import find_device
 
 SPOKEN = (
     "The old fisherman walked down to the harbor before the sun came up. He checked his nets, started the engine, "

@@ -11,19 +11,16 @@ import typer
 
 from ..engine.errors import InputError, RunError, brief
 from .batch import batch
-from .compare import compare
 from .console import forgiving_streams, say, showing_warnings
 from .convert import convert
-from .decode import decode
-from .doctor import doctor
 from .download import asking_on_a_terminal, download
-from .generate import generate
+from .generate import decode, generate
 from .interrupts import signals_interrupt
+from .measure import compare, doctor, validate_vae
 from .plan import plan
 from .profile import profile
 from .ranks import require_shareable, speaker
 from .serve import serve
-from .validate_vae import validate_vae
 
 _PRINT_RESULTS = "compare", "plan", "profile", "doctor", "validate-vae"  # the others' results are files
 

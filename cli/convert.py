@@ -39,7 +39,7 @@ def convert(
         raise InputError(f"convert writes safetensors; give -o a name that ends in .safetensors, not {output!r}")
     require_writable(path)
 
-    from ..engine.device import find_device
+    from ..engine.runtime.device import find_device
     from ..pipelines.models.convert import convert as write
 
     given = {"transformer": transformer, "text_encoder": text_encoder, "connectors": connectors}

@@ -12,12 +12,12 @@ from typer import Option
 
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path, write_json
-from ..engine.torchrun import place
-from ..pipelines.h3 import download as h3
-from ..pipelines.h3.places import OFFICIAL
-from ..pipelines.ltx2 import download as ltx2
+from ..engine.runtime.torchrun import place
+from ..pipelines.h3 import files as h3
+from ..pipelines.h3.files import OFFICIAL
+from ..pipelines.ltx2 import files as ltx2
+from ..pipelines.models.detect import families_in
 from ..pipelines.models.download import COMPONENTS, TASKS, needed_files
-from ..pipelines.models.families import families_in
 from ..pipelines.models.folders import CONFIRM, Hub, nearest_existing, reaching
 from ..pipelines.request import RECIPES
 from . import flags

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,8 +13,10 @@ from typer import Argument, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError, brief
 from ..engine.files import user_path
+from ..pipelines.outputs.destination import tagged
 from ..pipelines.request import MAX_PROMPT_CHARACTERS, PRECISIONS, RECIPES, SAMPLERS, Request
-from ..vae.names import DECODER_PRECISIONS, DECODERS
+from ..pipelines.takes import Take
+from ..vae.options import DECODER_PRECISIONS, DECODERS
 
 if TYPE_CHECKING:
     from ..pipelines.runner import Runner
@@ -195,3 +198,44 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
     except OSError as error:
         raise InputError(f"cannot read --prompt-file {file} ({brief(error)}); check the path") from error
     return content if len(content) == 2 * MAX_PROMPT_CHARACTERS else content.strip()
+
+
+MAX_SEEDS = 1000
+Seeds = Annotated[
+    str | None,
+    Option(metavar="N[,N...]", help="Equal seeds give equal clips. Default, or -1: random. Several: a take of each."),
+]
+
+
+@dataclass(frozen=True)
+class Seeded(ClipFlags):
+    """A clip's flags, where `--seed` may be a list."""
+
+    seed: Seeds = None  # type: ignore[assignment]
+
+    def takes(self, output: str, save_latents: str | None, preview: str | None) -> list[Take]:
+        request = replace(self, seed=None).request()
+        seeds = [None] if self.seed is None else _seeds(self.seed)
+        if len(seeds) == 1:
+            return [Take(replace(request, seed=seeds[0]), output, save_latents, preview)]
+        return [
+            Take(
+                replace(request, seed=seed),
+                tagged(output, seed),
+                save_latents and tagged(save_latents, seed),
+                preview and tagged(preview, seed),
+            )
+            for seed in seeds
+        ]
+
+
+def _seeds(text: str) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if len(words) > MAX_SEEDS:
+        raise InputError(f"--seed lists {len(words):,} seeds, over the limit of {MAX_SEEDS:,}")
+    if not all(re.fullmatch(r"[+-]?\d{1,40}", word) for word in words):
+        raise InputError(f"--seed {text[:80]!r} must be a whole number, or several such as 1,2,3")
+    seeds = [int(word) for word in words]
+    if len(seeds) > 1 and (min(seeds) < 0 or len(set(seeds)) < len(seeds)):
+        raise InputError("several seeds name their files, so each must be different and not negative")
+    return seeds

@@ -1,12 +1,13 @@
-"""`h3gen generate`."""
+"""`h3gen generate` and `h3gen decode`."""
 
+from ..pipelines import Request
 from ..pipelines.batch import BatchJob, checked_outputs, planned, run_jobs
 from ..pipelines.outputs.destination import Outputs, output_or_default
 from . import flags
+from .batch import Tally
 from .console import summarise
+from .flags import Seeded
 from .ranks import dealt, leads, one_clip
-from .seeds import Seeded
-from .tally import Tally
 
 
 @flags.grouped
@@ -40,3 +41,21 @@ def _make(clip: Seeded, loading: flags.Loading, output: str, save_latents: str |
     tally, jobs = Tally(), [BatchJob(f"seed {take.request.seed}", take) for take in dealt(takes)]
     run_jobs(runner, jobs, len(jobs), tally, tally.made)
     tally.finish()
+
+
+@flags.grouped
+def decode(
+    latents: flags.LatentsFile,
+    loading: flags.Decoding,
+    output: flags.Output = None,
+    decoder: flags.Decoder = Request.decoder,
+    min_psnr_full: flags.MinPsnrFull = Request.min_psnr_full,
+) -> None:
+    """Turn saved latents into a clip."""
+    with output_or_default(output) as output, one_clip() as (distributed, progress):
+        Outputs.checked(output)
+        result = loading.open(distributed=distributed).decode_saved(
+            latents, decoder=decoder, min_psnr_full=min_psnr_full, output=output, keep_frames=False, progress=progress
+        )
+    if leads():
+        summarise(result.record, output)

@@ -16,12 +16,12 @@ from pydantic import TypeAdapter, ValidationError
 from ..engine.errors import InputError, brief, explained
 from ..engine.files import user_path
 from ..pipelines.batch import MAX_QUIET_JOBS, BatchJob
-from ..pipelines.models.families import model_name
+from ..pipelines.models.detect import model_name
 from ..pipelines.outputs.destination import Outputs, tagged
 from ..pipelines.receipts import PLACEMENT
 from ..pipelines.request import files_read
 from . import flags
-from .seeds import Seeded
+from .flags import Seeded
 
 MAX_BYTES = 64 * 2**20
 MAX_JOBS = 10_000

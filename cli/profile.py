@@ -9,14 +9,13 @@ from typer import Exit, Option
 from ..attention.methods import PROVIDERS
 from ..engine.errors import InputError
 from ..engine.files import PathLike, write_json
+from ..pipelines.measuring.configurations import configurations
 from ..pipelines.outputs.destination import Outputs, tagged
-from ..pipelines.profiling.configurations import configurations
 from ..pipelines.request import PRECISIONS, Request
-from ..vae.names import DECODERS
+from ..vae.options import DECODERS
 from . import flags
 from .console import print_name, progress_bars, say
-from .report.profile_tables import profile_tables
-from .report.tables import Results, Table, show
+from .report.tables import Results, Table, profile_tables, show
 from .result_files import checked_output, checked_outputs
 
 
@@ -67,7 +66,7 @@ def profile(
     files = _Files(len(rows), output, save_latents, trace, json, report)
     outputs, trace, json, report = files.checked([clip.prompt_file] if clip.prompt_file else [])
 
-    from ..pipelines.profiling.study import ProfileOptions, Study
+    from ..pipelines.measuring.profile import ProfileOptions, Study
 
     wishes = ProfileOptions(
         repeat=repeat, kernels=kernels, trace=bool(trace), layers=layers, keep_clips=bool(report), outputs=outputs

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from ..engine.errors import InputError
-from ..engine.torchrun import place
+from ..engine.runtime.torchrun import place
 from .console import progress_bars
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def one_clip() -> Iterator[tuple[bool, Callable[[str, int, int], None]]]:
             yield place() is not None, progress
     except BaseException:
         if place():
-            from ..engine.ranks import desert
+            from ..engine.runtime.ranks import desert
 
             desert()
         raise
@@ -53,7 +53,7 @@ def total(counts: list[int]) -> list[int]:
     """Summed over the ranks, once they all have theirs."""
     if (own := place()) is None or own.size == 1:
         return counts
-    from ..engine.ranks import summed
+    from ..engine.runtime.ranks import summed
 
     # Python's handlers would wait for torch, and so for the other ranks. This one has nothing left to save.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -6,7 +6,7 @@ from .errors import InputError, RunError
 from .lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .swap import swap_linears
+    from .ops.swap import swap_linears
 
 __all__ = ["InputError", "RunError", "swap_linears"]
 __getattr__ = lazy_exports(__name__, {"swap_linears": "swap"})

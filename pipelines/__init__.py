@@ -6,11 +6,11 @@ from ..engine.lazy import lazy_exports
 from .request import Request
 
 if TYPE_CHECKING:
-    from .outputs.delivery import Result
     from .outputs.latents import Latents
+    from .outputs.result import Result
     from .pipeline import Pipeline, load
 
 __all__ = ["Latents", "Pipeline", "Request", "Result", "load"]
 __getattr__ = lazy_exports(
-    __name__, {"Latents": "outputs.latents", "Pipeline": "pipeline", "Result": "outputs.delivery", "load": "pipeline"}
+    __name__, {"Latents": "outputs.latents", "Pipeline": "pipeline", "Result": "outputs.result", "load": "pipeline"}
 )

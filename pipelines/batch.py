@@ -13,7 +13,7 @@ from .request import Request, asked_loras
 from .takes import Record, Take, Turn, run_turns
 
 if TYPE_CHECKING:
-    from ..engine.record import Progress
+    from ..engine.measure.record import Progress
     from .runner import Runner
 
 MAX_QUIET_JOBS = 20  # checking more shows its progress

@@ -9,20 +9,19 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from ..engine.device import Device
 from ..engine.errors import InputError
-from ..engine.memory import Demand, Footprint, Memory
-from ..engine.rates import Work
-from ..engine.record import Run
-from ..engine.routes import LinearScheme
-from ..vae.audio import Waveform
+from ..engine.measure.rates import Work
+from ..engine.measure.record import Run
+from ..engine.ops.precision import LinearScheme
+from ..engine.runtime.device import Device
+from ..engine.runtime.memory import Demand, Footprint, Memory
 from ..vae.catalog import DecoderSpec
-from ..vae.decoder import Decoder, Geometry, Grid
-from ..vae.names import FUSED_PRECISIONS
+from ..vae.decoder import Decoder, Geometry, Grid, Waveform
+from ..vae.options import FUSED_PRECISIONS
+from .clip_spec import ClipSpec
 from .family import Model
+from .models.registry import TITLES
 from .outputs.latents import Latents, decoding_seed
-from .own_flags import TITLES
-from .plan import ClipSpec
 from .request import flag
 
 Choice = tuple[str, str]  # a decoder's name and precision

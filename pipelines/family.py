@@ -8,24 +8,23 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from ..engine.checkpoint import Checkpoint
-from ..engine.device import Device
-from ..engine.memory import Footprint, Memory
-from ..engine.record import Run
+from ..engine.measure.record import Run
+from ..engine.runtime.device import Device
+from ..engine.runtime.memory import Footprint, Memory
+from ..engine.weights.checkpoint import Checkpoint
 from ..vae.decoder import DecoderFile
-from .defaults import Defaults
-from .models.components import Sources
+from .clip_spec import ClipSpec
+from .denoise import Probe
 from .models.folders import Needed
+from .models.locate import Sources
 from .models.model import Download
-from .outputs.live_preview import LivePreview
-from .parts import TransformerWeights
-from .plan import ClipSpec
-from .probe import Probe
-from .request import Request
+from .outputs.writers import LivePreview
+from .request import Defaults, Request
+from .weights import TransformerWeights
 
 if TYPE_CHECKING:
     from .decoding import Decoders
-    from .forecast import Workload
+    from .estimate import Workload
 
 
 class Model(Protocol):

@@ -8,19 +8,18 @@ from typing import Any
 
 import torch
 
-from ..engine.device import find_device
 from ..engine.errors import InputError, choice
 from ..engine.files import PathLike, user_path
-from ..engine.ranks import join
-from ..engine.record import Progress
-from ..vae.limits import MIN_PSNR_FULL
-from ..vae.names import DECODER_PRECISIONS
+from ..engine.measure.record import Progress
+from ..engine.runtime.device import find_device
+from ..engine.runtime.ranks import join
+from ..vae.options import DECODER_PRECISIONS, MIN_PSNR_FULL
 from .family import Family
 from .measuring.validation import validate
-from .models.families import family_of, model_name
-from .outputs.delivery import Result
+from .models.detect import family_of, model_name
+from .models.registry import require_own
 from .outputs.latents import Latents
-from .own_flags import require_own
+from .outputs.result import Result
 from .request import PRECISIONS, Request
 from .runner import Runner
 
@@ -72,7 +71,7 @@ def load(
     flags |= {"device": str(device)} | ({} if max_vram is None else {"max_vram": float(max_vram)})
 
     name = None if model is None else os.fspath(model)
-    family: Family = import_module(f".{family_of(name, overrides)}.family", __package__).FAMILY
+    family: Family = import_module(f".{family_of(name, overrides)}.pipeline", __package__).FAMILY
     require_own(family.name, model_name(name) or ("this" if overrides else "demo"), flags)
     opened = family.open(name, overrides, flags)
     found = find_device(device)

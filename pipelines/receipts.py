@@ -15,11 +15,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..engine.errors import InputError
 from ..engine.files import PathLike, fingerprint, json_text, read_json, user_path, write_json
-from .lora_spec import parse_lora
-from .models.components import Sources, files_of
-from .outputs.destination import FOLDER, Destination, has_content
-from .outputs.publishing import exclusively
-from .request import Request, files_read, flag
+from .models.locate import Sources, files_of
+from .outputs.destination import FOLDER, Destination, exclusively, has_content
+from .request import Request, files_read, flag, parse_lora
 from .takes import Record, Take
 
 if TYPE_CHECKING:

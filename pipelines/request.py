@@ -1,18 +1,66 @@
-"""What a user asks for, checked as far as it can be without a model. Imports no torch."""
+"""What a user asks for, checked as far as it can be without a model, and a model's defaults. Imports no torch."""
 
+import json
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..attention.methods import SparsePolicy, parse_attention
-from ..engine.errors import InputError, choice
-from ..engine.files import PathLike
-from ..vae.limits import MIN_PSNR_FULL, require_limit
-from ..vae.names import DECODERS
-from .lora_spec import LoraSpec, parse_lora
+from ..engine.errors import InputError, brief, choice
+from ..engine.files import PathLike, user_path
+from ..vae.options import DECODERS, MIN_PSNR_FULL, require_limit
+
+LORA_SYNTAX = "FILE[:STRENGTH][:stacked|interleaved]"
+QKV_ORDERS = "stacked", "interleaved"
+MAX_STRENGTH = 1000
+
+
+class LoraSpec(NamedTuple):
+    path: Path
+    strength: float = 1.0
+    qkv_layout: str | None = None  # the order of the rows of a fused q, k and v, if the user states it
+
+    def __str__(self) -> str:
+        """The text that `parse_lora` reads as this LoRA."""
+        return ":".join(str(part) for part in self if part is not None)
+
+
+def parse_lora(spec: PathLike) -> LoraSpec:
+    """The LoRA that a `--lora` names. A colon is part of the path if a file has that name, or no setting follows."""
+    text = name = os.fspath(spec)
+    strength: float | None = None
+    order: str | None = None
+    while ":" in name and not user_path(name).exists():
+        before, _, tail = name.rpartition(":")
+        if order is None and tail.lower() in QKV_ORDERS:
+            order = tail.lower()
+        elif strength is None and (number := _number(tail)) is not None:
+            strength = number
+        elif not before or user_path(before).is_file():
+            raise InputError(f"cannot use {tail!r} in --lora {text}; write {LORA_SYNTAX}")
+        else:
+            break
+        name = before
+    if not name:  # as an unset shell variable leaves it, and it would mean this folder's file
+        raise InputError("a LoRA's name is empty; give its file, or leave the flag out")
+    if strength is not None and not abs(strength) <= MAX_STRENGTH:
+        raise InputError(f"the strength of --lora {text} must be a number from -{MAX_STRENGTH} to {MAX_STRENGTH}")
+    return LoraSpec(user_path(name), 1.0 if strength is None else strength, order)
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
 
 PRECISIONS = ("auto", "mxfp8", "mxfp8-emulated", "nvfp4", "nvfp4-emulated", "fp8", "int8", "bf16", "fp32")
 SAMPLERS = ("euler", "res_multistep")
@@ -155,3 +203,98 @@ def _check_text(name: str, text: str) -> None:
         raise InputError(f"the {name} holds a NUL character; remove it, or if its file is UTF-16, save that as UTF-8")
     if re.search("[\ud800-\udfff]", text):
         raise InputError(f"the {name} is not UTF-8 text; save or type it as UTF-8")
+
+
+_LIMITS = {
+    "size": (1, MAX_SIDE),
+    "frames": (1, MAX_FRAMES),
+    "steps": (1, MAX_STEPS),
+    "trained_frames": (0, math.inf),
+    "trained_pixels": (0, math.inf),
+    "reference_edge": (32, MAX_SIDE),
+    "text_length": (1, 8192),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    size: tuple[int, int]
+    frames: int
+    steps: int
+    trained_frames: tuple[int, int]  # least and most
+    trained_pixels: tuple[int, int]  # of one frame
+    reference_edge: int = 2048  # the short side that a reference image is scaled to
+    text_length: int = 1024  # the tokens that LTX-2's connectors give
+    notice: str = ""  # shown on every run
+    vocabulary: tuple[str, ...] = ()  # for a model that knows only a few words
+
+    def vocabulary_notices(self, prompt: str) -> list[str]:
+        words = re.findall(r"\w+", prompt.lower()) or [prompt.strip()]
+        if self.vocabulary and (unknown := [word for word in words if word not in self.vocabulary]):
+            return [f"this model does not know {unknown[0][:40]!r}; its only words are {', '.join(self.vocabulary)}"]
+        return []
+
+    def overridden_by(self, path: Path) -> "Defaults":
+        """Apply an `h3gen.json`. People write that file by hand, so each message names the mistake."""
+        try:
+            stated = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+            if not isinstance(stated, dict):
+                raise ValueError('it must hold one object, such as {"steps": 8}')
+            known = [field.name for field in fields(self)]
+            if unknown := sorted(stated.keys() - known):
+                raise ValueError(f"unknown key {unknown[0][:80]!r}; use {', '.join(known)}")
+            return replace(self, **{key: _converted(key, value) for key, value in stated.items() if value is not None})
+        except OSError as error:
+            raise InputError(f"cannot read {path} ({brief(error)}); check its permissions") from error
+        except UnicodeError as error:
+            raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"correct {path} at line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')}; "
+                "JSON has straight double quotes, no comments, and no comma after a last item"
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"correct {path}: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key[:80]!r} is given twice; give it once")
+    return dict(pairs)
+
+
+def _converted(key: str, value: Any) -> Any:
+    if key == "notice":
+        return str(value or "")
+    if key == "vocabulary":
+        if not isinstance(value, list):
+            raise ValueError("vocabulary must be a list of words")
+        return tuple(str(word).lower() for word in value)
+    if key == "size":
+        if isinstance(value, str):
+            with suppress(InputError):
+                value = parse_size(value)
+        return _pair(key, value, '"WIDTHxHEIGHT", such as "1344x768"')
+    if key.startswith("trained_"):
+        least, most = _pair(key, value, "[least, most]")
+        if least > most:
+            raise ValueError(f"{key} must be [least, most], in that order")
+        return least, most
+    return _whole(key, value)
+
+
+def _pair(key: str, value: Any, form: str) -> tuple[int, int]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError(f"{key} must be {form}, not {json.dumps(value)[:80]}")
+    return _whole(key, value[0]), _whole(key, value[1])
+
+
+def _whole(key: str, value: Any) -> int:
+    """Take 8, 8.0 or "8"."""
+    least, most = _LIMITS[key]
+    with suppress(ValueError):
+        if (number := float(str(value))).is_integer() and least <= number <= most:
+            return int(number)
+    span = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
+    raise ValueError(f"{key} takes whole numbers {span}, not {json.dumps(value)[:80]}")

@@ -8,28 +8,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..engine.device import Device
 from ..engine.errors import InputError, choice
 from ..engine.files import PathLike
-from ..engine.ledger import SharedMemory
-from ..engine.memory import Footprint, Memory
-from ..engine.record import Progress, Run
-from ..vae.limits import require_limit
-from ..vae.names import DECODERS
-from .estimate import estimate
+from ..engine.measure.record import Progress, Run
+from ..engine.runtime.device import Device
+from ..engine.runtime.memory import Footprint, Memory, SharedMemory
+from ..vae.options import DECODERS, require_limit
+from .clip_spec import drawn_seed
+from .denoise import Probe
+from .estimate import estimate, forecast, require_runnable
 from .family import Family, Model, Plan
-from .forecast import forecast
-from .lora_spec import parse_lora
-from .outputs.delivery import Delivery, Result
+from .models.registry import require_own
 from .outputs.destination import Destination, Outputs
 from .outputs.latents import Latents, delivered_size
-from .outputs.live_preview import LivePreview
-from .outputs.rescue import Rescue
-from .own_flags import require_own
-from .plan import drawn_seed
-from .preflight import require_runnable
-from .probe import Probe
-from .request import Request, asked_size, files_read
+from .outputs.result import Delivery, Rescue, Result
+from .outputs.writers import LivePreview
+from .request import Request, asked_size, files_read, parse_lora
 
 Footprints = dict[str, Footprint]  # by stage
 

@@ -10,8 +10,8 @@ from ..engine.files import PathLike
 from .request import Request
 
 if TYPE_CHECKING:
-    from ..engine.record import Progress
-    from .outputs.delivery import Result
+    from ..engine.measure.record import Progress
+    from .outputs.result import Result
     from .runner import Runner
 
 Record = dict[str, Any]

@@ -16,7 +16,7 @@ from fastapi import HTTPException
 
 from ..engine.errors import InputError, RunError
 from ..engine.tensor_cache import reporting_entries
-from ..pipelines.outputs.rescue import SAVED
+from ..pipelines.outputs.result import SAVED
 from ..pipelines.request import flag
 from ..pipelines.takes import Take, Turn
 from .stored import StoredJob

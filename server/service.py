@@ -45,12 +45,10 @@ class Service:
     ) -> None:
         """Until it is interrupted, or the GPU is lost. `ready` is given the address."""
         with self._listening() as listener, self._owning_folder():
-            from .access import Access
             from .admission import Admission  # these import torch, which a port in use should not wait for
-            from .api import make_app
-            from .health import Health
+            from .api import Access, Health, make_app
+            from .body import ImpatientProtocol
             from .jobs import Jobs
-            from .upload import ImpatientProtocol
 
             admission, runner = Admission(open_model, defaults, self.media_folder), open_model()
             for name in _SHARED_IMPORTS:

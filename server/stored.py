@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, Self
 from ..engine.errors import InputError, brief
 from ..engine.files import PathLike, atomic, clear_abandoned, read_json
 from ..engine.tensor_cache import remove_entry
-from ..pipelines.outputs.rescue import rescued_elsewhere
+from ..pipelines.outputs.result import rescued_elsewhere
 from ..pipelines.request import Request
 
 _SAVED_STATUSES = ("queued", "completed", "failed")

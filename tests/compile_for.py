@@ -17,26 +17,25 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from h3gen.attention import fused
-from h3gen.attention.across import Rotary, normalise
-from h3gen.attention.call import AttentionCall
-from h3gen.attention.heads import HeadTransform, Rope
+from h3gen.attention.call import AttentionCall, HeadTransform, Rope
 from h3gen.attention.kernels import cuda_loops, triton_loop
 from h3gen.attention.kernels.operands import make_operands
-from h3gen.engine.device import Device
-from h3gen.engine.formats import Format, Operand
+from h3gen.attention.qk_norm_rope import Rotary, normalise
 from h3gen.engine.kernels.gemm import matmul
 from h3gen.engine.kernels.gemm_tuning import candidates
-from h3gen.engine.linear import Linear
-from h3gen.engine.lora import Factors
-from h3gen.engine.routes import choose_scheme
-from h3gen.engine.rows import Norm
-from h3gen.engine.stream import ResidualStream, row_ops
-from h3gen.pipelines.h3.parts import H3Weights
-from h3gen.pipelines.h3.random_models import SYNTHETIC
+from h3gen.engine.ops.formats import Format, Operand
+from h3gen.engine.ops.linear import Linear
+from h3gen.engine.ops.lora import Factors
+from h3gen.engine.ops.precision import choose_scheme
+from h3gen.engine.ops.residual import ResidualStream, row_ops
+from h3gen.engine.ops.rowwise import Norm
+from h3gen.engine.runtime.device import Device
+from h3gen.pipelines.h3.synthetic import SYNTHETIC
+from h3gen.pipelines.h3.weights import H3Weights
+from h3gen.vae.h3.checkpoint import decoder_shapes
 from h3gen.vae.h3.fast import FastDecoder
-from h3gen.vae.h3.keys import decoder_shapes
-from h3gen.vae.ltx2.between import Raw, Shortcut
-from h3gen.vae.ltx2.kernels import between, neighbours
+from h3gen.vae.ltx2.kernels import neighbours, norm_act
+from h3gen.vae.ltx2.norm_act import Raw, Shortcut
 
 compiled = {}
 
@@ -130,7 +129,7 @@ def decoder_layer(device, shape):
 def ltx2_decoders(*grid):
     for channels in (128, 1024):
         x = empty(*grid, channels, dtype=torch.bfloat16)
-        between.norm_act(Raw(x, empty(channels)), Shortcut(x, grid[0], True), True, x)
+        norm_act.norm_act(Raw(x, empty(channels)), Shortcut(x, grid[0], True), True, x)
     q = empty(*grid, 4, 64, dtype=torch.bfloat16)
     neighbours.attend(q, q, q, (11, 11, 11))
 

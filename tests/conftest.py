@@ -13,7 +13,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 from h3gen.cli import main  # noqa: E402
-from h3gen.engine.device import find_device  # noqa: E402
+from h3gen.engine.runtime.device import find_device  # noqa: E402
 
 from . import ltx2_models, oracle  # noqa: E402
 

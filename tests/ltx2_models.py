@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from h3gen.engine.borrowed import diffusers_class
+from h3gen.engine.weights.diffusers_modules import diffusers_class
 
 from .oracle import randomise
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ..engine.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .alone import VideoDecoder, load_decoder
+    from .catalog import VideoDecoder, load_decoder
 
 __all__ = ["VideoDecoder", "load_decoder"]
-__getattr__ = lazy_exports(__name__, {"VideoDecoder": "alone", "load_decoder": "alone"})
+__getattr__ = lazy_exports(__name__, {"VideoDecoder": "catalog", "load_decoder": "catalog"})

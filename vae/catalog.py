@@ -1,24 +1,36 @@
-"""The decoders by name."""
+"""The video decoders by name, and `load_decoder`, which opens one outside any pipeline."""
 
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..engine.device import Device
-from ..engine.headers import ConfigFinder
-from ..engine.memory import Footprint
-from ..engine.routes import LinearScheme
-from .decoder import Decoder, DecoderFile, Grid, TiledDecoder
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.errors import InputError, choice
+from ..engine.files import user_path
+from ..engine.measure.record import log
+from ..engine.ops.precision import LinearScheme
+from ..engine.runtime.device import Device, find_device
+from ..engine.runtime.memory import Footprint
+from ..engine.weights.keymap import ConfigFinder
+from .decoder import Decoder, DecoderFile, Frames, Grid, TiledDecoder
+from .h3.checkpoint import config_around, open_fast, open_full
+from .h3.config import RELEASED, VideoConfig
 from .h3.fast import FastDecoder
 from .h3.fast_ref import ReferenceDecoder
 from .h3.full import FullDecoder
 from .h3.preview import PreviewDecoder, open_preview
-from .h3.sources import open_fast, open_full
+from .ltx2.checkpoint import open_conv, open_diffusion
 from .ltx2.conv import ConvDecoder
 from .ltx2.diffusion import DiffusionDecoder
 from .ltx2.preview import Ltx2PreviewDecoder, open_ltx2_preview
-from .ltx2.sources import open_conv, open_diffusion
+from .options import DECODER_PRECISIONS
 
 
 class DecoderSpec(NamedTuple):
@@ -56,3 +68,68 @@ LTX2_DECODERS = {
     "diffusion": DecoderSpec("diffusion_vae", open_diffusion, DiffusionDecoder),
     "preview": DecoderSpec("preview_vae", open_ltx2_preview, Ltx2PreviewDecoder),
 }
+
+
+_FAMILIES = {"h3": H3_DECODERS, "ltx2": LTX2_DECODERS}
+
+
+class VideoDecoder:
+    """What `load_decoder` gives. It takes normalised latents [C, T, h, w]; only `diffusion` uses the `seed`."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+
+    def __call__(self, latent: Tensor, *, seed: int = 0) -> Frames:
+        """The whole clip, as uint8 [frames, height, width, 3]."""
+        return np.concatenate(list(self.stream(latent, seed=seed)))
+
+    def stream(self, latent: Tensor, *, seed: int = 0) -> Iterator[Frames]:
+        """The same in runs of frames. The device decodes the next run while the caller handles this one."""
+        self._decoder = self._decoder.seeded(seed)
+        yield from self._decoder.stream(latent)
+        _tell(self._decoder.notice())
+
+    def report(self) -> dict[str, Any]:
+        """What the last decode ran, as a run record's `decoder`."""
+        return self._decoder.report()
+
+
+def load_decoder(
+    name: str,
+    weights: str | os.PathLike[str],
+    *,
+    family: str = "h3",
+    precision: str = "auto",
+    device: str | torch.device = "auto",
+    latents_mean: Sequence[float] | Tensor | None = None,
+    latents_std: Sequence[float] | Tensor | None = None,
+) -> VideoDecoder:
+    """A decoder of `h3` or `ltx2`, from the file or folder that its flag would take.
+
+    H3's latent statistics are the given ones, else those of the weights, else those of the model folder around them.
+    """
+    kinds = _FAMILIES[choice("family", family, _FAMILIES)]
+    kind, precision = kinds[choice("decoder", name, kinds)], choice("precision", precision, DECODER_PRECISIONS)
+    path, found = user_path(weights), find_device(device)
+    source = kind.open(path, partial(config_around, path))
+    if latents_mean is not None or latents_std is not None:
+        if kind not in H3_DECODERS.values() or kind.component == "preview_vae":
+            raise InputError(f"{family}'s {name} decoder needs no statistics; leave out latents_mean and latents_std")
+        source = replace(source, config=_with_statistics(source.config, latents_mean, latents_std))
+    elif kinds is H3_DECODERS and source.config.mean is RELEASED.mean:  # equal values would be some file's own
+        _tell(f"{path} states no latent statistics, so the released H3's are used")
+    with found.current():
+        _tell(source.notice, kind.route(source, precision, found).notice)
+        return VideoDecoder(kind.build(source, precision, found))
+
+
+def _with_statistics(config: VideoConfig, *given: Sequence[float] | Tensor | None) -> VideoConfig:
+    mean, std = (torch.as_tensor([] if values is None else values, dtype=torch.float64).flatten() for values in given)
+    if not (len(mean) == len(std) == config.channels and mean.isfinite().all() and (std.isfinite() & (std > 0)).all()):
+        raise InputError(f"give both latents_mean and a positive latents_std, as {config.channels} finite numbers each")
+    return replace(config, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+
+
+def _tell(*notices: str | None) -> None:
+    for notice in filter(None, notices):
+        log.warning("%s", notice)

@@ -1,8 +1,8 @@
-"""What every video decoder offers: a latent in, runs of uint8 frames out."""
+"""What every video and audio decoder offers, and the self-test that a decoder's kernel must pass."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,15 +11,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..engine.checkpoint import Checkpoint
-from ..engine.device import Device
-from ..engine.errors import InputError, RunError
-from ..engine.formats import Format
-from ..engine.linear import tested
-from ..engine.memory import Footprint
-from ..engine.ranks import Ranks
-from ..engine.routes import LinearScheme, plain_scheme
-from .names import FUSED_PRECISIONS
+from ..engine.errors import InputError, RunError, brief
+from ..engine.numerics import relative_error, require_finite
+from ..engine.ops.formats import Format
+from ..engine.ops.linear import tested
+from ..engine.ops.precision import LinearScheme, plain_scheme
+from ..engine.runtime.device import Device
+from ..engine.runtime.memory import Footprint
+from ..engine.runtime.ranks import Ranks
+from ..engine.weights.checkpoint import Checkpoint
+from .options import FUSED_PRECISIONS
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 Grid = Sequence[int]  # a latent's T, h, w
@@ -174,3 +175,21 @@ class _Transfer:
                 "check the VAE's file, or try --decoder-precision fp32"
             )
         return self._chunk.frames.numpy()
+
+
+Waveform = NDArray[np.float32]  # [channels, samples], within [-1, 1]
+
+
+def fitted(wave: Tensor, samples: int) -> Waveform:
+    require_finite(wave, "the decode stage (sound)", "check the audio VAE's file")
+    return torch.nn.functional.pad(wave, (0, samples - wave.shape[1])).clamp(-1, 1).cpu().numpy()
+
+
+def require_agreement(kernel: Callable[[], Tensor], expected: Tensor, device: Device, limit: float = 0.01) -> None:
+    advice = "use --decoder-precision fp32"
+    try:
+        error = relative_error(kernel(), expected)
+    except Exception as fault:
+        raise InputError(f"the decoder's kernel does not run on {device.name} ({brief(fault)}); {advice}") from fault
+    if not error < limit:
+        raise InputError(f"the decoder's kernel is wrong on {device.name} (error {error:.2g}); {advice}")

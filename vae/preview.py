@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.checkpoint import Checkpoint, Shapes
-from ..engine.device import Device
-from ..engine.formats import Format
-from ..engine.headers import Header
-from ..engine.memory import Footprint
-from ..engine.routes import LinearScheme
+from ..engine.ops.formats import Format
+from ..engine.ops.precision import LinearScheme
+from ..engine.runtime.device import Device
+from ..engine.runtime.memory import Footprint
+from ..engine.weights.checkpoint import Checkpoint, Shapes
+from ..engine.weights.keymap import Header
 from .decoder import Chunk, Decoder, Geometry, Grid
 
 RELEASED_WIDTHS = (256, 128, 64, 64)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.checkpoint import Shapes
+from ..engine.weights.checkpoint import Shapes
 
 Tensors = Mapping[str, Tensor]
 TAPS = 12  # of the filters on either side of a snake

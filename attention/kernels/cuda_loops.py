@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...engine.device import Device
 from ...engine.kernels.nvrtc import Kernel
+from ...engine.runtime.device import Device
 from .. import sol
 from .operands import Loop, Operands
 from .prepare import Form

@@ -5,12 +5,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...engine.device import Device
 from ...engine.kernels.casts import dot, narrow
 from ...engine.kernels.launch import launch
+from ...engine.runtime.device import Device
 from .. import grouped
+from ..call import HeadTransform
 from ..grouped import Groups
-from ..heads import HeadTransform
 from ..sol import log2_scale
 from .heads import load_head, transform_arguments
 

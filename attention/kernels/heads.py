@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine.kernels.casts import INTERPRETED, narrow
 from ...engine.kernels.launch import launch
 from .. import sol
-from ..heads import HeadTransform
+from ..call import HeadTransform
 
 BLOCK = tl.constexpr(sol.BLOCK)
 CHANNELS_A_PROGRAM = 16384 if INTERPRETED else 256  # of each head; the interpreter's cost is by the program

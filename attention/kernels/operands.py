@@ -6,14 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...engine.device import Device
+from ...engine.runtime.device import Device
 from .. import sol
-from ..call import AttentionCall
-from ..heads import HeadTransform
+from ..call import AttentionCall, HeadTransform
 from . import prepare
-from .prepare import Form, Rounded
-from .route import BlockLists, select_block_lists
-from .survey import key_centre, survey_values
+from .prepare import Form, Rounded, key_centre, survey_values
+from .sol import BlockLists, select_block_lists
 
 
 class Keys(NamedTuple):

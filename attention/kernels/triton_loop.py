@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...engine.device import Device
 from ...engine.kernels.casts import dot, fma, narrow, round_even
 from ...engine.kernels.launch import launch
+from ...engine.runtime.device import Device
 from .. import sol
 from .heads import BLOCK
 from .operands import Keys, Loop, Operands

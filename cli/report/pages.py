@@ -1,22 +1,140 @@
-"""The page of each command. The template escapes every text, and the page holds no script and loads nothing."""
+"""Each command's report page and its charts. The template escapes every text, and a page runs and loads nothing."""
 
 import base64
+import io
+import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import matplotlib
 from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import MaxNLocator
 
 from ...engine.files import atomic
-from ...pipelines.measuring import exhibits
+from ...pipelines.measuring import compare
 from ...pipelines.measuring.readers import Recording
 from ...vae.decoder import Frames
-from . import charts, tables
-from .tables import Results, Table
+from . import tables
+from .tables import Results, Table, plain
+
+COLOURS = ("#2a6fbb", "#e08a1e", "#2f9e6e", "#c8483f", "#8662b8", "#8a6d4b", "#d26fae", "#5aa9c9")
+STAGES = {"encode": COLOURS[2], "denoise": COLOURS[0], "decode": COLOURS[1], "write": "#9aa3ad", "other": "#3d4650"}
+WIDTH = 10.0  # inches
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 10.5,
+    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa3ad",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e6e9ed",
+    "legend.frameon": False,
+    "svg.hashsalt": "h3gen",  # equal figures give equal files
+}
+
+Bars = Mapping[str, Mapping[str, float]]  # seconds, by row and then by stage
+
+
+def stage_seconds(results: dict[str, Any]) -> Bars:
+    """From what `h3gen profile --json` writes. Loading and compiling are paid once, so they are left out."""
+    return {
+        row["name"]: {stage: row["stages"][stage]["seconds"] for stage in STAGES if stage in row["stages"]}
+        for row in results["rows"]
+        if "stages" in row
+    }
+
+
+def stage_bars(groups: Sequence[Bars], kind: str = "svg", title: str = "") -> bytes:
+    """Each bar's speed-up is over the first of its group."""
+    with _chart(0.9 + 0.3 * bool(title) + 0.36 * (sum(map(len, groups)) + 0.5 * len(groups)), kind) as (axes, file):
+        ticks, place, keys = {}, 0.0, {}
+        longest = max(sum(stages.values()) for group in groups for stages in group.values())
+        for group in groups:
+            first = sum(next(iter(group.values())).values())
+            for name, stages in group.items():
+                ends = list(itertools.accumulate(stages.values()))
+                for (stage, seconds), end in zip(stages.items(), ends, strict=True):
+                    keys[stage] = axes.barh(place, seconds, 0.7, end - seconds, color=STAGES[stage])
+                    if 0.06 * longest < seconds < 0.99 * ends[-1]:
+                        axes.text(end - seconds / 2, place, _seconds(seconds), color="white", ha="center", va="center")
+                label = f"{_seconds(ends[-1])} s, {first / ends[-1]:.2f}x"
+                axes.annotate(label, (ends[-1], place), (6, 0), textcoords="offset points", va="center")
+                ticks[place] = _label(name)
+                place += 1
+            place += 0.5
+        axes.set_yticks(list(ticks), list(ticks.values()))
+        axes.set(xlim=(0, 1.2 * longest), ylim=(place - 0.9, -0.6), xlabel="seconds")
+        axes.tick_params("y", length=0)
+        axes.grid(axis="x")
+        stages_drawn = [stage for stage in STAGES if stage in keys]
+        axes.legend([keys[x] for x in stages_drawn], stages_drawn, loc="lower right", bbox_to_anchor=(1, 1), ncols=5)
+        if title:
+            axes.figure.suptitle(plain(title), x=0.01, ha="left", fontweight="bold", fontsize=11.5)
+    return file.getvalue()
+
+
+def speed_against_quality(points: Mapping[str, tuple[float, float]], speed: str, quality: str) -> bytes:
+    with _chart(3.4) as (axes, file):
+        markers = itertools.cycle("osD^v")
+        dots = [axes.plot(*point, next(markers), markersize=9)[0] for point in points.values()]
+        axes.set(xlabel=speed, ylabel=quality)
+        axes.margins(y=0.15)
+        axes.set_xlim(0, 1.15 * max(x for x, _ in points.values()))
+        _finish(axes, dots, list(points))
+    return file.getvalue()
+
+
+def by_frame(curves: Mapping[str, Sequence[float]], quality: str) -> bytes:
+    """A dot marks each curve's lowest point."""
+    with _chart(3.0) as (axes, file):
+        lines = [axes.plot(y, marker="o", markevery=[y.index(min(y))], markersize=5)[0] for y in curves.values()]
+        axes.set(xlabel="frame", ylabel=quality)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        _finish(axes, lines, list(curves))
+    return file.getvalue()
+
+
+def by_block(curves: Mapping[str, Mapping[int, float]], measure: str) -> bytes:
+    with _chart(3.0) as (axes, file):
+        lines = [axes.plot(list(y), list(y.values()), marker=".")[0] for y in curves.values()]
+        axes.set(xlabel="block", ylabel=measure, ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        _finish(axes, lines, list(curves))
+    return file.getvalue()
+
+
+def _finish(axes: Axes, marks: Sequence[Any], names: Sequence[str]) -> None:
+    axes.grid()
+    axes.legend(marks, map(_label, names), loc="upper left", bbox_to_anchor=(1.01, 1), ncols=1 + len(names) // 13)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.{2 if seconds < 10 else 1}f}"
+
+
+def _label(name: str) -> str:
+    return plain(name if len(name) <= 48 else f"{name[:45]}...")
+
+
+@contextmanager
+def _chart(height: float, kind: str = "svg") -> Iterator[tuple[Axes, io.BytesIO]]:
+    with matplotlib.rc_context(_STYLE):
+        figure, file = Figure((WIDTH, height), layout="constrained"), io.BytesIO()
+        yield figure.subplots(), file
+        figure.savefig(file, format=kind, dpi=120, metadata={"Date": None})
+
 
 CLIP_BYTES = 1_000_000
 ALL_CLIPS_BYTES = 5_000_000
@@ -46,10 +164,10 @@ def validation_page(path: Path, results: Results, frames: Mapping[str, Frames]) 
     drawn = {}
     if seconds:
         order = sorted(seconds, key=lambda name: name != reference)
-        drawn["Warm decode"] = charts.stage_bars([{name: {"decode": seconds[name]} for name in order}])
+        drawn["Warm decode"] = stage_bars([{name: {"decode": seconds[name]} for name in order}])
     if measured:
         points = {name: (seconds[x["decoder"]], x["overall"]["psnr"]) for name, x in measured.items()}
-        drawn["Speed against quality"] = charts.speed_against_quality(points, "seconds", "PSNR, dB")
+        drawn["Speed against quality"] = speed_against_quality(points, "seconds", "PSNR, dB")
     _write(
         path,
         "Decoder check",
@@ -69,7 +187,7 @@ def profile_page(path: Path, results: Results, clips: Mapping[str, Recording], f
     rows = [row for row in results["rows"] if "stages" in row]
     others = [row for row in rows if row["distance"]]
     pictures = {row["name"]: row["distance"]["picture"] for row in others if row["distance"]["picture"]}
-    drawn = {"Where the time goes": charts.stage_bars([charts.stage_seconds(results)])} if rows else {}
+    drawn = {"Where the time goes": stage_bars([stage_seconds(results)])} if rows else {}
     if others:
         if pictures:
             quality, values = "PSNR, dB", [pictures[row["name"]]["overall"]["psnr"] for row in others]
@@ -77,7 +195,7 @@ def profile_page(path: Path, results: Results, clips: Mapping[str, Recording], f
             quality = "latents' error"
             values = [row["distance"]["latents"]["video"]["relative_error"] for row in others]
         points = {row["name"]: (row["speedup"], value) for row, value in zip(others, values, strict=True)}
-        drawn["Speed against quality"] = charts.speed_against_quality(points, f"speed-up over {baseline}", quality)
+        drawn["Speed against quality"] = speed_against_quality(points, f"speed-up over {baseline}", quality)
     names = {row["name"] for row in results["rows"]}
     summary = [table for table in figures if all(cells[0] in names for cells in table.rows)]
     facts = {"Prompt": request.get("prompt")}
@@ -105,7 +223,7 @@ def _by_block(rows: Sequence[Results]) -> dict[str, bytes]:
             if blocks := {n: statistics.mean(x[1] for x in steps) for n, steps in groupby(calls, lambda x: x[0])}:
                 curves[row["name"]] = blocks
         if curves:
-            drawn[title] = charts.by_block(curves, f"{key}, mean of the steps")
+            drawn[title] = by_block(curves, f"{key}, mean of the steps")
     return drawn
 
 
@@ -119,7 +237,7 @@ def _by_frame(pictures: Mapping[str, Results]) -> dict[str, bytes]:
     for key, title, axis in (("psnr", "PSNR by frame", "PSNR, dB"), ("ssim", "SSIM by frame", "SSIM")):
         curves = {name: x["by_frame"][key] for name, x in pictures.items() if x["overall"][key] is not None}
         if curves:
-            drawn[title] = charts.by_frame(curves, axis)
+            drawn[title] = by_frame(curves, axis)
     return drawn
 
 
@@ -134,12 +252,12 @@ def _write(
 ) -> None:
     def worst(expected: str, actual: str, picture: Results) -> Results:
         score = picture["worst_frame"]
-        stills = None if picture["identical"] else exhibits.stills(clips[expected], clips[actual], score["frame"])
+        stills = None if picture["identical"] else compare.stills(clips[expected], clips[actual], score["frame"])
         return {"expected": expected, "actual": actual, "score": score, "stills": stills}
 
     most_bytes = min(CLIP_BYTES, ALL_CLIPS_BYTES // max(len(clips), 1))
     with ThreadPoolExecutor() as pool:
-        videos = pool.map(lambda clip: exhibits.small_clip(clip, most_bytes), clips.values())
+        videos = pool.map(lambda clip: compare.small_clip(clip, most_bytes), clips.values())
         frames = pool.map(lambda pair: worst(*pair), pairs)
         parts |= {"clips": dict(zip(clips, videos, strict=True)), "pairs": list(frames)}
     environment = jinja2.Environment(
@@ -151,6 +269,6 @@ def _write(
     environment.filters["data"] = lambda data, kind: Markup("data:{};base64,{}").format(
         kind, base64.b64encode(data).decode()
     )
-    page = environment.get_template("page.html").render(title=title, facts=facts, seconds=exhibits.MAX_SECONDS, **parts)
+    page = environment.get_template("page.html").render(title=title, facts=facts, seconds=compare.MAX_SECONDS, **parts)
     with atomic(path) as partial:
         partial.write_text(page, "utf-8")

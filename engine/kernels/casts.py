@@ -7,7 +7,7 @@ rounds an FMA twice.
 import triton
 import triton.language as tl
 
-from .. import formats
+from ..ops import formats
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FP8_MAX = tl.constexpr(formats.FP8_MAX)

@@ -14,9 +14,9 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..device import Device
-from ..formats import Operand
-from ..rows import Residual
+from ..ops.formats import Operand
+from ..ops.rowwise import Residual
+from ..runtime.device import Device
 from .gemm_hopper import _persistent_matmul, _persistent_sum
 from .gemm_portable import _portable_matmul
 from .gemm_tuning import GemmTiling, choose_tiling

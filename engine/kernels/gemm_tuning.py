@@ -11,13 +11,13 @@ import torch
 import triton
 from torch import Tensor
 
-from ..device import Device
 from ..errors import brief
 from ..files import fingerprint
-from ..formats import Format, Operand
-from ..record import environment, log
+from ..measure.record import environment, log
+from ..measure.timing import compile_clock
+from ..ops.formats import Format, Operand
+from ..runtime.device import Device
 from ..tensor_cache import TensorCache
-from ..timing import compile_clock
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from ..errors import RunError
-from ..record import log
+from ..measure.record import log
+from ..measure.timing import compile_clock
 from ..tensor_cache import TensorCache
-from ..timing import compile_clock
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:

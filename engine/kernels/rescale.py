@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import Operand
+from ..ops.formats import Operand
 from .casts import dot, narrow
 from .launch import launch
 

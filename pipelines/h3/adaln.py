@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint
-from ...engine.record import Run, version
-from ...engine.rows import Norm
+from ...engine.measure.record import Run, version
+from ...engine.ops.rowwise import Norm
 from ...engine.tensor_cache import TensorCache
+from ...engine.weights.checkpoint import Checkpoint
 from .config import H3Config
 from .layout import MODALITIES
-from .lora_files import END_EMBEDDER, UNPRUNED
-from .loras import H3Loras
+from .lora import END_EMBEDDER, UNPRUNED, H3Loras
 from .sampler import H3Schedule
 
 Read = Callable[[str], Tensor]

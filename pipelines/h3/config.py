@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..defaults import Defaults
+from ..request import Defaults
 
 FPS = 24
 AUDIO_LATENTS_A_SECOND = 40

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
+from ...engine.weights.checkpoint import Checkpoint
 from ..models.convert import Contents, Entry
 from .model import H3Model
 

@@ -4,22 +4,22 @@ import math
 from functools import partial
 from typing import Any
 
-from ...attention import cost
-from ...engine.memory import Footprint
-from ...engine.rates import Work
-from ...engine.record import Run
+from ...attention import sol
+from ...engine.measure.rates import Work
+from ...engine.measure.record import Run
+from ...engine.runtime.memory import Footprint
 from ...vae.catalog import H3_DECODERS
 from ...vae.decoder import Decoder, Grid
 from ...vae.h3 import auto, full, windows
 from ...vae.h3.audio import AudioDecoder
 from ...vae.h3.config import BLOCK_LATENTS, FRAMES_A_LATENT
-from ...vae.h3.tiling import Axis
-from ...vae.limits import MIN_PSNR
+from ...vae.h3.full import Axis
+from ...vae.options import MIN_PSNR
+from ..clip_spec import ClipSpec
 from ..decoding import Choice, Decoders, Trial
 from ..outputs.latents import Latents
-from ..plan import ClipSpec
 from .config import FPS
-from .footprint import audio_footprint
+from .cost import audio_footprint
 from .model import H3Model
 from .plan import audio_latents
 
@@ -106,7 +106,7 @@ class H3Decoders(Decoders):
         levels = 3 * FRAMES_A_LATENT * config.patch**2
         work.multiply(route, rows, width * (config.layers * (4 * width + 3 * hidden) + levels))
         slow = device.has_bf16 and itemsize == 4
-        work.add("fp32" if slow else "dense:sdpa", config.layers * rows / keys * cost.flops(keys, width))
+        work.add("fp32" if slow else "dense:sdpa", config.layers * rows / keys * sol.flops(keys, width))
         passes = DECODER_PASSES * (UNFUSED if name == "fast-ref" and device.kernels else 1)
         row = passes * width + route.inputs.is_8bit * SWIGLU_PASSES * hidden
         work.add("row_bytes", rows * (config.layers * itemsize * row + LEVEL_BYTES * levels))

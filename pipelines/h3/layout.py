@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ...attention.heads import Rope
+from ...attention.call import Rope
 from ...vae.h3.config import BLOCK_LATENTS, FRAMES_A_LATENT, frame_count
 from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH, H3Config
 

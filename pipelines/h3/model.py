@@ -4,29 +4,26 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError, choice
 from ...engine.files import read_json
-from ...engine.headers import Component
-from ...engine.record import log
+from ...engine.measure.record import log
+from ...engine.weights.checkpoint import Checkpoint
+from ...engine.weights.keymap import Component
 from ...vae.catalog import H3_DECODERS
 from ...vae.decoder import DecoderFile
-from ...vae.h3.audio_file import audio_shapes, open_audio
-from ...vae.h3.sources import open_encoder
-from ..defaults import Defaults
-from ..models.families import model_name
+from ...vae.h3.audio import audio_shapes, open_audio
+from ...vae.h3.checkpoint import open_encoder
+from ..models.detect import model_name
 from ..models.model import ModelBase
+from ..request import Defaults
 from ..text.tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
-from . import places
-from .components import H3Locator
+from . import files
+from .checkpoint import QKV_LAYOUTS, H3TransformerFile, open_transformer
 from .config import DEFAULTS, SHIFTS, H3Config
-from .encoders import audio_encoder_shapes, video_encoder_shapes
-from .places import PARTITIONS
-from .random_models import SYNTHETIC_MODELS, H3Synthetic
-from .text import TextEncoder, text_shapes
-from .text_file import open_text_encoder, open_vision_tower
-from .transformer_file import QKV_LAYOUTS, H3TransformerFile, open_transformer
-from .vision import vision_shapes
+from .encoders import audio_encoder_shapes, video_encoder_shapes, vision_shapes
+from .files import PARTITIONS, H3Locator
+from .synthetic import SYNTHETIC_MODELS, H3Synthetic
+from .text import TextEncoder, open_text_encoder, open_vision_tower, text_shapes
 
 DEMO = Path(__file__).with_name("demo")
 
@@ -104,7 +101,7 @@ class H3Model(ModelBase[H3Locator, H3Synthetic]):
         if random := self._drawn("text_encoder"):
             return TextEncoder.checked(random.text_encoder, random.weights(text_shapes(random.text_encoder)))
         self._components.text_width = self._text_width
-        encoder, doubt = self._open("text_encoder", open_text_encoder, places.reads_text)
+        encoder, doubt = self._open("text_encoder", open_text_encoder, files.reads_text)
         if doubt and self._is_full_size:
             self.name_notices.append(f"{encoder.weights.name} {doubt}, so it may be another Qwen; check --text-encoder")
         return encoder
@@ -114,7 +111,7 @@ class H3Model(ModelBase[H3Locator, H3Synthetic]):
         if random := self._drawn("text_encoder"):
             return random.vision_tower, random.weights(vision_shapes(random.vision_tower))
         self._components.text_width = self._text_width
-        return self._open("text_encoder", open_vision_tower, places.in_vision_tower)
+        return self._open("text_encoder", open_vision_tower, files.in_vision_tower)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

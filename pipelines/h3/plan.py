@@ -5,9 +5,8 @@ from typing import Any
 
 from ...attention.methods import SparsePolicy
 from ...vae.h3.config import BLOCK_FRAMES, BLOCK_LATENTS, frame_count
-from .. import plan as common
-from ..defaults import Defaults
-from ..request import Request
+from .. import clip_spec as common
+from ..request import Defaults, Request
 from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH
 from .layout import H3Layout, Span
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
-from ...engine.quantised import bnb
-from ...engine.weight_files import container
-from ...engine.weights import Weights
-from ..lora_spec import QKV_ORDERS
+from ...engine.weights import bnb
+from ...engine.weights.checkpoint import Checkpoint
+from ...engine.weights.files import container
+from ...engine.weights.loader import Weights
+from ..request import QKV_ORDERS
 from .config import H3Config
 
 _CPU = torch.device("cpu")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..sampling import require_finite_step, resampled
+from ..denoise import require_finite_step, resampled
 from .config import H3Config
 from .layout import COND_VIDEO, H3Layout, clocks, patchify
 

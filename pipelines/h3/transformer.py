@@ -8,21 +8,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...attention.heads import HeadTransform, Rope
-from ...attention.sdpa import attend_short
+from ...attention.call import HeadTransform, Rope
+from ...attention.libraries import attend_short
 from ...attention.ulysses import across_ranks
-from ...engine.formats import Format
-from ...engine.linear import Linear
-from ...engine.record import Progress
-from ...engine.residency import Linears, OffloadedBlocks
-from ...engine.rows import Norm
-from ...engine.step_cache import StepCache, layers_to_run
-from ...engine.stream import ResidualStream
-from ...engine.trace import ATTENTION, label
+from ...engine.measure.record import Progress
+from ...engine.measure.timing import ATTENTION, label
+from ...engine.ops.formats import Format
+from ...engine.ops.linear import Linear
+from ...engine.ops.residual import ResidualStream
+from ...engine.ops.rowwise import Norm
+from ...engine.runtime.offload import Linears, OffloadedBlocks
+from ...engine.runtime.step_cache import StepCache, layers_to_run
 from .adaln import H3Modulation, StepTable
-from .footprint import Chunking, choose_chunking
+from .cost import Chunking, choose_chunking
 from .layout import COND_VIDEO, H3Layout
-from .parts import H3Weights
+from .weights import H3Weights
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ...engine.borrowed import empty_module, filled, module_shapes
-from ...engine.checkpoint import Checkpoint
-from ...engine.headers import Component
 from ...engine.numerics import require_finite
+from ...engine.weights.checkpoint import Checkpoint
+from ...engine.weights.diffusers_modules import empty_module, filled, module_shapes
+from ...engine.weights.keymap import Component
 from ..media.files import Media
 from ..media.images import check_image, read_image
 from ..media.inputs import Size, misfit

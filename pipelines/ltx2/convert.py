@@ -6,15 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
-from ...engine.weights import open_weights
+from ...engine.weights.checkpoint import Checkpoint
+from ...engine.weights.loader import open_weights
 from ..models.convert import Contents, Entry
 from ..text.tokenizers import JSON_TENSOR, PIECES_TENSOR
-from .keys import in_diffusers, in_official
+from .checkpoint import in_diffusers, in_official
+from .files import reads_gemma
 from .model import Ltx2Model
-from .parts import GATE
-from .places import reads_gemma
+from .weights import GATE
 
 _PROJECTION = "text_embedding_projection."
 

@@ -3,21 +3,21 @@
 import math
 
 from ...engine.errors import InputError
-from ...engine.memory import Footprint
-from ...engine.rates import Work, arithmetic
-from ...engine.record import Run
+from ...engine.measure.rates import Work, arithmetic
+from ...engine.measure.record import Run
+from ...engine.runtime.memory import Footprint
 from ...vae.catalog import LTX2_DECODERS
 from ...vae.decoder import Grid
-from ...vae.limits import MIN_PSNR_CONV
 from ...vae.ltx2.audio import AudioChain
 from ...vae.ltx2.preview import Ltx2PreviewDecoder
+from ...vae.options import MIN_PSNR_CONV
+from ..clip_spec import ClipSpec, plain
 from ..decoding import Choice, Decoders, Trial
 from ..outputs.latents import Latents
-from ..plan import ClipSpec, plain
 from ..request import RANGES
-from .job import AUDIO_TOKENS_A_SECOND, FPS
-from .marks import VERSIONS
+from .files import VERSIONS
 from .model import Ltx2Model
+from .plan import AUDIO_TOKENS_A_SECOND, FPS
 
 # Row work is counted in passes: one reads or writes each value once.
 CONVOLUTION_PASSES = 3  # over a convolution's input, for its norm and the residual

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...attention.across import Rotary
+from ...attention.qk_norm_rope import Rotary
 
 FRAMES_A_LATENT = 8
 PIXELS_A_CELL = 32

@@ -6,33 +6,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError
 from ...engine.files import user_path
-from ...engine.headers import Component, ConfigFinder
-from ...engine.record import log
+from ...engine.measure.record import log
+from ...engine.weights.checkpoint import Checkpoint
+from ...engine.weights.keymap import Component, ConfigFinder
 from ...vae.catalog import LTX2_DECODERS
 from ...vae.decoder import DecoderFile
-from ...vae.ltx2.audio_files import open_audio_vae, open_vocoder
-from ...vae.ltx2.files import open_encoder
-from ..defaults import Defaults
-from ..models.components import Memo, Place
-from ..models.families import model_name
+from ...vae.ltx2.audio import open_audio_vae, open_vocoder
+from ...vae.ltx2.checkpoint import open_encoder
+from ..models.detect import model_name
+from ..models.locate import Memo, Place
 from ..models.model import ModelBase
 from ..models.roles import in_role
-from ..request import flag
+from ..request import Defaults, flag
 from ..text.tokenizers import ByteTokenizer, FolderTokenizer, Tokenizer
-from . import random_models
-from .components import Ltx2Locator, is_file
+from . import synthetic
+from .checkpoint import Ltx2TransformerFile, open_transformer
 from .config import Ltx2Config
-from .connectors_file import open_connectors
-from .gemma import Gemma
-from .gemma_file import open_gemma
-from .marks import shares_latents
-from .places import reads_gemma
-from .random_models import Ltx2Synthetic
-from .transformer_file import Ltx2TransformerFile, open_transformer
-from .upsampler_file import open_upsampler
+from .connectors import open_connectors
+from .files import Ltx2Locator, is_file, reads_gemma, shares_latents
+from .gemma import Gemma, open_gemma
+from .synthetic import Ltx2Synthetic
+from .upsampler import open_upsampler
 
 T = TypeVar("T")
 
@@ -47,7 +43,7 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
     def __init__(self, name: str | None, overrides: dict[str, Path]) -> None:
         """With no name, or that of the transformer's file, flags give the components that it does not hold."""
         name = folder = model_name(name)
-        random = Ltx2Synthetic() if name and name.lower() == random_models.NAME else None
+        random = Ltx2Synthetic() if name and name.lower() == synthetic.NAME else None
         if name and (file := user_path(name)).is_file() and overrides.get("transformer", file) == file:
             folder, overrides = None, overrides | {"transformer": file}
         components = Ltx2Locator(None if random else folder, overrides, log.warning)

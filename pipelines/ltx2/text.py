@@ -5,17 +5,16 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ...engine.errors import InputError
-from ...engine.memory import GIB, Footprint
+from ...engine.measure.record import Run
 from ...engine.numerics import require_finite
-from ...engine.random_weights import RandomWeights
-from ...engine.record import Run
-from ..models.loras import Loras
-from ..text.cache import Tensors, cached_texts
+from ...engine.runtime.memory import GIB, Footprint
+from ...engine.weights.checkpoint import RandomWeights
+from ..models.lora import Loras
+from ..text.encoder import Tensors, cached_texts
 from .connectors import STREAMS, Connectors
-from .gemma import RELEASED
-from .gemma_file import require_version
+from .gemma import RELEASED, require_version
 from .model import Ltx2Model
-from .passes import Text
+from .transformer import Text
 
 HOST_BYTES = 6 * GIB  # for Gemma's states of the prompts that share a pass over the weights
 GEMMA_BOS = 2

@@ -1,32 +1,74 @@
-"""LTX-2's transformer: one definition for every version, precision, attention method, length and device."""
+"""LTX-2's transformer, for every version, precision and device. Guidance passes share tokens until they differ."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...attention.across import Rotary
-from ...attention.cross import CrossAttention
-from ...attention.interface import Attention
+from ...attention.interface import Attention, CrossAttention
 from ...attention.providers import CAPTURABLE
+from ...attention.qk_norm_rope import Rotary
 from ...attention.ulysses import across_ranks
-from ...engine.formats import Format
-from ...engine.graphs import GraphCache
-from ...engine.record import Progress
-from ...engine.residency import Linears, OffloadedBlocks
-from ...engine.step_cache import StepCache, layers_to_run
-from ...engine.stream import ResidualStream
-from ...engine.trace import label
-from .block import Block, Side
-from .footprint import launches_dominate
+from ...engine.measure.record import Progress
+from ...engine.measure.timing import label
+from ...engine.ops.formats import Format
+from ...engine.ops.residual import ResidualStream
+from ...engine.runtime.graphs import GraphCache
+from ...engine.runtime.offload import Linears, OffloadedBlocks
+from ...engine.runtime.step_cache import StepCache, layers_to_run
+from .block import Block, Modulator, Side
+from .cost import launches_dominate
 from .layout import Ltx2Layout, rotary
-from .modulation import Modulator
-from .parts import Ltx2Weights
-from .passes import Branches, Pass, Text
+from .weights import Ltx2Weights
+
+
+class Text(NamedTuple):
+    """What the connectors make of a prompt."""
+
+    video: Tensor
+    audio: Tensor
+
+
+@dataclass(frozen=True)
+class Pass:
+    text: Text
+    perturbed: tuple[int, ...] = ()  # the blocks whose self-attention is left out
+    isolated: bool = False  # picture and sound do not meet
+
+    def until(self, layer: int) -> Hashable:
+        """Passes for which this is equal have had the same rows so far."""
+        return id(self.text.video), self.isolated, frozenset(block for block in self.perturbed if block <= layer)
+
+
+class Branches:
+    """Each pass's video and audio stream. Passes hold the same ones for as long as they agree."""
+
+    def __init__(self, passes: Sequence[Pass], start: Callable[[], list[ResidualStream]]) -> None:
+        first = {history: start() for history in dict.fromkeys(one.until(-1) for one in passes)}
+        self._passes, self.streams = passes, [first[one.until(-1)] for one in passes]
+
+    def at(self, layer: int) -> list[tuple[Pass, list[ResidualStream]]]:
+        """What that block must run."""
+        distinct: dict[Hashable, tuple[Pass, list[ResidualStream]]] = {}
+        for one, streams in zip(self._passes, self.streams, strict=True):
+            if one.until(layer) not in distinct:
+                distinct[one.until(layer)] = one, [x.copy() for x in streams] if layer in one.perturbed else streams
+        self.streams = [distinct[one.until(layer)][1] for one in self._passes]
+        return list(distinct.values())
+
+    def rows(self) -> list[Tensor]:
+        return [stream.settle() for streams in self.streams for stream in streams]
+
+    def unshared_rows(self) -> list[Tensor]:
+        """The same, after giving each pass its own."""
+        self.streams = [[stream.copy() for stream in streams] for streams in self.streams]
+        return self.rows()
+
 
 STREAMS = ("", "audio_")
 Velocities = list[tuple[Tensor, Tensor]]

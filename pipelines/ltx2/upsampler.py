@@ -1,17 +1,54 @@
-"""Latents to twice their width and height, between the two stages."""
+"""LTX-2's latent upsampler from any layout, which doubles the width and height between the two stages."""
 
 import math
+from itertools import product
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint
-from ...engine.headers import Component
-from ...engine.memory import Footprint
+from ...engine.errors import InputError
 from ...engine.numerics import require_finite
+from ...engine.runtime.memory import Footprint
+from ...engine.weights.checkpoint import Checkpoint, Shapes
+from ...engine.weights.keymap import Component, ConfigFinder, Header, count
+from ...engine.weights.loader import open_weights
 from .conditioning import statistics
-from .upsampler_file import STACKS
+from .files import doubles_space
+
+ROLE = "LTX-2's latent upsampler"
+STACKS = "res_blocks", "post_upsample_res_blocks"  # before the doubling, and after
+RELEASED_UPSAMPLER: dict[str, Any] = {"in_channels": 128, "mid_channels": 1024, "num_blocks_per_stage": 4}
+RELEASED_UPSAMPLER |= {"use_rational_resampler": False}
+
+
+def open_upsampler(path: Path, model_config: ConfigFinder) -> Component:
+    header = Header(open_weights(path), ROLE, "post_upsample_res_blocks.0.conv1.weight")
+    if not doubles_space(header.shapes):
+        raise InputError(f"{path} does not double the width and height; give --upsampler the spatial x2 upscaler")
+    width, channels, *_ = header.sizes("initial_conv.weight", 5)
+    config = {
+        "in_channels": channels,
+        "mid_channels": width,
+        "num_blocks_per_stage": count(header.shapes, "res_blocks"),
+        "use_rational_resampler": "upsampler.conv.weight" in header.shapes,
+    }
+    return config, header.present(upsampler_shapes(config), spare=lambda key: False)
+
+
+def upsampler_shapes(config: dict[str, Any]) -> Shapes:
+    channels, width, rational = config["in_channels"], config["mid_channels"], config["use_rational_resampler"]
+    sizes = {"initial_conv": (width, channels, 3, 3, 3), "initial_norm": (width,)}
+    sizes |= {"upsampler.conv" if rational else "upsampler.0": (4 * width, width, 3, 3)}
+    sizes |= {"final_conv": (channels, width, 3, 3, 3)}
+    for stack, n, side in product(STACKS, range(config["num_blocks_per_stage"]), (1, 2)):
+        sizes |= {f"{stack}.{n}.conv{side}": (width, width, 3, 3, 3), f"{stack}.{n}.norm{side}": (width,)}
+    weights = {f"{name}.weight": shape for name, shape in sizes.items()}
+    biases = {f"{name}.bias": shape[:1] for name, shape in sizes.items()}
+    return weights | biases | ({"upsampler.blur_down.kernel": (1, 1, 5, 5)} if rational else {})  # x2 never blurs
+
 
 GROUPS = 32
 FEATURE_COPIES = 8  # a residual block's, and those in a convolution library's own layout

@@ -1,5 +1,6 @@
-"""Which attention providers and precisions work on this machine, each with the proof of a real call."""
+"""Which attention providers and precisions work on this machine, and how fast they are at a video's length."""
 
+import math
 import os
 import platform
 import shutil
@@ -8,31 +9,150 @@ import subprocess
 import sysconfig
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from ...attention import fastest, selftest
-from ...attention.call import AttentionCall
+from ...attention import autotune, providers, sol
+from ...attention.call import AttentionCall, HeadTransform, Rope
 from ...attention.methods import PACKAGES, PROVIDERS
-from ...attention.obstacles import not_installed, obstacle
-from ...attention.providers import choose_provider, providers_to_time
-from ...engine import rates
-from ...engine.device import Device, find_device
+from ...attention.providers import choose_provider, not_installed, obstacle, providers_to_time
 from ...engine.errors import InputError, RunError, brief
-from ...engine.linear import Linear, WrongResult, tested
+from ...engine.measure import rates
+from ...engine.measure.rates import arithmetic
+from ...engine.measure.record import environment, version
 from ...engine.numerics import relative_error
-from ...engine.record import environment, version
-from ...engine.routes import choose_scheme, compute_format_for
+from ...engine.ops.formats import quantize
+from ...engine.ops.linear import Linear, WrongResult, tested
+from ...engine.ops.precision import LinearScheme, choose_scheme, compute_format_for
+from ...engine.ops.residual import ResidualStream
+from ...engine.ops.rowwise import Norm
+from ...engine.runtime.device import Device, find_device
+from ...engine.runtime.memory import GIB
 from ..request import PRECISIONS
-from .calibration import HEAD_SIZE, calibrate, video_call
+
+# H3's default clip.
+TOKENS, PREFIX, HEADS, HEAD_SIZE = 38_222, 926, 56, 128
+TAU = 1.0
+DRIFT_TOKENS = 48  # tokens this far apart have unrelated content
+Figures = dict[str, Any]
+
+
+class Calibration(NamedTuple):
+    figures: dict[str, Figures]  # by name: `shape`, `seconds` and `error`, or the `reason` that there are none
+    rates: dict[str, float]
+
+
+def calibrate(device: Device, attention: Iterable[str], precisions: Iterable[str]) -> Calibration:
+    """For those `METHOD:PROVIDER`s and precisions, which must have passed their self-tests here."""
+    figures: dict[str, Figures] = {}
+    rates: dict[str, float] = {}
+    for name in precisions:
+        route = tested(choose_scheme(name, device, []), device)
+        figures[name], rate = _linear(route, device)
+        if not route.decodes:
+            rates[arithmetic(route)] = rate
+    for name in attention:
+        try:
+            figures[name], rates[name] = _attention(name, device)
+        except RuntimeError as error:  # where SDPA is not fused, it holds every score; `plan` names the gap
+            figures[name] = {"reason": brief(error)}
+    rows, width = _sides(device)
+    rates["row_bytes"] = (
+        4 * rows * width * compute_format_for(device).dtype.itemsize / _norm_seconds(rows, width, device)
+    )
+    rates |= {"launches": 1 / _norm_seconds(1, width, device), "host_bytes": _copy(rows * width, device)}
+    return Calibration(figures, rates)
+
+
+def video_call(method: str, device: Device, *, short: bool = False) -> AttentionCall:
+    """A seeded call whose neighbouring tokens are alike, as a video's are. A small GPU gets a quarter of the heads."""
+    tokens, heads = TOKENS, HEADS if device.memory > 10 * GIB and device.has_bf16 else HEADS // 4
+    if short or not device.is_gpu:
+        tokens, heads = (8192, 8) if device.is_gpu else (2048, 1)
+    where, dtype = device.where, compute_format_for(device).dtype
+    generator = torch.Generator(where).manual_seed(0)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device=where, dtype=dtype)
+
+    places, content = torch.arange(tokens, device=where), noise(tokens // DRIFT_TOKENS + 2, heads, HEAD_SIZE)
+    between = (places % DRIFT_TOKENS / DRIFT_TOKENS).to(dtype)[:, None, None]
+    drift = content[places // DRIFT_TOKENS].lerp_(content[places // DRIFT_TOKENS + 1], between)
+    q, k, v = noise(3, 1, tokens, heads, HEAD_SIZE).mul_(0.5).add_(drift)
+    rope = Rope.from_angles(places[:, None] * torch.logspace(-2, -6, HEAD_SIZE // 4, device=where), HEAD_SIZE, dtype)
+    transform = HeadTransform(1e-5, torch.ones(HEAD_SIZE, device=where), rope)
+    return AttentionCall(q, k, v, transform, transform, TAU if method == "sparse" else None, PREFIX * tokens // TOKENS)
+
+
+def _linear(route: LinearScheme, device: Device) -> tuple[Figures, float]:
+    """The figures and FLOPs a second of a GEMM alone, whose input is already rounded. The error is against fp32."""
+    rows, width = _sides(device) if device.is_gpu else (256, 1024)
+    x, weight = torch.randn(rows, width, device=device.where), torch.randn(width, width, device=device.where)
+    linear, operand = Linear(weight, route, device), quantize(x, route.inputs)
+    error, seconds = (
+        relative_error(linear(operand)[-256:], x[-256:] @ weight.T),
+        _seconds(lambda: linear(operand), device),
+    )
+    return {"shape": [rows, width, width], "seconds": seconds, "error": error}, 2 * rows * width**2 / seconds
+
+
+def _attention(name: str, device: Device) -> tuple[Figures, float]:
+    """The figures and FLOPs a second of a call with all its preparation. The error is against exact attention."""
+    method, provider = name.split(":")
+    call, attend = video_call(method, device, short=provider == "torch"), providers.provider_function(method, provider)
+    out, share = attend(call, device)
+    error, density = providers.sampled_error(call, out), None if share is None else float(share)
+    del out
+    seconds, (_, tokens, heads, size) = _seconds(lambda: attend(call, device), device), call.q.shape
+    figures = {"shape": list(call.q.shape), "seconds": seconds, "error": error, "density": density}
+    return figures, sol.flops(tokens, heads * size, density) / seconds
+
+
+def _norm_seconds(rows: int, width: int, device: Device) -> float:
+    """A residual and a norm, which read two rows and write two."""
+    x, update = torch.randn(2, rows, width, device=device.where, dtype=compute_format_for(device).dtype)
+    stream, norm = ResidualStream(x, device), Norm(torch.ones(1, width, device=device.where), 1e-5)
+
+    def step() -> None:
+        stream.add(update)
+        stream.norm(norm, compute_format_for(device))
+
+    return _seconds(step, device)
+
+
+def _copy(size: int, device: Device) -> float:
+    source = torch.zeros(size, dtype=torch.uint8, pin_memory=device.where.type == "cuda")
+    target = torch.empty_like(source, device=device.where)
+    return size / _seconds(lambda: target.copy_(source, non_blocking=True), device)
+
+
+def _sides(device: Device) -> tuple[int, int]:
+    return (32768, 4096) if device.is_gpu else (2048, 1024)
+
+
+def _seconds(function: Callable[[], object], device: Device) -> float:
+    """A GPU runs for long enough to reach its power limit."""
+
+    def mean(calls: int) -> float:
+        device.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        device.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    function()
+    once, enough = mean(1), 0.25 if device.is_gpu else 0.02
+    return mean(math.ceil(enough / once)) if once < enough else once
+
 
 DOCTOR_FORMAT = 1
 SPARSE_ERROR_LIMIT = 0.5  # at a video's length, where skipping blocks costs about 0.04
@@ -71,7 +191,7 @@ def measure(report: dict[str, Any], device_name: str = "auto") -> None:
         figures, report["rates"] = calibrate(device, attention, precisions)
         report["choices"] = _choices(device)
     for name, row in (attention | precisions).items():
-        limit = SPARSE_ERROR_LIMIT if name.startswith("sparse") else fastest.ERROR_LIMIT
+        limit = SPARSE_ERROR_LIMIT if name.startswith("sparse") else autotune.ERROR_LIMIT
         if (error := figures[name].get("error", 0)) < limit:
             row["video"] = figures[name]
         else:
@@ -93,8 +213,8 @@ def _choices(device: Device) -> dict[str, Any]:
         with suppress(InputError, torch.OutOfMemoryError):
             provider, _ = choose_provider(method, None, device, HEAD_SIZE, dtype)
             if method == "sage" and (candidates := providers_to_time(provider, device, HEAD_SIZE, dtype)):
-                seconds = fastest.measure(candidates, video_call(method, device), device)
-                provider, choices["timed"] = fastest.pick(provider, seconds), fastest.named(seconds)
+                seconds = autotune.measure(candidates, video_call(method, device), device)
+                provider, choices["timed"] = autotune.pick(provider, seconds), autotune.named(seconds)
             choices[method] = f"{method}:{provider}"
     if device.kernels:  # the timed linears have had theirs picked
         from ...engine.kernels.gemm_tuning import picked
@@ -117,7 +237,7 @@ def _faster_sparse(rows: dict[str, Row], chosen: str | None) -> list[str]:
 
 def _machine(device: Device) -> dict[str, Any]:
     """What else decides the speed, beside the run record's `environment`."""
-    distributions = [*(package.distribution for package in PACKAGES.values()), *selftest.UNDERNEATH]
+    distributions = [*(package.distribution for package in PACKAGES.values()), *providers.UNDERNEATH]
     facts = {
         "host_bytes": psutil.virtual_memory().total,
         "release": platform.release(),
@@ -150,17 +270,17 @@ def _driver(device: Device) -> str | None:
 def _providers(method: str, shape: tuple[int, int, int, int], device: Device) -> Iterator[Row]:
     """Each is tested afresh, on a longer call than a self-test's."""
     (_, rows, heads, size), dtype = shape, compute_format_for(device).dtype
-    call = selftest.trial(method, rows, heads, size, device, dtype)
+    call = providers.trial(method, rows, heads, size, device, dtype)
     for name in PROVIDERS[method]:
         if not (fault := obstacle(name, device, size, dtype)):
-            expected = selftest.expected_output(name, call)
-            fault = selftest.judge(method, name, call, expected, device)
+            expected = providers.expected_output(name, call)
+            fault = providers.judge(method, name, call, expected, device)
         attend = partial(_attend, method, name, call, device)
         yield {"name": f"{method}:{name}"} | (fault._asdict() if fault else _prove(attend, expected, device))
 
 
 def _attend(method: str, name: str, call: AttentionCall, device: Device) -> Tensor:
-    return selftest.provider_function(method, name)(call, device).out
+    return providers.provider_function(method, name)(call, device).out
 
 
 def _precision(name: str, side: int, device: Device) -> Row:

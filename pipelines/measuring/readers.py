@@ -11,8 +11,8 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image, ImageSequence
 
 from ...engine.errors import InputError, brief
-from ...engine.metrics import Frame
-from ...vae.audio import Waveform
+from ...engine.measure.metrics import Frame
+from ...vae.decoder import Waveform
 from ..media.files import MAX_SECONDS, MAX_VIDEO_PIXELS, require_pixels
 from ..media.footage import audio_blocks, opened, probe_footage, video_stream
 from ..media.images import over_white, probe_image, read_image, reading

@@ -9,11 +9,11 @@ import torch
 
 from ...engine.errors import RunError
 from ...engine.files import PathLike
-from ...engine.metrics import compare_frames
-from ...engine.record import Progress, Run, environment
-from ...engine.timing import StageTimer
+from ...engine.measure.metrics import compare_frames
+from ...engine.measure.record import Progress, Run, environment
+from ...engine.measure.timing import StageTimer
 from ...vae.decoder import Frames
-from ...vae.limits import faults, require_limit
+from ...vae.options import faults, require_limit
 from ..decoding import Choice, Decoders
 from ..outputs.latents import Latents, decoding_seed
 from ..request import MAX_REPEAT, require_count

@@ -13,18 +13,18 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint, open_safetensors
-from ...engine.device import Device
 from ...engine.errors import InputError
-from ...engine.formats import Format, Operand, combine_rows
+from ...engine.measure.record import Progress, log
 from ...engine.numerics import require_finite
-from ...engine.quantised.writer import as_comfy, as_nf4, rounded, write_layers
-from ...engine.record import Progress, log
-from ...engine.routes import best_8bit, is_ragged, ragged_notice
-from ...engine.weight_files import preferred_indexes, unsharded
-from ...engine.weights import FORMAT_VERSION
-from ..own_flags import require_own
-from .families import family_of, model_name
+from ...engine.ops.formats import Format, Operand, combine_rows
+from ...engine.ops.precision import best_8bit, is_ragged, ragged_notice
+from ...engine.runtime.device import Device
+from ...engine.weights.checkpoint import Checkpoint, open_safetensors
+from ...engine.weights.files import preferred_indexes, unsharded
+from ...engine.weights.loader import FORMAT_VERSION
+from ...engine.weights.writer import as_comfy, as_nf4, rounded, write_layers
+from .detect import family_of, model_name
+from .registry import require_own
 from .roles import header_of, holds
 
 

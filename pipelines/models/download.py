@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...engine.errors import InputError
-from .components import Locator
 from .folders import Hub, Needed
+from .locate import Locator
 
 TASKS = "t2va", "fl2va", "ref2va"
 CORE = "transformer", "text_encoder", "tokenizer", "vae", "audio_vae"

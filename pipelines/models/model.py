@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from ...engine.files import PathLike
-from ...engine.headers import ConfigFinder
-from ...engine.weight_files import weight_files
-from ..defaults import Defaults
-from ..lora_spec import parse_lora
-from ..request import Request
-from .components import Locator, Sources
+from ...engine.weights.files import weight_files
+from ...engine.weights.keymap import ConfigFinder
+from ..request import Defaults, Request, parse_lora
 from .folders import WEIGHT_SUFFIXES, Hub, Needed
+from .locate import Locator, Sources
 from .roles import in_role
 
 T = TypeVar("T")

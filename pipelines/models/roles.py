@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...engine.errors import InputError
-from ..own_flags import TITLES
 from ..request import flag
 from .folders import Needed
+from .registry import TITLES
 
 if TYPE_CHECKING:
-    from ...engine.weights import Weights
+    from ...engine.weights.loader import Weights
 
 
 class Role(NamedTuple):
@@ -47,7 +47,7 @@ _ALONE = (
 
 
 def header_of(path: Path, needed: Needed = bool) -> "Weights | None":
-    from ...engine.weights import open_weights  # and so torch, which a download does without
+    from ...engine.weights.loader import open_weights  # and so torch, which a download does without
 
     with suppress(InputError):
         return open_weights(path, needed)

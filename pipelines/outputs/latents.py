@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ...engine.checkpoint import open_safetensors
 from ...engine.errors import InputError
 from ...engine.files import PathLike, atomic, user_path
+from ...engine.weights.checkpoint import open_safetensors
 from ..request import MAX_SEED, parse_size
 from .destination import FILE_KINDS, require_no_other_than_latents
 

@@ -1,7 +1,8 @@
-"""Frames and sound into each kind of output, a run of frames at a time."""
+"""Writers of frames and audio into each kind of output, and of the preview GIF that is rewritten while denoising."""
 
 import io
 import itertools
+import math
 import wave
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,15 +16,17 @@ from typing import Any, BinaryIO
 
 import av
 import numpy as np
+import torch
+import torch.nn.functional as F
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from PIL import Image
+from torch import Tensor
 
 from ...engine.errors import RunError, brief
 from ...engine.files import atomic
-from ...vae.audio import Waveform
-from ...vae.decoder import Frames
-from .destination import FOLDER, Destination
-from .publishing import publishing
+from ...engine.measure.record import Run
+from ...vae.decoder import Decoder, Frames, Waveform
+from .destination import FOLDER, Destination, publishing
 
 Sink = Callable[[Frames], None]
 MAX_WAITING_BYTES = 1_200_000_000  # of frames behind a slow encoder: 15 s at 1344x768, so the device need not wait
@@ -207,3 +210,46 @@ _WRITERS: dict[str, Callable[[Path, Clip], AbstractContextManager[Sink]]] = {
     ".npy": _npy,
     FOLDER: _folder,
 }
+
+
+LONGEST_SIDE = 448
+
+
+class LivePreview:
+    """Denoising never waits for the GIF encoder: a step that finds it busy is skipped, unless it is the last."""
+
+    def __init__(self, destination: Destination, decoder: Decoder, fps: float, run: Run) -> None:
+        self._destination, self._decoder, self._fps, self._run = destination, decoder, fps, run
+        self._writing: Future[None] | None = None
+        run.facts["preview"] = {"refreshes": 0}
+
+    def __call__(self, latent: Tensor, last: bool) -> None:
+        if self._writing and not self._writing.done() and not last:
+            return
+        with self._run.stage("preview"):
+            frames = torch.cat([_shrink(chunk.frames) for chunk in self._decoder.chunks(latent)]).cpu().numpy()
+            self._finish()
+            worker = ThreadPoolExecutor(1)
+            self._writing = worker.submit(self._write, frames)
+            worker.shutdown(wait=False)
+            if last:
+                self._finish()
+
+    def _write(self, frames: Frames) -> None:
+        count, height, width, _ = frames.shape
+        with open_writer(self._destination, Clip(count, width, height, self._fps)) as write:
+            write(frames)
+
+    def _finish(self) -> None:
+        """A preview that cannot be written is no reason to lose the clip."""
+        if self._writing:
+            try:
+                self._writing.result()
+                self._run.facts["preview"]["refreshes"] += 1
+            except RunError as error:
+                self._run.warn(f"the preview is not refreshed: {error}")
+
+
+def _shrink(frames: Tensor) -> Tensor:
+    factor = min(math.ceil(max(frames.shape[1:3]) / LONGEST_SIDE), *frames.shape[1:3])
+    return F.avg_pool2d(frames.movedim(3, 1).float(), factor).movedim(1, 3).round().to(torch.uint8)

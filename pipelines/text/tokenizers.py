@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ...engine.checkpoint import Checkpoint
 from ...engine.errors import InputError, brief
 from ...engine.files import fingerprint
+from ...engine.weights.checkpoint import Checkpoint
 
 JSON_TENSOR, PIECES_TENSOR = "tokenizer_json", "spiece_model"  # where a single file of Gemma keeps its tokenizer
 

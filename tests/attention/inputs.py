@@ -1,8 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from h3gen.attention.call import AttentionCall
-from h3gen.attention.heads import HeadTransform, Rope
+from h3gen.attention.call import AttentionCall, HeadTransform, Rope
 
 
 def model_call(rows, where, *, batch=1, heads=2, size=128, outliers=False, tau=None, prefix=0):

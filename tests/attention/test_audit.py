@@ -3,9 +3,9 @@ import torch
 
 from h3gen.attention import Attention, SparsePolicy
 from h3gen.attention.audit import Audit
-from h3gen.attention.heads import HeadTransform
-from h3gen.engine.device import find_device
+from h3gen.attention.call import HeadTransform
 from h3gen.engine.numerics import relative_error
+from h3gen.engine.runtime.device import find_device
 
 
 def test_groups_of_heads_add_up_and_the_model_gets_its_usual_answer():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from h3gen.attention import grouped
-from h3gen.attention.heads import HeadTransform, Rope
+from h3gen.attention.call import HeadTransform, Rope
 from h3gen.engine.numerics import relative_error
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from h3gen.attention import Attention, SparsePolicy, adapter, fused, interface, providers, sdpa, twin
+from h3gen.attention import Attention, SparsePolicy, fused, interface, libraries, providers, reference
 from h3gen.attention.call import AttentionOutput
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
@@ -74,18 +74,18 @@ def test_a_bare_method_says_what_it_passed_over(cpu, monkeypatch, caplog):
 
 
 def test_a_provider_that_gives_noise_is_never_chosen(cpu, monkeypatch):
-    monkeypatch.setattr(twin, "attend", lambda call, device: AttentionOutput(torch.randn_like(call.q)))
+    monkeypatch.setattr(reference, "attend", lambda call, device: AttentionOutput(torch.randn_like(call.q)))
     with pytest.raises(InputError, match="self-test was wrong"):
         Attention("sage", device=replace(cpu, name="a device with no cached result"))
 
 
 def test_sparse_also_tests_the_kernel_of_its_dense_steps(cpu, monkeypatch):
-    attend = twin.attend
+    attend = reference.attend
 
     def wrong_when_dense(call, device):
         return AttentionOutput(torch.randn_like(call.q)) if call.tau is None else attend(call, device)
 
-    monkeypatch.setattr(twin, "attend", wrong_when_dense)
+    monkeypatch.setattr(reference, "attend", wrong_when_dense)
     with pytest.raises(InputError, match="self-test was wrong"):
         Attention("sparse", device=replace(cpu, name="a device whose dense kernel is wrong"))
 
@@ -113,9 +113,11 @@ def test_dense_leaves_sdpa_only_where_another_leads(cpu, arch, first):
 def test_dense_splits_by_heads_before_offsets_overflow(cpu, monkeypatch):
     call, strides = model_call(100, "cpu", heads=3), []
     expected, attend = exact(call), torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(adapter, "MAX_OFFSET", 100 * 2 * 128)
-    monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", lambda *x: strides.append(x[2].stride(2)) or attend(*x))
-    assert relative_error(sdpa.attend_sdpa(call, cpu).out, expected) < 0.005
+    monkeypatch.setattr(libraries, "MAX_OFFSET", 100 * 2 * 128)
+    monkeypatch.setattr(
+        libraries.F, "scaled_dot_product_attention", lambda *x: strides.append(x[2].stride(2)) or attend(*x)
+    )
+    assert relative_error(libraries.attend_sdpa(call, cpu).out, expected) < 0.005
     assert strides == [256, 128]
 
 

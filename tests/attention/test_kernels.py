@@ -5,12 +5,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from h3gen.attention import sol, twin
-from h3gen.attention.call import AttentionCall
-from h3gen.attention.heads import HeadTransform
-from h3gen.attention.rounding import Int8Rounding, Rounding
+from h3gen.attention import reference, sol
+from h3gen.attention.call import AttentionCall, HeadTransform
+from h3gen.attention.reference import Int8Rounding, Rounding
+from h3gen.engine.measure.timing import compile_clock
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.timing import compile_clock
 
 from ..conftest import HAS_GPU, kernel_device_for
 from .inputs import exact, model_call
@@ -40,7 +39,7 @@ class Tested:
         return self._attend(call, self.device)
 
     def twin(self, call):
-        return twin.attend(call, self.device, self._rounding)
+        return reference.attend(call, self.device, self._rounding)
 
 
 @pytest.fixture(scope="session", params=list(LOOPS) if HAS_GPU else ["triton"])

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from h3gen.attention import Attention, SparsePolicy, kitchen, selftest, sol, twin
+from h3gen.attention import Attention, SparsePolicy, kitchen, providers, sol
+from h3gen.attention import reference as twin
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
 
@@ -20,7 +21,7 @@ def gpu(cpu, monkeypatch):
     monkeypatch.setattr(comfy_kitchen, "sol_attn_is_available", lambda where, size: size >= 64)
     monkeypatch.setattr(comfy_kitchen, "int8_attention", F.scaled_dot_product_attention)
     yield replace(cpu, arch="sm_86", name="RTX 3090")
-    selftest.fault.cache_clear()
+    providers.fault.cache_clear()
 
 
 def run(attention, call, **options):

@@ -6,8 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from h3gen.engine.checkpoint import Safetensors
-from h3gen.engine.random_weights import RandomWeights
+from h3gen.engine.weights.checkpoint import RandomWeights, Safetensors
 
 
 @pytest.fixture

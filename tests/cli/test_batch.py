@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from h3gen.engine import tensor_cache
-from h3gen.engine.device import Device
+from h3gen.engine.runtime.device import Device
 from h3gen.pipelines import batch
 from h3gen.pipelines.h3.text import TextEncoder
 from h3gen.pipelines.h3.transformer import H3Transformer

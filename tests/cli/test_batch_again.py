@@ -14,7 +14,7 @@ from h3gen.pipelines.h3.transformer import H3Transformer
 
 from .. import layouts, ltx2_layouts
 from ..media import picture
-from ..pipelines.test_loras import random_lora, written
+from ..pipelines.h3.test_lora import random_lora, written
 
 SMALL = "--size", "32x32", "--frames", 5, "--steps", 1
 FOX = {"prompt": "a fox", "output": "a.npy"}

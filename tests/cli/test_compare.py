@@ -15,12 +15,10 @@ from PIL import Image
 from safetensors.torch import save_file
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from h3gen.cli.report import charts, tables
-from h3gen.engine.metrics import compare_frames
-from h3gen.engine.signal_metrics import compare_audio, compare_audio_blocks
+from h3gen.cli.report import pages, tables
+from h3gen.engine.measure.metrics import compare_audio, compare_audio_blocks, compare_frames
 from h3gen.pipelines import Latents
-from h3gen.pipelines.measuring.comparing import Comparison, shareable
-from h3gen.pipelines.measuring.exhibits import small_clip
+from h3gen.pipelines.measuring.compare import Comparison, shareable, small_clip
 from h3gen.pipelines.measuring.readers import Recording
 from h3gen.pipelines.outputs.destination import Destination
 from h3gen.pipelines.outputs.writers import Clip, open_writer
@@ -217,7 +215,7 @@ def test_an_embedded_clip_of_noise_keeps_to_its_size():
 
 
 def test_a_charts_labels_are_not_mathematics():
-    assert b"<!-- $\\frac$ -->" in charts.stage_bars([{"$\\frac$": {"denoise": 1.0}}])
+    assert b"<!-- $\\frac$ -->" in pages.stage_bars([{"$\\frac$": {"denoise": 1.0}}])
 
 
 def test_latents_under_any_name(h3gen):

@@ -126,6 +126,8 @@ def test_bad_media_gets_one_line_before_any_weights_load(h3gen, monkeypatch, wor
     files = {"cut.png": Path("a.png").read_bytes()[:-60], "empty.mp4": b"", "notes.txt": b"a fox\n" * 200}
     for name, content in (files | {"a.heic": b"\0\0\0\x10ftypheic\0\0\0\0"}).items():
         Path(name).write_bytes(content)
-    monkeypatch.setattr("h3gen.engine.random_weights.RandomWeights.read", lambda *_: pytest.fail("weights were read"))
+    monkeypatch.setattr(
+        "h3gen.engine.weights.checkpoint.RandomWeights.read", lambda *_: pytest.fail("weights were read")
+    )
     run = h3gen("--model", "demo", "--prompt", "a fox", *words.split())
     assert run.code == 2 and run.err.count("\n") == 1 and message in run.err, run.err

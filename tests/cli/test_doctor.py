@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from h3gen.attention import selftest, twin
+from h3gen.attention import providers, reference
 from h3gen.attention.call import AttentionOutput
-from h3gen.engine.formats import Format
 from h3gen.engine.kernels import gemm_tuning
+from h3gen.engine.ops.formats import Format
 from h3gen.pipelines.measuring import doctor
 
 
@@ -32,7 +32,7 @@ def test_every_row_has_a_proof_or_a_reason(h3gen):
 
 
 def test_a_provider_that_fails_only_at_a_videos_length_is_reported(h3gen, monkeypatch):
-    attend = twin.attend
+    attend = reference.attend
 
     def short_only(call, device):
         out, density = attend(call, device)
@@ -40,7 +40,7 @@ def test_a_provider_that_fails_only_at_a_videos_length_is_reported(h3gen, monkey
             raise torch.OutOfMemoryError("out of memory")
         return AttentionOutput(out * torch.nan if call.q.shape[1] > 1000 else out, density)
 
-    monkeypatch.setattr(twin, "attend", short_only)
+    monkeypatch.setattr(reference, "attend", short_only)
     run = h3gen("doctor", "--device", "cpu", "--json", "doctor.json")
     rows = {row["name"]: row for row in json.loads(Path("doctor.json").read_text())["attention"]}
     assert run.code == 1 and rows["sparse:torch"]["status"] == "wrong result"
@@ -74,9 +74,9 @@ def test_a_gpus_report_holds_its_card_and_its_times_at_a_videos_length(h3gen):
 
 @pytest.mark.parametrize("factor", [0.9, torch.nan])
 def test_a_wrong_result_fails_the_check_and_withdraws_an_earlier_pass(h3gen, monkeypatch, cpu, factor):
-    test, attend = partial(selftest.fault.__wrapped__, "sparse", "torch", cpu, 128, torch.float32), twin.attend
+    test, attend = partial(providers.fault.__wrapped__, "sparse", "torch", cpu, 128, torch.float32), reference.attend
     assert test() is None
-    monkeypatch.setattr(twin, "attend", lambda call, device: AttentionOutput(factor * attend(call, device).out))
+    monkeypatch.setattr(reference, "attend", lambda call, device: AttentionOutput(factor * attend(call, device).out))
     assert test() is None
     run = h3gen("doctor", "--device", "cpu", "--json", "doctor.json")
     assert run.code == 1 and "wrong result" in run.out and Path("doctor.json").exists()

@@ -15,10 +15,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from h3gen.engine.checkpoint import Safetensors
-from h3gen.engine.memory import Footprint
+from h3gen.engine.runtime.memory import Footprint
+from h3gen.engine.weights.checkpoint import Safetensors
 from h3gen.pipelines import Latents, Request, load
-from h3gen.pipelines.outputs.delivery import Delivery
+from h3gen.pipelines.outputs.result import Delivery
 from h3gen.vae.decoder import Chunk
 from h3gen.vae.ltx2.conv import ConvDecoder
 from h3gen.vae.ltx2.preview import ltx2_preview_shapes

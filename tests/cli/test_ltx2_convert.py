@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.weights import open_weights
+from h3gen.engine.weights.loader import open_weights
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.ltx2.model import Ltx2Model
 
 from ..ltx2_models import tiny_gemma
-from ..pipelines.test_ltx2_text import flat
+from ..pipelines.ltx2.test_text import flat
 from ..quantisers import quantised
 
 pytestmark = pytest.mark.usefixtures("no_model")

@@ -17,8 +17,7 @@ from h3gen.engine.errors import InputError
 from h3gen.engine.files import ABANDONED_SECONDS, atomic, write_json
 from h3gen.pipelines import Latents
 from h3gen.pipelines.h3.transformer import H3Transformer
-from h3gen.pipelines.outputs.destination import Destination, output_or_default
-from h3gen.pipelines.outputs.publishing import publishing
+from h3gen.pipelines.outputs.destination import Destination, output_or_default, publishing
 
 SMALL = "--prompt", "a fox", "--size", "32x32", "--frames", 5, "--steps", 1
 posix = pytest.mark.skipif(os.name == "nt", reason="needs file modes and links")

@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from h3gen.engine import rates
-from h3gen.engine.random_weights import RandomWeights
-from h3gen.engine.transfer import Extent
+from h3gen.engine.measure import rates
+from h3gen.engine.weights.checkpoint import Extent, RandomWeights
 
 from .test_download import OFFICIAL, hub, repositories  # noqa: F401
 

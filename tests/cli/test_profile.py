@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from h3gen.engine.memory import Memory
+from h3gen.engine.runtime.memory import Memory
 from h3gen.pipelines import Latents
 from h3gen.pipelines.h3.transformer import H3Transformer
 

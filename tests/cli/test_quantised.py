@@ -16,11 +16,11 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from h3gen.engine.memory import Footprint
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.random_weights import RandomWeights
-from h3gen.engine.weights import open_weights
-from h3gen.pipelines.h3 import footprint
+from h3gen.engine.runtime.memory import Footprint
+from h3gen.engine.weights.checkpoint import RandomWeights
+from h3gen.engine.weights.loader import open_weights
+from h3gen.pipelines.h3 import cost
 from h3gen.pipelines.h3.model import DEMO, H3Model
 
 from .. import layouts
@@ -120,7 +120,7 @@ def test_formats_that_differ_by_layer_stream_and_take_a_lora(generate, state, mo
         save_file(contents, f"{name}.safetensors")
     expected = generate("--transformer", "decoded.safetensors", "--lora", "lora.safetensors")
     monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
-    monkeypatch.setattr(footprint, "PIECE_BYTES", 500_000)
+    monkeypatch.setattr(cost, "PIECE_BYTES", 500_000)
     run = generate("--transformer", "mixed.safetensors", "--lora", "lora.safetensors")
     assert (run.memory["streamed_blocks"], run.memory["head_groups"], len(run.linears)) == (3, 2, 6)
     assert relative_error(run.latents, expected.latents) < 1e-5

@@ -16,11 +16,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from h3gen.cli.ranks import total
-from h3gen.engine.device import find_device
 from h3gen.engine.errors import InputError
-from h3gen.engine.memory import GIB, Demand, DoesNotFit, Footprint, Memory
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.ranks import Ranks
+from h3gen.engine.runtime.device import find_device
+from h3gen.engine.runtime.memory import GIB, Demand, DoesNotFit, Footprint, Memory
+from h3gen.engine.runtime.ranks import Ranks
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.runner import Runner
 
@@ -57,9 +57,9 @@ torch.distributed.destroy_process_group = lambda: open("left", "w").close()
 ATTENDING = """
 import torch
 from h3gen.attention import Attention
-from h3gen.attention.heads import HeadTransform, Rope
+from h3gen.attention.call import HeadTransform, Rope
 from h3gen.attention.ulysses import across_ranks
-from h3gen.engine.ranks import join
+from h3gen.engine.runtime.ranks import join
 ranks, rows = join(torch.device("cpu")), 1001
 torch.manual_seed(0)
 transform = HeadTransform(1e-5, torch.rand(64) + 1, Rope.from_angles(torch.randn(rows, 16), 64, torch.float32))
@@ -165,7 +165,7 @@ def test_a_rank_that_fails_waits_for_no_other_and_the_latents_outlive_it(h3gen, 
 def test_a_rank_that_waits_for_the_others_jobs_ends_at_a_signal(monkeypatch):
     pose_as(monkeypatch, rank=1, size=2)
     numbers = signal.SIGINT, signal.SIGTERM
-    monkeypatch.setattr("h3gen.engine.ranks.summed", lambda _: [*map(signal.getsignal, numbers)])
+    monkeypatch.setattr("h3gen.engine.runtime.ranks.summed", lambda _: [*map(signal.getsignal, numbers)])
     usual = [*map(signal.getsignal, numbers)]
     assert total([]) == [signal.SIG_DFL] * 2 and [*map(signal.getsignal, numbers)] == usual
 

@@ -12,26 +12,26 @@ from PIL import ExifTags, Image
 from safetensors.torch import load_file, save_file
 
 from h3gen.attention import Attention
-from h3gen.attention.across import normalise, normalised
 from h3gen.attention.methods import SparsePolicy
-from h3gen.engine.memory import Footprint
+from h3gen.attention.qk_norm_rope import normalise, normalised
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.step_cache import StepCache
+from h3gen.engine.runtime.memory import Footprint
+from h3gen.engine.runtime.step_cache import StepCache
 from h3gen.pipelines import Latents, Request, load
+from h3gen.pipelines.denoise import Probe
 from h3gen.pipelines.h3 import transformer as h3
 from h3gen.pipelines.ltx2 import transformer as ltx2
 from h3gen.pipelines.ltx2.layout import Ltx2Layout
 from h3gen.pipelines.media.footage import read_frames
 from h3gen.pipelines.pipeline import runner_of
-from h3gen.pipelines.probe import Probe
 from h3gen.vae import load_decoder
-from h3gen.vae.audio import fitted
+from h3gen.vae.decoder import fitted
 from h3gen.vae.h3 import audio as h3_audio
 from h3gen.vae.h3.full import FullDecoder
 from h3gen.vae.ltx2 import audio as ltx2_audio
 
 from .. import layouts, media
-from ..pipelines.test_ltx2_transformer import Case
+from ..pipelines.ltx2.test_transformer import Case
 
 SMALL = Request(prompt="a fox", seed=3, size=(64, 64), frames=5, steps=2)
 WORDS = "--size", "64x64", "--frames", 5, "--steps", 2

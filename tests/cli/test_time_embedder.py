@@ -16,7 +16,7 @@ from h3gen.engine.numerics import relative_error
 from h3gen.pipelines import load
 
 from .. import layouts
-from ..pipelines.test_loras import SMALL, latents, random_lora, written
+from ..pipelines.h3.test_lora import SMALL, latents, random_lora, written
 from .test_batch_again import retrain
 from .test_download import COMFY, OFFICIAL, hub, repositories  # noqa: F401
 

@@ -9,8 +9,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.h3 import denoiser as h3
-from h3gen.pipelines.ltx2 import denoiser as ltx2
+from h3gen.pipelines.h3 import pipeline as h3
+from h3gen.pipelines.ltx2 import pipeline as ltx2
 from h3gen.pipelines.pipeline import runner_of
 
 REQUEST = Request(prompt="a fox", seed=1, size=(64, 64), frames=5, steps=1)

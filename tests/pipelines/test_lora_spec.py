@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from h3gen.engine import InputError
-from h3gen.pipelines.lora_spec import LoraSpec, parse_lora
+from h3gen.pipelines.request import LoraSpec, parse_lora
 
 
 @pytest.mark.parametrize(

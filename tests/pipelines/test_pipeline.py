@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from h3gen.engine import InputError
-from h3gen.engine.checkpoint import Safetensors
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.stream import ResidualStream
+from h3gen.engine.ops.residual import ResidualStream
+from h3gen.engine.weights.checkpoint import Safetensors
 from h3gen.pipelines import Request, load
-from h3gen.pipelines.h3.footprint import Chunking
+from h3gen.pipelines.h3.cost import Chunking
 from h3gen.pipelines.h3.model import H3Model
 from h3gen.pipelines.runner import Runner
 from h3gen.pipelines.text.tokenizers import FolderTokenizer

@@ -14,8 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from h3gen.engine.numerics import relative_error
 from h3gen.pipelines import Latents, load
-from h3gen.server.access import Access
-from h3gen.server.api import make_app
+from h3gen.server.api import Access, make_app
 from h3gen.server.jobs import Jobs
 
 from .make import SOUND_STRIDE

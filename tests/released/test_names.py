@@ -9,10 +9,9 @@ from h3gen.cli.app import app
 from h3gen.pipelines import request
 from h3gen.pipelines.models.download import COMPONENTS, TASKS
 from h3gen.server import body
-from h3gen.server.access import Access
-from h3gen.server.api import make_app
+from h3gen.server.api import Access, make_app
 from h3gen.server.jobs import Jobs
-from h3gen.vae.names import DECODER_PRECISIONS, DECODERS
+from h3gen.vae.options import DECODER_PRECISIONS, DECODERS
 
 DECODING = """--model --device --max-vram --precision --decoder-precision --vae --fast-vae --diffusion-vae --preview-vae
     --audio-vae"""

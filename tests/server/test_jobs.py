@@ -18,10 +18,8 @@ from h3gen.pipelines import Latents, Request, load
 from h3gen.pipelines.pipeline import runner_of
 from h3gen.pipelines.runner import Runner
 from h3gen.pipelines.takes import run_turns
-from h3gen.server.access import Access
 from h3gen.server.admission import Admission
-from h3gen.server.api import make_app
-from h3gen.server.health import Health
+from h3gen.server.api import Access, Health, make_app
 from h3gen.server.jobs import MAX_STARTS, Jobs
 
 from ..media import picture

@@ -9,8 +9,8 @@ import httpx2
 import pytest
 
 from benchmarks.server_load import wait
-from h3gen.engine.device import Device
 from h3gen.engine.errors import RunError
+from h3gen.engine.runtime.device import Device
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.runner import Runner
 from h3gen.server.jobs import Jobs

@@ -15,8 +15,8 @@ import pytest
 import uvicorn
 from PIL import Image
 
-from h3gen.pipelines.h3 import inputs
-from h3gen.server import media, upload
+from h3gen.pipelines.h3 import conditioning
+from h3gen.server import admission, body
 from h3gen.server.service import _serving
 
 from ..media import footage, pattern, picture
@@ -68,13 +68,13 @@ def test_a_picture_that_is_costly_to_decode_is_refused_from_its_header(server, c
 def test_other_jpegs_of_one_scan_are_known_as_such(tmp_path, mode, kind):
     image = Image.new(mode, (24, 40))
     image.save(tmp_path / "a", kind, **({"save_all": True, "append_images": [image]} if kind == "MPO" else {}))
-    assert media.read_header(tmp_path / "a") == (kind, (24, 40), False, False)
+    assert admission.read_header(tmp_path / "a") == (kind, (24, 40), False, False)
 
 
 def test_a_phones_largest_photo_is_within_the_limit_and_a_video_is_held_to_its_own(server, tmp_path, monkeypatch):
     (photo := tmp_path / "a.jpg").write_bytes(jpeg_header(16320, 12240))
-    assert media.still_pixels(photo) == 16320 * 12240
-    monkeypatch.setattr(media, "MAX_OTHER_PIXELS", 1000)
+    assert admission.still_pixels(photo) == 16320 * 12240
+    monkeypatch.setattr(admission, "MAX_OTHER_PIXELS", 1000)
     files = {"input_reference": footage(tmp_path / "a.mkv", [pattern(32, 32)] * 22).read_bytes()}
     reply = server.http.post("/v1/videos", data={"prompt": "a fox", "task": "ref2va"}, files=files)
     assert reply.status_code == 400 and "over the limit of 1,000" in reply.text
@@ -110,7 +110,7 @@ def test_a_slow_check_of_large_media_holds_up_no_cheaper_request(server, tmp_pat
         return 22
 
     began, finish = Event(), Event()
-    monkeypatch.setattr(inputs, "count_frames", slow)
+    monkeypatch.setattr(conditioning, "count_frames", slow)
     video = footage(tmp_path / "a.mkv", [pattern(32, 32)] * 22)
     with ThreadPoolExecutor(1) as other:
         large = other.submit(server.submit, video, task="ref2va", num_frames=22)
@@ -124,7 +124,7 @@ def test_a_slow_check_of_large_media_holds_up_no_cheaper_request(server, tmp_pat
 
 @contextmanager
 def connection(server):
-    config = uvicorn.Config(server.http.app, http=upload.ImpatientProtocol, log_config=None)
+    config = uvicorn.Config(server.http.app, http=body.ImpatientProtocol, log_config=None)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         _serving(uvicorn.Server(config), listener),
@@ -137,7 +137,7 @@ def connection(server):
     ("sent", "reply"), [(HEAD + bytes(90_000), b"HTTP/1.1 408"), (HEAD[:30], b""), (b"", b"")], ids=len
 )
 def test_a_stalled_request_is_closed(server, monkeypatch, sent, reply):
-    monkeypatch.setattr(upload, "STALL_SECONDS", 1)
+    monkeypatch.setattr(body, "STALL_SECONDS", 1)
     with connection(server) as client:
         client.sendall(sent)
         assert client.makefile("rb").read()[:12] == reply
@@ -145,7 +145,7 @@ def test_a_stalled_request_is_closed(server, monkeypatch, sent, reply):
 
 
 def test_an_upload_that_trickles_is_closed(server, monkeypatch):
-    monkeypatch.setattr(upload, "STALL_SECONDS", 1)
+    monkeypatch.setattr(body, "STALL_SECONDS", 1)
     with connection(server) as client:
         client.sendall(HEAD)
         for _ in range(300):

@@ -6,10 +6,10 @@ from threading import Event
 
 from PIL import Image
 
-from h3gen.engine import linear
-from h3gen.engine.formats import Format
-from h3gen.engine.graphs import NO_CAPTURE
-from h3gen.engine.routes import plain_scheme
+from h3gen.engine.ops import linear
+from h3gen.engine.ops.formats import Format
+from h3gen.engine.ops.precision import plain_scheme
+from h3gen.engine.runtime.graphs import NO_CAPTURE
 from h3gen.pipelines.media.images import reading
 
 

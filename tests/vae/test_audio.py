@@ -8,10 +8,8 @@ import torch
 
 from h3gen.engine.errors import InputError
 from h3gen.engine.numerics import relative_error
-from h3gen.vae.h3.audio import AudioDecoder
-from h3gen.vae.h3.audio_file import open_audio
-from h3gen.vae.ltx2.audio import AudioChain
-from h3gen.vae.ltx2.audio_files import open_audio_vae, open_vocoder
+from h3gen.vae.h3.audio import AudioDecoder, open_audio
+from h3gen.vae.ltx2.audio import AudioChain, open_audio_vae, open_vocoder
 
 from ..ltx2_models import with_statistics
 from ..oracle import statistics

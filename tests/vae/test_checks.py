@@ -7,14 +7,14 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from h3gen.attention import grouped
 from h3gen.engine import InputError
-from h3gen.engine.device import Device
-from h3gen.engine.metrics import compare_frames
+from h3gen.engine.measure.metrics import compare_frames
+from h3gen.engine.runtime.device import Device
 from h3gen.vae.catalog import H3_DECODERS
 from h3gen.vae.decoder import Chunk, Decoder
-from h3gen.vae.h3 import fused
+from h3gen.vae.h3 import network
 from h3gen.vae.h3.auto import AutoDecoder
-from h3gen.vae.h3.sources import open_full
-from h3gen.vae.limits import MIN_PSNR, MIN_PSNR_FULL, faults
+from h3gen.vae.h3.checkpoint import open_full
+from h3gen.vae.options import MIN_PSNR, MIN_PSNR_FULL, faults
 
 
 def clip_and_noisy_copy(deviation):
@@ -102,7 +102,7 @@ def test_the_callers_device_is_current_between_runs(full, monkeypatch):
 
 
 def test_an_attention_kernel_that_gives_noise_is_refused(kernel_device, monkeypatch):
-    fused.self_test.__wrapped__(kernel_device, 64, torch.float16)
+    network.self_test.__wrapped__(kernel_device, 64, torch.float16)
     monkeypatch.setattr(grouped, "attend", lambda q, *_: torch.randn_like(q))
     with pytest.raises(InputError, match="kernel is wrong"):
-        fused.self_test.__wrapped__(kernel_device, 64, torch.float16)
+        network.self_test.__wrapped__(kernel_device, 64, torch.float16)

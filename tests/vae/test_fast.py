@@ -5,14 +5,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from h3gen.engine.device import find_device
-from h3gen.engine.metrics import compare_frames
-from h3gen.pipelines.h3.random_models import TINY
+from h3gen.engine.measure.metrics import compare_frames
+from h3gen.engine.runtime.device import find_device
+from h3gen.pipelines.h3.synthetic import TINY
 from h3gen.vae import load_decoder
 from h3gen.vae.catalog import H3_DECODERS
+from h3gen.vae.h3.checkpoint import open_fast
 from h3gen.vae.h3.fast import FastDecoder
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
-from h3gen.vae.h3.sources import open_fast
 
 
 def psnr(a, b):

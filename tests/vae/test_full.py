@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from h3gen.engine.metrics import compare_frames
-from h3gen.engine.ranks import Ranks
+from h3gen.engine.measure.metrics import compare_frames
+from h3gen.engine.runtime.ranks import Ranks
 from h3gen.vae import load_decoder
 from h3gen.vae.catalog import H3_DECODERS
 from h3gen.vae.h3 import full
+from h3gen.vae.h3.full import Axis
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
-from h3gen.vae.h3.tiling import Axis
 
 
 def test_tiles_start_where_diffusers_puts_them(components):

@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from h3gen.engine.checkpoint import Checkpoint
 from h3gen.engine.errors import InputError, RunError
-from h3gen.engine.memory import GIB
-from h3gen.engine.metrics import psnr
+from h3gen.engine.measure.metrics import psnr
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.random_weights import RandomWeights
+from h3gen.engine.runtime.memory import GIB
+from h3gen.engine.weights.checkpoint import Checkpoint, RandomWeights
 from h3gen.vae import VideoDecoder, load_decoder
 from h3gen.vae.catalog import LTX2_DECODERS
-from h3gen.vae.ltx2 import between, neighbours, tiles
+from h3gen.vae.ltx2 import conv, neighbours, norm_act
 from h3gen.vae.ltx2.audio import AudioChain
+from h3gen.vae.ltx2.checkpoint import conv_source, diffusion_source
 from h3gen.vae.ltx2.config import ConvConfig
-from h3gen.vae.ltx2.sources import conv_source, diffusion_source
 
 from .. import ltx2_models
 from ..conftest import OWN_ARCH, kernel_device_for
@@ -64,7 +63,7 @@ def manifest(test_data, version, kind):
 
 @pytest.mark.parametrize(("frames", "run"), [(1, 8), (2, 8), (5, 2), (19, 8)])
 def test_the_streamed_clip_is_diffusers_untiled_one(vae, cpu, monkeypatch, frames, run):
-    monkeypatch.setattr(tiles, "RUN", run)
+    monkeypatch.setattr(conv, "RUN", run)
     latent = torch.randn(8, frames, 2, 3)
     decoder = FULL.build(conv_source(*part(vae)), "fp32", cpu)
     runs = list(decoder.stream(latent))
@@ -82,14 +81,14 @@ def test_the_first_frames_come_long_before_the_last_are_computed(vae, cpu):
 
 @pytest.mark.parametrize("grid", [(2, 2, 25), (2, 25, 2), (1, 9, 9)])
 def test_tiles_leave_no_seam(vae, cpu, monkeypatch, grid):
-    monkeypatch.setattr(tiles, "MOST_VALUES", 0)
+    monkeypatch.setattr(conv, "MOST_VALUES", 0)
     latent, decoder = torch.randn(8, *grid), FULL.build(conv_source(*part(vae)), "fp32", cpu)
     assert np.abs(decoder(latent) - levels_of(vae, latent)).max() < 0.52
     assert decoder.report()["tiles"] == 4 and "4 tiles" in decoder.notice()
 
 
 def test_a_saved_vae_loads_alone_and_says_when_it_tiles(vae, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(tiles, "MOST_VALUES", 0)
+    monkeypatch.setattr(conv, "MOST_VALUES", 0)
     vae.save_pretrained(tmp_path)
     latent = torch.randn(8, 1, 2, 9)
     clip = load_decoder("full", tmp_path, family="ltx2", device="cpu")(latent)
@@ -121,11 +120,11 @@ def test_the_released_sizes(test_data, version, tflop):
 
 def test_tiles_are_used_only_when_memory_or_cudnn_needs_them(test_data, cpu):
     config = ConvConfig.from_diffusers(manifest(test_data, "2.5", "configs")["vae"])
-    whole, footprint = tiles.choose_tile(config, FULL_HD, 2, 14.5 * GIB)
-    assert len(whole) == 1 and tiles.choose_tile(config, (61, 34, 60), 2, 14.5 * GIB)[1] == footprint
-    cut, smaller = tiles.choose_tile(config, FULL_HD, 2, 5 * GIB)
+    whole, footprint = conv.choose_tile(config, FULL_HD, 2, 14.5 * GIB)
+    assert len(whole) == 1 and conv.choose_tile(config, (61, 34, 60), 2, 14.5 * GIB)[1] == footprint
+    cut, smaller = conv.choose_tile(config, FULL_HD, 2, 5 * GIB)
     assert len(cut) > 1 and smaller.reserved(1.3) <= 5 * GIB
-    assert len(tiles.choose_tile(config, (16, 136, 240), 2, math.inf)[0]) > 1
+    assert len(conv.choose_tile(config, (16, 136, 240), 2, math.inf)[0]) > 1
 
 
 @pytest.mark.parametrize(
@@ -140,13 +139,13 @@ def test_tiles_are_used_only_when_memory_or_cudnn_needs_them(test_data, cpu):
 def test_the_kernel_between_convolutions_is_its_twin(device, stride, width, adds, normed):
     cells = math.prod(stride)
     values = torch.randn(2, 2, 19, cells * width, device=device.where).bfloat16()
-    raw = between.Raw(values, torch.randn(cells * width, device=device.where), stride, stride[0] - 1)
+    raw = norm_act.Raw(values, torch.randn(cells * width, device=device.where), stride, stride[0] - 1)
     frames, height, across, _ = raw.shape
     ring, results = torch.randn(4, height, across, width, device=device.where).bfloat16(), []
     for kernels in (True, False):
         stream, out = ring.clone(), ring.new_ones((frames, height + 2, across + 2, width))
-        residual = None if adds is None else between.Shortcut(stream, 7, adds)
-        between.norm_act(raw, residual, normed, out[:, 1:-1, 1:-1], replace(device, kernels=kernels))
+        residual = None if adds is None else norm_act.Shortcut(stream, 7, adds)
+        norm_act.norm_act(raw, residual, normed, out[:, 1:-1, 1:-1], replace(device, kernels=kernels))
         results.append((out, stream))
     assert all(relative_error(*pair) < 1e-3 for pair in zip(*results, strict=True))
 
@@ -160,8 +159,8 @@ def test_the_clip_in_16_bits_on_the_kernel(vae, device):
 @pytest.mark.gpu
 def test_the_kernel_reaches_past_2_to_the_31_values(device):
     values = torch.randn(1, 512, 1024, 128, device="cuda", dtype=torch.bfloat16).repeat(34, 1, 1, 1)
-    raw, ring = between.Raw(values, torch.randn(128, device="cuda")), values.clone()
-    out = between.norm_act(raw, between.Shortcut(ring, 0, True), True, torch.empty_like(values), device)
+    raw, ring = norm_act.Raw(values, torch.randn(128, device="cuda")), values.clone()
+    out = norm_act.norm_act(raw, norm_act.Shortcut(ring, 0, True), True, torch.empty_like(values), device)
     assert torch.equal(out[-1], out[0]) and torch.equal(ring[-1], ring[0]) and not torch.equal(ring[0], values[0])
 
 

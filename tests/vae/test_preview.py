@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from h3gen.engine.errors import InputError
-from h3gen.engine.random_weights import RandomWeights
+from h3gen.engine.weights.checkpoint import RandomWeights
 from h3gen.vae import load_decoder
 from h3gen.vae.catalog import LTX2_DECODERS
 from h3gen.vae.h3.preview import preview_shapes

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from h3gen.engine import InputError
-from h3gen.engine.metrics import compare_frames
+from h3gen.engine.measure.metrics import compare_frames
 from h3gen.pipelines import Latents, load
 from h3gen.pipelines.h3.model import DEMO
 from h3gen.vae import load_decoder
+from h3gen.vae.h3.checkpoint import open_fast
 from h3gen.vae.h3.config import RELEASED
-from h3gen.vae.h3.sources import open_fast
 
 from ..headers import write_hollow
 

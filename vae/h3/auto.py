@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine.metrics import Frame, compare_frames
+from ...engine.measure.metrics import Frame, compare_frames
 from ..decoder import Chunk, Decoder
-from ..limits import faults
+from ..options import faults
 from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, frame_count
-from .full import FullDecoder, window_at, window_starts
-from .tiling import Axis
+from .full import Axis, FullDecoder, window_at, window_starts
 
 SAMPLES = 6  # of 196 tiles at the usual size
 _GOLDEN = 0.6180339887  # steps of this share of the picture's tiles spread evenly, whatever their number

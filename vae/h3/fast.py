@@ -9,17 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...attention.call import HeadTransform
 from ...attention.grouped import Groups
-from ...attention.heads import HeadTransform
-from ...engine.formats import Format, Operand
-from ...engine.graphs import Stages
-from ...engine.routes import LinearScheme
-from ...engine.stream import ResidualStream
+from ...engine.ops.formats import Format, Operand
+from ...engine.ops.precision import LinearScheme
+from ...engine.ops.residual import ResidualStream
+from ...engine.runtime.graphs import Stages
 from ..decoder import Chunk, Grid
 from . import windows
 from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
-from .fused import FusedDecoder
-from .network import Layer, Network
+from .network import FusedDecoder, Layer, Network
 from .windows import Step, WindowLayout, WindowPart
 
 

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint
-from ...engine.device import Device
-from ...engine.formats import Format
-from ...engine.memory import Footprint
-from ...engine.routes import LinearScheme
+from ...engine.ops.formats import Format
+from ...engine.ops.precision import LinearScheme
+from ...engine.runtime.device import Device
+from ...engine.runtime.memory import Footprint
+from ...engine.weights.checkpoint import Checkpoint
 from ..decoder import Chunk, Decoder, Grid
 from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
 from .network import PIXEL_MEAN, PIXEL_STD, rope_angles

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint, Shapes
 from ...engine.errors import InputError
+from ...engine.weights.checkpoint import Checkpoint, Shapes
 from ..decoder import Grid
 
 STATISTICS = "latents_mean", "latents_std"

@@ -1,4 +1,4 @@
-"""LTX-2's convolutional decoder, channels last and streamed in time.
+"""LTX-2's convolutional decoder, channels last and streamed in time, with the tiles that it uses when memory is short.
 
 Each convolution keeps the two frames that it still needs, so runs of frames give exactly what the whole clip would.
 """
@@ -6,22 +6,87 @@ Each convolution keeps the two frames that it still needs, so runs of frames giv
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.checkpoint import Checkpoint
-from ...engine.device import Device
-from ...engine.formats import Format
-from ...engine.memory import Footprint
-from ...engine.routes import LinearScheme
+from ...engine.ops.formats import Format
+from ...engine.ops.precision import LinearScheme
+from ...engine.runtime.device import Device
+from ...engine.runtime.memory import LEAST_HEADROOM, Footprint
+from ...engine.weights.checkpoint import Checkpoint
 from ..decoder import Chunk, Grid, TiledDecoder
-from . import tiles
-from .between import Raw, Shortcut, norm_act, provider, self_test
 from .config import ConvConfig, Stride, UpBlockConfig
-from .tiles import Tile
+from .norm_act import Raw, Shortcut, norm_act, provider, self_test
+
+RUN = 8  # frames that a stage takes at once
+SMALLEST_TILE = 8  # latent cells a side; under that, the border is nearly all of it
+MOST_VALUES = 2**31 - 1  # in one tensor that cuDNN sees
+
+
+class Tile(NamedTuple):
+    """The cells that it needs of the latent, and then of each stage's output."""
+
+    rows: list[range]
+    columns: list[range]
+
+
+def choose_tile(config: ConvConfig, grid: Grid, itemsize: int, budget: float) -> tuple[list[Tile], Footprint]:
+    """The fewest tiles that fit, or else the smallest."""
+    sizes = list(map(math.prod, config.shapes().values()))
+    loading = 2 * 4 * max(sizes)
+    for tiles in _cuts(config, grid):
+        working, largest = map(max, zip(*(_needs(config, grid, tile, itemsize) for tile in tiles), strict=True))
+        footprint = Footprint(fixed=itemsize * sum(sizes), working=max(working, loading))
+        if largest <= MOST_VALUES and (footprint.reserved(LEAST_HEADROOM) <= budget or working <= loading):
+            break
+    return tiles, footprint
+
+
+def cut_tiles(config: ConvConfig, grid: Grid, down: int, across: int) -> list[Tile]:
+    def along(axis: int, count: int) -> list[list[range]]:
+        edges = [grid[axis] * n // count for n in range(count + 1)]
+        return [_reach(config, grid, axis, range(*ends)) for ends in pairwise(edges)]
+
+    return [Tile(*sides) for sides in product(along(1, down), along(2, across))]
+
+
+def _cuts(config: ConvConfig, grid: Grid) -> Iterator[list[Tile]]:
+    counts = [1, 1]
+    while True:
+        yield cut_tiles(config, grid, *counts)
+        sides = [cells / count for cells, count in zip(grid[1:], counts, strict=True)]
+        if max(sides) <= SMALLEST_TILE:
+            return
+        counts[sides.index(max(sides))] += 1
+
+
+def _reach(config: ConvConfig, grid: Grid, axis: int, part: range) -> list[range]:
+    """Backwards from the pixels: each convolution sees one cell further."""
+    sizes, scale = [cells[axis] for cells in config.grids(grid)], config.patch // config.pixels
+    strides = [1, *(stage.stride[axis] for stage in config.stages[:-1])]
+    needed = [range(part.start * scale, part.stop * scale)]
+    for stage, size, stride in reversed(list(zip(config.stages, sizes, strides, strict=True))):
+        start, stop = max(needed[0].start - len(stage.names), 0), min(needed[0].stop + len(stage.names), size)
+        needed.insert(0, range(start // stride, math.ceil(stop / stride)))
+    return needed
+
+
+def _needs(config: ConvConfig, grid: Grid, tile: Tile, itemsize: int) -> tuple[int, int]:
+    """Its working bytes, and the values of its largest tensor."""
+    held, passing, largest, spread = 0, 0, 0, 1
+    for stage, (frames, _, _), rows, columns in zip(config.stages, config.grids(grid), *tile, strict=False):
+        cells, depth = len(rows) * len(columns) * spread, len(stage.names)
+        run, last_run = min(RUN, frames), min(RUN + depth, frames)  # the last brings out the frames that lag
+        held += cells * max((2 * depth + last_run) * stage.width + run * stage.out, last_run * stage.out)
+        passing = max(passing, cells * (run + last_run + 2) * stage.width)
+        largest = max(largest, cells * (last_run + 2) * max(stage.width, stage.out))
+        spread = math.prod(stage.stride[1:])
+    levels = cells * run * stage.out * 10  # fp32 twice, and two runs of bytes
+    return itemsize * held + max(itemsize * passing, levels), largest
 
 
 class _Convolution(NamedTuple):
@@ -58,7 +123,7 @@ class ConvDecoder(TiledDecoder):
         grid: Grid,
         budget: float = math.inf,
     ) -> Footprint:
-        return tiles.choose_tile(config, grid, route.outputs.dtype.itemsize, budget)[1]
+        return choose_tile(config, grid, route.outputs.dtype.itemsize, budget)[1]
 
     def _read(self, weights: Checkpoint, stage: UpBlockConfig, name: str) -> _Convolution:
         """Where channels become cells, they are reordered so that each new cell's lie together."""
@@ -74,7 +139,7 @@ class ConvDecoder(TiledDecoder):
         return _Convolution(weight, bias[order].float())
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
-        cut, _ = tiles.choose_tile(self.config, latent.shape[1:], self._format.dtype.itemsize, self.budget)
+        cut, _ = choose_tile(self.config, latent.shape[1:], self._format.dtype.itemsize, self.budget)
         self._tiles = len(cut)
         self._calls.clear()
         return self._tile(latent, cut[0]) if len(cut) == 1 else self._joined(latent, cut)
@@ -117,7 +182,7 @@ class ConvDecoder(TiledDecoder):
         for raw in runs:
             if not seen:  # what lasts is made once, so that it does not splinter the allocator's large pieces
                 _, height, width, channels = raw.shape
-                ring = raw.values.new_empty((min(tiles.RUN + last, frames), height, width, channels))
+                ring = raw.values.new_empty((min(RUN + last, frames), height, width, channels))
                 past = raw.values.new_empty((last + 1, 2, height + 2 * pad, width + 2 * pad, channels))
             for n, name in enumerate(stage.names):
                 residual = Shortcut(ring, seen[n], adds=n > 0) if last and n % 2 == 0 else None
@@ -176,7 +241,7 @@ def _runs(
     y, x = (slice(part.start - at, part.stop - at) for part, at in zip((rows, columns), corner, strict=True))
     skipped = stride[0] - 1
     for values, bias, _, _ in outputs:
-        for run in values.tensor_split(math.ceil(len(values) * stride[0] / tiles.RUN)):
+        for run in values.tensor_split(math.ceil(len(values) * stride[0] / RUN)):
             yield Raw(run[:, y, x].contiguous(), bias, stride, skipped)
             skipped = 0
         del values, run  # or the stage would hold two outputs at once

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...engine.borrowed import empty_module, filled, module_shapes
-from ...engine.checkpoint import Checkpoint
-from ...engine.device import Device
 from ...engine.errors import InputError
-from ...engine.formats import Format
-from ...engine.memory import LEAST_HEADROOM, Footprint
-from ...engine.routes import LinearScheme
+from ...engine.ops.formats import Format
+from ...engine.ops.precision import LinearScheme
+from ...engine.runtime.device import Device
+from ...engine.runtime.memory import LEAST_HEADROOM, Footprint
+from ...engine.weights.checkpoint import Checkpoint
+from ...engine.weights.diffusers_modules import empty_module, filled, module_shapes
 from ..decoder import Chunk, Grid, TiledDecoder
 from . import neighbours
 from .config import DiffusionConfig
-from .tiles import RUN
+from .conv import RUN
 
 
 class DiffusionTiling(NamedTuple):

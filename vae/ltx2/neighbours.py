@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.device import Device
-from ..kernel_check import require_agreement
+from ...engine.runtime.device import Device
+from ..decoder import require_agreement
 
 BOX = 8  # queries that the twin takes at once, each way
 

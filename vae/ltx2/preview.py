@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ...engine.checkpoint import Checkpoint, Shapes
-from ...engine.headers import ConfigFinder, Header
-from ...engine.weights import open_weights
+from ...engine.weights.checkpoint import Checkpoint, Shapes
+from ...engine.weights.keymap import ConfigFinder, Header
+from ...engine.weights.loader import open_weights
 from ..decoder import DecoderFile
 from ..preview import RELEASED_WIDTHS, TinyDecoder, tiny_shapes, tiny_sizes
 from .config import LatentConfig

@@ -1,0 +1,1 @@
+"""The run record, and the times, rates and distances that go into it."""

@@ -1,0 +1,246 @@
+"""The large linear layer, on whichever route was chosen for it."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import InputError, brief
+from ..numerics import relative_error
+from ..runtime.device import Device
+from ..runtime.graphs import NO_CAPTURE
+from . import gemm, rowwise
+from .formats import (
+    SCALE_TILE,
+    Format,
+    Held,
+    Operand,
+    Packed,
+    Padded,
+    Target,
+    combine_rows,
+    dequantize,
+    derived,
+    fill_spare,
+    fold_exponents,
+    quantize,
+    widened,
+)
+from .lora import Factors, side_branch, with_headroom
+from .precision import LinearScheme, beside_lora
+from .residual import ResidualStream, row_ops
+from .rowwise import Residual
+
+_TORCH_GEMMS = {"plain": gemm.plain, "scaled_mm": gemm.scaled_mm, "int_mm": gemm.int_mm}
+_ADVICE = "; choose another precision"
+
+
+class WrongResult(InputError):
+    """A route ran its self-test, and gave other numbers."""
+
+
+class Linear:
+    """Rounds a plain `weight` [N, K] once, or takes one as stored. Counts each call in `calls` under its route's name.
+
+    A `lora` is never merged, which would round most of it away. It runs as a side branch, and its product joins the
+    weight's before the result is rounded. In MXFP8 it is `spare` further columns of the one GEMM: the weight holds
+    `up` there, and the linear `takes` inputs with room for the branch's activations, so no call copies an operand.
+    """
+
+    def __init__(
+        self,
+        weight: Held,
+        route: LinearScheme,
+        device: Device,
+        *,
+        bias: Tensor | None = None,
+        calls: Counter[str] | None = None,
+        lora: Factors | None = None,
+    ) -> None:
+        if isinstance(weight, Tensor):
+            weight = quantize(weight.to(device.where), route.weights)
+        if isinstance(weight, Operand) and (weight.format, route.inputs) == (Format.MXFP8, Format.FP8):
+            weight = fold_exponents(weight)
+        self._down: Operand | None
+        self._up: Operand | None
+        self._down, self._up = side_branch(lora, route) if lora else (None, None)
+        self.spare = 0
+        if self._down and self._up and route.inputs is Format.MXFP8:
+            assert isinstance(weight, Operand)
+            self.spare = -weight.width % SCALE_TILE + self._up.width
+            weight, self._down = widened(weight, self.spare), widened(self._down, self.spare)
+            fill_spare(weight, self._up)
+            self._up = None
+        if lora and route.inputs in (Format.FP8, Format.INT8):
+            assert isinstance(weight, Operand)
+            weight = with_headroom(weight, lora)
+            route = beside_lora(route, device)
+        self.route, self._device, self._weight = route, device, weight
+        self._calls: Counter[str] = Counter() if calls is None else calls
+        self._bias = None if bias is None else bias.to(device.where, torch.float32)
+
+    @property
+    def takes(self) -> Target:
+        return Padded(self.spare) if self.spare else self.route.inputs
+
+    @property
+    def can_add(self) -> bool:
+        return self.route.adds_in_epilogue
+
+    def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor:
+        """If it `can_add`, the product may go `onto` a stream. Then only its first rows, not yet added, come back."""
+        return self._apply(x if isinstance(x, Operand) else self._quantize(x, self.takes), onto=onto)
+
+    def swiglu(self, x: Operand, into: Target) -> Operand:
+        """SwiGLU of the product, for a weight whose first half of rows is the gate."""
+        if self.route.fuses_swiglu:
+            return self._quantize(self._apply(x, swiglu=True), into)
+        return row_ops(self._device, into).swiglu(self._apply(x), into)
+
+    def gelu(self, x: Operand, into: Target) -> Operand:
+        return row_ops(self._device, into).gelu(self._apply(x), into)
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """A copy with `move(tensor)` for each of its tensors, which always come in the same order."""
+        other, weight = copy(self), self._weight
+        if isinstance(weight, Packed):
+            other._weight = replace(weight, tensors=tuple(move(tensor) for tensor in weight.tensors))
+        else:
+            other._weight = weight.map(move)
+        other._bias = None if self._bias is None else move(self._bias)
+        other._down, other._up = (factor and factor.map(move) for factor in (self._down, self._up))
+        return other
+
+    def select(self, columns: Tensor) -> Self:
+        """A copy that computes only these columns of the result."""
+
+        def taken(x: Operand) -> Operand:
+            if x.scales is None:
+                return Operand(x.values[columns], x.format)
+            return combine_rows([x], lambda part: part[columns])
+
+        other, weight = copy(self), self._weight
+        if isinstance(weight, Packed):
+            other._weight = derived([weight], (len(columns), weight.shape[1]), lambda whole: whole[columns])
+        else:
+            other._weight = taken(weight)
+        other._bias = None if self._bias is None else self._bias[columns]
+        other._up = self._up and taken(self._up)
+        return other
+
+    def _quantize(self, x: Tensor, into: Target) -> Operand:
+        if isinstance(into, Format) and x.dtype == into.dtype:
+            return Operand(x, into)
+        return row_ops(self._device, into).quantize(x, into)
+
+    def _apply(self, x: Operand, swiglu: bool = False, onto: Residual | None = None) -> Tensor:
+        self._calls[self.route.name] += 1
+        weight, side = self._weight, None
+        if isinstance(weight, Packed):
+            weight = Operand(weight.decode(self.route.outputs.dtype), self.route.outputs)
+        if self._down and self._up:
+            side = self._quantize(self._multiply(x, self._down), self._up.format), self._up
+        elif self._down:
+            x = x if x.width == weight.width else widened(x, self.spare)  # the caller did not ask what this `takes`
+            fill_spare(x, self._quantize(self._multiply(x, self._down), x.format))
+        return self._multiply(x, weight, self._bias, side, swiglu, onto)
+
+    def _multiply(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Tensor | None = None,
+        side: tuple[Operand, Operand] | None = None,
+        swiglu: bool = False,
+        onto: Residual | None = None,
+    ) -> Tensor:
+        dtype = self.route.outputs.dtype
+        if self.route.gemm == "quack" and not side:
+            return gemm.quack(x, weight, bias, dtype, swiglu=swiglu)
+        if swiglu or self.route.gemm == "triton":
+            from ..kernels.gemm import matmul
+
+            few_rows = self.route.few_rows
+            return matmul(x, weight, bias, dtype, self._device, side=side, swiglu=swiglu, few_rows=few_rows, onto=onto)
+        if self.route.gemm == "scaled_mm" and x.format is Format.NVFP4:
+            if not self._device.kernels:
+                return gemm.rescale(gemm.fp4_sums(x, weight), x, weight, bias, side)
+            from ..kernels.rescale import rescale
+
+            return rescale(gemm.fp4_sums(x, weight), x, weight, bias, side)
+        if side:
+            return gemm.plain(x, weight, bias, dtype, side)
+        return _TORCH_GEMMS[self.route.gemm](x, weight, bias, dtype)
+
+
+class FineLinear(Linear):
+    """A narrow linear that reads another's rounded inputs, but keeps about twice the format's bits of its own weight.
+
+    What rounding takes from the weight becomes further rows of it, and the two halves of the product are summed.
+    """
+
+    def __init__(self, weight: Tensor, route: LinearScheme, device: Device, *, bias: Tensor | None = None) -> None:
+        rest = weight - dequantize(quantize(weight, route.weights))
+        bias = None if bias is None else F.pad(bias, (0, len(bias)))
+        super().__init__(torch.cat([weight, rest]), route, device, bias=bias)
+
+    def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor:
+        assert onto is None
+        return torch.add(*super().__call__(x).chunk(2, 1))
+
+
+@functools.cache
+def tested(route: LinearScheme, device: Device, with_lora: bool = False) -> LinearScheme:
+    """The route if it passes a test on this device, or else the first stand-in that does, with a notice of why.
+
+    Torch's Windows builds lack a row-wise FP8 GEMM, so ours stands in for that. Torch's stands in for our 16-bit
+    GEMM. After those comes the route's fallback.
+    """
+    try:
+        with NO_CAPTURE:  # the server checks a request, which may need a new route, while a job runs
+            _self_test(route, device, with_lora)
+    except InputError as fault:
+        if (route.gemm, route.inputs) == ("scaled_mm", Format.FP8) and device.kernels:
+            notice = f"torch's FP8 GEMM does not work on {device.name}, so h3gen's own runs instead"
+            return tested(replace(route, gemm="triton").noting(notice), device, with_lora)
+        cause = str(fault).removesuffix(_ADVICE)
+        if route.gemm == "plain" and route.swiglu_epilogue:
+            unfused = tested(replace(route, swiglu_epilogue=False), device, with_lora)
+            return unfused.noting(f"with h3gen's GEMM, {cause}, so torch's runs instead")
+        if route.fallback is None:
+            raise
+        other = tested(route.fallback, device, with_lora)
+        return other.noting(f"{cause}, so {other.name} runs instead")
+    return route
+
+
+def _self_test(route: LinearScheme, device: Device, with_lora: bool) -> None:
+    """Refuse a route that raises or gives noise on this device, before a model is loaded onto it."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(200, 256), (512, 256), (512,), (16, 256), (512, 16)]
+    x, weight, bias, down, up = (torch.randn(shape, generator=generator) for shape in shapes)
+    x, weight = dequantize(quantize(x, route.inputs)), dequantize(quantize(weight / 16, route.weights))
+    up = up / 200
+    product = F.linear(x, weight + up @ down if with_lora else weight, bias)
+    expected = torch.cat([product, rowwise.swiglu(product, Format.FP32).values, product * bias], 1)
+    try:
+        lora = Factors(down.to(device.where), up.to(device.where)) if with_lora else None
+        linear = Linear(weight, route, device, bias=bias, lora=lora)
+        operand = row_ops(device, linear.takes).quantize(x.to(device.where), linear.takes)
+        zeros = torch.zeros(product.shape, dtype=route.outputs.dtype, device=device.where)
+        stream = ResidualStream(
+            zeros, device, zeros.new_zeros(len(x), dtype=torch.int32), mixed=1
+        )  # both ends of the epilogue
+        stream.add_product(linear, operand, bias[None].to(device.where))
+        actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values, stream.settle()], 1)
+        error = relative_error(actual.cpu(), expected)
+    except Exception as fault:
+        raise InputError(f"{route.name} linears do not run on {device.name} ({brief(fault)}){_ADVICE}") from fault
+    if not error < 0.06:  # x and the weight are exact in their formats; a LoRA's rounding gives up to 0.03
+        raise WrongResult(f"{route.name} linears give wrong results on {device.name} (error {error:.2g}){_ADVICE}")

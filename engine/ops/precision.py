@@ -1,0 +1,267 @@
+"""What `--precision` means on each device: how the large linears store weights, take inputs and multiply."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from ..errors import InputError
+from ..runtime.device import Device
+from ..weights.checkpoint import Checkpoint, Encoding, RandomWeights
+from .formats import MX_GROUP, Format, Held, stored_bytes
+
+Gemm = Literal["plain", "triton", "scaled_mm", "int_mm", "quack"]
+
+
+@dataclass(frozen=True)
+class LinearScheme:
+    name: str  # as the run record counts it
+    weights: Format  # what the weights are rounded to
+    inputs: Format
+    outputs: Format
+    gemm: Gemm = "plain"  # "plain" decodes both operands to `outputs` first
+    notice: str | None = None
+    swiglu_epilogue: bool = False  # SwiGLU layers use our Triton GEMM, even if the others do not
+    as_stored: bool = False  # the weights stay as a quantised file holds them
+    few_rows: bool = False  # it is given about a hundred, so our GEMM takes small tiles to keep the GPU busy
+    fallback: "LinearScheme | None" = None  # what `auto` runs if this route fails its self-test
+
+    @property
+    def fuses_swiglu(self) -> bool:
+        return self.gemm in ("triton", "quack") or self.swiglu_epilogue
+
+    @property
+    def adds_in_epilogue(self) -> bool:
+        """Whether its GEMM can put a gated product onto the residual stream."""
+        return self.gemm == "triton"
+
+    @property
+    def decodes(self) -> bool:
+        """A weight with no GEMM of its own is decoded at each call."""
+        return self.gemm == "plain" and (self.as_stored or self.weights.is_8bit)
+
+    def adapted(self, change: Callable[["LinearScheme"], "LinearScheme"]) -> "LinearScheme":
+        """This route and each of its fallbacks, after the same change."""
+        return replace(change(self), fallback=self.fallback and self.fallback.adapted(change))
+
+    def noting(self, notice: str | None) -> "LinearScheme":
+        """This route with one more thing to tell the user, ahead of its own notice."""
+        return replace(self, notice="; ".join(filter(None, [notice, self.notice])) or None)
+
+
+def plain_scheme(format: Format) -> LinearScheme:
+    return LinearScheme(format.value, format, format, format)
+
+
+def automatic_precisions(device: Device) -> list[str]:
+    """What `auto` tries on this device, the best first.
+
+    INT8 errs under half as much as FP8. GeForce cards also multiply it at twice FP8's rate, or at MXFP8's, so FP8 leads
+    only on Hopper and on data-centre Blackwell.
+    """
+    if device.capability >= 120:
+        return ["int8", "mxfp8", "bf16"]
+    if device.has_mxfp8:
+        return ["mxfp8", "int8", "bf16"]
+    if device.has_fp8:
+        return ["fp8", "int8", "bf16"] if device.capability == 90 else ["int8", "fp8", "bf16"]
+    if device.capability >= 80 or _is_rdna3(device):
+        return ["int8", "bf16"]
+    return [compute_format_for(device).value]
+
+
+def best_8bit(device: Device) -> str:
+    """The 8-bit precision that suits this device. INT8 has a GEMM everywhere, even where `auto` does not round."""
+    best = automatic_precisions(device)[0]
+    return best if Format(best).is_8bit else "int8"
+
+
+def choose_scheme(precision: str, device: Device, widths: Iterable[int]) -> LinearScheme:
+    """The route for linears whose sides are `widths`."""
+    ragged = [width for width in widths if width % MX_GROUP]
+    wide = compute_format_for(device)
+    if precision == "auto":
+        names = [wide.value] if ragged else automatic_precisions(device)
+        routes = [choose_scheme(name, device, ragged) for name in reversed(names)]
+        return functools.reduce(lambda fallback, route: replace(route, fallback=fallback), routes)
+    hopper = device.kernels and device.capability == 90  # the one GPU on which our GEMM is known to match torch's
+    if precision in ("fp32", "bf16"):
+        return replace(plain_scheme(Format(precision)), swiglu_epilogue=hopper and precision == "bf16" and not ragged)
+    if ragged:
+        raise InputError(f"{precision} needs layer widths that are multiples of 32, not {ragged[0]}; use bf16")
+
+    fp8_gemm = _fp8_gemm(device)
+    match precision:
+        case "int8":
+            return LinearScheme("int8", Format.INT8, Format.INT8, wide, "triton" if device.kernels else "int_mm")
+        case "fp8" if fp8_gemm:
+            return LinearScheme("fp8", Format.FP8, Format.FP8, wide, fp8_gemm)
+        case "fp8":
+            lack = "FP8 GEMM without Triton or torch 2.12" if device.has_fp8 else "FP8 GEMM"
+            notice = f"{device.name} has no {lack}: fp8 weights save memory, but multiply in {wide.value}"
+            return LinearScheme("fp8-storage", Format.FP8, wide, wide, notice=notice)
+        case "mxfp8" if device.has_mxfp8:
+            return LinearScheme("mxfp8", Format.MXFP8, Format.MXFP8, wide, "scaled_mm")
+        case "mxfp8" if fp8_gemm:
+            notice = f"{device.name} has no block-scaled GEMM: mxfp8 exponents are folded into FP8 row scales"
+            return LinearScheme("mxfp8-folded", Format.MXFP8, Format.FP8, wide, fp8_gemm, notice)
+        case "mxfp8" if device.has_fp8:
+            return replace(choose_scheme("fp8", device, ()), name="mxfp8-storage", weights=Format.MXFP8)
+        case "mxfp8":
+            raise InputError(
+                f"mxfp8 needs an Ada, Hopper or Blackwell GPU, not {device.name}; "
+                "use --precision mxfp8-emulated for the same rounding"
+            )
+        case "nvfp4" if device.has_mxfp8:
+            return LinearScheme("nvfp4", Format.NVFP4, Format.NVFP4, wide, "scaled_mm")
+        case "nvfp4":
+            raise InputError(
+                f"nvfp4 needs a Blackwell GPU, not {device.name}; --precision auto runs an NVFP4 file on any device, "
+                "and --precision nvfp4-emulated gives the same rounding"
+            )
+        case "mxfp8-emulated" | "nvfp4-emulated":
+            format = Format(precision.removesuffix("-emulated"))
+            return LinearScheme(precision, format, format, wide)
+    raise InputError(f"unknown precision {precision!r}")
+
+
+def choose_schemes(
+    precision: str, device: Device, weights: Checkpoint, keys: Collection[str]
+) -> dict[str, LinearScheme]:
+    """A route for each of these linears, from headers alone. A quantised file's formats may differ by layer."""
+    ragged = {key for key in keys if is_ragged(weights.shapes[key])}
+    if precision not in ("auto", "fp32", "bf16") and 0 < len(ragged) < len(keys):
+        notice = ragged_notice(len(ragged), len(keys))
+        kept = choose_schemes(compute_format_for(device).value, device, weights, ragged)
+        routes = choose_schemes(precision, device, weights, [key for key in keys if key not in ragged])
+        return {key: replace(kept[key], notice=notice) if key in ragged else routes[key] for key in keys}
+    four_bit = [key for key in keys if _offers_4_bits(weights.encodings.get(key))]
+    if precision.startswith("nvfp4") and 0 < len(four_bit) < len(keys):  # its maker chose the layers that bear 4 bits
+        notice = f"{len(keys) - len(four_bit)} of {len(keys)} large linears keep the format that the file gives them"
+        routes = {key: route.noting(notice) for key, route in choose_schemes("auto", device, weights, keys).items()}
+        return routes | choose_schemes(precision, device, weights, four_bit)
+    widths = {width for key in keys for width in weights.shapes[key]}
+    quantised = any(key in weights.encodings for key in keys)
+    asked = choose_scheme(
+        compute_format_for(device).value if quantised and precision == "auto" else precision, device, widths
+    )
+    if precision == "auto" and not isinstance(weights, RandomWeights):
+        asked = asked.noting(_rounding_notice(asked, device))
+
+    def route(key: str) -> LinearScheme:
+        encoding = weights.encodings.get(key)
+        if encoding is None or precision == "fp32":
+            return asked
+        if precision == "auto":
+            return _own_route(encoding, device, weights.shapes[key])
+        if precision == "bf16":
+            return _storage_route(encoding, Format.BF16)
+        if encoding.format is asked.weights:
+            return replace(asked, as_stored=True)
+        again = (
+            f"--precision {precision} rounds the {encoding.name} weights of {weights.name} a second time; "
+            "--precision auto keeps them as they are"
+        )
+        return asked.noting(again)
+
+    return {key: route(key) for key in keys}
+
+
+def is_ragged(shape: Iterable[int]) -> bool:
+    """No 8-bit GEMM takes a weight of such a shape."""
+    return any(side % MX_GROUP for side in shape)
+
+
+def ragged_notice(ragged: int, linears: int) -> str:
+    return f"{ragged} of {linears} large linears are not rounded to 8 bits, which needs sides that are multiples of 32"
+
+
+def beside_lora(route: LinearScheme, device: Device) -> LinearScheme:
+    """Torch's row-scaled GEMMs cannot add a side product, so ours takes their place."""
+    if route.inputs not in (Format.FP8, Format.INT8) or route.gemm == "plain":
+        return route
+    if device.kernels:
+        return replace(route, gemm="triton")
+    slower = f"without our Triton kernels, {route.name} linears with a LoRA multiply in {route.outputs.value}"
+    return replace(route, name=f"{route.name}-emulated", gemm="plain", notice=slower)
+
+
+def merging_scheme(route: LinearScheme, encoding: Encoding | None) -> LinearScheme:
+    """The route of a weight that a LoKr, LoHa or DoRA is merged into. A second rounding would lose the change."""
+    if encoding is None or (route.weights is Format.FP32 and not route.as_stored):
+        return route
+    notice = (
+        f"a LoKr, LoHa or DoRA is added to {encoding.name} weights as they are decoded at each call, "
+        f"so those linears multiply in {route.outputs.value}"
+    )
+    return replace(_storage_route(encoding, route.outputs), notice=notice)
+
+
+def read_weight(weights: Checkpoint, key: str, route: LinearScheme, where: torch.device) -> Held:
+    """What a `Linear` on this route takes."""
+    return weights.stored(key, where) if route.as_stored else weights.read(key, where)
+
+
+def weight_bytes(weights: Checkpoint, key: str, route: LinearScheme) -> int:
+    """What that `Linear` keeps on the device."""
+    if route.as_stored:
+        return weights.encodings[key].size
+    return stored_bytes(route.weights, *weights.shapes[key])
+
+
+def _is_rdna3(device: Device) -> bool:
+    return device.arch.startswith("gfx11")
+
+
+def _fp8_gemm(device: Device) -> Gemm | None:
+    """The GEMM for FP8 with row scales, if the device has one.
+
+    Before 2.12, torch's kernel for Ada sets up its workspace on the default stream. On any other stream, as in a CUDA
+    Graph, it can hang or give wrong numbers.
+    """
+    unsafe = device.capability == 89 and torch.__version__ < "2.12"
+    if device.kernels and (unsafe or device.capability == 90):
+        return "triton"
+    return "scaled_mm" if device.has_fp8 and not unsafe else None
+
+
+def _rounding_notice(route: LinearScheme, device: Device) -> str | None:
+    """What `auto` gives up when it rounds a 16-bit file, and the flag that is more exact."""
+    if route.weights in (Format.FP8, Format.MXFP8):
+        advice = "--precision int8 is more exact, with under half the error"
+    elif route.weights is Format.INT8 and _is_rdna3(device):
+        advice = f"that halves their memory, but --precision bf16 is more exact and as fast on {device.name}"
+    elif route.weights is Format.INT8 and not device.has_fp8:
+        advice = "--precision bf16 is more exact, but slower and twice as large"
+    else:
+        return None
+    return f"--precision auto rounds the transformer's weights to {route.weights.name}; {advice}"
+
+
+def _offers_4_bits(encoding: Encoding | None) -> bool:
+    return encoding is not None and encoding.format is Format.NVFP4 and not encoding.full_precision
+
+
+def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> LinearScheme:
+    format, wide = encoding.format, compute_format_for(device)
+    if encoding.full_precision:
+        notice = f"the file marks some {encoding.name} layers as full precision, so they multiply in {wide.value}"
+        return replace(_storage_route(encoding, wide), notice=notice)
+    storage = _storage_route(encoding, wide)
+    if format is Format.NVFP4:  # 4-bit activations are never a default
+        faster = "; --precision nvfp4 is faster, but rounds activations to 4 bits too" if device.has_mxfp8 else ""
+        return replace(storage, notice=f"{storage.notice}{faster}")
+    if format and (format is Format.INT8 or _fp8_gemm(device)) and not is_ragged(widths):
+        return replace(choose_scheme(format.value, device, ()), as_stored=True, fallback=storage)
+    return storage
+
+
+def _storage_route(encoding: Encoding, wide: Format) -> LinearScheme:
+    notice = f"{encoding.name} weights stay packed, and are decoded to multiply in {wide.value} at each call"
+    return LinearScheme(f"{encoding.name}-storage", encoding.format or wide, wide, wide, notice=notice, as_stored=True)
+
+
+def compute_format_for(device: Device) -> Format:
+    return Format.BF16 if device.has_bf16 else Format.FP32

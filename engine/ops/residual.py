@@ -1,0 +1,60 @@
+"""The residual stream of a transformer, and the choice between row kernels and their twins."""
+
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ..runtime.device import Device
+from . import rowwise
+from .formats import Format, Operand, Target, format_and_spare
+from .rowwise import Norm, Residual, Update
+
+if TYPE_CHECKING:
+    from .linear import Linear
+
+
+def row_ops(device: Device, into: Target = Format.FP32) -> ModuleType:
+    """The kernels where they run, else the twins. Triton has no FP8 type on a GPU without FP8 units."""
+    if device.kernels and (device.has_fp8 or format_and_spare(into)[0] not in (Format.FP8, Format.MXFP8, Format.NVFP4)):
+        from ..kernels import rowwise as kernels
+
+        return kernels
+    return rowwise
+
+
+class ResidualStream:
+    """Rows [count, width] that blocks update in place. An update waits for the next norm and shares its pass."""
+
+    def __init__(self, x: Tensor, device: Device, kinds: Tensor | None = None, mixed: int | None = None) -> None:
+        """After the first `mixed` rows, if that is given, every row is of kind 0."""
+        self._x, self._device, self._kinds = x, device, kinds
+        self._mixed = 0 if kinds is None else len(x) if mixed is None else mixed
+        self._pending: Update | None = None
+
+    def add(self, values: Tensor, gate: Tensor | None = None) -> None:
+        self.settle()
+        self._pending = Update(values, gate)
+
+    def add_product(self, linear: "Linear", x: Operand | Tensor, gate: Tensor | None) -> None:
+        """`add(linear(x), gate)`, in the GEMM's epilogue where that is possible."""
+        if gate is None or not linear.can_add or self._mixed >= len(self._x):
+            return self.add(linear(x), gate)
+        early = linear(x, Residual(self.settle(), gate, self._mixed))
+        if len(early):
+            row_ops(self._device).add(self._x[: len(early)], self._kinds, Update(early, gate))
+
+    def norm(self, spec: Norm, into: Target, out: Tensor | None = None) -> Operand:
+        """With `out`, which is contiguous, the operand's values go there."""
+        update, self._pending = self._pending, None
+        return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into, out)
+
+    def copy(self) -> "ResidualStream":
+        return ResidualStream(self.settle().clone(), self._device, self._kinds, self._mixed)
+
+    def settle(self) -> Tensor:
+        """The rows with every update applied."""
+        update, self._pending = self._pending, None
+        if update is not None:
+            row_ops(self._device).add(self._x, self._kinds, update)
+        return self._x

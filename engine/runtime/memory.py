@@ -1,0 +1,276 @@
+"""The device's memory: what a run may use, how much of a model is offloaded to fit, and what is kept between stages."""
+
+import gc
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import psutil
+import torch
+
+from ..errors import InputError
+from ..ops.precision import LinearScheme
+from .device import Device, why_no_gpu
+from .offload import SLOTS, spread
+from .torchrun import processes_here
+
+GIB = 2**30
+CONTEXT_BYTES = GIB  # what a process holds on a GPU outside torch's allocator: the context, and kernels' code
+SMALL_BYTES = GIB // 4  # inside it, and in no footprint: small layers, tables and libraries' workspaces
+HEADROOM = 1.5  # the allocator reserves more than is in use, and is slow if it must keep giving pieces back
+LEAST_HEADROOM = 1.3
+HOST_SHARE = 0.9  # of the available host memory, that weights may take
+DESKTOP_BYTES = 2 * GIB  # left free on an AMD GPU, whose driver counts what other programs hold as free
+
+Kept = TypeVar("Kept")
+
+
+class DoesNotFit(InputError):
+    """A stage needs more memory than there is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """One stage's bytes on the device."""
+
+    working: int  # activations and other temporaries, at their peak
+    fixed: int = 0  # weights that cannot stream
+    layers: tuple[int, ...] = ()  # the weights of each layer that can
+    streamed: int = 0  # how many of those do
+    graphs: bool = False  # CUDA Graphs hold on to the working memory between runs
+
+    @property
+    def host(self) -> int:
+        return sum(self._passing)
+
+    @property
+    def weights(self) -> int:
+        return self.fixed + sum(self.layers) - self.host + min(SLOTS, self.streamed) * max(self._passing, default=0)
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.working
+
+    @property
+    def idle(self) -> int:
+        return self.reserved() if self.graphs else self.weights
+
+    def reserved(self, headroom: float = HEADROOM) -> int:
+        return self.weights + int(headroom * self.working)
+
+    def within(self, budget: float) -> "Footprint":
+        """With the fewest layers streamed that leave headroom, or else as small as it gets."""
+        options = [replace(self, streamed=count) for count in range(len(self.layers) + 1)]
+        return min(options, key=lambda option: max(option.reserved(), budget))
+
+    @property
+    def _passing(self) -> list[int]:
+        return [self.layers[n] for n in spread(self.streamed, len(self.layers))]
+
+
+class Demand(NamedTuple):
+    footprint: Footprint
+    what: str
+    advice: str  # how to shrink it
+
+
+class _Tenant(NamedTuple):
+    thing: Any
+    footprint: Footprint
+
+
+class Memory:
+    """`budget` is what torch may reserve for us: `max_vram` GiB less the context, and no more than is free now."""
+
+    def __init__(self, device: Device, max_vram: float | None = None) -> None:
+        self._device, self._max_vram = device, math.inf if max_vram is None else max_vram
+        self._tenants: dict[Hashable, _Tenant] = {}
+        available = psutil.virtual_memory().available  # now, before any of it holds our weights
+        self._host = HOST_SHARE * available / processes_here()
+        self._allowed, self._free, self._cap = self._max_vram * GIB, math.inf, math.inf
+        if device.where.type == "cuda":
+            torch.cuda.empty_cache()
+            x = torch.ones(8, 8, device=device.where)
+            torch.addmm(x[0], x, x @ x)  # cuBLAS keeps its workspaces for good, so it takes them from an empty cache
+            reserved = torch.cuda.memory_reserved(device.where)
+            self._allowed -= CONTEXT_BYTES + SMALL_BYTES + reserved
+            self._free = _free_bytes(device) - SMALL_BYTES
+            self._cap = reserved + self._free + SMALL_BYTES
+        self.budget = min(self._allowed, self._free)
+        self._room = min(self.budget, device.memory if device.is_gpu else self._host)
+
+    def arranged(self, footprint: Footprint) -> Footprint:
+        """The stage with as many layers streamed as the budget needs. Unified memory has nowhere to stream from."""
+        return replace(footprint, streamed=0) if self._device.unified else footprint.within(self.budget)
+
+    def fit(self, *demands: Demand) -> list[Footprint]:
+        """Each stage as it will run, by itself. If the largest cannot, it is refused."""
+        fitted = [self.arranged(demand.footprint) for demand in demands]
+        sizes = [footprint.reserved(LEAST_HEADROOM) for footprint in fitted]
+        needed, (_, what, advice) = max(sizes), demands[sizes.index(max(sizes))]
+        self._require_host(fitted, demands)
+        if needed > self._free:
+            raise DoesNotFit(
+                f"{what} needs {(needed - self._free) / GIB:.1f} GiB more than is free on {self._device.name}; "
+                f"close other programs that use it, or {advice}"
+            )
+        if needed > self._allowed:
+            least = math.ceil(100 * (self._max_vram + (needed - self._allowed) / GIB)) / 100
+            raise DoesNotFit(
+                f"{what} does not fit in --max-vram {self._max_vram:g}; raise it to {least:g}, or {advice}"
+            )
+        return fitted
+
+    def _require_host(self, fitted: Sequence[Footprint], demands: Sequence[Demand]) -> None:
+        """The host holds the layers that stream. On a CPU it also holds the others, and the working memory."""
+        on_cpu = not self._device.is_gpu
+        spared = f"of host memory, and {self._host / GIB:.1f} can be spared"
+        if on_cpu and (reason := why_no_gpu()):
+            spared += f"; {reason}"
+        weights = max(footprint.host + (footprint.weights if on_cpu else 0) for footprint in fitted)
+        if weights > self._host:
+            raise DoesNotFit(
+                f"the weights need {weights / GIB:.1f} GiB {spared}; "
+                "close other programs, or use --precision int8 or a smaller quantised file"
+            )
+        sizes = [footprint.host + footprint.peak for footprint in fitted]
+        if on_cpu and max(sizes) > self._host:
+            _, what, advice = demands[sizes.index(max(sizes))]
+            raise DoesNotFit(f"{what} needs {max(sizes) / GIB:.1f} GiB {spared}; close other programs, or {advice}")
+
+    def enforced(self) -> AbstractContextManager[None]:
+        """Caps torch's allocator for a run. At the cap, torch hands back its cache, and fails if that is not enough.
+
+        Without a cap it would do so only when the driver refused, and Windows never does: it spills into RAM.
+        """
+        device = self._device
+        if device.where.type != "cuda":
+            return nullcontext()
+        cap = max(self._cap, torch.cuda.memory_reserved(device.where) + _free_bytes(device))  # more may be free by now
+        if (asked := self._max_vram * GIB - CONTEXT_BYTES) > 0:  # a smaller one is left for `fit` to refuse
+            cap = min(cap, asked)
+        return _capped(device.where, cap / device.memory) if self._free > 0 else nullcontext()
+
+    def keep(self, name: Hashable, footprint: Footprint, build: Callable[[], Kept]) -> Kept:
+        """What was kept under that name, or else a new one, with room to run it."""
+        if name in self._tenants and self._tenants[name].footprint.streamed != footprint.streamed:
+            self.drop(name)
+        tenant = self._tenants.pop(name, None)
+        self.make_room(footprint)
+        if tenant is None:
+            torch.cuda.empty_cache()  # whatever lasts, if cut from a large cached piece, would pin all of it
+            tenant = _Tenant(build(), footprint)
+            torch.cuda.empty_cache()
+        self._tenants[name] = _Tenant(tenant.thing, footprint)
+        return tenant.thing
+
+    def drop(self, name: Hashable) -> None:
+        if name in self._tenants:
+            del self._tenants[name]
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def make_room(self, footprint: Footprint) -> None:
+        """Drop what was used longest ago until the stage fits beside the rest."""
+        kept = [tenant.footprint for tenant in self._tenants.values()]
+        for name in list(self._tenants)[: self._surplus(kept, footprint)]:
+            self.drop(name)
+
+    def left_beside(self, stages: Sequence[Footprint]) -> list[int]:
+        """If each were kept in turn on an empty device: the weights of earlier ones that are still there beside it."""
+        kept: list[Footprint] = []
+        left = []
+        for footprint in stages:
+            kept = kept[self._surplus(kept, footprint) :]
+            left.append(sum(earlier.weights for earlier in kept))
+            kept.append(footprint)
+        return left
+
+    def _surplus(self, kept: list[Footprint], footprint: Footprint) -> int:
+        """How many of the first must go."""
+        return sum(footprint.reserved() + sum(k.idle for k in kept[n:]) > self._room for n in range(len(kept)))
+
+
+def _free_bytes(device: Device) -> float:
+    """What torch could still reserve on a GPU."""
+    if device.unified:  # the driver's figure leaves out the page cache, which a download or an earlier run has filled
+        free = HOST_SHARE * psutil.virtual_memory().available
+    else:
+        free = torch.cuda.mem_get_info(device.where)[0] - (DESKTOP_BYTES if device.is_amd else 0)
+    return free - CONTEXT_BYTES // 4  # for kernels that are not loaded yet
+
+
+_CAPS: dict[torch.device, list[float]] = {}  # the program's own share of each GPU, then those of the runs under way
+_CAPS_LOCK = threading.Lock()
+
+
+@contextmanager
+def _capped(where: torch.device, share: float) -> Iterator[None]:
+    """The cap is the whole process's, so it never exceeds the program's own, which returns when the last run ends."""
+    with _CAPS_LOCK:
+        shares = _CAPS.setdefault(where, [torch.cuda.get_per_process_memory_fraction(where)])
+        shares.append(share := min(share, shares[0]))
+        torch.cuda.set_per_process_memory_fraction(share, where)
+    try:
+        yield
+    finally:
+        with _CAPS_LOCK:
+            del shares[shares.index(share, 1)]
+            torch.cuda.set_per_process_memory_fraction(shares[-1], where)
+            if len(shares) == 1:
+                del _CAPS[where]
+
+
+def swiglu_bytes(hidden: int, route: LinearScheme, device: Device) -> int:
+    """The temporaries of one row of `Linear.swiglu`."""
+    wide = route.outputs.dtype.itemsize
+    in_torch = 20 if route.gemm == "int_mm" else 0 if device.kernels else 12  # torch's own steps are fp32 copies
+    return hidden * (route.inputs.is_8bit + (wide if route.fuses_swiglu else 3 * wide) + in_torch)
+
+
+class SharedMemory(Memory):
+    """What is kept but was not asked for in this turn is foreign. A stage's peak, less that, is its own."""
+
+    def __init__(self, device: Device, max_vram: float | None = None) -> None:
+        super().__init__(device, max_vram)
+        self.held: dict[Hashable, int] = {}  # measured bytes
+        self.built: dict[Hashable, float] = {}  # what the last turn had to load, and the seconds that took
+        self._own: list[Hashable] = []
+
+    @contextmanager
+    def turn(self) -> Iterator[list[Hashable]]:
+        """Gives the names asked for. Whatever else stays allocated, such as a graph's output, is the last one's."""
+        own = self._own = []
+        self.built = {}
+        before = self._unowned()
+        yield own
+        if own and own[-1] in self.held:
+            self.held[own[-1]] += self._unowned() - before
+
+    def foreign_bytes(self) -> int:
+        return sum(size for name, size in self.held.items() if name not in self._own)
+
+    def keep(self, name: Hashable, footprint: Footprint, build: Callable[[], Kept]) -> Kept:
+        def measured() -> Kept:
+            before, start = self._allocated(), time.perf_counter()
+            thing = build()
+            self.held[name], self.built[name] = self._allocated() - before, time.perf_counter() - start
+            return thing
+
+        self._own.append(name)
+        return super().keep(name, footprint, measured)
+
+    def drop(self, name: Hashable) -> None:
+        super().drop(name)
+        if self.held.pop(name, 0) and name not in self._own and self._device.where.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device.where)  # the peak so far has those bytes in it
+
+    def _unowned(self) -> int:
+        return self._allocated() - sum(self.held.values())
+
+    def _allocated(self) -> int:
+        return torch.cuda.memory_allocated(self._device.where) if self._device.where.type == "cuda" else 0

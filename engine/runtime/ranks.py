@@ -1,0 +1,106 @@
+"""The processes that share one clip under torchrun. torch.distributed is touched only once they have joined."""
+
+import atexit
+import math
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, RunError, brief
+from .torchrun import place
+
+PATIENCE = timedelta(days=7)  # a rank may wait out another's download or jobs; torchrun ends them all if one fails
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The default is one process by itself. Every rank must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    joined: bool = False
+
+    def counts(self, total: int) -> list[int]:
+        """Each rank's share. The first ones take what is left over."""
+        return [total // self.size + (rank < total % self.size) for rank in range(self.size)]
+
+    def span(self, total: int) -> slice:
+        counts = self.counts(total)
+        return slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
+
+    def require_rows(self, rows: int) -> None:
+        if rows < self.size:
+            raise InputError(f"{self.size} processes cannot share {rows} rows; start fewer, or raise --size")
+
+    def share(self, rows: Tensor) -> Tensor:
+        self.require_rows(len(rows))
+        return rows[self.span(len(rows))].clone() if self.joined else rows
+
+    def gather(self, rows: Tensor, total: int) -> Tensor:
+        """The inverse of `share`, on every rank."""
+        if not self.joined:
+            return rows
+        received = [count * math.prod(rows.shape[1:]) for count in self.counts(total)]
+        whole = self.exchange(rows.flatten().repeat(self.size), [rows.numel()] * self.size, received)
+        return whole.view(total, *rows.shape[1:])
+
+    def exchange(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Deal out runs of a flat tensor, one to each rank, and join those that arrive."""
+        arrived = values.new_empty(sum(received))
+        torch.distributed.all_to_all_single(arrived, values, received, sent)
+        return arrived
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum over ranks, in place."""
+        if self.joined:
+            torch.distributed.all_reduce(x)
+        return x
+
+    def agree(self, value: T) -> T:
+        """The first rank's. Only for plain values that h3gen made itself, since torch pickles them."""
+        box = [value]
+        if self.joined:
+            torch.distributed.broadcast_object_list(box)
+        return box[0]
+
+
+def join(where: torch.device) -> Ranks:
+    """The program's own process group if it has one, else the one that torchrun describes."""
+    distributed = torch.distributed
+    if not distributed.is_available():
+        raise InputError(f"torch {torch.__version__} was built without torch.distributed; run h3gen without torchrun")
+    if not distributed.is_initialized():
+        if place() is None:
+            raise InputError("several processes share a clip only under torchrun; start the program with it")
+        try:
+            if where.type == "cuda":
+                torch.cuda.set_device(where)
+                distributed.init_process_group("nccl", device_id=where, timeout=PATIENCE)
+            else:
+                distributed.init_process_group("gloo", timeout=PATIENCE)
+        except RuntimeError as error:
+            raise RunError(
+                f"the processes cannot join ({brief(error)}); GPUs need NCCL, and a --device each, as auto gives"
+            ) from error
+        atexit.register(_leave)
+    return Ranks(distributed.get_rank(), distributed.get_world_size(), joined=True)
+
+
+def desert() -> None:
+    """After a failure, exit without leaving the group. NCCL would wait for ranks that are waiting for this one."""
+    atexit.unregister(_leave)
+
+
+def _leave() -> None:
+    if torch.distributed.is_initialized() and not hasattr(sys, "last_value"):  # an uncaught error deserts too
+        torch.distributed.destroy_process_group()
+
+
+def summed(counts: list[int]) -> list[int]:
+    """Over the processes of torchrun, where they share nothing else."""
+    return join(torch.device("cpu")).total(torch.tensor(counts)).tolist()

@@ -1,0 +1,250 @@
+"""Checkpoints: weights by name, read one at a time from safetensors files or drawn from a seed."""
+
+import json
+import math
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import InputError, RunError, brief
+from ..files import fingerprint
+from ..ops.formats import Format, Held
+from .files import container, weight_files
+
+CHUNK = 4 << 20
+PAGE = 4096
+THREADS = min(12, os.cpu_count() or 1)
+_POOL = ThreadPoolExecutor(THREADS, "h3gen-read")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor lies. Nothing is mapped: Windows would charge a mapping of all 144 GB to the page file."""
+
+    path: Path
+    modified: int  # the file's time when its header was read
+    start: int
+    size: int
+
+    def read(self, where: torch.device) -> Tensor:
+        out = torch.empty(self.size, dtype=torch.uint8, device=where)
+        if out.is_meta:
+            return out
+        stream = torch.cuda.current_stream(where) if out.is_cuda else None
+        share = max(CHUNK // 4, -(-self.size // (THREADS * PAGE)) * PAGE)  # scales and LoRAs are a few MB each
+        inference = torch.is_inference_mode_enabled()
+
+        def fill(offset: int) -> None:
+            with torch.inference_mode(inference):  # a mode that other threads do not inherit
+                self._fill(out[offset : offset + share], offset, stream)
+
+        try:
+            list((map if self.size <= share else _POOL.map)(fill, range(0, self.size, share)))
+        except OSError as error:
+            raise RunError(f"reading {self.path} failed ({brief(error)}); check the file, and start again") from error
+        return out
+
+    def _fill(self, out: Tensor, offset: int, stream: torch.cuda.Stream | None) -> None:
+        with self.path.open("rb") as file:
+
+            def read_into(host: Tensor) -> Tensor:
+                if file.readinto(host.numpy().data) != len(host):
+                    raise OSError("it ends early")
+                return host
+
+            if os.fstat(file.fileno()).st_mtime_ns != self.modified:
+                raise OSError("it has changed since it was opened")
+            file.seek(self.start + offset)
+            if stream is None:
+                read_into(out)
+                return
+            with torch.cuda.stream(stream):
+                staging = _staging()
+                for chunk in out.split(CHUNK):
+                    chunk.copy_(read_into(staging[: len(chunk)]))  # waits, so the staging is free again
+
+
+def _staging() -> Tensor:
+    try:
+        return torch.empty(CHUNK, dtype=torch.uint8, pin_memory=True)  # torch keeps these for reuse
+    except RuntimeError:  # streamed weights may have taken all that the system will pin
+        return torch.empty(CHUNK, dtype=torch.uint8)
+
+
+Shapes = Mapping[str, tuple[int, ...]]
+KeyTest = Callable[[str], object]  # true for the tensors that are meant
+FLOAT_TYPES = ("F64", "F32", "BF16", "F16")
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def anything(key: str) -> bool:
+    return True
+
+
+def nothing(key: str) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a weight is quantised."""
+
+    name: str
+    size: int  # bytes, with the scales
+    format: Format | None = None  # set if a GEMM takes it as it is: `stored` then gives an Operand
+    full_precision: bool = False  # the file asks that this layer's inputs are not rounded
+
+
+class Checkpoint:
+    name: str  # for messages
+    identity: str  # changes when the weights do, for cache keys
+    shapes: Shapes
+    encodings: Mapping[str, Encoding] = MappingProxyType({})  # of the quantised weights alone
+
+    def read(self, key: str, where: torch.device) -> Tensor:
+        """Plain values, whatever the file holds."""
+        raise NotImplementedError
+
+    def stored(self, key: str, where: torch.device) -> Held:
+        return self.read(key, where)
+
+
+class Quantised(NamedTuple):
+    """One weight, as a format's reader finds it among a file's tensors."""
+
+    shape: tuple[int, ...]
+    encoding: Encoding
+    load: Callable[[torch.device], Held]
+    companions: tuple[str, ...] = ()  # the keys of its scales and markers
+
+
+class RawTensors(Checkpoint):
+    """The tensors in some files, with no meaning given to scales or markers."""
+
+    dtypes: dict[str, str]  # under the container's own names
+    metadata: dict[str, str]
+    extents: dict[str, Extent]
+
+    def read(self, key: str, where: torch.device) -> Tensor:
+        return self.extents[key].read(where).view(DTYPES[self.dtypes[key]]).view(self.shapes[key])
+
+    def json(self, key: str) -> Any:
+        """Quantisers keep their settings as JSON in a tensor of bytes."""
+        return json.loads(self.extents[key].read(torch.device("cpu")).numpy().tobytes())
+
+
+class Safetensors(RawTensors):
+    """One safetensors file, or a folder with one file or an index of shards."""
+
+    def __init__(self, path: Path, needed: KeyTest = anything) -> None:
+        files = weight_files(path, needed)
+        self.name, self.dtypes, self.metadata, self.extents = str(path), {}, {}, {}
+        shapes = {}
+        for file in files:
+            self.metadata |= open_safetensors(file).metadata() or {}  # the library checks the header
+            with file.open("rb") as stream:
+                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                origin, place, modified = stream.tell(), file.resolve(), file.stat().st_mtime_ns
+            header.pop("__metadata__", None)
+            for key, entry in header.items():
+                start, end = entry["data_offsets"]
+                shapes[key], self.dtypes[key] = tuple(entry["shape"]), entry["dtype"]
+                self.extents[key] = Extent(place, modified, origin + start, end - start)
+        self.shapes, self.identity = shapes, fingerprint(files)
+
+
+def open_safetensors(path: Path) -> safe_open:
+    if container(path) == "gguf":
+        raise InputError(f"{path} is a GGUF file; give a safetensors file here")
+    try:
+        return safe_open(path, "pt", backend="pread")
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{path} is not a whole safetensors file ({brief(error)}); if it was cut off, download it again"
+        ) from error
+
+
+@contextmanager
+def config_errors(path: Path, role: str) -> Iterator[None]:
+    """Around code that reads a config: some other model's lacks a field, or has one of another type."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(
+            f"the config of {path} is not that of {role} ({type(error).__name__}: {brief(error)}); "
+            "give the one from the model's diffusers folder"
+        ) from error
+
+
+def require_shapes(checkpoint: Checkpoint, expected: Shapes, role: str, *, spare: KeyTest = nothing) -> None:
+    """Refuse a checkpoint that lacks a tensor, has one of another shape, or has an unused one that is not `spare`."""
+    advice = f"check that it is {role}, and that its config belongs to it"
+    for key, shape in expected.items():
+        if key not in checkpoint.shapes:
+            raise InputError(f"{checkpoint.name} has no tensor {key}; {advice}")
+        if checkpoint.shapes[key] != shape:
+            raise InputError(
+                f"{key} in {checkpoint.name} is {list(checkpoint.shapes[key])}, not {list(shape)}; {advice}"
+            )
+    if unused := sorted(key for key in checkpoint.shapes if key not in expected and not spare(key)):
+        raise InputError(f"{checkpoint.name} has a tensor that h3gen would ignore, {unused[0]}; {advice}")
+
+
+class RandomWeights(Checkpoint):
+    """Matrices keep unit variance, gains lie near 1, and no vector is zero, so every layer affects the result."""
+
+    def __init__(
+        self,
+        name: str,
+        shapes: Shapes,
+        dtype: torch.dtype,
+        *,
+        portable: bool = False,
+        spreads: Mapping[str, tuple[float, float]] | None = None,
+    ) -> None:
+        """`portable` weights are drawn on the CPU, and so equal on every device; others where they are needed.
+
+        `spreads` gives another mean and deviation to the tensors whose names match a pattern.
+        """
+        self.name, self.shapes = name, shapes
+        self.identity = f"{name} {torch.__version__} {sorted(shapes.items())}"
+        self._dtype, self._portable, self._spreads = dtype, portable, spreads or {}
+
+    def read(self, key: str, where: torch.device) -> Tensor:
+        shape, origin = self.shapes[key], torch.device("cpu") if self._portable else where
+        if stated := [spread for pattern, spread in self._spreads.items() if re.search(pattern, key)]:
+            mean, deviation = stated[0]
+        elif len(shape) == 1 or math.prod(shape[1:]) == 1:
+            mean, deviation = 1.0 if "weight" in key else 0.3 if "scale" in key else 0.0, 0.1
+        else:
+            mean, deviation = 0.0, math.prod(shape[1:]) ** -0.5
+        generator = torch.Generator(origin).manual_seed(zlib.crc32(key.encode()))
+        return (
+            torch.empty(shape, dtype=self._dtype, device=origin).normal_(mean, deviation, generator=generator).to(where)
+        )

@@ -1,0 +1,130 @@
+"""A request made definite: its seed, canvas, length and steps on this model. No weights are read."""
+
+import math
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..attention.methods import SparsePolicy, parse_attention
+from ..engine.errors import InputError
+from .request import MAX_FRAMES, Defaults, Request, asked_policy, asked_size
+
+MAX_TOKENS = 1_000_000
+
+
+class FrameRule(NamedTuple):
+    """A clip has `step` * n + `rest` frames."""
+
+    saying: str
+    step: int
+    rest: int
+    latents: Callable[[int], int]  # of so many frames
+
+
+@dataclass(frozen=True)
+class ClipSpec:
+    request: Request
+    seed: int
+    size: tuple[int, int]  # as delivered: the canvas, centre-cropped
+    frames: int
+    fps: float
+    steps: int
+    grid: tuple[int, int, int]
+    notices: list[str]
+
+    def as_flags(self) -> dict[str, Any]:
+        """Under the names of `generate`'s flags."""
+        request = self.request
+        files = {
+            "first_frame": request.first_frame and os.fspath(request.first_frame),
+            "last_frame": request.last_frame and os.fspath(request.last_frame),
+            "reference": [os.fspath(file) for file in request.references],
+            "lora": [os.fspath(spec) for spec in request.loras],
+        }
+        return {
+            "prompt": request.prompt,
+            **{name: given for name, given in files.items() if given},
+            "seed": self.seed,
+            "size": "{}x{}".format(*self.size),
+            "frames": self.frames,
+            "steps": self.steps,
+            "attention": request.attention,
+            "step_cache": float(request.step_cache),
+            "decoder": request.decoder,
+            "min_psnr_full": float(request.min_psnr_full),
+        }
+
+
+def make_clip_spec(
+    request: Request, defaults: Defaults, *, fps: float, cell: int, multiple: int, frames: FrameRule
+) -> ClipSpec:
+    """A latent cell is `cell` pixels each way, and the canvas's sides divide by `multiple`."""
+    notices = [defaults.notice] if defaults.notice else []
+    notices += defaults.vocabulary_notices(request.prompt)
+
+    width, height = map(int, asked_size(request) or defaults.size)
+    canvas = width + -width % multiple, height + -height % multiple
+    if canvas != (width, height):
+        notices.append(
+            f"{width}x{height} is off the {multiple}-pixel grid: computing {canvas[0]}x{canvas[1]} and cropping"
+        )
+
+    if request.seconds and request.seconds * fps > MAX_FRAMES:
+        raise InputError(f"--seconds must be at most {int(MAX_FRAMES // fps)}, not {request.seconds:g}")
+    asked = int(request.frames or (max(round(request.seconds * fps), 1) if request.seconds else defaults.frames))
+    count = asked + (frames.rest - asked) % frames.step
+    if count != asked:
+        notices.append(f"{frames.saying}: rounding {asked} up to {count}")
+    notices += _outside_training(defaults, canvas, count)
+
+    seed = drawn_seed(request)
+    grid = frames.latents(count), canvas[1] // cell, canvas[0] // cell
+    return ClipSpec(
+        request, seed, (width, height), count, plain(fps), int(request.steps or defaults.steps), grid, notices
+    )
+
+
+def drawn_seed(request: Request) -> int:
+    return secrets.randbits(32) if request.seed is None or request.seed == -1 else int(request.seed)
+
+
+def plain(fps: float) -> float:
+    """A whole rate is an int, so that 24 reads as 24."""
+    return int(fps) if fps == int(fps) else float(fps)
+
+
+def require_tokens(rows: int) -> None:
+    if rows > MAX_TOKENS:
+        raise InputError(f"that clip needs {rows:,} rows, over the limit of {MAX_TOKENS:,}; lower --size or --frames")
+
+
+def one_stage_policy(request: Request, steps: int) -> SparsePolicy:
+    return asked_policy(request, SparsePolicy(tau=1, dense_steps=math.ceil(steps / 5), dense_layers=2))
+
+
+def never_sparse(request: Request, policy: SparsePolicy, steps: int, layers: int) -> list[str]:
+    """The notice for a sparse request whose policy leaves every call dense."""
+    method, _ = parse_attention(request.attention)
+    if policy.method_at(method, steps - 1, layers - 1) == method:
+        return []
+    return [
+        f"no call is sparse: {policy.dense_steps} of {steps} steps and {policy.dense_layers} of {layers} layers "
+        "stay dense, so sage attention runs instead; lower --dense-steps or --dense-layers"
+    ]
+
+
+def _outside_training(defaults: Defaults, canvas: tuple[int, int], frames: int) -> list[str]:
+    notices = []
+    least, most = defaults.trained_frames
+    if not least <= frames <= most:
+        notices.append(f"{frames} frames is outside the trained range of {least} to {most}; quality may suffer")
+    least, most = defaults.trained_pixels
+    if not least <= math.prod(canvas) <= most or max(canvas) > 4 * min(canvas):
+        pixels = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+        notices.append(
+            f"{canvas[0]}x{canvas[1]} is outside the trained range of {pixels} pixels "
+            "and 1:4 to 4:1; quality may suffer"
+        )
+    return notices

@@ -1,0 +1,337 @@
+"""H3's LoRAs: their files, the sampling recipes of the few-step ones, and the time embedder that pruned models lack."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self
+
+from ...engine.errors import InputError, brief
+from ...engine.weights.checkpoint import Checkpoint, Shapes
+from ...engine.weights.keymap import Header, as_named, stack_heads
+from ...engine.weights.loader import Weights, open_weights
+from ..models.lora import Alpha, LoraFile, Loras, LoraTarget, Module, stated_alpha, targets
+from ..models.model import ModelBase
+from ..models.roles import header_of
+from ..request import MAX_STEPS, SHIFT_RANGE, LoraSpec
+from . import qkv_order
+from .checkpoint import in_diffusers
+from .config import H3Config
+from .files import downloaded_time_embedders, in_time_embedder, partition_of, task_flag, time_embedder_name
+from .qkv_order import Evidence
+from .sampler import H3Schedule
+
+MAX_NAMED_STEPS = 16  # a larger number in a name counts steps of training
+HYPERFLOW_GRID = (1.0, 0.931506, 0.839236, 0.703462, 0.5, 0.296538, 0.160764, 0.068494, 0.0)
+
+
+@dataclass(frozen=True)
+class H3Recipe:
+    name: str
+    steps: int
+    video_shift: float
+    alpha: float | None = None  # for a file that states none
+    audio_shift: float = 3.0
+    grid: tuple[float, ...] | None = None
+    end_gate: float | None = None  # the share of a step's end time in the time embedding
+
+
+_BY_NAME = (
+    H3Recipe("fl2v_turbo_4step_v0.1", 4, 12.0, 8),
+    H3Recipe("fl2v_turbo_4step_v0.1_768p_sla", 4, 6.0, 128),
+    H3Recipe("fl2v_turbo_4step_v1.0_768p", 4, 6.0, 128),
+    H3Recipe("fl2v_turbo_4step_v1.1_768p", 4, 6.0, 128),
+    H3Recipe("fl2v_turbo_4step_v1.2_768p", 4, 6.0, 8),
+    H3Recipe("fl2v_turbo_4step_v1.3_768p", 4, 6.0),
+    H3Recipe("fl2v_turbo_8step_v1.0", 8, 12.0, 8),
+    H3Recipe("fl2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
+    H3Recipe("fl2v_turbo_8step_v1.2_768p", 8, 12.0, 128),
+    H3Recipe("ref2v_turbo_4step_v0.1", 4, 12.0, 8),
+    H3Recipe("ref2v_turbo_8step_v1.0_768p", 8, 6.0, 8),
+    H3Recipe("h3_turbo_v4_step600", 8, 12.0),
+)
+_VARIANT = re.compile(r"(?<![a-z0-9])(?:(?!544p)\d{3,4}p|sla|vsa)(?![a-z0-9])")  # words that mark another training run
+_STEPS = re.compile(
+    r"(?<!\d)(?<!\d\.)(?<![^2]v)(?<!^v)"  # no end of a longer number, and no version: "1.5steps", "v4step"
+    r"(?:(\d\d?)steps?+|(?<![a-z])(\d\d?)[-_ ]steps?+(?![-_ ]\d{2,}+(?!p)))"  # no "epoch_4_step_600"
+    r"(?=[^a-z\d]|(?-i:[A-Z])|v\d|lora|$)",  # the word ends: "4step_v1", "4stepV10"
+    re.IGNORECASE,
+)
+_UNNAMED = "adapter_model", "pytorch_lora_weights"  # as PEFT and diffusers save every LoRA
+
+
+def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> H3Recipe | None:
+    name = re.sub(r"[-. ]", "_", path.name.lower())
+    name = re.sub(r"lightx2v_|alpha\d+_", "", name).replace("larryvrh_v", "turbo_v")  # as other hosts rename them
+    if has_end_embedder or "hyperflow_sigmas" in metadata or "hyperflow_8step" in name:
+        try:
+            return _hyperflow(metadata, has_end_embedder)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"the HyperFlow settings in {path} are unusable ({brief(error)}); fetch it again"
+            ) from error
+    for recipe in _BY_NAME:
+        entry = recipe.name.replace(".", "_")
+        if re.search(rf"{entry}(?!\d)", name) and set(_VARIANT.findall(name)) == set(_VARIANT.findall(entry)):
+            return recipe
+    return None
+
+
+def steps_in_name(path: Path) -> int | None:
+    """The steps that a few-step LoRA's name gives, if it gives one number. An unnamed file goes by its folder."""
+    name = path.absolute().parent.name if path.stem in _UNNAMED else path.name
+    counts = {int(joined or apart) for joined, apart in _STEPS.findall(name)}
+    few = counts & set(range(1, MAX_NAMED_STEPS + 1))
+    return few.pop() if len(few) == 1 else None
+
+
+def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> H3Recipe:
+    stated = metadata.get("hyperflow_sigmas")
+    grid = tuple(map(float, json.loads(f"[{stated.strip(' []')}]"))) if stated else HYPERFLOW_GRID
+    if grid[:1] + grid[-1:] != (1, 0) or not all(a > b for a, b in pairwise(grid)) or len(grid) > MAX_STEPS + 1:
+        raise ValueError(f"hyperflow_sigmas must fall from 1 to 0 in at most {MAX_STEPS} steps")
+    usual = {"gate": 0.25, "video_shift": 12, "audio_shift": 3}
+    gate, video, audio = (float(metadata.get(f"hyperflow_{name}", value)) for name, value in usual.items())
+    if not (0 <= gate <= 1 and all(SHIFT_RANGE[0] <= shift <= SHIFT_RANGE[1] for shift in (video, audio))):
+        raise ValueError("the gate must be from 0 to 1, and the shifts from {} to {}".format(*SHIFT_RANGE))
+    if not has_end_embedder:
+        return H3Recipe("HyperFlow without its end time", len(grid) - 1, video, audio_shift=audio, grid=grid)
+    return H3Recipe("HyperFlow", len(grid) - 1, video, audio_shift=audio, grid=grid, end_gate=gate)
+
+
+END_EMBEDDER = "endpoint_time_embedder"  # HyperFlow's: the model's time embedder, with changes of its own
+UNPRUNED = "unpruned."  # before the name of an AdaLN weight: that weight at the full width, in a pruned model
+
+EmbedderFinder = Callable[[Path], Checkpoint]  # the time embedder that this LoRA needs of a pruned model
+
+
+class H3LoraFile(LoraFile):
+    family = "MiniMax H3"
+
+    def __init__(self, spec: LoraSpec, config: H3Config, shapes: Shapes, find_embedder: EmbedderFinder | None) -> None:
+        self._config, self._find_embedder = config, find_embedder
+        self.time_embedder: Checkpoint | None = None
+        known = targets(shapes, in_diffusers, as_named)
+        known |= {
+            f"endpoint_{name}": target._replace(module=f"endpoint_{target.module}")
+            for name, target in known.items()
+            if name.startswith("time_embedder")
+        }
+        ends = {f"endpoint_{key}": shape for key, shape in shapes.items() if key.startswith("time_embedder")}
+        super().__init__(spec, {**shapes, **ends}, known)
+
+    @cached_property
+    def recipe(self) -> H3Recipe | None:
+        return find_recipe(self.path, self.source.metadata, any(END_EMBEDDER in key for key in self.source.shapes))
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return *super().identity, self.facts.get("qkv_layout"), self.time_embedder and self.time_embedder.identity
+
+    @property
+    def recipe_name(self) -> str | None:
+        return self.recipe.name if self.recipe else None
+
+    def _alpha(self) -> Alpha:
+        # A conversion may have changed the rank, or folded alpha into the factors.
+        converted = re.search("comfy|resized|avg.rank", self.path.name, re.IGNORECASE)
+        known = self.recipe.alpha if self.recipe and not converted else None
+        return stated_alpha(self.path, self.source.metadata) or (Alpha("known file", known) if known else Alpha("rank"))
+
+    def _style(self, key: re.Match[str], target: LoraTarget) -> str:
+        if not target.original:
+            return "diffusers"
+        return "kohya" if key["flat"] else "diffsynth" if key["peft"] else "comfyui"
+
+    def _in_order(self, modules: list[Module], stated: str | None) -> list[Module]:
+        fused = [module for module in modules if module.target.original and module.target.module.endswith("qkv_proj")]
+        if not fused:
+            return super()._in_order(modules, stated)
+        ups = [module.keys["up"] for module in fused if "up" in module.keys and self._is_float(module.keys["up"])]
+        evidence = qkv_order.in_lora(self.source, self.source.metadata, ups, self._config.heads)
+        if not any(item.source == "metadata" for item in evidence):
+            evidence += self._origin(modules)
+        words = f"--lora {self._spec._replace(qkv_layout='stacked')}, or the same with :interleaved"
+        if not evidence and not stated:
+            raise InputError(
+                f"{self.path} has DiffSynth-Studio's keys, which do not tell the order of q, k and v; give {words} "
+                "(stacked if it was trained on a Comfy-Org or pruned base, "
+                "interleaved if on the original shards or an unpruned NF4 file)"
+            )
+        found, notices = qkv_order.settled(self.path, evidence, Evidence(stated, "--lora") if stated else None, words)
+        self.notices += notices
+        self.facts |= {"qkv_layout": found.order, "qkv_evidence": found.source}
+        if found.order == "stacked":
+            return modules
+        stack = partial(stack_heads, heads=self._config.heads)
+        return [x._replace(target=x.target._replace(reorder=stack)) if x in fused else x for x in modules]
+
+    def _origin(self, modules: list[Module]) -> list[Evidence]:
+        """DiffSynth-Studio keeps the order of the base that it trains on, and every pruned base of its is stacked."""
+        if self.style != "diffsynth":
+            return [Evidence("stacked", f"{self.style} keys")]
+        if self._config.pruned and self._config.time_width in map(self._adaln_width, modules):
+            return [Evidence("stacked", "trained on a pruned transformer")]
+        return []
+
+    def _adaln_width(self, module: Module) -> int | None:
+        """The columns of the factor A, if this is a LoRA of AdaLN."""
+        shape = self.source.shapes.get(module.keys.get("down", ""), ())
+        return shape[1] if "adaln" in module.target.module and len(shape) == 2 else None
+
+    def _low_rank_target(self, module: Module) -> str:
+        """A pruned model's AdaLN reads a few coordinates, so wider factors read the time embedder beside it."""
+        key, config = super()._low_rank_target(module), self._config
+        if not (config.pruned and self._find_embedder and (self._adaln_width(module) or 0) > config.time_width):
+            return key
+        if self.time_embedder is None:
+            self.time_embedder = self._find_embedder(self.path)
+            self.facts["time_embedder"] = self.time_embedder.name
+        width = self.time_embedder.shapes["time_embedder.proj_out.weight"][0]
+        self._shapes[UNPRUNED + key] = self._shapes[key][0], width
+        return UNPRUNED + key
+
+    def _misfit(self, key: str, shape: tuple[int, ...], tensor: str) -> InputError:
+        found = self.source.shapes[key]
+        if "adaln" in tensor and len(found) == len(shape) == 2 and found[0] == shape[0]:
+            if self._config.pruned and not tensor.startswith(UNPRUNED) and found[1] > shape[1]:
+                return self._pruned(key)
+            if found[1] < shape[1] == self._shapes[tensor][1]:
+                return InputError(
+                    f"{key} in {self.path} is {found[1]} wide, so it was made for a pruned transformer's AdaLN; "
+                    "give --transformer that pruned file, or use the LoRA's original"
+                )
+        return super()._misfit(key, shape, tensor)
+
+    def _foreign(self, key: str) -> InputError:
+        return self._pruned(key) if self._config.pruned and "time_embedder" in key else super()._foreign(key)
+
+    def _pruned(self, key: str) -> InputError:
+        return InputError(
+            f"{key} in {self.path} needs the time embedder, which this pruned transformer lacks; "
+            "give --transformer an unpruned file, or use a version of the LoRA made for pruned ones"
+        )
+
+
+_FEW_STEP = re.compile(r"turbo|distil|lightning|dmd|h3.flex", re.IGNORECASE)  # in names that give no steps
+
+
+class H3Loras(Loras):
+    _active: Sequence[H3LoraFile]
+
+    @classmethod
+    def opened(
+        cls,
+        files: Sequence[tuple[Any, ...]],
+        config: H3Config,
+        weights: Checkpoint,
+        find_embedder: EmbedderFinder | None = None,
+    ) -> Self:
+        """From the fields of each file's `LoraSpec`. They are checked against the model before its weights are read."""
+        return cls([H3LoraFile(LoraSpec(*spec), config, weights.shapes, find_embedder) for spec in files])
+
+    @property
+    def time_embedder(self) -> Checkpoint | None:
+        """The unpruned model's, if a LoRA changes a pruned model's AdaLN at the full width."""
+        return next((file.time_embedder for file in self._active if file.time_embedder), None)
+
+    @property
+    def end_gate(self) -> float | None:
+        """The share of each step's end time in the time embedding, if a LoRA was trained on both."""
+        gates = (file.recipe.end_gate for file in self._active if file.recipe)
+        return next((gate for gate in gates if gate is not None), None)
+
+    def schedule(
+        self, *, steps: int | None, shift: float | None, audio_shift: float | None, sampler: str, default: H3Schedule
+    ) -> tuple[H3Schedule, list[str]]:
+        """What was asked for, else the first known recipe, else the steps in a name, else `default`; and notices."""
+        given = {"steps": steps, "video_shift": shift, "audio_shift": audio_shift}
+        asked: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        schedule, notices, leader = replace(default, sampler=sampler, **asked), [], None
+        for file in sorted(self._active, key=lambda file: file.recipe is None):
+            name, recipe, named = file.path.name, file.recipe, steps_in_name(file.path)
+            if (recipe or named) and leader:
+                notices.append(f"{name} is a few-step LoRA too, but the schedule is that of {leader}")
+            elif recipe:
+                trained = H3Schedule(recipe.steps, recipe.video_shift, recipe.audio_shift, grid=recipe.grid)
+                schedule, leader = replace(trained, sampler=sampler, **asked), name
+                alpha = (
+                    f" and alpha {file.alpha.value:g}"
+                    if file.alpha.source in file.alpha_sources and file.alpha.value
+                    else ""
+                )
+                outcome = "using that" if schedule == trained else f"as asked, using {_described(schedule)}"
+                notices.append(f"{name} is {recipe.name}, made for {_described(trained)}{alpha}; {outcome}")
+            elif named and steps is None:
+                schedule, leader = replace(schedule, steps=named), name
+                notices.append(
+                    f"no recipe is known for {name}, but its name says {named} steps; using {_described(schedule)}; "
+                    "set --steps and --shift if its publisher gives others"
+                )
+            elif _FEW_STEP.search(name) and steps is None:
+                notices.append(f"no recipe is known for {name}; if it is a few-step LoRA, set --steps and --shift")
+            if file.style == "diffusers" and "rank" in file.alpha_sources and (not recipe or "v_turbo" in recipe.name):
+                advice = (
+                    "if it is too strong, lower its strength" if recipe else "if it was renamed, give its name back"
+                )
+                notices.append(f"{name} states no alpha, so the rank is used; {advice}")
+        return schedule, [*self.notices, *notices]
+
+    def mismatches(self, partition: str | None) -> list[str]:
+        """Notices for LoRAs trained on the other of H3's two transformers, whose keys and shapes are the same."""
+        other = {"fl2va": "ref2v", "ref2va": "fl2v"}.get(partition or "")
+        return [
+            f"{file.path.name} was trained on the {other}a transformer, and this is the {partition} one"
+            for file in self._active
+            if other and (file.recipe or steps_in_name(file.path)) and partition_of(Path(file.path.name)) == f"{other}a"
+        ]
+
+    def _base(self, key: str) -> str:
+        return key.replace(END_EMBEDDER, "time_embedder")
+
+
+def _described(schedule: H3Schedule) -> str:
+    grid = " on its own grid" if schedule.grid else ""
+    return (
+        f"{schedule.steps} {schedule.sampler} steps{grid} "
+        f"at shift {schedule.video_shift:g}, audio shift {schedule.audio_shift:g}"
+    )
+
+
+_ROLE = "H3's time embedder"
+_FIRST, _SECOND = "time_embedder.proj_in", "time_embedder.proj_out"
+
+
+def find_time_embedder(model: ModelBase[Any, Any], partition: str, lora: Path) -> Checkpoint:
+    """The four tensors, under canonical names, of the unpruned transformer of this partition."""
+    if embedder := next(filter(None, map(_embedder_in, _candidates(model, partition))), None):
+        model.add_source(Path(embedder.name), in_time_embedder)
+        return embedder
+    raise InputError(
+        f"{lora} changes AdaLN at full width, so it needs the time embedder, which this pruned transformer lacks; "
+        f"run `h3gen download --only time-embedder{task_flag(partition)}` (63 MB), or use an unpruned transformer"
+    )
+
+
+def _candidates(model: ModelBase[Any, Any], partition: str) -> Iterator[Weights | None]:
+    """The model's own come before the official one, since it may be a fine-tune."""
+    if path := model.find(time_embedder_name(partition)):
+        yield open_weights(path)
+    for path in model.weight_files():
+        if partition_of(path) == partition:
+            yield header_of(path, in_time_embedder)
+    yield from map(open_weights, downloaded_time_embedders(partition))
+
+
+def _embedder_in(file: Weights | None) -> Checkpoint | None:
+    for key_map in as_named, in_diffusers:
+        first, second = (key_map(f"{layer}.weight").keys[0] for layer in (_FIRST, _SECOND))
+        if file and any(f".{key}".endswith(f".{first}") for key in file.shapes):
+            header = Header(file, _ROLE, first)
+            (hidden, features), (width, _) = header.sizes(first, 2), header.sizes(second, 2)
+            shapes = {f"{_FIRST}.weight": (hidden, features), f"{_SECOND}.weight": (width, hidden)}
+            return header.present({**shapes, f"{_FIRST}.bias": (hidden,), f"{_SECOND}.bias": (width,)}, key_map)
+    return None

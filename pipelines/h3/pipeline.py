@@ -1,0 +1,252 @@
+"""H3 as a family: how it plans, encodes and denoises a request."""
+
+import math
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...attention.interface import Attention
+from ...engine.errors import InputError
+from ...engine.measure.record import Run
+from ...engine.ops.precision import choose_scheme
+from ...engine.runtime.device import Device
+from ...engine.runtime.memory import Footprint, Memory
+from ...engine.runtime.step_cache import StepCache
+from ..clip_spec import require_tokens
+from ..cost import planned_attention
+from ..denoise import Probe, attention_facts, warn_of_offloading
+from ..estimate import Workload, file_bytes
+from ..family import Family
+from ..models.folders import Needed
+from ..outputs.writers import LivePreview
+from ..request import Request, asked_loras
+from ..text.tokenizers import ByteTokenizer
+from .adaln import Tables, cached_tables
+from .conditioning import Conditioning, H3Prompt, Inputs, encode_texts
+from .config import PATCH
+from .cost import choose_chunking, forward_work, loading_bytes, refining_bytes, step_bytes, transformer_footprint
+from .decoding import H3Decoders
+from .files import in_vision_tower, reads_text
+from .layout import H3Layout
+from .lora import H3Loras, find_time_embedder
+from .model import H3Model
+from .plan import H3ClipSpec, make_h3_clip_spec
+from .sampler import H3Schedule, denoise, draw_noise
+from .text import text_shapes
+from .transformer import H3Transformer
+from .weights import H3Weights
+
+BYTES_A_TOKEN = 3  # of UTF-8, to plan memory without a tokenizer: English has 4, Chinese about 3
+
+
+@dataclass(frozen=True)
+class H3Plan:
+    """A request that has passed every check. No weights have been read."""
+
+    plan: H3ClipSpec
+    schedule: H3Schedule
+    conditioning: Conditioning
+    parts: H3Weights
+    attention: Attention
+    notices: list[str | None]
+    prompt_rows: int  # about; they are known once the text is encoded
+    facts: dict[str, Any]
+
+    @property
+    def layout(self) -> H3Layout:
+        return self.plan.layout(self.conditioning.vision_rows + self.prompt_rows, self.conditioning.spans)
+
+    @property
+    def forwards(self) -> int:
+        return self.plan.steps
+
+    def footprints(self) -> tuple[Footprint, Footprint]:
+        encoding = self.conditioning.peak_bytes(self.prompt_rows, self.parts.wide.dtype)
+        return Footprint(working=encoding), self.denoising(self.layout)
+
+    def denoising(self, layout: H3Layout) -> Footprint:
+        cached = self.plan.request.step_cache > 0
+        return transformer_footprint(self.parts, layout.rows, layout.text_rows, layout.audio_start, cached=cached)
+
+    def as_flags(self) -> dict[str, Any]:
+        schedule = self.schedule
+        shifts = {"shift": schedule.video_shift, "audio_shift": schedule.audio_shift}
+        return self.plan.as_flags() | {"sampler": schedule.sampler, **shifts}
+
+
+class H3Denoiser:
+    def __init__(self, model: H3Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
+        precision = flags["precision"]
+        self._model, self._precision, self._device, self._memory = model, precision, device, memory
+        choose_scheme(precision, device, [])  # what the device rules out is refused before anything downloads
+        self._kept_as = "transformer", precision
+        self._loaded: H3Weights | None = None  # what the kept transformer was built from
+        self._planned: H3Weights | None = None
+        self._tables: tuple[Hashable, Tables] | None = None
+
+    def before_download(self, request: Request) -> tuple[dict[str, Needed], Request]:
+        components: dict[str, Needed] = dict.fromkeys(("transformer", "tokenizer", "audio_vae"), bool)
+        components["text_encoder"] = reads_text
+        if request.first_frame or request.last_frame or request.references:
+            components |= {"vae": bool, "text_encoder": lambda key: reads_text(key) or in_vision_tower(key)}
+        return components, replace(request, loras=[])
+
+    def plan(self, request: Request, pixels_a_cell: int) -> H3Plan:
+        inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)
+        model, parts = self._model, self._parts_for(request)
+        config, defaults = parts.config, model.defaults
+        shift, audio_shift = (None if x is None else float(x) for x in (request.shift, request.audio_shift))
+        schedule, notices = parts.loras.schedule(
+            steps=None if request.steps is None else int(request.steps),
+            shift=shift,
+            audio_shift=audio_shift,
+            sampler=request.sampler or "euler",
+            default=H3Schedule(defaults.steps, *model.shifts),
+        )
+        notices += parts.loras.mismatches(model.partition)
+        size = inputs.size(defaults, PATCH * pixels_a_cell) or defaults.size
+        plan = make_h3_clip_spec(
+            request, replace(defaults, size=size, steps=schedule.steps), pixels_a_cell, config.layers
+        )
+        if (width := model.text_encoder.config["hidden_size"]) != config.text_width:
+            raise InputError(
+                f"the text encoder is {width} wide and the transformer takes {config.text_width}; "
+                "give --text-encoder the one that belongs to it"
+            )
+        prompt_rows = len(request.prompt.encode())
+        if not isinstance(model.tokenizer, ByteTokenizer):  # any other takes seconds to import
+            prompt_rows = math.ceil(prompt_rows / BYTES_A_TOKEN)
+        canvas = plan.grid[2] * pixels_a_cell, plan.grid[1] * pixels_a_cell
+        conditioning = Conditioning(inputs, model, canvas, plan.frames, pixels_a_cell)
+        attention = parts.attention(request.attention, plan.policy)
+        tags = [f"{tag} is {file}" for tag, file in conditioning.tags.items()]
+        routes = [route.notice for route in parts.routes.values()]
+        said = [*plan.notices, *notices, *tags, *conditioning.notices, *routes, *attention.notices]
+        facts = {"model": {"shifts": list(model.shifts)}, "tags": conditioning.tags}
+        job = H3Plan(plan, schedule, conditioning, parts, attention, said, prompt_rows, facts)
+        require_tokens(job.layout.rows)
+        self._device.ranks.require_rows(plan.layout(1, conditioning.spans).rows)  # a prompt may be one token
+        return job
+
+    def encode(self, job: H3Plan, footprint: Footprint, run: Run) -> H3Prompt:
+        with run.stage("encode"):
+            self._memory.make_room(footprint)
+            return job.conditioning.encode(job.plan.request.prompt, self._device.where, job.parts.wide.dtype, run)
+
+    def encode_ahead(self, jobs: Sequence[H3Plan], run: Run) -> None:
+        prompts = [(job.conditioning, job.plan.request.prompt) for job in jobs]
+        deque(encode_texts(prompts, self._device.where, jobs[0].parts.wide.dtype, run), maxlen=0)
+
+    def denoise(
+        self, job: H3Plan, prompt: H3Prompt, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
+    ) -> tuple[Tensor, Tensor]:
+        """The video and audio latents, on the CPU."""
+        plan, attention, where = job.plan, job.attention, self._device.where
+        layout = plan.layout(len(prompt.states), job.conditioning.spans, prompt.pictured)
+        if layout.rows > job.layout.rows:  # the prompt has more tokens than its length suggested
+            working = max(footprint.working, job.denoising(layout).working)
+            footprint = self._memory.arranged(replace(footprint, working=working))
+        warn_of_offloading(footprint, run)
+        with run.stage("load"):
+            transformer, tables = self._load(job, layout, footprint, run)
+        generator = torch.Generator().manual_seed(plan.seed)
+        with run.stage("encode"):
+            context = transformer.prepare(prompt.states, layout, prompt.given_rows(generator))
+        schedule = replace(job.schedule, steps=1) if probe.one_step else job.schedule
+        probe.work = forward_work(job.parts, layout).amounts()
+        attend, run.facts["forwards"] = probe.watching(attention, job.parts.attention), 0
+        threshold = float(plan.request.step_cache)
+        cache = StepCache(threshold, self._device.ranks) if threshold else None
+
+        def velocity(video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
+            run.facts["forwards"] += 1
+            return transformer(video, audio, context, tables.step(step, where), attend, step, cache)
+
+        def on_step(done: int, predicted: Tensor) -> None:
+            if preview:
+                preview(layout.video_latent(predicted), last=done == schedule.steps)
+            run.progress("denoise", done, schedule.steps)
+
+        transformer.linear_calls.clear()
+        with run.stage("denoise"):
+            run.progress("denoise", 0, schedule.steps)
+            video, audio = (rows.to(where) for rows in draw_noise(generator, layout, transformer.config))
+            with probe.around():
+                video, audio = denoise(velocity, video, audio, schedule, on_step)
+        run.facts["attention"] = probe.attention = attention_facts([attention], layout.rows)
+        run.facts["step_cache"] = {"threshold": threshold, "hits": cache.hits if cache else 0}
+        run.facts["linears"] = dict(transformer.linear_calls)
+        run.facts["loras"] = job.parts.loras.record()
+        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed, **context.pieces._asdict())
+        return layout.video_latent(video.cpu()), layout.audio_latent(audio.cpu())
+
+    def _parts_for(self, request: Request) -> H3Weights:
+        """An earlier request's, if its files were the same: its LoRAs have counted what the kept blocks took."""
+        config, weights = self._model.transformer
+        partition = self._model.partition or ("ref2va" if request.references else "fl2va")
+        loras = H3Loras.opened(
+            asked_loras(request), config, weights, partial(find_time_embedder, self._model, partition)
+        )
+        for known in self._loaded, self._planned:
+            if known and known.are_of(weights, loras):
+                return known
+        self._planned = H3Weights.planned(config, weights, self._precision, loras, self._device)
+        return self._planned
+
+    def _load(self, job: H3Plan, layout: H3Layout, footprint: Footprint, run: Run) -> tuple[H3Transformer, Tables]:
+        parts, version = job.parts, (job.schedule, layout.kind_count)
+        if parts is not self._loaded:
+            self._memory.drop(self._kept_as)
+            self._loaded, self._tables = parts, None
+        run.progress("load", 0, parts.config.layers)
+        transformer = self._memory.keep(
+            self._kept_as, footprint, lambda: H3Transformer(parts, footprint.streamed, run.progress)
+        )
+        if self._tables is None or self._tables[0] != version:
+            tables = cached_tables(parts.config, parts.weights, *version, self._device.where, parts.loras, run)
+            self._tables = version, tables
+            torch.cuda.empty_cache()
+        run.progress("load", parts.config.layers, parts.config.layers)
+        return transformer, self._tables[1]
+
+
+def workload(job: H3Plan, model: H3Model, denoising: Footprint) -> Workload:
+    parts, layout, text = job.parts, job.layout, model.text_encoder
+    steps = forward_work(parts, layout).steps(job.attention, job.plan.steps, denoising.host)
+    split = choose_chunking(parts, layout.rows)
+    working = {"encode": refining_bytes(parts, layout.text_rows, layout.audio_start), "load": loading_bytes(parts)}
+    if not job.plan.request.step_cache:  # or the footprint, which counts the cache
+        working["denoise"] = step_bytes(parts, layout.rows, layout.audio_start)
+    return Workload(
+        rows={
+            "text": layout.text_rows,
+            "conditions": layout.audio_start - layout.text_rows,
+            "audio": layout.prefix - layout.audio_start,
+            "video": layout.rows - layout.prefix,
+        },
+        attention=planned_attention([steps], layout.rows, split.head_groups),
+        pieces=split._asdict(),
+        steps={None: steps.works},
+        working=working,
+        text_bytes=file_bytes(text.weights, text_shapes(text.config)),
+    )
+
+
+def _check(model: H3Model, request: Request) -> None:
+    Inputs.opened(request.first_frame, request.last_frame, request.references)
+    model.select(references=bool(request.references))
+
+
+FAMILY = Family(
+    name="h3",
+    open=lambda name, overrides, flags: H3Model(name, overrides, flags["qkv_layout"]),
+    denoiser=H3Denoiser,
+    decoders=H3Decoders,
+    outlook=workload,
+    check=_check,
+)

@@ -1,0 +1,42 @@
+"""The linears of H3's blocks."""
+
+from collections import Counter
+from dataclasses import replace
+
+from ...engine.ops.linear import Linear
+from ...engine.ops.precision import LinearScheme, plain_scheme
+from ...engine.runtime.offload import Linears
+from .. import weights
+from .config import H3Config
+from .lora import H3Loras
+
+
+def linear_keys(block: str) -> list[str]:
+    return [f"{block}.{name}.weight" for name in ("attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2")]
+
+
+class H3Weights(weights.TransformerWeights):
+    config: H3Config
+    loras: H3Loras
+
+    @staticmethod
+    def _large_keys(config: H3Config) -> list[str]:
+        return [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
+
+    @staticmethod
+    def _tuned(key: str, route: LinearScheme) -> LinearScheme:
+        """At H3's widths, our bf16 GEMM and its residual epilogue are faster than cuBLAS."""
+        return replace(route, gemm="triton") if route.swiglu_epilogue else route
+
+    def block_bytes(self, n: int) -> int:
+        return sum(map(self.linear_bytes, linear_keys(f"blocks.{n}")))
+
+    def linears(self, block: str, calls: Counter[str] | None = None) -> Linears:
+        """The refiner's, which have no routes, are not rounded."""
+
+        def linear(key: str) -> Linear:
+            route, where = self.routes.get(key) or plain_scheme(self.wide), self.device.where
+            weight = self.loras.weight(self.weights, key, route, where)
+            return Linear(weight, route, self.device, calls=calls, lora=self.loras.factors(key, where))
+
+        return tuple(map(linear, linear_keys(block)))

@@ -1,0 +1,42 @@
+"""LoRAs for LTX-2's transformer and connectors, under the official names or diffusers'."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ...engine.weights.keymap import Stored
+from ..models.lora import Alpha, LoraFile, Loras, LoraTarget, stated_alpha, targets
+from ..request import LoraSpec
+from .checkpoint import in_diffusers, in_official
+from .model import Ltx2Model
+
+
+def open_loras(files: Sequence[tuple[Any, ...]], model: Ltx2Model) -> Loras:
+    """From each file's path and strength. They are checked against the model from headers alone."""
+    if not files:
+        return Loras()
+    shapes = {**model.transformer[1].shapes, **model.connectors[1].shapes}
+    known = targets(shapes, in_diffusers, lambda key: Stored(tuple(map(in_official, in_diffusers(key).keys))))
+    opened = [_File(LoraSpec(*spec), shapes, known) for spec in files]
+    notices = [
+        f"{file.path.name} was made for LTX-{file.version}, and this is LTX-{model.version}; quality may suffer"
+        for file in opened
+        if file.strength and file.version not in ("", model.version)
+    ]
+    return Loras(opened, notices)
+
+
+class _File(LoraFile):
+    family = "LTX-2"
+
+    @property
+    def version(self) -> str:
+        return ".".join(self.source.metadata.get("model_version", "").split(".")[:2])
+
+    def _alpha(self) -> Alpha:
+        """The official files state an alpha that nothing applies: 450, even for modules of rank 32."""
+        metadata = {name: x for name, x in self.source.metadata.items() if name not in ("alpha", "lora_alpha")}
+        return stated_alpha(self.path, metadata) or Alpha("rank")
+
+    def _style(self, key: re.Match[str], target: LoraTarget) -> str:
+        return "kohya" if key["flat"] else "comfyui" if target.original or "diffusion_model" in key[0] else "diffusers"

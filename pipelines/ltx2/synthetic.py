@@ -1,0 +1,70 @@
+"""`synthetic:ltx2`: the distilled model of version 2.5 at its released size, with random weights, for timing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...engine.weights.checkpoint import Checkpoint, RandomWeights, Shapes
+from ...engine.weights.keymap import Component
+from ...vae.decoder import DecoderFile
+from ...vae.ltx2 import audio, checkpoint
+from ...vae.ltx2.checkpoint import conv_source, diffusion_source
+from ...vae.ltx2.config import ConvConfig
+from ...vae.ltx2.preview import ltx2_preview_shapes, ltx2_preview_source
+from . import gemma
+from .checkpoint import Ltx2TransformerFile
+from .config import Ltx2Config
+from .connectors import connector_shapes
+from .upsampler import RELEASED_UPSAMPLER, upsampler_shapes
+
+NAME = "synthetic:ltx2"
+
+_CONNECTORS: dict[str, Any] = {"caption_channels": 3840, "text_proj_in_factor": 49, "rope_type": "split"}
+_CONNECTORS |= {"per_modality_projections": True, "proj_bias": True}
+for _stream, _size in ("video", 128), ("audio", 64):
+    _CONNECTORS |= {
+        f"{_stream}_connector_num_attention_heads": 32,
+        f"{_stream}_connector_attention_head_dim": _size,
+        f"{_stream}_connector_num_layers": 8,
+        f"{_stream}_hidden_dim": 32 * _size,
+        f"{_stream}_gated_attn": True,
+    }
+_PARTS: dict[str, tuple[dict[str, Any], Callable[[dict[str, Any]], Shapes]]] = {
+    "connectors": (_CONNECTORS, connector_shapes),
+    "upsampler": (RELEASED_UPSAMPLER, upsampler_shapes),
+    "encoder": (checkpoint.RELEASED, checkpoint.encoder_shapes),
+    "vae": (checkpoint.RELEASED, lambda config: ConvConfig.from_diffusers(config).shapes()),
+    "diffusion_vae": (checkpoint.RELEASED_DIFFUSION, checkpoint.diffusion_shapes),
+    "audio_vae": (audio.RELEASED_AUDIO, audio.audio_shapes),
+    "vocoder": (audio.RELEASED_VOCODER, audio.vocoder_shapes),
+}
+# The mean and deviation of tensors that the usual ones would leave dead, or loud without bound.
+_SPREADS = {
+    r"latents_std$|layer_scalar$": (1.0, 0.05),
+    r"learnable_registers$": (0.0, 1.0),
+    r"sample\.filter$": (1 / 12, 0.01),
+    r"mel_basis$": (0.01, 0.002),
+    r"generator\.conv_out\.weight$|vocoder\.conv_out\.weight$": (0.0, 0.001),
+}
+
+
+class Ltx2Synthetic:
+    def transformer_file(self) -> Ltx2TransformerFile:
+        return Ltx2TransformerFile(Ltx2Config(), _weights(Ltx2Config().shapes()))
+
+    def text_encoder(self) -> gemma.Gemma:
+        return gemma.Gemma(gemma.RELEASED[4], _weights(gemma.gemma_shapes(gemma.RELEASED[4])))
+
+    def part(self, name: str) -> Component:
+        config, shapes = _PARTS[name]
+        return config, _weights(shapes(config))
+
+    def decoder(self, component: str) -> DecoderFile:
+        if component == "preview_vae":
+            return ltx2_preview_source(_weights(ltx2_preview_shapes(Ltx2Config.video_channels)))
+        return (conv_source if component == "vae" else diffusion_source)(*self.part(component))
+
+
+def _weights(shapes: Shapes) -> Checkpoint:
+    return RandomWeights(NAME, shapes, torch.bfloat16, spreads=_SPREADS)

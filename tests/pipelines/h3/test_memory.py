@@ -1,0 +1,142 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from h3gen.engine.errors import InputError
+from h3gen.engine.numerics import relative_error
+from h3gen.engine.ops.precision import choose_scheme
+from h3gen.engine.runtime.device import Device
+from h3gen.engine.runtime.memory import GIB, Demand, Footprint, Memory
+from h3gen.pipelines import Request, load
+from h3gen.pipelines.h3 import cost
+from h3gen.pipelines.h3.cost import choose_chunking, transformer_footprint
+from h3gen.pipelines.h3.lora import H3Loras
+from h3gen.pipelines.h3.model import H3Model
+from h3gen.pipelines.h3.weights import H3Weights, linear_keys
+from h3gen.vae.catalog import H3_DECODERS
+
+SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=5, steps=2)
+H100 = Device(torch.device("meta"), "H100", "sm_90", 80 * GIB, kernels=True)
+RESULTS = Path(__file__).parents[3] / "benchmarks/results"
+
+
+@pytest.fixture
+def cramped(monkeypatch):
+    """Opens a model with room to spare, but plans as if there were none: every layer streams, and stages take turns."""
+
+    def opened(*arguments, **options):
+        monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+        monkeypatch.setattr(Footprint, "idle", np.inf)
+        return load(*arguments, **options)
+
+    return opened
+
+
+@pytest.fixture
+def lora(tmp_path):
+    shapes, tensors = H3Model("synthetic:tiny", {}).transformer[1].shapes, {}
+    for key in (*linear_keys("blocks.1"), *linear_keys("blocks.2")):
+        rows, columns = shapes[key]
+        tensors[key.replace("weight", "lora_A.weight")] = torch.randn(4, columns) / 16
+        tensors[key.replace("weight", "lora_B.weight")] = torch.randn(rows, 4) / 16
+    save_file(tensors, tmp_path / "style.safetensors")
+    return tmp_path / "style.safetensors"
+
+
+@pytest.mark.parametrize(("precision", "decoder"), [("auto", "fast"), ("int8", "auto")])
+def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lora, precision, decoder):
+    plain = replace(SMALL, attention="sparse", decoder=decoder)
+    requests = [replace(plain, loras=[lora]), replace(plain, loras=[lora]), plain]
+    roomy = load("synthetic:tiny", precision=precision)
+    expected = [roomy.generate(request) for request in requests]
+    pipeline = cramped("synthetic:tiny", precision=precision)
+    for request, resident in zip(requests, expected, strict=True):
+        streamed = pipeline.generate(request)
+        assert torch.equal(streamed.latents.video, resident.latents.video)
+        assert torch.equal(streamed.latents.audio, resident.latents.audio)
+        assert np.array_equal(streamed.frames, resident.frames)
+        assert (streamed.record["memory"]["streamed_blocks"], resident.record["memory"]["streamed_blocks"]) == (4, 0)
+        assert streamed.record["decoder"]["streamed_layers"] == 2
+        assert all(streamed.record[key] == resident.record[key] for key in ("linears", "attention", "loras"))
+        assert len(pipeline._runner.memory._tenants) == 1 < len(roomy._runner.memory._tenants)
+    assert not torch.equal(expected[0].latents.video, expected[2].latents.video)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-5), ("int8", 1e-2), ("mxfp8-emulated", 1e-2)])
+def test_groups_of_heads_and_chunks_of_rows_give_the_whole(monkeypatch, lora, precision, most):
+    request = replace(SMALL, size=(320, 320), steps=1, loras=[lora], decoder="preview")
+    whole = load("synthetic:tiny", precision=precision).generate(request)
+    monkeypatch.setattr(cost, "PIECE_BYTES", 250_000)
+    split = load("synthetic:tiny", precision=precision).generate(request)
+    assert split.record["memory"]["head_groups"] == 2 and split.record["memory"]["row_chunks"] > 2
+    assert sum(split.record["attention"]["calls"].values()) == 2 * sum(whole.record["attention"]["calls"].values())
+    assert relative_error(split.latents.video, whole.latents.video) < most
+    assert relative_error(split.latents.audio, whole.latents.audio) < most
+
+
+def test_a_cap_that_is_too_low_names_one_that_works(h3gen):
+    words = ("--prompt", "a fox", "--size", "64x32", "--frames", 5, "--steps", 1, "-o", "clip.npy", "--max-vram")
+    refused = h3gen(*words, "0.0001")
+    assert refused.code == 2 and len(refused.err.splitlines()) == 1
+    assert h3gen(*words, refused.err.partition("raise it to ")[2].partition(",")[0]).code == 0
+
+
+@pytest.fixture(scope="module")
+def released():
+    config, weights = H3Model("synthetic", {}).transformer
+    keys = [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
+    return H3Weights(config, weights, dict.fromkeys(keys, choose_scheme("fp8", H100, [])), H3Loras(), H100)
+
+
+def test_the_standard_clip_runs_whole_and_the_longest_fits_in_12_gib(released):
+    assert [choose_chunking(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (7, 6)]
+    for rows in (38_222, 104_500):
+        stage = transformer_footprint(released, rows).within(10.75 * GIB)
+        assert stage.reserved() <= 10.75 * GIB < replace(stage, streamed=stage.streamed - 1).reserved()
+
+
+def test_the_refiner_and_the_given_rows_are_counted(released):
+    text, rows = 65_500, 146_000  # nine 16:9 references on a short clip
+    assert transformer_footprint(released, rows, text, text).working / GIB == pytest.approx(7.3, rel=0.02)
+    plain, given = (transformer_footprint(released, 40_000, 500, count).working for count in (500, 10_500))
+    assert given - plain == 10_000 * released.config.width * 2
+
+
+def test_streamed_weights_must_fit_the_host_memory_that_was_available_at_the_start(monkeypatch):
+    host = SimpleNamespace(total=64 * GIB, available=32 * GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: host)
+    memory = Memory(H100, max_vram=3)
+    host.available = GIB  # as it is once they are pinned
+    assert memory.fit(Demand(Footprint(layers=(GIB,) * 28, working=0), "", ""))[0].host == 27 * GIB
+    with pytest.raises(InputError, match=r"30\.0 GiB of host memory.*--precision int8"):
+        memory.fit(Demand(Footprint(layers=(GIB,) * 31, working=0), "", ""))
+
+
+def measured(file, name):
+    results = json.loads((RESULTS / file).read_text())
+    return results["workload"], next(row["peak_gib"] for row in results["rows"] if row["name"].startswith(name))
+
+
+def test_the_transformers_estimate_is_near_what_was_measured(released):
+    workload, peak = measured("forward.json", "fp8/sparse")
+    assert transformer_footprint(released, workload["rows"]).peak / GIB == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [("decoders.json", "full"), ("decoders.json", "fast"), ("decoders_362_frames.json", "fast")]
+)
+def test_a_decoders_estimate_is_near_what_was_measured(file, name):
+    (workload, peak), source, kind = (
+        measured(file, f"{name}/auto"),
+        H3Model("synthetic", {}).decoder(name),
+        H3_DECODERS[name],
+    )
+    route = kind.decoder.route("auto", source.config, H100)
+    stage = kind.decoder.footprint(source.config, source.weights, route, H100, workload["latent"][1:])
+    assert stage.peak / GIB == pytest.approx(peak, rel=0.1)

@@ -1,0 +1,148 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from h3gen.attention import Attention
+from h3gen.engine.numerics import relative_error
+from h3gen.engine.runtime.step_cache import StepCache
+from h3gen.engine.weights.checkpoint import Checkpoint
+from h3gen.pipelines.ltx2.checkpoint import in_diffusers
+from h3gen.pipelines.ltx2.config import Ltx2Config
+from h3gen.pipelines.ltx2.layout import Ltx2Layout
+from h3gen.pipelines.ltx2.transformer import Ltx2Transformer, Pass, Text
+from h3gen.pipelines.ltx2.weights import Ltx2Weights
+from h3gen.pipelines.models.lora import Loras
+
+from ...ltx2_models import tiny_transformer
+
+SIGMA = 0.725
+LAYOUT = Ltx2Layout((3, 2, 3), audio_rows=5, fps=25.0)
+
+
+class Stacked(Checkpoint):
+    def __init__(self, model, config):
+        self.name, self.shapes, self._state = "tiny", config.shapes(), model.state_dict()
+
+    def read(self, key, where):
+        return torch.cat([self._state[part] for part in in_diffusers(key).keys]).to(where)
+
+
+class Case:
+    def __init__(self, version, layout=LAYOUT, **sizes):
+        self.model, self.layout = tiny_transformer(version, **sizes).requires_grad_(False), layout
+        config = self.config = Ltx2Config.from_diffusers(self.model.config)
+        self.video = torch.randn(layout.rows, config.video_channels)
+        self.audio = torch.randn(layout.audio_rows, config.audio_channels)
+        self.text, self.negative = (Text(*(torch.randn(4, width) for width in config.text_widths)) for _ in "ab")
+
+    def transformer(self, device, precision="fp32", streamed=0):
+        parts = Ltx2Weights.planned(self.config, Stacked(self.model, self.config), precision, Loras(), device)
+        return Ltx2Transformer(parts, streamed, lambda *_: None)
+
+    def ours(self, transformer, passes, compat=True, sigmas=(SIGMA,), fresh=False, cache=None):
+        device, dtype = transformer.device, transformer.parts.wide.dtype
+        attention = Attention("dense:sdpa", device=device, head_size=self.config.head_size, dtype=dtype)
+        rows, context, results = (self.video.to(device.where), self.audio.to(device.where)), None, []
+        for step, sigma in enumerate(sigmas):
+            context = transformer.prepare(self.layout, compat=compat) if fresh or not context else context
+            results += transformer(*rows, sigma, passes, context, attention, step, cache)
+        self.attention = attention
+        return [(video.cpu(), audio.cpu()) for video, audio in results]
+
+    def theirs(self, one, **options):
+        layout, time = self.layout, torch.tensor([1000 * SIGMA])
+        times = time * (1 - layout.kinds())[None] if layout.first_frame_given else time
+        sizes = dict(zip(("num_frames", "height", "width"), layout.grid, strict=True))
+        video, audio = self.model(
+            *(x[None] for x in (self.video, self.audio, *one.text)),
+            **{"timestep": times, "audio_timestep": time, "sigma": time, "use_cross_timestep": True, **options},
+            **sizes,
+            fps=layout.fps,
+            audio_num_frames=layout.audio_rows,
+            isolate_modalities=one.isolated,
+            spatio_temporal_guidance_blocks=list(one.perturbed),
+            return_dict=False,
+        )
+        return video[0], audio[0]
+
+    def guided(self):
+        return [Pass(self.text), Pass(self.text, (1,)), Pass(self.negative), Pass(self.text, isolated=True)]
+
+
+def worst(got, want):
+    return max(relative_error(x, y) for x, y in zip(got, want, strict=True))
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("version", ["2.0", "2.3", "2.5"])
+def test_every_pass_is_diffusers(version, given, cpu):
+    case = Case(version, replace(LAYOUT, first_frame_given=given))
+    passes = [one for one in case.guided() if case.config.perturbable or not one.perturbed]  # as the recipe leaves it
+    for one, got in zip(passes, case.ours(case.transformer(cpu), passes), strict=True):
+        assert worst(got, case.theirs(one)) < 1e-5
+
+
+def test_the_perturbed_pass_shares_the_blocks_before_its_own(cpu):
+    case = Case("2.3")
+    passes = [Pass(case.text), Pass(case.text, (1,))]
+    plain, perturbed = case.ours(case.transformer(cpu), passes)
+    assert case.attention.calls == {"dense:sdpa": 3 + 1}  # block 0 is shared, and block 1 does not attend
+    assert worst(perturbed, plain) > 1e-3
+
+
+def test_officially_rows_keep_their_own_time_and_the_first_frame_is_marked(cpu):
+    case = Case("2.5", replace(LAYOUT, first_frame_given=True))
+    (got,) = case.ours(case.transformer(cpu), [Pass(case.text)], compat=False)
+    assert worst(got, case.theirs(Pass(case.text))) > 1e-3
+    gate = case.model.av_cross_attn_video_a2v_gate
+    gate.register_forward_pre_hook(lambda _, times: (times[0][-1:],))
+    marks = case.layout.kinds()[None, :, None]
+    assert worst(got, case.theirs(Pass(case.text), use_cross_timestep=False, video_keyframes_mask=marks)) < 1e-5
+
+
+def test_officially_the_first_version_is_perturbed_too(cpu):
+    case = Case("2.0")
+    one = Pass(case.text, (1,))
+    (got,) = case.ours(case.transformer(cpu), [one], compat=False)
+    state, case.model = case.model.state_dict(), tiny_transformer("2.0", perturbed_attn=True).requires_grad_(False)
+    case.model.load_state_dict(state)
+    assert worst(got, case.theirs(one)) < 1e-5
+
+
+def test_streamed_blocks_change_nothing(cpu):
+    case = Case("2.5")
+    kept, streamed = (case.ours(case.transformer(cpu, "int8", count), case.guided()) for count in (0, 3))
+    assert all(worst(a, b) == 0 for a, b in zip(kept, streamed, strict=True))
+
+
+def test_a_cached_step_at_the_same_input_gives_each_pass_its_own_result(cpu):
+    case, cache = Case("2.5"), StepCache(1e-3, cpu.ranks)
+    results = case.ours(case.transformer(cpu), case.guided(), sigmas=(0.9, 0.9, 0.2), cache=cache)
+    assert cache.hits == 1
+    assert all(worst(again, first) < 1e-5 for first, again in zip(results[:4], results[4:8], strict=True))
+
+
+NARROW = {"num_attention_heads": 32, "attention_head_dim": 8, "cross_attention_dim": 256, "num_layers": 1}
+NARROW |= {"audio_num_attention_heads": 32, "audio_attention_head_dim": 8, "audio_cross_attention_dim": 256}
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-4), ("fp8", 0.08)])
+def test_fused_blocks_with_32_gates(fp8_device, precision, limit):
+    case = Case("2.5", Ltx2Layout((2, 1, 2), 2, 24.0, True), **NARROW)
+    (got,) = case.ours(case.transformer(fp8_device, precision), [Pass(case.text)])
+    assert worst(got, case.theirs(Pass(case.text))) < limit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_graphs_replay_what_eager_steps_give(fp8_device, precision):
+    case = Case("2.5", Ltx2Layout((3, 4, 6), 9, 24.0, True))
+    transformer, sigmas, counts = case.transformer(fp8_device, precision), (1.0, 0.9, 0.4, 0.9), []
+    runs = []
+    for fresh in (True, False):
+        transformer.linear_calls.clear()
+        runs.append(case.ours(transformer, case.guided(), sigmas=sigmas, fresh=fresh))
+        counts.append((dict(transformer.linear_calls), case.attention.calls))
+    assert transformer.replays == 3 and counts[0] == counts[1]
+    assert all(worst(a, b) == 0 for a, b in zip(*runs, strict=True))

@@ -1,0 +1,119 @@
+"""A CPU poses as the H100, so that its forecasts can be held against the runs in benchmarks/results/."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from h3gen.attention import sol
+from h3gen.engine.measure import rates
+from h3gen.engine.runtime.device import Device
+from h3gen.engine.runtime.memory import GIB, Memory
+from h3gen.pipelines import Request, load
+
+RESULTS = Path(__file__).parents[2] / "benchmarks/results"
+H100 = Device(torch.device("cpu"), rates.H100_NAME, "sm_90", 79 * GIB, kernels=True)
+ONE_STEP = Request(prompt="a" * 512, steps=1, dense_steps=0, dense_layers=0, tau=0.9)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda name: H100)
+    monkeypatch.setattr("h3gen.pipelines.weights.tested", lambda route, *_, **__: route)
+    monkeypatch.setattr("h3gen.vae.ltx2.conv.self_test", lambda *_: None)
+    monkeypatch.setattr("h3gen.vae.decoder.tested", lambda route, device: route)
+    monkeypatch.setattr("h3gen.vae.h3.network.self_test", lambda *_: None)
+    monkeypatch.setattr("h3gen.attention.providers.fault", lambda *_, **__: None)
+    monkeypatch.setattr("h3gen.attention.interface.provider_function", lambda *_: None)
+    monkeypatch.setattr(Memory, "fit", lambda *_: None)  # this machine's host memory is not the H100's
+    return lambda request, model="synthetic", **options: load(model, **options).plan(request)
+
+
+def measured(file, name):
+    return next(row for row in json.loads((RESULTS / file).read_text())["rows"] if row["name"] == name)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        *(("forward.json", name) for name in ("bf16/dense:fa4", "fp8/sage:h3gen", "fp8/sparse:h3gen")),
+        *(("forward_precisions.json", f"{name}/dense:cudnn") for name in ("int8", "mxfp8", "mxfp8-emulated")),
+    ],
+)
+def test_a_forward(planned, file, name):
+    (precision, attention), real = name.split("/"), measured(file, name)
+    stage = planned(replace(ONE_STEP, attention=attention), precision=precision)["stages"]["denoise"]
+    assert stage["seconds"] == pytest.approx(real["seconds"], rel=0.05)
+    assert stage["peak_bytes"] / GIB == pytest.approx(real["peak_gib"], rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["full/auto", "fast/auto", "fast/fp8", "fast/int8", "fast-ref/auto"])
+def test_a_decode(planned, name):
+    decoder, precision = name.split("/")
+    plan = planned(replace(ONE_STEP, decoder=decoder), decoder_precision=precision)
+    assert plan["stages"]["decode"]["seconds"] == pytest.approx(measured("decoders.json", name)["seconds"], rel=0.15)
+
+
+def test_a_whole_run_with_the_transformer_kept_while_it_decodes(planned):
+    record = measured("study.json", "sparse")["record"]
+    plan = planned(Request(prompt=record["request"]["prompt"], steps=10, attention="sparse", decoder="fast"))
+    assert plan["rates"] == "benchmarks"
+    assert all(plan["attention"][key] == record["attention"][key] for key in ("calls", "rows"))
+    for name, stage in plan["stages"].items():
+        assert stage["peak_bytes"] == pytest.approx(record["stages"][name]["peak_bytes"], rel=0.1), name
+    assert plan["seconds"] == pytest.approx(sum(record["stages"][s]["seconds"] for s in ("denoise", "decode")), rel=0.1)
+
+
+@pytest.mark.parametrize("frames", [243, 345])
+def test_a_long_clip(planned, frames):
+    real = measured("clip.json", f"{frames} frames")
+    plan = planned(Request(prompt=ONE_STEP.prompt, steps=4, frames=frames, attention="sparse", decoder="fast"))
+    assert plan["attention"]["calls"] == real["calls"]
+    assert plan["stages"]["denoise"]["seconds"] == pytest.approx(real["by_stage"]["denoise"], rel=0.05)
+    assert plan["peak_bytes"] / GIB == pytest.approx(max(real["peak_gib"].values()), rel=0.1)
+
+
+def test_under_a_cap_blocks_stream_and_the_transformer_goes_before_decoding(planned):
+    real = measured("memory.json", "capped")
+    plan = planned(replace(ONE_STEP, attention="sparse", steps=2, dense_layers=2), max_vram=10.7)  # less the context
+    assert plan["memory"]["streamed_blocks"] == pytest.approx(real["streamed_blocks"], abs=1)
+    assert plan["stages"]["denoise"]["seconds"] == pytest.approx(real["seconds"]["denoise"], rel=0.1)
+    for name in ("denoise", "decode"):
+        assert plan["stages"][name]["peak_bytes"] / GIB == pytest.approx(real["gib"][name]["allocated"], rel=0.1)
+
+
+def test_a_small_streamed_clip_waits_for_its_weights(planned):
+    small = replace(ONE_STEP, size=(256, 256), frames=22)
+    resident, capped = planned(small), planned(small, max_vram=6)
+    copying = capped["memory"]["host_bytes"] / rates.H100["host_bytes"]
+    assert capped["stages"]["denoise"]["seconds"] == copying > 2 * resident["stages"]["denoise"]["seconds"]
+
+
+def test_ltx2_at_1080p_streams_to_stay_under_16_gib(planned):
+    request = Request(prompt="a fox", size=(1920, 1080), stages=2, attention="sparse")
+    roomy, capped = (planned(request, "synthetic:ltx2", max_vram=cap) for cap in (None, 14.7))  # less the context
+    assert capped["peak_bytes"] < 14.7 * GIB < roomy["peak_bytes"]
+    assert roomy["memory"]["streamed_blocks"] == 0 < capped["memory"]["streamed_blocks"]
+    parts = {name: part["seconds"] for name, part in roomy["stages"]["denoise"]["parts"].items()}
+    assert parts["upsample"] < parts["stage_1"] < parts["stage_2"]
+    assert sum(parts.values()) == pytest.approx(roomy["stages"]["denoise"]["seconds"])
+
+
+def test_a_kernel_that_the_benchmarks_lack_needs_this_releases_doctor(planned, monkeypatch):
+    request = replace(ONE_STEP, attention="dense:fa3")
+    plan = planned(request)
+    assert plan["seconds"] is None and "no timings of dense:fa3" in plan["warnings"][-1]
+    rates.save(H100, {**rates.H100, "dense:fa3": rates.H100["dense:fa4"]})
+    assert (planned(request)["rates"], planned(ONE_STEP)["rates"]) == ("doctor", "benchmarks")
+    monkeypatch.setattr(rates, "version", lambda package: "a later one")
+    assert planned(request)["seconds"] is None
+
+
+@pytest.mark.parametrize(("prefix", "tau"), [(926, 1.0), (6000, 1.3), (64, 0.0)])
+def test_the_assumed_density_is_that_of_gaussian_blocks(prefix, tau):
+    q, k = torch.randn(2, 4, 300, 128)
+    forced = sol.block_count(prefix)
+    real = sol.select_blocks(q, k, tau, forced, range(forced)).float().mean().item()
+    assert sol.expected_density(300 * sol.BLOCK, prefix, tau, trained=False) == pytest.approx(real, rel=0.02)
