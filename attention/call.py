@@ -36,7 +36,7 @@ class HeadTransform:
     """RMSNorm if `eps` is given, times `gain` (fp32 [head size]) if given, then `rope` if given."""
 
     eps: float | None = None
-    gain: Tensor | None = None
+    weight: Tensor | None = None
     rope: Rope | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -44,8 +44,8 @@ class HeadTransform:
         x = x.float()
         if self.eps is not None:
             x = F.rms_norm(x, x.shape[-1:], eps=self.eps)
-        if self.gain is not None:
-            x = x * self.gain
+        if self.weight is not None:
+            x = x * self.weight
         if self.rope is not None:
             rows, pairs = x.shape[1], self.rope.pairs
             partner = torch.cat([x[..., pairs : 2 * pairs], x[..., :pairs], x[..., 2 * pairs :]], -1)
@@ -54,7 +54,7 @@ class HeadTransform:
 
     def applied(self, x: Tensor, device: Device, out: Tensor | None = None, places: Tensor | None = None) -> Tensor:
         """The same in x's own type, by a kernel where one runs. With `places`, row r goes to that row of `out`."""
-        if out is None and self.eps is None and self.gain is None and self.rope is None:
+        if out is None and self.eps is None and self.weight is None and self.rope is None:
             return x
         out = x.new_empty(x.shape) if out is None else out
         if device.kernels:

@@ -16,7 +16,7 @@ def attend_portable(call: AttentionCall, device: Device) -> AttentionOutput:
 
 
 def choose_loop(device: Device, head_size: int) -> Loop:
-    if not (device.capability and device.where.type == "cuda" and head_size in CUDA_HEAD_SIZES):
+    if not (device.capability and device.torch_device.type == "cuda" and head_size in CUDA_HEAD_SIZES):
         return triton_for(device)
     from .kernels import cuda_loops
 
@@ -31,7 +31,7 @@ def _attend(call: AttentionCall, device: Device, loop: Loop) -> AttentionOutput:
     operands = make_operands(call, loop.form)
     out = call.q.new_empty(call.q.shape)
     loop.run(out, operands, device)
-    if operands.routes is None:
+    if operands.block_lists is None:
         return AttentionOutput(out)
-    counts = operands.routes.counts
+    counts = operands.block_lists.counts
     return AttentionOutput(out, counts.sum() / (counts.numel() * counts.shape[1]))

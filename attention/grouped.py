@@ -29,7 +29,7 @@ class Groups:
     tiles: Tensor  # int32 [tiles, 12]: (start, count) of queries and of loose keys, and the pairs of `_stretches`
 
     @classmethod
-    def of(cls, groups: Sequence[Group], where: torch.device) -> "Groups":
+    def of(cls, groups: Sequence[Group], device: torch.device) -> "Groups":
         """A group's longest ranges are cut into runs."""
         indices = torch.cat([queries for queries, _ in groups]).tolist()
         tiles, placed, start = [], [], 0
@@ -42,7 +42,7 @@ class Groups:
             placed.append((slice(start, start := start + len(queries)), keys))
             indices += loose
         tiles.sort(key=lambda tile: -(tile[-1] * RUN + tile[3]))  # the longest start first
-        on_device, table = (torch.tensor(x, dtype=torch.int32, device=where) for x in (indices, tiles))
+        on_device, table = (torch.tensor(x, dtype=torch.int32, device=device) for x in (indices, tiles))
         return cls([(on_device[rows], keys) for rows, keys in placed], on_device, table)
 
 

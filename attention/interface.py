@@ -75,7 +75,7 @@ class Attention:
         return float(self._density_sum) / self._sparse_calls if self._sparse_calls else None
 
     def _answer(self, call: AttentionCall) -> AttentionOutput:
-        _require_valid(call, self._device.where)
+        _require_valid(call, self._device.torch_device)
         with self._device.current():
             method = "sage" if self.method == "sparse" and call.tau is None else self.method
             provider = self._sage_provider(call) if method == "sage" else self.provider
@@ -100,7 +100,7 @@ class Attention:
         return self.provider if capturing and chosen not in CAPTURABLE else chosen
 
 
-def _require_valid(call: AttentionCall, where: torch.device) -> None:
+def _require_valid(call: AttentionCall, device: torch.device) -> None:
     """The kernels check none of this, and would read outside their tensors."""
     q, parts = call.q, (call.q, call.k, call.v)
     if q.ndim != 4 or not q.numel() or any(x.shape != q.shape or x.stride(3) != 1 for x in parts):
@@ -108,8 +108,8 @@ def _require_valid(call: AttentionCall, where: torch.device) -> None:
             "q, k and v must share one [batch, rows, heads, size] shape with no empty side and a last stride of 1, "
             f"not {[list(x.shape) for x in parts]}"
         )
-    if astray := [x.device for x in parts if x.device != where]:
-        raise InputError(f"q, k and v must be on {where}, not {astray[0]}; give Attention their device")
+    if astray := [x.device for x in parts if x.device != device]:
+        raise InputError(f"q, k and v must be on {device}, not {astray[0]}; give Attention their device")
     if call.prefix < 0 or q.shape[1] > MAX_TOKENS:
         raise InputError(
             f"attention needs a prefix of 0 or more and at most {MAX_TOKENS:,} rows, "

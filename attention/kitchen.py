@@ -28,7 +28,7 @@ def attend(call: AttentionCall, device: Device) -> AttentionOutput:
         )  # its output has the heads outermost
 
     size, prefix, shares = call.q.shape[3], sol.block_count(call.prefix), []
-    if not comfy_kitchen.sol_attn_is_available(device.where, size):  # `sol_attn` would run its slow reference
+    if not comfy_kitchen.sol_attn_is_available(device.torch_device, size):  # `sol_attn` would run its slow reference
         raise RuntimeError(f"comfy-kitchen has no sparse kernel for this GPU at head size {size}")
 
     def sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

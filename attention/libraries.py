@@ -139,7 +139,7 @@ def _xformers_fa3(device: Device, head_size: int, dtype: torch.dtype) -> Any:
         from xformers.ops.fmha import flash3
 
         op = flash3.FwOp, None
-        out = memory_efficient_attention(*(x.transpose(1, 2).to(device.where, dtype) for x in (q, k, v)), op=op)
+        out = memory_efficient_attention(*(x.transpose(1, 2).to(device.torch_device, dtype) for x in (q, k, v)), op=op)
     except Exception:  # not built, or not for this GPU
         return None
     return op if relative_error(out.cpu().transpose(1, 2), F.scaled_dot_product_attention(q, k, v)) < 0.02 else None

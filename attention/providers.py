@@ -90,9 +90,9 @@ def provider_function(method: str, provider: str) -> Provider:
 def trial(method: str, rows: int, heads: int, size: int, device: Device, dtype: torch.dtype) -> AttentionCall:
     """A seeded call with a norm and RoPE."""
     generator = torch.Generator().manual_seed(0)
-    q, k, v = torch.randn(3, 1, rows, heads, size, generator=generator).to(device.where, dtype)
-    rope = Rope.from_angles(torch.randn(rows, size // 4, generator=generator).to(device.where), size, dtype)
-    transform = HeadTransform(1e-5, torch.full((size,), 0.5, device=device.where), rope)
+    q, k, v = torch.randn(3, 1, rows, heads, size, generator=generator).to(device.torch_device, dtype)
+    rope = Rope.from_angles(torch.randn(rows, size // 4, generator=generator).to(device.torch_device), size, dtype)
+    transform = HeadTransform(1e-5, torch.full((size,), 0.5, device=device.torch_device), rope)
     return AttentionCall(q, k, v, transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
 
 

@@ -23,15 +23,15 @@ def centre_stride(rows: int) -> int:
     return max(rows // 1024, 1)
 
 
-def centre_tokens(rows: int, where: torch.device) -> Tensor:
+def centre_tokens(rows: int, device: torch.device) -> Tensor:
     """The place within a run moves on, or the sample could lock onto one column of a picture."""
     every = centre_stride(rows)
-    run = torch.arange(rows // every, device=where)
+    run = torch.arange(rows // every, device=device)
     return run * every + run % every
 
 
 @functools.cache
-def hadamard(size: int, where: torch.device) -> Tensor:
+def hadamard(size: int, device: torch.device) -> Tensor:
     """A signed Hadamard matrix of +-1 (block-diagonal if `size` is no power of two), exact in bf16.
 
     Late H3 blocks pack most of k into four channels. Rotating q and k alike keeps their products and spreads that
@@ -41,7 +41,7 @@ def hadamard(size: int, where: torch.device) -> Tensor:
     while size % (2 * len(matrix)) == 0:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
     signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return (torch.block_diag(*[matrix] * (size // len(matrix))) * signs).to(where, torch.bfloat16)
+    return (torch.block_diag(*[matrix] * (size // len(matrix))) * signs).to(device, torch.bfloat16)
 
 
 class Rounding:

@@ -25,8 +25,8 @@ def to_blocks(x: Tensor) -> Tensor:
     return F.pad(x, (0, 0, 0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
 
 
-def block_lengths(rows: int, where: torch.device) -> Tensor:
-    return (rows - BLOCK * torch.arange(block_count(rows), device=where)).clamp_max(BLOCK)
+def block_lengths(rows: int, device: torch.device) -> Tensor:
+    return (rows - BLOCK * torch.arange(block_count(rows), device=device)).clamp_max(BLOCK)
 
 
 def block_means(x: Tensor) -> Tensor:

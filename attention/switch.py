@@ -76,12 +76,12 @@ class Dispatcher:
         advice = [words for name, words in _ADVICE.items() if f"exact:{name}" in self.calls]
         return "; ".join([f"all ran on the library's SDPA ({counts})", *advice])
 
-    def _attention(self, where: torch.device, size: int, dtype: torch.dtype) -> Attention:
-        if (where, size, dtype) not in self._chosen:
-            attention = Attention(self._spec, device=where, head_size=size, dtype=dtype, policy=self._policy)
+    def _attention(self, device: torch.device, size: int, dtype: torch.dtype) -> Attention:
+        if (device, size, dtype) not in self._chosen:
+            attention = Attention(self._spec, device=device, head_size=size, dtype=dtype, policy=self._policy)
             attention.calls = self.calls
-            self._chosen[where, size, dtype] = attention
-        return self._chosen[where, size, dtype]
+            self._chosen[device, size, dtype] = attention
+        return self._chosen[device, size, dtype]
 
 
 def switchable_in_diffusers(model: nn.Module) -> list[Any]:

@@ -97,7 +97,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         runner = runner_of(load(workload["model"], precision=workload["precision"]))
         takes = [Take(replace(request, prompt=text[:n], seed=n), Path(folder, f"{n}.mp4")) for n in lengths]
-        watch = Watch(len(takes), runner.device.where)
+        watch = Watch(len(takes), runner.device.torch_device)
         run_batch(runner, [BatchJob(f"job {n}", take) for n, take in enumerate(takes, 1)], watch)
 
     report, busy, marks, betweens = Report(path, runner.device, **workload), watch.busy(), watch.marks, []

@@ -29,9 +29,9 @@ QUACK = {
 
 def contestants(name, device):
     outputs, inputs = LAYERS[name]
-    x, weight = (torch.randn(n, inputs, device=device.where).bfloat16() for n in (ROWS, outputs))
-    weight, bias = weight / inputs**0.5, torch.randn(outputs, device=device.where)
-    linear = Linear(weight, FastDecoder.route("bf16", RELEASED, device), device, bias=bias)
+    x, weight = (torch.randn(n, inputs, device=device.torch_device).bfloat16() for n in (ROWS, outputs))
+    weight, bias = weight / inputs**0.5, torch.randn(outputs, device=device.torch_device)
+    linear = Linear(weight, FastDecoder.scheme("bf16", RELEASED, device), device, bias=bias)
     if name != "swiglu":
         return {"h3gen": partial(linear, x), "quack": partial(gemm, x, weight.T, bias=bias, tuned=False)}
     weight, bias = (part.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1) for part in (weight, bias))

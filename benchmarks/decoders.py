@@ -23,9 +23,9 @@ DEFAULT = "fast-ref/fp32 fast-ref/auto fast/auto fast/auto/eager fast/fp8 fast/i
 
 
 def stock(device):
-    model = vae(SYNTHETIC, device.where)
+    model = vae(SYNTHETIC, device.torch_device)
     tables = (model.config.latents_mean, model.config.latents_std, PIXEL_MEAN, PIXEL_STD)
-    mean, std, pixel_mean, pixel_std = (torch.tensor(x, device=device.where).view(-1, 1, 1, 1) for x in tables)
+    mean, std, pixel_mean, pixel_std = (torch.tensor(x, device=device.torch_device).view(-1, 1, 1, 1) for x in tables)
 
     def decode(latent):
         pixels = model.decode((latent * std + mean)[None]).sample[0].float() * pixel_std + pixel_mean
@@ -37,8 +37,8 @@ def stock(device):
 def ours(device, name, precision, eager=None):
     kind = H3_DECODERS[name]
     source = SYNTHETIC.decoder(kind.component)
-    route = kind.decoder.route(precision, source.config, device)
-    decoder = kind.decoder(source.config, source.weights, route, device, **({"graphs": False} if eager else {}))
+    scheme = kind.decoder.scheme(precision, source.config, device)
+    decoder = kind.decoder(source.config, source.weights, scheme, device, **({"graphs": False} if eager else {}))
     return kind.component, decoder.stream
 
 

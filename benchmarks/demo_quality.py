@@ -80,7 +80,7 @@ def main():
     for name in options.rows:
         try:
             made = exact if name == "exact" else clips(name)
-            scores = [score(*clip, device.where) for clip in zip(scenes, made, exact, strict=True)]
+            scores = [score(*clip, device.torch_device) for clip in zip(scenes, made, exact, strict=True)]
         except InputError as error:
             report.add(name, refused=str(error))
             continue

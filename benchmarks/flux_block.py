@@ -29,7 +29,7 @@ def block_inputs(width, side, where):
 
 def run(stock, pixels, options, report, device):
     width = options.heads * HEAD_SIZE
-    inputs = block_inputs(width, pixels // PIXELS_PER_ROW, device.where)
+    inputs = block_inputs(width, pixels // PIXELS_PER_ROW, device.torch_device)
 
     def update(block):
         """What the block adds to the image rows. The residual would hide its error."""
@@ -71,7 +71,7 @@ def main():
     device = find_device("cuda")
     torch.manual_seed(0)
     width = options.heads * HEAD_SIZE
-    stock = FluxTransformerBlock(width, options.heads, HEAD_SIZE).to(device.where, torch.bfloat16).eval()
+    stock = FluxTransformerBlock(width, options.heads, HEAD_SIZE).to(device.torch_device, torch.bfloat16).eval()
     report = Report(options.json, device, width=width, tau=options.tau, repeat=options.repeat)
     for pixels in options.pixels:
         run(stock, pixels, options, report, device)

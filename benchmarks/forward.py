@@ -44,21 +44,21 @@ class Workload:
         )
         self.schedule = H3Schedule(2, *model.shifts)
         noise = draw_noise(torch.Generator().manual_seed(0), self.layout, self.config)
-        self.video, self.audio = (rows.to(device.where) for rows in noise)
+        self.video, self.audio = (rows.to(device.torch_device) for rows in noise)
         text = torch.randn(TEXT_ROWS, self.config.text_width, generator=torch.Generator().manual_seed(1))
-        self.text = text.to(device.where, torch.bfloat16)
+        self.text = text.to(device.torch_device, torch.bfloat16)
 
     def stock(self):
         """diffusers' model on the same weights, and a forward of it."""
-        where = self.device.where
-        model = stock.transformer(self.random, where)
-        kinds = self.layout.kinds().long().to(where)
-        text, audio, video = torch.arange(len(kinds), device=where).tensor_split([TEXT_ROWS, self.layout.prefix])
+        device = self.device.torch_device
+        model = stock.transformer(self.random, device)
+        token_types = self.layout.token_types().long().to(device)
+        text, audio, video = torch.arange(len(token_types), device=device).tensor_split([TEXT_ROWS, self.layout.prefix])
         inputs = {
-            "timestep": self.schedule.times()[1, [VIDEO, AUDIO]].to(where),
-            "timestep_indices": (kinds == AUDIO).long(),
-            "token_tags": kinds,
-            "position_ids": self.layout.positions().to(where),
+            "timestep": self.schedule.times()[1, [VIDEO, AUDIO]].to(device),
+            "timestep_indices": (token_types == AUDIO).long(),
+            "token_tags": token_types,
+            "position_ids": self.layout.positions().to(device),
             "video_indices": video,
             "audio_indices": audio,
             "text_indices": text,
@@ -75,11 +75,13 @@ class Workload:
             transformer = H3Transformer(
                 H3Weights.planned(self.config, self.weights, precision, loras, device), 0, lambda *_: 0
             )
-            tables = tabulate(self.config, self.weights, self.schedule, self.layout.kind_count, device.where, loras)
+            tables = tabulate(
+                self.config, self.weights, self.schedule, self.layout.type_count, device.torch_device, loras
+            )
             context = transformer.prepare(self.text, self.layout)
         return lambda attention: transformer(
-            self.video, self.audio, context, tables.step(1, device.where), attention, 0
-        ), context.given.dtype
+            self.video, self.audio, context, tables.step(1, device.torch_device), attention, 0
+        ), context.cond.dtype
 
 
 def run_stock(workload, report, options):
@@ -126,7 +128,7 @@ def main():
 
     device = find_device()
     workload = Workload(options.model, options.size, options.frames, device)
-    report = Report(options.json, device, rows=workload.layout.rows, tau=options.tau, repeat=options.repeat)
+    report = Report(options.json, device, rows=workload.layout.tokens, tau=options.tau, repeat=options.repeat)
     reference = None if options.no_stock else run_stock(workload, report, options)
     parts = [configuration.split("/") for configuration in options.configurations]
     for (precision, variant), group in itertools.groupby(parts, lambda part: (part[0], "/".join(["", *part[2:]]))):

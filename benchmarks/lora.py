@@ -28,34 +28,34 @@ SAMPLE = 512  # the last rows, on which the change is checked
 
 def write_turbo(path, config, weights, prefix="", size=0.01):
     """A random LoRA with the keys and shapes of the Turbo files, which changes each weight under `prefix` by `size`."""
-    where, tensors = find_device("auto").where, {}
-    generator = torch.Generator(where).manual_seed(0)
+    device, tensors = find_device("auto").torch_device, {}
+    generator = torch.Generator(device).manual_seed(0)
     large = {key: shape for key, shape in weights.shapes.items() if key.startswith(prefix) and key.endswith(LINEARS)}
     for key, (n, k) in stored_shapes(large, in_diffusers).items():
         for side, shape, deviation in (("A", (RANK, k), k**-0.5), ("B", (n, RANK), size * RANK**0.5 / ALPHA)):
-            factor = torch.randn(shape, generator=generator, device=where) * deviation
+            factor = torch.randn(shape, generator=generator, device=device) * deviation
             tensors[key.replace(".weight", f".lora_{side}.default.weight")] = factor.bfloat16().cpu()
     save_file(tensors, path, {"alpha": str(ALPHA)})
 
 
-def fidelity(weight, lora, route, device, x):
-    rounded, expected = quantize(x, route.inputs), x.float() @ lora.down.T @ lora.up.T
-    found = Linear(weight, route, device, lora=lora)(rounded).float() - Linear(weight, route, device)(rounded)
-    alone = Linear(torch.zeros_like(weight), route, device, lora=lora)(rounded)
+def fidelity(weight, lora, scheme, device, x):
+    rounded, expected = quantize(x, scheme.inputs), x.float() @ lora.down.T @ lora.up.T
+    found = Linear(weight, scheme, device, lora=lora)(rounded).float() - Linear(weight, scheme, device)(rounded)
+    alone = Linear(torch.zeros_like(weight), scheme, device, lora=lora)(rounded)
     return {
         "kept": ((found * expected).sum() / expected.square().sum()).item(),
         "change_error": relative_error(alone, expected),
     }
 
 
-def compare(name, weight, lora, route, device, options):
+def compare(name, weight, lora, scheme, device, options):
     """The figures of one linear, on inputs that are already rounded, as the kernel before it leaves them."""
-    x = torch.randn(options.rows, weight.shape[1], device=device.where, dtype=torch.bfloat16)
-    rounded, merged = quantize(x, route.inputs), weight.float() + lora.up @ lora.down
-    base, adapted = Linear(weight, route, device), Linear(weight, route, device, lora=lora)
+    x = torch.randn(options.rows, weight.shape[1], device=device.torch_device, dtype=torch.bfloat16)
+    rounded, merged = quantize(x, scheme.inputs), weight.float() + lora.up @ lora.down
+    base, adapted = Linear(weight, scheme, device), Linear(weight, scheme, device, lora=lora)
 
     def call(linear):
-        return linear.swiglu(rounded, route.outputs).values if "fc1" in name else linear(rounded)
+        return linear.swiglu(rounded, scheme.outputs).values if "fc1" in name else linear(rounded)
 
     def burst(linear):  # several in a row, so that launches overlap the work as they do in a forward
         for _ in range(options.burst):
@@ -74,7 +74,7 @@ def compare(name, weight, lora, route, device, options):
         "extra_ms": lora_ms - base_ms,
         "error_without": errors[0],
         "error_with": errors[1],
-        **fidelity(weight, lora, route, device, x[-SAMPLE:]),
+        **fidelity(weight, lora, scheme, device, x[-SAMPLE:]),
         "kernel_ms": kernel_times(lambda: call(adapted)),
     }
 
@@ -96,15 +96,17 @@ def main():
         path = Path(folder) / "block.safetensors"
         write_turbo(path, config, weights, "blocks.0.", options.size)
         loras = H3Loras.opened([(path, 1.0)], config, weights)
-        changes = {name: loras.factors(f"blocks.0.{name}", device.where) for name in LINEARS}
+        changes = {name: loras.factors(f"blocks.0.{name}", device.torch_device) for name in LINEARS}
 
     report = Report(options.json, device, rows=options.rows, rank=RANK, size=options.size)
     for precision in options.precisions:
-        route, rows = choose_scheme(precision, device, []), []
+        scheme, rows = choose_scheme(precision, device, []), []
         for name, lora in changes.items():
-            rows.append(compare(name, weights.read(f"blocks.0.{name}", device.where), lora, route, device, options))
-            report.add(f"{route.name} {name.removesuffix('.weight')}", **rows[-1])
-        report.add(f"{route.name} block", **{key: sum(row[key] for row in rows) for key in ("base_ms", "extra_ms")})
+            rows.append(
+                compare(name, weights.read(f"blocks.0.{name}", device.torch_device), lora, scheme, device, options)
+            )
+            report.add(f"{scheme.name} {name.removesuffix('.weight')}", **rows[-1])
+        report.add(f"{scheme.name} block", **{key: sum(row[key] for row in rows) for key in ("base_ms", "extra_ms")})
 
 
 if __name__ == "__main__":

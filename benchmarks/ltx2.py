@@ -31,7 +31,7 @@ STOCK |= {"rope_type": "split", "use_prompt_embeddings": False, "ff_bias": False
 def inputs(size, config, where):
     width, height = parse_size(size)
     layout, generator = Ltx2Layout((LATENT_FRAMES, height // 32, width // 32), AUDIO_ROWS, FPS), torch.Generator()
-    shapes = [(layout.rows, config.video_channels), (AUDIO_ROWS, config.audio_channels)]
+    shapes = [(layout.tokens, config.video_channels), (AUDIO_ROWS, config.audio_channels)]
     shapes += [(TEXT_ROWS, width) for width in config.text_widths]
     return layout, [torch.randn(shape, generator=generator).bfloat16().to(where) for shape in shapes]
 
@@ -44,25 +44,25 @@ def run_stock(stated, config, weights, sizes, report, options, device):
     state = {}
     for key in weights.shapes:
         names = in_diffusers(key).keys
-        state |= zip(names, weights.read(key, device.where).chunk(len(names)), strict=True)
+        state |= zip(names, weights.read(key, device.torch_device).chunk(len(names)), strict=True)
     model.load_state_dict(state, assign=True)
     references = {}
     for size in sizes:
-        layout, rows = inputs(size, config, device.where)
-        time = torch.tensor([1000 * SIGMA], device=device.where)
+        layout, rows = inputs(size, config, device.torch_device)
+        time = torch.tensor([1000 * SIGMA], device=device.torch_device)
         grid = dict(zip(("num_frames", "height", "width"), layout.grid, strict=True))
         given = {"timestep": time, "sigma": time, "fps": FPS, "audio_num_frames": AUDIO_ROWS, "return_dict": False}
         out, figures = timed(partial(model, *(x[None] for x in rows), **grid, **given), options.repeat, device)
         references[size] = [x[0] for x in out]
-        report.add(f"{size}/diffusers bf16", rows=layout.rows, **figures)
+        report.add(f"{size}/diffusers bf16", rows=layout.tokens, **figures)
     return references
 
 
 def run_ours(transformer, name, reference, report, options):
     (size, precision, method, *eager), device = name.split("/"), transformer.device
-    layout, (video, audio, *text) = inputs(size, transformer.config, device.where)
+    layout, (video, audio, *text) = inputs(size, transformer.config, device.torch_device)
     policy = SparsePolicy(tau=options.tau, dense_layers=1)
-    attention = Attention(method, device=device, dtype=transformer.parts.wide.dtype, policy=policy)
+    attention = Attention(method, device=device, dtype=transformer.weights.compute_format.dtype, policy=policy)
     context, passes = transformer.prepare(layout, compat=True), [Pass(Text(*text))]
 
     def forward():

@@ -28,7 +28,7 @@ DEFAULT = "full/fp32 full/auto stock stock-tiled"
 def stock(model, device, tiled):
     weights = model.decoder("full").weights
     vae = filled(
-        empty_module("AutoencoderKLLTX2Video", RELEASED), weights, weights.shapes, device.where, torch.bfloat16
+        empty_module("AutoencoderKLLTX2Video", RELEASED), weights, weights.shapes, device.torch_device, torch.bfloat16
     )
     if tiled:
         vae.enable_tiling()
@@ -80,7 +80,7 @@ def run(configuration, model, device, latent, references, options):
         "reserved_gib": torch.cuda.max_memory_reserved() / GIB,
     }
     if weights and references.setdefault(weights, clip) is not clip:
-        figures |= difference(clip, references[weights], device.where)
+        figures |= difference(clip, references[weights], device.torch_device)
     del clip
 
     def drain():
@@ -103,7 +103,7 @@ def main():
     options = parser.parse_args()
 
     model, device = Ltx2Model("synthetic:ltx2", {}), find_device("cuda")
-    latent = torch.randn(128, *options.latent, generator=torch.Generator().manual_seed(0)).to(device.where)
+    latent = torch.randn(128, *options.latent, generator=torch.Generator().manual_seed(0)).to(device.torch_device)
     report, references = Report(options.json, device, latent=list(latent.shape), repeat=options.repeat), {}
     for configuration in options.configurations:
         gc.collect()

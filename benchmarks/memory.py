@@ -37,7 +37,7 @@ def watching(device):
     def poll():
         figures = {"host": process.memory_info().rss}
         if device.is_gpu:
-            free, total = torch.cuda.mem_get_info(device.where)
+            free, total = torch.cuda.mem_get_info(device.torch_device)
             figures["driver"] = total - free
         for name, size in figures.items():
             polled[name] = max(polled.get(name, 0), size)
@@ -46,7 +46,7 @@ def watching(device):
         poll()
         figures = {name: polled.pop(name) for name in list(polled)}
         if device.is_gpu:
-            figures["reserved"] = torch.cuda.max_memory_reserved(device.where)
+            figures["reserved"] = torch.cuda.max_memory_reserved(device.torch_device)
         for stage, _ in timer._open[-1:]:
             peaks[stage] = {name: max(size / GIB, peaks[stage].get(name, 0)) for name, size in figures.items()}
         return take_peak(timer)

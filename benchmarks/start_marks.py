@@ -19,9 +19,9 @@ ITEMS = {  # by module and function; those that a checkout lacks are left out
     "h3gen.engine.runtime.memory": {"Memory.__init__": "cuBLAS"},
     "h3gen.engine.ops.linear": {"tested": "self-tests of linears"},
     "h3gen.attention.interface": {"Attention.__init__": "self-tests of attention"},
-    "h3gen.vae.decoder": {"Decoder.tested_route": "self-test of the decoder"},
+    "h3gen.vae.decoder": {"Decoder.tested_scheme": "self-test of the decoder"},
     "h3gen.pipelines.h3.adaln": {"cached_tables": "tables", "tabulate": "tables"},
-    "h3gen.pipelines.decoding": {"Decoders.sound": "sound", "Decoders.kept": "video decoder"},
+    "h3gen.pipelines.decoding": {"Decoders.audio": "sound", "Decoders.kept": "video decoder"},
     "h3gen.pipelines.outputs.result": {"Rescue.finished": "write"},
 }
 LIBRARIES = ("torch", "triton", "diffusers", "transformers", "av")  # shown even within another import

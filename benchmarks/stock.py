@@ -72,7 +72,7 @@ def audio_vae(random, where):
     return model.to(where).eval().requires_grad_(False)
 
 
-def clip(random, device, plan, text_rows, shifts, path):
+def clip(random, device, plan, text_tokens, shifts, path):
     """One clip to an MP4, and its stages as a run record has them. Each module is warmed up, and then freed.
 
     A LoRA would be fused into the weights, so there is none. Frames become bytes on the device, which is the quickest
@@ -82,7 +82,7 @@ def clip(random, device, plan, text_rows, shifts, path):
     from diffusers.modular_pipelines.minimax_h3 import modular_blocks_minimax_h3 as blocks
     from diffusers.utils import encode_video
 
-    timer, where, (width, height) = StageTimer(device), device.where, plan.size
+    timer, torch_device, (width, height) = StageTimer(device), device.torch_device, plan.size
 
     def loaded(step, **components):
         pipeline = step().init_pipeline()
@@ -92,10 +92,12 @@ def clip(random, device, plan, text_rows, shifts, path):
 
     def denoised():
         schedulers = dict(zip(("scheduler", "audio_scheduler"), map(MiniMaxH3Scheduler, shifts), strict=True))
-        pipeline = loaded(blocks.MiniMaxH3CoreDenoiseStep, transformer=transformer(random, where), **schedulers)
+        pipeline = loaded(blocks.MiniMaxH3CoreDenoiseStep, transformer=transformer(random, torch_device), **schedulers)
         generator = torch.Generator().manual_seed(plan.seed)
-        text = torch.randn(1, text_rows, random.transformer.text_width, generator=generator).to(where, torch.bfloat16)
-        given = {"prompt_embeds": text, "text_token_tags": torch.full((text_rows,), pipeline.text_tag)}
+        text = torch.randn(1, text_tokens, random.transformer.text_width, generator=generator).to(
+            torch_device, torch.bfloat16
+        )
+        given = {"prompt_embeds": text, "text_token_tags": torch.full((text_tokens,), pipeline.text_tag)}
         denoise = partial(pipeline, **given, width=width, height=height, num_frames=plan.frames, generator=generator)
         denoise(num_inference_steps=2)  # it counts noise levels, so this is one forward
         with timer.stage("denoise"):
@@ -103,7 +105,9 @@ def clip(random, device, plan, text_rows, shifts, path):
         return state.get("latents"), state.get("audio_latents")
 
     def decoded(video, audio):
-        pipeline = loaded(blocks.MiniMaxH3DecodeStep, vae=vae(random, where), audio_vae=audio_vae(random, where))
+        pipeline = loaded(
+            blocks.MiniMaxH3DecodeStep, vae=vae(random, torch_device), audio_vae=audio_vae(random, torch_device)
+        )
         decode = partial(pipeline, audio_latents=audio, output_type="pt")
         decode(latents=video[:, :, :7])
         with timer.stage("decode"):

@@ -108,7 +108,7 @@ def main():
     options = parser.parse_args()
     device = find_device(options.device)
     report = Report(options.json, device, words=len(SPOKEN.split()))
-    for trial in (Dinov2(device.where), Whisper(device.where)):
+    for trial in (Dinov2(device.torch_device), Whisper(device.torch_device)):
         for setting in SETTINGS:
             report.add(f"{type(trial).__name__.lower()}/{setting}", **trial.measure(setting))
 

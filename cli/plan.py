@@ -78,7 +78,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "rows": f"{sum(report['rows'].values()):,} ({shares})",
         "forwards": str(report["forwards"]),
         "attention": counts(attention["calls"]) + density,
-        "linears": ", ".join(f"{count} {route}" for route, count in report["routes"].items()),
+        "linears": ", ".join(f"{count} {scheme}" for scheme, count in report["routes"].items()),
         "weights": placement,
         "decoder": f"{decoder['name']}, {decoder['precision']}{streamed}",
     }

@@ -30,26 +30,26 @@ class Steps(NamedTuple):
 class Forward:
     """With all the passes of one step."""
 
-    parts: TransformerWeights
+    weights: TransformerWeights
     work: Work  # all but what follows
     row_bytes: int  # that fused row kernels must read and write
     cross_flops: int = 0  # of the attentions that are always dense
 
     # The attention that `--attention` sets.
-    rows: int
+    tokens: int
     prefix: int = 0
     width: int
     layers: Sequence[int]  # of each of its calls
 
     def amounts(self) -> StepCost:
         gemm = sum(self.work.serial[name] for name in GEMM_RATES)
-        attention = int(sol.flops(self.rows, self.width)) * len(self.layers)
+        attention = int(sol.flops(self.tokens, self.width)) * len(self.layers)
         return StepCost(gemm, attention, self.cross_flops, self.row_bytes)
 
     def steps(self, attention: Attention, count: int, streamed_bytes: int) -> Steps:
-        policy, steps, itemsize = attention.policy, Steps([], Counter(), []), self.parts.wide.dtype.itemsize
-        trained = not isinstance(self.parts.weights, RandomWeights)
-        slow = self.parts.device.has_bf16 and itemsize == 4  # attention's rates are for the 16-bit inputs of a GPU
+        policy, steps, itemsize = attention.policy, Steps([], Counter(), []), self.weights.compute_format.dtype.itemsize
+        trained = not isinstance(self.weights.checkpoint, RandomWeights)
+        slow = self.weights.device.has_bf16 and itemsize == 4  # attention's rates are for the 16-bit inputs of a GPU
         for step in range(count):
             work = replace(self.work, serial=self.work.serial.copy(), host_bytes=streamed_bytes)
             work.add("row_bytes", self.row_bytes)
@@ -58,30 +58,30 @@ class Forward:
                 name, density = f"{method}:{attention.provider}", None
                 if method == "sage":
                     name = (
-                        f"sage:{autotune.pick(attention.provider, attention.timed, sol.flops(self.rows, self.width))}"
+                        f"sage:{autotune.pick(attention.provider, attention.timed, sol.flops(self.tokens, self.width))}"
                     )
                 if method == "sparse":
-                    density = sol.expected_density(self.rows, self.prefix, policy.tau_at(step), trained=trained)
+                    density = sol.expected_density(self.tokens, self.prefix, policy.tau_at(step), trained=trained)
                     steps.densities.extend([density] * calls)
                 steps.calls[name] += calls
-                each = sol.flops(self.rows, self.width, density)
+                each = sol.flops(self.tokens, self.width, density)
                 work.add("fp32" if slow and method == "dense" else name, calls * each)
-                work.add("row_bytes", calls * self.rows * itemsize * PREPARING_PASSES[method] * self.width)
+                work.add("row_bytes", calls * self.tokens * itemsize * PREPARING_PASSES[method] * self.width)
             steps.works.append(work)
         return steps
 
 
-def multiply(work: Work, parts: TransformerWeights, key: str, rows: int) -> None:
+def multiply(work: Work, weights: TransformerWeights, key: str, rows: int) -> None:
     """Add one of the large linears, with its LoRAs' side branch."""
-    route = parts.routes[key]
-    branch = parts.loras.branch_bytes(key, route) // route.inputs.dtype.itemsize
-    work.multiply(route, rows, math.prod(parts.weights.shapes[key]) + branch)
+    scheme = weights.schemes[key]
+    branch = weights.loras.branch_bytes(key, scheme) // scheme.inputs.dtype.itemsize
+    work.multiply(scheme, rows, math.prod(weights.checkpoint.shapes[key]) + branch)
 
 
-def norm_bytes(parts: TransformerWeights, route: LinearScheme) -> int:
+def norm_bytes(weights: TransformerWeights, scheme: LinearScheme) -> int:
     """For each value. A norm reads the stream and writes an operand, and adds the last update unless a GEMM has."""
-    passes = 1 if route.adds_in_epilogue else 3
-    return passes * parts.wide.dtype.itemsize + route.inputs.dtype.itemsize
+    passes = 1 if scheme.adds_in_epilogue else 3
+    return passes * weights.compute_format.dtype.itemsize + scheme.inputs.dtype.itemsize
 
 
 def planned_attention(stages: Sequence[Steps], rows: int, head_groups: int = 1) -> dict[str, Any]:

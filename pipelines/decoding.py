@@ -39,7 +39,7 @@ class Trial(NamedTuple):
 
 class Decoders(ABC):
     family: ClassVar[str]
-    kinds: ClassVar[Mapping[str, DecoderSpec]]
+    specs: ClassVar[Mapping[str, DecoderSpec]]
     min_psnr: ClassVar[float]  # `validate-vae`'s default
 
     def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
@@ -57,14 +57,14 @@ class Decoders(ABC):
         """Of one of its rows in the transformer."""
 
     @abstractmethod
-    def sound_footprint(self, seconds: float) -> Footprint: ...
+    def audio_footprint(self, seconds: float) -> Footprint: ...
 
     @abstractmethod
-    def sound_decoder(self) -> Any:
+    def audio_decoder(self) -> Any:
         """A new one: called with a latent and its seconds, and with a `sample_rate`."""
 
     @abstractmethod
-    def work(self, plan: ClipSpec) -> list[Work]:
+    def work(self, clip: ClipSpec) -> list[Work]:
         """Of the whole decode stage."""
 
     @abstractmethod
@@ -77,14 +77,14 @@ class Decoders(ABC):
     def choices(self, name: str) -> list[Choice]:
         return [(name, self.precision)]
 
-    def route(self, choice: Choice) -> LinearScheme:
+    def scheme(self, choice: Choice) -> LinearScheme:
         name, precision = choice
-        return self.kinds[name].decoder.tested_route(precision, self.model.decoder(name).config, self.device)
+        return self.specs[name].decoder.tested_scheme(precision, self.model.decoder(name).config, self.device)
 
     def plan(self, choices: list[Choice], run: Run) -> Geometry:
         """Check, from headers alone, that these decoders can run, and on the same latents."""
-        unused = self.model.overrides.keys() - {self.kinds[name].component for name, _ in choices}
-        for name, kind in self.kinds.items():
+        unused = self.model.overrides.keys() - {self.specs[name].component for name, _ in choices}
+        for name, kind in self.specs.items():
             if kind.component in unused:
                 unused.remove(kind.component)
                 self.model.decoder(name)
@@ -93,7 +93,7 @@ class Decoders(ABC):
         for (name, precision), source in zip(choices, sources, strict=True):
             if (source.config.channels, source.config.patch) != (sources[0].config.channels, sources[0].config.patch):
                 raise InputError(f"the {name} and {choices[0][0]} decoders take different latents; use one model's")
-            run.warn(source.notice, self.route((name, precision)).notice)
+            run.warn(source.notice, self.scheme((name, precision)).notice)
         geometry: Geometry = sources[0].config
         return geometry
 
@@ -117,7 +117,7 @@ class Decoders(ABC):
             run.warn(f"these latents were made by {maker}, and are decoded by {model.name}")
         if own_decoder:
             run.warn(model.defaults.notice)
-        if latents.audio is not None and model.lacks_sound and not noise and not own:
+        if latents.audio is not None and model.lacks_audio and not noise and not own:
             run.warn("there is no audio VAE, so the clip is silent; pass --audio-vae or --model for its sound")
             return replace(latents, audio=None)
         return latents
@@ -152,12 +152,12 @@ class Decoders(ABC):
     def footprint(self, choice: Choice, grid: Grid) -> Footprint:
         (name, precision), memory = choice, self.memory
         source = self.model.decoder(name)
-        return memory.arranged(self.kinds[name].footprint(source, precision, self.device, grid, memory.budget))
+        return memory.arranged(self.specs[name].footprint(source, precision, self.device, grid, memory.budget))
 
     def preview_work(self, choice: Choice, grid: Grid, block: int) -> Work:
         """That decoder takes `block` latent frames at once."""
-        footprint, route, work = self.footprint(choice, grid), self.route(choice), Work()
-        work.multiply(route, math.prod(grid), int(PREVIEW_USES * footprint.fixed / route.outputs.dtype.itemsize))
+        footprint, scheme, work = self.footprint(choice, grid), self.scheme(choice), Work()
+        work.multiply(scheme, math.prod(grid), int(PREVIEW_USES * footprint.fixed / scheme.outputs.dtype.itemsize))
         work.add("row_bytes", PREVIEW_PASSES * footprint.working / 3 * math.ceil(grid[0] / block))
         return work
 
@@ -165,8 +165,8 @@ class Decoders(ABC):
         self.memory.fit(*(self.demand(choice, latents.video.shape[1:]) for choice in choices))
 
     def build(self, choice: Choice, grid: Grid) -> Decoder:
-        (name, precision), streamed = choice, self.footprint(choice, grid).streamed
-        return self.kinds[name].build(self.model.decoder(name), precision, self.device, streamed, self.memory.budget)
+        (name, precision), offloaded = choice, self.footprint(choice, grid).offloaded
+        return self.specs[name].build(self.model.decoder(name), precision, self.device, offloaded, self.memory.budget)
 
     def kept(self, choice: Choice, grid: Grid) -> Decoder:
         return self.memory.keep(choice, self.footprint(choice, grid), lambda: self.build(choice, grid))
@@ -175,9 +175,9 @@ class Decoders(ABC):
         with run.stage("load"):
             return self.kept((name, self.precision), latents.video.shape[1:]).seeded(decoding_seed(latents))
 
-    def sound(self, latent: Tensor, seconds: float, run: Run) -> tuple[Waveform, int]:
+    def audio(self, latent: Tensor, seconds: float, run: Run) -> tuple[Waveform, int]:
         """With its sample rate."""
         with run.stage("load"):
-            decoder = self.memory.keep("audio", self.sound_footprint(seconds), self.sound_decoder)
+            decoder = self.memory.keep("audio", self.audio_footprint(seconds), self.audio_decoder)
         with run.stage("decode"):
             return decoder(latent, seconds), decoder.sample_rate

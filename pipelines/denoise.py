@@ -34,8 +34,8 @@ def require_finite_step(video: Tensor, audio: Tensor, done: int, steps: int) -> 
 
 
 def warn_of_offloading(footprint: Footprint, run: Run) -> None:
-    if footprint.streamed:
-        share = f"{footprint.streamed} of {len(footprint.layers)} blocks"
+    if footprint.offloaded:
+        share = f"{footprint.offloaded} of {len(footprint.layers)} blocks"
         run.warn(f"to fit, {share} stream from {footprint.host / GIB:.1f} GiB of host memory")
 
 

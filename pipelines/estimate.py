@@ -29,17 +29,17 @@ def estimate(job: Plan, decoders: Decoders, memory: Memory, *, preview: bool = F
 
 def demands(job: Plan, decoders: Decoders, *, preview: bool) -> list[Demand]:
     """Of encoding, denoising, the sound's decoder and each video decoder."""
-    plan, (encode, denoise) = job.plan, job.footprints()
+    clip, (encode, denoise) = job.clip, job.footprints()
     if preview:  # it runs between steps
-        between = decoders.footprint(decoders.reference("preview"), plan.grid)
+        between = decoders.footprint(decoders.reference("preview"), clip.grid)
         denoise = replace(denoise, fixed=denoise.fixed + between.weights, working=max(denoise.working, between.working))
-    is_8bit = all(route.weights.is_8bit for route in job.parts.routes.values())
-    fewer = " or give fewer references" * bool(plan.request.references)
+    is_8bit = all(scheme.weights.is_8bit for scheme in job.weights.schemes.values())
+    fewer = " or give fewer references" * bool(clip.request.references)
     return [
         Demand(encode, "encoding", f"shorten the prompt{fewer}"),
         Demand(denoise, "denoising", "lower --size or --frames" + ", or use --precision int8" * (not is_8bit)),
-        Demand(decoders.sound_footprint(plan.frames / plan.fps), "the sound", "lower --frames"),
-        *(decoders.demand(choice, plan.grid) for choice in decoders.choices(plan.request.decoder)),
+        Demand(decoders.audio_footprint(clip.frames / clip.fps), "the sound", "lower --frames"),
+        *(decoders.demand(choice, clip.grid) for choice in decoders.choices(clip.request.decoder)),
     ]
 
 
@@ -50,18 +50,18 @@ PLAN_FORMAT = 1
 class Workload:
     """A family's arithmetic about a job's encoding and denoising."""
 
-    rows: dict[str, int]  # by kind
+    tokens: dict[str, int]  # by kind
     attention: dict[str, Any]  # as in the record
     steps: dict[str | None, list[Work]]  # by part of the denoise stage, if it has any
     text_bytes: int  # read from disk
     # By stage, the bytes beside the transformer's weights, where they are known better than from its footprint.
     working: dict[str, int] = field(default_factory=dict)
-    pieces: dict[str, int] = field(default_factory=dict)
+    chunking: dict[str, int] = field(default_factory=dict)
 
 
 def forecast(job: Plan, family: Family, decoders: Decoders, run: Run, *, preview: bool = False) -> dict[str, Any]:
     """Under the run record's names. A request that does not fit is described as small as it gets."""
-    plan, parts, memory = job.plan, job.parts, decoders.memory
+    clip, weights, memory = job.clip, job.weights, decoders.memory
     wanted = demands(job, decoders, preview=preview)
     try:
         memory.fit(*wanted)
@@ -70,42 +70,42 @@ def forecast(job: Plan, family: Family, decoders: Decoders, run: Run, *, preview
         refusal = str(error)
     encode, denoise, sound, *decodes = (memory.arranged(demand.footprint) for demand in wanted)
 
-    outlook = family.outlook(job, decoders.model, denoise)
-    steps = outlook.steps
-    works = {"denoise": [work for own in steps.values() for work in own], "decode": decoders.work(plan)}
+    workload = family.workload(job, decoders.model, denoise)
+    steps = workload.steps
+    works = {"denoise": [work for own in steps.values() for work in own], "decode": decoders.work(clip)}
     rates, seconds = _seconds(works | {part: own for part, own in steps.items() if part}, decoders.device, run)
 
-    peaks = _peaks(job, outlook.working, decoders, [encode, denoise, sound, *decodes], preview)
+    peaks = _peaks(job, workload.working, decoders, [encode, denoise, sound, *decodes], preview)
     stages: dict[str, Any] = {name: {"seconds": seconds.get(name), "peak_bytes": peak} for name, peak in peaks.items()}
-    stages["encode"]["read_bytes"] = outlook.text_bytes
-    stages["load"]["read_bytes"] = file_bytes(parts.weights, parts.weights.shapes)
+    stages["encode"]["read_bytes"] = workload.text_bytes
+    stages["load"]["read_bytes"] = file_bytes(weights.checkpoint, weights.checkpoint.shapes)
     if None not in steps:
         stages["denoise"]["parts"] = {part: {"seconds": seconds.get(part)} for part in steps if part}
 
-    choice, record = decoders.choices(plan.request.decoder)[0], run.record()
+    choice, record = decoders.choices(clip.request.decoder)[0], run.record()
     cell = decoders.model.decoder(choice[0]).config.patch
-    if plan.request.seed != plan.seed:  # the run would draw its own
+    if clip.request.seed != clip.seed:  # the run would draw its own
         del record["request"]["seed"]
     return {
         "format": PLAN_FORMAT,
         **{key: record[key] for key in ("request", "model", *job.facts, "fps", "environment", "warnings")},
         "fits": refusal is None,
         "reason": refusal,
-        "canvas": "{2}x{1}".format(*(cells * cell for cells in plan.grid)),
-        "rows": outlook.rows,
+        "canvas": "{2}x{1}".format(*(cells * cell for cells in clip.grid)),
+        "rows": workload.tokens,
         "forwards": job.forwards,
-        "attention": outlook.attention,
-        "routes": dict(Counter(route.name for route in parts.routes.values())),
+        "attention": workload.attention,
+        "routes": dict(Counter(scheme.name for scheme in weights.schemes.values())),
         "decoder": {
             "name": choice[0],
-            "precision": decoders.route(choice).name,
-            "streamed_layers": decodes[0].streamed,
+            "precision": decoders.scheme(choice).name,
+            "streamed_layers": decodes[0].offloaded,
         },
         "memory": {
             "blocks": len(denoise.layers),
-            "streamed_blocks": denoise.streamed,
+            "streamed_blocks": denoise.offloaded,
             "host_bytes": denoise.host,
-            **outlook.pieces,
+            **workload.chunking,
             "budget_bytes": int(memory.budget) if 0 <= memory.budget < math.inf else None,
         },
         "stages": stages,
@@ -131,7 +131,7 @@ def _peaks(
 ) -> dict[str, int]:
     """As the record counts them, with the weights that earlier stages leave on the device."""
     encode, denoise, *later = stages
-    previewing = decoders.footprint(decoders.reference("preview"), job.plan.grid).working if preview else 0
+    previewing = decoders.footprint(decoders.reference("preview"), job.clip.grid).working if preview else 0
     left = decoders.memory.left_beside([denoise, *later])[1:]
     held = [replace(footprint, fixed=footprint.fixed + kept) for footprint, kept in zip(later, left, strict=True)]
     return {

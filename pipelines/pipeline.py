@@ -75,7 +75,7 @@ def load(
     require_own(family.name, model_name(name) or ("this" if overrides else "demo"), flags)
     opened = family.open(name, overrides, flags)
     found = find_device(device)
-    found = replace(found, ranks=join(found.where)) if distributed else found
+    found = replace(found, ranks=join(found.torch_device)) if distributed else found
     return Pipeline(Runner(family, opened, {"model": opened.name} | flags, found))
 
 

@@ -61,7 +61,7 @@ class Runner:
             with run.planning():
                 request = replace(request, seed=self.device.ranks.agree(drawn_seed(request)))
                 job, footprints = self._plan(request, bool(outputs.preview), run)
-                deliver = Delivery(job.plan.size, job.plan.frames, job.plan.fps, outputs.clip, keep_frames)
+                deliver = Delivery(job.clip.size, job.clip.frames, job.clip.fps, outputs.clip, keep_frames)
             latents = self._latents(job, footprints, outputs.preview, Probe(), run)
             if self.device.ranks.rank:
                 return self.decode(latents, request.decoder, request.min_psnr_full, deliver, run)
@@ -76,7 +76,7 @@ class Runner:
         with self.device.current(), run.stage("plan"):
             job, _ = self._plan(request, preview, run)
             if clip:
-                clip.require_fit(*job.plan.size)
+                clip.require_fit(*job.clip.size)
         return run.record() | {"forwards": job.forwards}
 
     def encode_ahead(self, requests: Sequence[Request], progress: Progress | None = None) -> None:
@@ -133,7 +133,7 @@ class Runner:
         self, latents: Latents, decoder: str, min_psnr_full: float, deliver: Delivery, run: Run
     ) -> Callable[[], Result]:
         """Of several ranks, the first delivers. The others only decode tiles for it."""
-        ranks, kind = self.device.ranks, self.decoders.kinds.get(decoder)
+        ranks, kind = self.device.ranks, self.decoders.specs.get(decoder)
         shares = kind is not None and kind.decoder.shares_tiles
         if ranks.rank:
             if shares:
@@ -145,7 +145,7 @@ class Runner:
         if ranks.size > 1 and not shares:
             run.warn(f"this {decoder} decoder has no tiles to share out, so the first rank decodes alone")
         seconds = deliver.frames / deliver.fps
-        sound = None if latents.audio is None else self.decoders.sound(latents.audio, seconds, run)
+        sound = None if latents.audio is None else self.decoders.audio(latents.audio, seconds, run)
         return deliver(latents, self.decoders.video(decoder, latents, min_psnr_full, run).shared(ranks), sound, run)
 
     def require_own(self, given: dict[str, Any]) -> None:
@@ -195,13 +195,13 @@ class Runner:
         run.warn(*model.notices, *job.notices)
         run.facts["model"] |= model.facts | job.facts.get("model", {})
         run.facts |= job.facts | {"model": run.facts["model"], "request": job.as_flags() | self.flags}
-        run.facts["fps"] = job.plan.fps
+        run.facts["fps"] = job.clip.fps
         return job
 
     def _approve_download(self, request: Request, decoders: list[str], preview: bool) -> None:
         """Refuse what this machine cannot run or hold before any weights are fetched, and ask once about them all."""
         components, generic = self._denoiser.before_download(request)
-        components |= {self.decoders.kinds[name].component: bool for name in decoders}
+        components |= {self.decoders.specs[name].component: bool for name in decoders}
         if download := self.model.download_of(components):
             for lora in map(parse_lora, request.loras):
                 if not lora.path.exists():
@@ -221,8 +221,8 @@ class Runner:
         prompt, live = self._denoiser.encode(job, footprints["encode"], run), None
         if preview:
             with run.stage("load"):
-                previewer = self.decoders.kept(self.decoders.reference("preview"), job.plan.grid)
-            live = LivePreview(preview, previewer, job.plan.fps, run)
+                previewer = self.decoders.kept(self.decoders.reference("preview"), job.clip.grid)
+            live = LivePreview(preview, previewer, job.clip.fps, run)
         video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], live, run, probe)
         version = run.facts["model"].get("version")
         return Latents(video=video, audio=audio, family=self.family.name, version=version, request=run.facts["request"])

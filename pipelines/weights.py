@@ -22,52 +22,58 @@ from .models.lora import Loras
 @dataclass(frozen=True)
 class TransformerWeights:
     config: Any  # the family's `TransformerConfig`
-    weights: Checkpoint
-    routes: dict[str, LinearScheme]  # of the large linears, by their weights' names
+    checkpoint: Checkpoint
+    schemes: dict[str, LinearScheme]  # of the large linears, by their weights' names
     loras: Loras
     device: Device
 
     @classmethod
     def planned(cls, config: Any, weights: Checkpoint, precision: str, loras: Loras, device: Device) -> Self:
-        routes = {}
-        for key, route in choose_schemes(precision, device, weights, cls._large_keys(config)).items():
+        schemes = {}
+        for key, scheme in choose_schemes(precision, device, weights, cls._large_keys(config)).items():
             if loras.merges_into(key):
-                route = merging_scheme(route, weights.encodings.get(key))
-            if loras.branch_bytes(key, route):
-                route = route.adapted(partial(beside_lora, device=device))
-            routes[key] = tested(route.adapted(partial(cls._tuned, key)), device, with_lora=bool(loras.identity))
-        return cls(config, weights, routes, loras, device)
+                scheme = merging_scheme(scheme, weights.encodings.get(key))
+            if loras.branch_bytes(key, scheme):
+                scheme = scheme.adapted(partial(beside_lora, device=device))
+            schemes[key] = tested(scheme.adapted(partial(cls._tuned, key)), device, with_lora=bool(loras.identity))
+        return cls(config, weights, schemes, loras, device)
 
     @staticmethod
     def _large_keys(config: Any) -> list[str]:
         raise NotImplementedError
 
     @staticmethod
-    def _tuned(key: str, route: LinearScheme) -> LinearScheme:
-        return route
+    def _tuned(key: str, scheme: LinearScheme) -> LinearScheme:
+        return scheme
 
     @property
-    def wide(self) -> Format:
+    def compute_format(self) -> Format:
         """The format of the residual stream, and of every linear's result."""
-        return next(iter(self.routes.values())).outputs
+        return next(iter(self.schemes.values())).outputs
 
     @property
     def loads_in_fp32(self) -> bool:
         """Whether loading makes fp32 copies of a large weight, to round it or to merge a change into it."""
-        changed = (route for key, route in self.routes.items() if route.weights.is_8bit or self.loras.merges_into(key))
-        return any(not route.as_stored for route in changed)
+        changed = (
+            scheme for key, scheme in self.schemes.items() if scheme.weights.is_8bit or self.loras.merges_into(key)
+        )
+        return any(not scheme.as_stored for scheme in changed)
 
     def are_of(self, weights: Checkpoint, loras: Loras) -> bool:
-        return self.weights is weights and self.loras.identity == loras.identity
+        return self.checkpoint is weights and self.loras.identity == loras.identity
 
     def linear_bytes(self, key: str) -> int:
         """Of a large linear, with its LoRAs' side branch and whatever they merge at each call."""
-        route, loras = self.routes[key], self.loras
-        return weight_bytes(self.weights, key, route) + loras.branch_bytes(key, route) + loras.merge_bytes(key, route)
+        scheme, loras = self.schemes[key], self.loras
+        return (
+            weight_bytes(self.checkpoint, key, scheme)
+            + loras.branch_bytes(key, scheme)
+            + loras.merge_bytes(key, scheme)
+        )
 
     def read(self, key: str) -> Tensor:
         """Any tensor but a large linear's weight, in fp32."""
-        return self.loras.read(self.weights, key, self.device.where)
+        return self.loras.read(self.checkpoint, key, self.device.torch_device)
 
     def affine(self, name: str, dtype: torch.dtype = torch.float32) -> Callable[[Tensor], Tensor]:
         """A linear outside the blocks."""
@@ -75,5 +81,5 @@ class TransformerWeights:
 
     def attention(self, spec: str = "dense", policy: SparsePolicy | None = None) -> Attention:
         return Attention(
-            spec, device=self.device, head_size=self.config.head_size, dtype=self.wide.dtype, policy=policy
+            spec, device=self.device, head_size=self.config.head_size, dtype=self.compute_format.dtype, policy=policy
         )

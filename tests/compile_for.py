@@ -81,17 +81,17 @@ def transformer_block(device, rows):
     config = SYNTHETIC.transformer
     table = empty(3, config.width)
     for precision in ["bf16", "int8"] + ["fp8", "mxfp8"] * device.has_fp8 + ["nvfp4"] * device.has_mxfp8:
-        route = H3Weights._tuned("", choose_scheme(precision, device, []))
-        up, down = (Linear(empty(*shape), route, device) for shape in [(28672, 5376), (5376, 14336)])
+        scheme = H3Weights._tuned("", choose_scheme(precision, device, []))
+        up, down = (Linear(empty(*shape), scheme, device) for shape in [(28672, 5376), (5376, 14336)])
         stream = ResidualStream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
         stream.add(empty(rows, config.width, dtype=torch.bfloat16), table)
         hidden = up.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
         stream.add(down(hidden), table)
         if precision != "fp8":
-            adapted = Linear(empty(28672, 5376), route, device, lora=Factors(empty(128, 5376), empty(28672, 128)))
+            adapted = Linear(empty(28672, 5376), scheme, device, lora=Factors(empty(128, 5376), empty(28672, 128)))
             adapted.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
         for mixed in (0, rows // 40 + 1):
-            ResidualStream(stream.settle(), device, empty(rows, dtype=torch.int32), mixed).add_product(
+            ResidualStream(stream.flush(), device, empty(rows, dtype=torch.int32), mixed).add_product(
                 down, hidden, table
             )
         stream.norm(Norm(table, 1e-5, table), Format.FP32)
@@ -113,17 +113,17 @@ def ltx2_rows(device, rows):
     into = Format.FP8 if device.has_fp8 else Format.INT8
     ResidualStream(x[:, 0].flatten(1), device).norm(Norm(table, None, table), into)
     row_ops(device, into).gate_heads(x[:, 2].flatten(1), empty(rows, 32, dtype=x.dtype), into)
-    route = replace(choose_scheme(into.value, device, []), few_rows=True)
+    scheme = replace(choose_scheme(into.value, device, []), few_rows=True)
     for lora in (None, Factors(empty(128, 2048), empty(2048, 128))):
-        Linear(empty(2048, 2048), route, device, lora=lora)(empty(rows, 2048, dtype=x.dtype))
+        Linear(empty(2048, 2048), scheme, device, lora=lora)(empty(rows, 2048, dtype=x.dtype))
     row_ops(device, into).gelu(empty(rows, 16384, dtype=x.dtype), into)
 
 
 def decoder_layer(device, shape):
     config = replace(SYNTHETIC.vae, layers=1)
     for precision in ("auto", "int8"):
-        route = FastDecoder.route(precision, config, device)
-        FastDecoder(config, EmptyWeights(decoder_shapes(config)), route, device).levels(empty(24, *shape))
+        scheme = FastDecoder.scheme(precision, config, device)
+        FastDecoder(config, EmptyWeights(decoder_shapes(config)), scheme, device).levels(empty(24, *shape))
 
 
 def ltx2_decoders(*grid):

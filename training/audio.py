@@ -42,16 +42,16 @@ def _new() -> AutoencoderKLMiniMaxH3Audio:
 
 
 def train(run: Run) -> None:
-    vae, where = load(run) if run.resume else _new().to(run.device), run.device
-    code, tones, one_each = codes().to(where), world.tones(HOP * LATENTS).to(where), torch.eye(4, device=where)
+    vae, device = load(run) if run.resume else _new().to(run.device), run.device
+    code, tones, one_each = codes().to(device), world.tones(HOP * LATENTS).to(device), torch.eye(4, device=device)
 
     def loss() -> dict[str, Tensor]:
         levels = (
-            one_each[torch.arange(run.batch, device=where) % 4] * 1.2 * torch.rand(run.batch, 1, device=where).sqrt()
+            one_each[torch.arange(run.batch, device=device) % 4] * 1.2 * torch.rand(run.batch, 1, device=device).sqrt()
         )
         levels = levels + 0.05 * torch.randn_like(levels)
         sound, latents = (levels @ tones)[:, None], (levels @ code)[..., None].expand(-1, -1, LATENTS)
-        noise = 0.2 * torch.rand(run.batch, 1, 1, device=where) * torch.randn_like(latents)
+        noise = 0.2 * torch.rand(run.batch, 1, 1, device=device) * torch.randn_like(latents)
         played = F.mse_loss(vae.decode(latents + noise).sample, sound) / sound.square().mean()
         heard = F.mse_loss(vae.encode(sound).latent_dist.mode(), latents) / latents.square().mean()
         return {

@@ -24,7 +24,7 @@ class FastDecoder(nn.Module):
         self._grid, self._blocks = grid, -(-grid[0] // WINDOW[0])
         self._layers = [self._windows(shift, vae.device) for shift in SHIFTS]
 
-    def _windows(self, shift: tuple[int, ...], where: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def _windows(self, shift: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Who sees whom, and the rotation's cosines and sines."""
         cells, size = torch.cartesian_prod(*map(torch.arange, self._grid)), torch.tensor(WINDOW)
         shifted, owners = cells + torch.tensor(shift), torch.arange(self._blocks).repeat_interleave(TOKENS)
@@ -33,7 +33,7 @@ class FastDecoder(nn.Module):
         touched = together.float() @ owned.float() > 0
         mask = torch.cat([torch.cat([together, touched], 1), torch.cat([owned.T, owners[:, None] == owners], 1)])
         centres = F.pad((2 * (shifted % size) + 1) / size - 1, (0, 0, 0, len(owners)))
-        return mask.to(where), *self.decoder.rope(centres[None].to(where))
+        return mask.to(device), *self.decoder.rope(centres[None].to(device))
 
     def forward(self, latents: Tensor) -> Tensor:
         decoder = self.decoder

@@ -125,8 +125,8 @@ def save(model: nn.Module, folder: Path) -> None:
     nn.Module.to(model, "cpu", torch.float16).save_pretrained(folder)
 
 
-def restore(kind: Any, folder: Path, where: torch.device) -> Any:
+def restore(kind: Any, folder: Path, device: torch.device) -> Any:
     """One of diffusers' models, in fp32. Its `from_pretrained` would need accelerate."""
     model = kind.from_config(kind.load_config(folder))
     model.load_state_dict(load_file(folder / "diffusion_pytorch_model.safetensors"))
-    return model.to(where)
+    return model.to(device)

@@ -32,21 +32,21 @@ DOWN, ACROSS = world.HEIGHT // 32, world.WIDTH // 32
 class Layout:
     """Text, audio and video rows, as diffusers packs them."""
 
-    def __init__(self, words: int, latents: int, where: torch.device) -> None:
+    def __init__(self, words: int, latents: int, device: torch.device) -> None:
         frames = int(video_code.frame_times(latents)[-1]) + 1
         self.words, self.latents, self.sounds = words, latents, round(frames / world.FPS * 40)
         packed = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
             torch.ones(words), latents, 2 * DOWN, 2 * ACROSS, self.sounds, (1, 2, 2), 2, audio_tag=2, video_tag=0
         )
         names = "position_ids", "token_tags", "video_indices", "audio_indices", "text_indices"
-        self.arguments = {name: x.to(where) for name, x in zip(names, packed, strict=False)}
+        self.arguments = {name: x.to(device) for name, x in zip(names, packed, strict=False)}
         self.positions, tags = self.arguments["position_ids"].float(), self.arguments["token_tags"]
         self.arguments["timestep_indices"] = clock = (tags == 2).long()
         self.table_rows = F.one_hot(3 * clock + tags, 8).bfloat16()  # 6 are used; 8 suits tensor cores
         self.prefix = words + 2 * self.sounds
         centres = (32 * torch.arange(count) + 16.0 for count in (DOWN, ACROSS))
         places = torch.cartesian_prod(video_code.frame_times(latents)[2::4].float(), *centres)
-        self.places = places[:, [0, 2, 1]].to(where)  # each video row's frame, x and y
+        self.places = places[:, [0, 2, 1]].to(device)  # each video row's frame, x and y
 
 
 class Batched(nn.Module):
@@ -92,14 +92,14 @@ class Examples:
     """Every path of every shape, as one colour's normalised rows."""
 
     def __init__(self, run: Run) -> None:
-        where, lanes = run.device, len(world.LANES)
+        device, lanes = run.device, len(world.LANES)
         self.run, self.encoder = run, text.Encoder(run.folder)
-        self.colours = torch.tensor([*world.COLOURS.values()], device=where).float()
-        self.tones = audio.codes().to(where) / audio.LATENT_STD
-        self.kinds = torch.arange(12, device=where).repeat_interleave(lanes)  # 4 * shape + direction
-        headings = torch.tensor([*world.DIRECTIONS.values()], device=where).float()[self.kinds % 4]
-        self.starts, self.velocities = world.paths(headings, torch.tensor(12 * world.LANES, device=where))
-        basis, times = video_code.basis().to(where), video_code.frame_times(USUAL[1]).to(where)
+        self.colours = torch.tensor([*world.COLOURS.values()], device=device).float()
+        self.tones = audio.codes().to(device) / audio.LATENT_STD
+        self.kinds = torch.arange(12, device=device).repeat_interleave(lanes)  # 4 * shape + direction
+        headings = torch.tensor([*world.DIRECTIONS.values()], device=device).float()[self.kinds % 4]
+        self.starts, self.velocities = world.paths(headings, torch.tensor(12 * world.LANES, device=device))
+        basis, times = video_code.basis().to(device), video_code.frame_times(USUAL[1]).to(device)
         paths = zip(*(x.split(1) for x in (self.kinds // 4, self.starts, self.velocities)), strict=True)
         code = torch.cat([video_code.encode(world.cover(world.depth(*path, times)), basis) for path in paths])
         rows = code.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).permute(0, 2, 3, 5, 1, 4, 6)
@@ -110,21 +110,21 @@ class Loss:
     """For batches of one shape. Its prompts are encoded in advance."""
 
     def __init__(self, model: Batched, examples: Examples, words: int, latents: int, sparse: bool) -> None:
-        where = examples.run.device
+        device = examples.run.device
         self._model, self._examples, self._sparse = model, examples, sparse
-        self._layout, self._pool = Layout(words, latents, where), examples.rows[:, :latents].flatten(1)
+        self._layout, self._pool = Layout(words, latents, device), examples.rows[:, :latents].flatten(1)
         scenes = random.choices([scene for scene in world.SCENES if not scene.held_out], k=4096)
         prompts = [text.wording(scene, words) for scene in scenes]
-        self._states = examples.encoder([" ".join(prompt) for prompt in prompts]).to(where)
+        self._states = examples.encoder([" ".join(prompt) for prompt in prompts]).to(device)
         self._said = (
-            torch.tensor([[word in prompt for word in text.WORDS[:11]] for prompt in prompts]).to(where).float()
+            torch.tensor([[word in prompt for word in text.WORDS[:11]] for prompt in prompts]).to(device).float()
         )
-        self._numbers = torch.tensor([scene.numbers for scene in scenes], device=where)
+        self._numbers = torch.tensor([scene.numbers for scene in scenes], device=device)
 
     def __call__(self) -> dict[str, Tensor]:
         examples, layout, pool, lanes = self._examples, self._layout, self._pool, len(world.LANES)
-        n, where = examples.run.batch, examples.run.device
-        picked = torch.randint(len(self._states), (n,), device=where)
+        n, device = examples.run.batch, examples.run.device
+        picked = torch.randint(len(self._states), (n,), device=device)
         colour, shape, direction = self._numbers[picked].unbind(1)
         kind, rgb = 4 * shape + direction, examples.colours[colour].view(n, 1, 3, 1)
 
@@ -132,10 +132,10 @@ class Loss:
             return (rows.view(n, -1, 1, PATCH // 3) * rgb).flatten(2)
 
         # Each batch spans the schedule, and a tenth of the clips are pure noise, where the prompt alone decides.
-        base = (0.04 + 1.07 * (torch.arange(n, device=where) + torch.rand(n, device=where)) / n).clamp_max(1)
-        shift = torch.empty(n, device=where).uniform_(*map(math.log, VIDEO_SHIFTS)).exp()
+        base = (0.04 + 1.07 * (torch.arange(n, device=device) + torch.rand(n, device=device)) / n).clamp_max(1)
+        shift = torch.empty(n, device=device).uniform_(*map(math.log, VIDEO_SHIFTS)).exp()
         sigma, tone_sigma = ((s * base / (1 + (s - 1) * base)).view(n, 1, 1) for s in (shift, AUDIO_SHIFT))
-        clean = painted(pool[kind * lanes + torch.randint(lanes, (n,), device=where)])
+        clean = painted(pool[kind * lanes + torch.randint(lanes, (n,), device=device)])
         tone = examples.tones[colour][:, None].expand(-1, 2 * layout.sounds, -1)
         video, sound = clean.lerp(torch.randn_like(clean), sigma), tone.lerp(torch.randn_like(tone), tone_sigma)
 

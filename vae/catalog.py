@@ -38,23 +38,25 @@ class DecoderSpec(NamedTuple):
     open: Callable[[Path, ConfigFinder], DecoderFile]
     decoder: type[Decoder]
 
-    def route(self, source: DecoderFile, precision: str, device: Device) -> LinearScheme:
-        return self.decoder.tested_route(precision, source.config, device)
+    def scheme(self, source: DecoderFile, precision: str, device: Device) -> LinearScheme:
+        return self.decoder.tested_scheme(precision, source.config, device)
 
     def footprint(self, source: DecoderFile, precision: str, device: Device, grid: Grid, budget: float) -> Footprint:
         """With as many tiles, or streamed layers, as the budget calls for."""
-        made_of = source.config, source.weights, self.route(source, precision, device), device
+        made_of = source.config, source.weights, self.scheme(source, precision, device), device
         if issubclass(self.decoder, TiledDecoder):
             return self.decoder.footprint(*made_of, grid, budget)
         return self.decoder.footprint(*made_of, grid).within(budget)
 
     def build(
-        self, source: DecoderFile, precision: str, device: Device, streamed: int = 0, budget: float = math.inf
+        self, source: DecoderFile, precision: str, device: Device, offloaded: int = 0, budget: float = math.inf
     ) -> Decoder:
-        route = self.route(source, precision, device)
+        scheme = self.scheme(source, precision, device)
         if issubclass(self.decoder, TiledDecoder):
-            return self.decoder(source.config, source.weights, route, device, budget)
-        return self.decoder(source.config, source.weights, route, device, **{"streamed": streamed} if streamed else {})
+            return self.decoder(source.config, source.weights, scheme, device, budget)
+        return self.decoder(
+            source.config, source.weights, scheme, device, **{"streamed": offloaded} if offloaded else {}
+        )
 
 
 H3_DECODERS = {
@@ -119,7 +121,7 @@ def load_decoder(
     elif kinds is H3_DECODERS and source.config.mean is RELEASED.mean:  # equal values would be some file's own
         _tell(f"{path} states no latent statistics, so the released H3's are used")
     with found.current():
-        _tell(source.notice, kind.route(source, precision, found).notice)
+        _tell(source.notice, kind.scheme(source, precision, found).notice)
         return VideoDecoder(kind.build(source, precision, found))
 
 

@@ -68,20 +68,20 @@ class Chunk(NamedTuple):
 
 class Decoder(ABC):
     name: str
-    wide: Format  # its 16-bit format
+    half_format: Format  # its 16-bit format
     config: Geometry
     shares_tiles = False
 
-    def __init__(self, config: Any, weights: Checkpoint, route: LinearScheme, device: Device) -> None:
-        self.config, self.device, self._format = config, device, route.outputs
+    def __init__(self, config: Any, weights: Checkpoint, scheme: LinearScheme, device: Device) -> None:
+        self.config, self.device, self._format = config, device, scheme.outputs
 
     @classmethod
-    def footprint(cls, config: Any, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid) -> Footprint:
+    def footprint(cls, config: Any, weights: Checkpoint, scheme: LinearScheme, device: Device, grid: Grid) -> Footprint:
         """The memory that decoding a latent of that size takes. `auto` has only those of its two decoders."""
         raise NotImplementedError
 
     @classmethod
-    def route(cls, precision: str, config: Any, device: Device) -> LinearScheme:
+    def scheme(cls, precision: str, config: Any, device: Device) -> LinearScheme:
         """What `--decoder-precision` means for this decoder here."""
         if precision in FUSED_PRECISIONS:
             raise InputError(
@@ -90,14 +90,16 @@ class Decoder(ABC):
             )
         if precision == "auto":
             return plain_scheme(
-                cls.wide if device.has_bf16 or (device.is_gpu and cls.wide is Format.FP16) else Format.FP32
+                cls.half_format
+                if device.has_bf16 or (device.is_gpu and cls.half_format is Format.FP16)
+                else Format.FP32
             )
         return plain_scheme(Format(precision))
 
     @classmethod
-    def tested_route(cls, precision: str, config: Any, device: Device) -> LinearScheme:
+    def tested_scheme(cls, precision: str, config: Any, device: Device) -> LinearScheme:
         """That route, once every kernel that it needs has passed a test here."""
-        return tested(cls.route(precision, config, device), device)
+        return tested(cls.scheme(precision, config, device), device)
 
     def seeded(self, seed: int) -> "Decoder":
         """The same decoder, drawing its noise from that seed if it draws any."""
@@ -115,7 +117,7 @@ class Decoder(ABC):
         """The clip in runs of frames. The device decodes the next run while the caller handles this one."""
         if latent.ndim != 4 or len(latent) != self.config.channels or not latent.numel():
             raise InputError(f"the latent must be [{self.config.channels}, T, h, w], not {list(latent.shape)}")
-        chunks = self.chunks(latent.detach().to(self.device.where, torch.float32))
+        chunks = self.chunks(latent.detach().to(self.device.torch_device, torch.float32))
 
         def advance() -> _Transfer | None:
             with self.device.current():  # never across a yield, where the caller's own device is current
@@ -142,14 +144,20 @@ class Decoder(ABC):
 class TiledDecoder(Decoder):
     """It fits a `budget` of bytes by working in tiles, where others stream their layers."""
 
-    def __init__(self, config: Any, weights: Checkpoint, route: LinearScheme, device: Device, budget: float) -> None:
-        super().__init__(config, weights, route, device)
+    def __init__(self, config: Any, weights: Checkpoint, scheme: LinearScheme, device: Device, budget: float) -> None:
+        super().__init__(config, weights, scheme, device)
         self.budget = budget
 
     @classmethod
     @abstractmethod
     def footprint(
-        cls, config: Any, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid, budget: float = math.inf
+        cls,
+        config: Any,
+        weights: Checkpoint,
+        scheme: LinearScheme,
+        device: Device,
+        grid: Grid,
+        budget: float = math.inf,
     ) -> Footprint: ...
 
 

@@ -46,18 +46,18 @@ def tiny_shapes(channels: int, widths: tuple[int, ...], growths: tuple[int, ...]
 
 class TinyDecoder(Decoder):
     name = "preview"
-    wide = Format.FP16
+    half_format = Format.FP16
     block: int  # latent frames that it takes at once
 
-    def __init__(self, config: Geometry, weights: Checkpoint, route: LinearScheme, device: Device) -> None:
-        super().__init__(config, weights, route, device)
-        self._weights = {key: weights.read(key, device.where).to(self._format.dtype) for key in weights.shapes}
+    def __init__(self, config: Geometry, weights: Checkpoint, scheme: LinearScheme, device: Device) -> None:
+        super().__init__(config, weights, scheme, device)
+        self._weights = {key: weights.read(key, device.torch_device).to(self._format.dtype) for key in weights.shapes}
 
     @classmethod
     def footprint(
-        cls, config: Geometry, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid
+        cls, config: Geometry, weights: Checkpoint, scheme: LinearScheme, device: Device, grid: Grid
     ) -> Footprint:
-        itemsize, shapes = route.outputs.dtype.itemsize, weights.shapes
+        itemsize, shapes = scheme.outputs.dtype.itemsize, weights.shapes
         growth = math.prod(operator.floordiv(*shapes[f"decoder.{first + 4}.conv.weight"][:2]) for first in STAGES)
         cells = growth * min(cls.block, grid[0]) * math.prod(grid[1:]) * 4 ** len(STAGES)
         last = cells * max(shapes["decoder.20.weight"][:2])

@@ -31,16 +31,16 @@ def options(arch: str, size: int, dtype: torch.dtype, **macros: int) -> tuple[st
 
 def _packed(out: Tensor, operands: Operands) -> _Operands:
     batch, rows, heads, size = out.shape
-    sparse = (*operands.tail, *operands.routes) if operands.tail and operands.routes else (None,) * 8
+    sparse = (*operands.tail, *operands.block_lists) if operands.tail and operands.block_lists else (None,) * 8
     tensors = *operands.queries, *operands.exact, *sparse, operands.tops, operands.starts, out
     sizes = rows, len(operands.starts) - 1, batch * heads, heads, operands.prefix_blocks
     return _Operands(tuple(None if x is None else x.data_ptr() for x in tensors), sizes, sol.log2_scale(size))
 
 
 @functools.cache
-def _edge_bias(last_rows: int, where: torch.device) -> Tensor:
+def _edge_bias(last_rows: int, device: torch.device) -> Tensor:
     live = torch.arange(sol.BLOCK) < torch.tensor([[sol.BLOCK], [last_rows], [0]])
-    return torch.where(live, 0.0, -torch.inf).to(where, torch.float16)
+    return torch.where(live, 0.0, -torch.inf).to(device, torch.float16)
 
 
 def _hopper(out: Tensor, operands: Operands, device: Device) -> None:
@@ -52,7 +52,7 @@ def _hopper(out: Tensor, operands: Operands, device: Device) -> None:
 
 def _mma_sync(out: Tensor, operands: Operands, device: Device) -> None:
     batch, _, heads, size = out.shape
-    sparse = operands.routes is not None
+    sparse = operands.block_lists is not None
     group = 1 if sparse else 2  # query blocks in a program
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability(out.device))  # `device` may pose as another
     built_with = options(arch, size, out.dtype, SPARSE=int(sparse))

@@ -24,7 +24,7 @@ def strided(x: Tensor) -> tuple[object, ...]:
 def transform_arguments(transform: HeadTransform) -> tuple[object, ...]:
     """`eps, gain, cos, sin, PAIRS`, as kernels take them."""
     rope = transform.rope
-    return transform.eps, transform.gain, *((rope.cos, rope.sin, rope.pairs) if rope else (None, None, 0))
+    return transform.eps, transform.weight, *((rope.cos, rope.sin, rope.pairs) if rope else (None, None, 0))
 
 
 def head_group(heads: int) -> int:

@@ -29,7 +29,7 @@ class Operands(NamedTuple):
     # takes a short one only as the last.
     starts: Tensor
     tail: Keys | None = None  # with `routes`, this makes the call sparse
-    routes: BlockLists | None = None
+    block_lists: BlockLists | None = None
     prefix_blocks: int = 0
 
 
@@ -60,5 +60,5 @@ def make_operands(call: AttentionCall, form: Form) -> Operands:
     tail_keys = prepare.round_heads(as_rows(k_means), HeadTransform(), torch.zeros_like(centre), form)
     tail = keys(tail_keys, as_rows(v_means))
     prefix = min(sol.block_count(call.prefix), k_means.shape[1])
-    routes = select_block_lists(q_means, k_means, rows, call.tau, prefix, form.in_twos)
-    return Operands(queries, exact, tops, starts, tail, routes, prefix)
+    block_lists = select_block_lists(q_means, k_means, rows, call.tau, prefix, form.in_twos)
+    return Operands(queries, exact, tops, starts, tail, block_lists, prefix)

@@ -96,7 +96,7 @@ def select_block_lists(
 ) -> BlockLists:
     lanes, blocks, size = q_means.shape
     padded = (lanes, blocks, sol.block_count(blocks) * sol.BLOCK)
-    routes = BlockLists(
+    block_lists = BlockLists(
         q_means.new_empty(padded, dtype=torch.int16),
         q_means.new_empty(padded[:2], dtype=torch.int32),
         q_means.new_empty(padded, dtype=torch.float16),
@@ -104,7 +104,7 @@ def select_block_lists(
     )
     variance, centre = torch.var_mean(k_means, 1, correction=0)
     numbers = rows, prefix_blocks, float(tau), sol.log2_scale(size), size
-    tensors = q_means, k_means, centre, variance, routes.tail_bias
+    tensors = q_means, k_means, centre, variance, block_lists.tail_bias
     launch(_route, (sol.block_count(blocks), lanes), *tensors, *numbers, amd_warps=16, num_stages=1)
-    launch(_list_exact, (blocks, lanes), *routes, blocks, num_warps=1)
-    return routes
+    launch(_list_exact, (blocks, lanes), *block_lists, blocks, num_warps=1)
+    return block_lists

@@ -164,7 +164,7 @@ def _attend(
 
 def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interleaved: bool, **options: int) -> None:
     batch, rows, heads, size = out.shape
-    blocks, routes = len(operands.starts) - 1, operands.routes
+    blocks, block_lists = len(operands.starts) - 1, operands.block_lists
     if 0 < device.capability < 100:  # so three programs share a processor. Blackwell's code would spill.
         options = {"maxnreg": 168} | options
 
@@ -173,11 +173,11 @@ def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interle
         numbers = rows, blocks, operands.prefix_blocks, sol.log2_scale(size), heads, size, min(depth, size), interleaved
         launch(_attend, (batch * heads * blocks,), *tensors, *numbers, **options)
 
-    if operands.tail is None or routes is None:
+    if operands.tail is None or block_lists is None:
         return attend(operands.exact, None, None, None, None)
     tail_weights = operands.tops.new_empty(operands.queries.values.shape[:2])
-    attend(operands.tail, None, None, routes.tail_bias, tail_weights)
-    attend(operands.exact, routes.lists, routes.counts, None, tail_weights)
+    attend(operands.tail, None, None, block_lists.tail_bias, tail_weights)
+    attend(operands.exact, block_lists.lists, block_lists.counts, None, tail_weights)
 
 
 NVIDIA = Loop(Form(torch.int8), partial(_run, depth=128, interleaved=True, num_stages=2))

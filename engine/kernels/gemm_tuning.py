@@ -70,7 +70,7 @@ def choose_tiling(
     if device.capability == 90:
         return _hopper_tiling(format.dtype, n, k, swiglu, few_rows)
     tilings = candidates(device, few_rows)
-    if device.where.type != "cuda" or n * k < LEAST_TUNED_WEIGHTS or n <= MOST_NARROW_COLUMNS:
+    if device.torch_device.type != "cuda" or n * k < LEAST_TUNED_WEIGHTS or n <= MOST_NARROW_COLUMNS:
         return tilings[0]
     if (device, format, few_rows) not in _picked:
         cache = TensorCache("kernels", "the compiled kernels", log.warning)
@@ -121,9 +121,11 @@ def _fastest(device: Device, format: Format, few_rows: bool, matmul: Matmul) -> 
 
 
 def _trial_operand(rows: int, depth: int, format: Format, device: Device) -> Operand:
-    generator = torch.Generator(device.where).manual_seed(rows)
-    values = torch.randint(-127, 128, (rows, depth), generator=generator, dtype=torch.int8, device=device.where)
-    return Operand(values.to(format.dtype), format, torch.ones(rows, device=device.where) if format.is_8bit else None)
+    generator = torch.Generator(device.torch_device).manual_seed(rows)
+    values = torch.randint(-127, 128, (rows, depth), generator=generator, dtype=torch.int8, device=device.torch_device)
+    return Operand(
+        values.to(format.dtype), format, torch.ones(rows, device=device.torch_device) if format.is_8bit else None
+    )
 
 
 def _milliseconds(run: Callable[[], Tensor]) -> float:

@@ -57,9 +57,9 @@ class Kernel:
     """A kernel whose one argument is a struct, loaded on the current GPU, which `where` names."""
 
     def __init__(
-        self, source: Path, name: str, options: tuple[str, ...], shared_bytes: int, where: torch.device
+        self, source: Path, name: str, options: tuple[str, ...], shared_bytes: int, device: torch.device
     ) -> None:
-        torch.cuda.synchronize(where)  # gives this thread the device's context
+        torch.cuda.synchronize(device)  # gives this thread the device's context
         start = time.perf_counter()
         module = _checked(driver.cuModuleLoadData(_cached_cubin(source, options)))
         self._function, self._shared_bytes = _checked(driver.cuModuleGetFunction(module, name.encode())), shared_bytes

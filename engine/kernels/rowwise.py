@@ -110,7 +110,7 @@ def _emit(
 def _residual_norm(
     x: tl.tensor,
     x_stride: int,
-    kinds: tl.tensor,
+    token_types: tl.tensor,
     update: tl.tensor,
     update_stride: int,
     gate: tl.tensor,
@@ -128,7 +128,7 @@ def _residual_norm(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = _columns(SPAN)
-    entry = 0 if kinds is None else tl.load(kinds + row) * WIDTH
+    entry = 0 if token_types is None else tl.load(token_types + row) * WIDTH
     y = _load(x + row * x_stride, column, WIDTH)
     if update is not None:
         change = _load(update + row * update_stride, column, WIDTH)
@@ -173,12 +173,12 @@ def _activate_quantize(
     _emit(y, row, column, out, scales, blocks, WIDTH, SPARE, SPAN, ROTATION)
 
 
-def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
+def add(x: Tensor, token_types: Tensor | None, update: Update) -> None:
     launch(
         _residual_norm,
         (len(x),),
         *_strided(x),
-        kinds,
+        token_types,
         *_strided(update.values),
         update.gate,
         *(None, None, 0.0, None, None, None),
@@ -188,16 +188,16 @@ def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
 
 
 def norm(
-    x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Target, out: Tensor | None = None
+    x: Tensor, token_types: Tensor | None, update: Update | None, spec: Norm, into: Target, out: Tensor | None = None
 ) -> Operand:
     operand = _allocate(x, x.shape[1], into, out)
     launch(
         _residual_norm,
         (len(x),),
         *_strided(x),
-        kinds,
+        token_types,
         *((None, 0, None) if update is None else (*_strided(update.values), update.gate)),
-        *(spec.gain, spec.shift, spec.eps, operand.values, operand.scales, operand.blocks),
+        *(spec.weight, spec.shift, spec.eps, operand.values, operand.scales, operand.blocks),
         CENTRED=spec.centred,
         **_row_shape(x.shape[1], into),
     )
@@ -220,10 +220,10 @@ def quantize(x: Tensor, into: Target) -> Operand:
     return _activate(x, x.shape[1], into)
 
 
-def self_test(where: torch.device) -> None:
+def self_test(device: torch.device) -> None:
     """Raise unless Triton builds a kernel here and that kernel agrees with its twin."""
-    x = torch.linspace(-1, 2, 512, device=where).view(4, 128)
-    with torch.cuda.device(where):
+    x = torch.linspace(-1, 2, 512, device=device).view(4, 128)
+    with torch.cuda.device(device):
         error = relative_error(swiglu(x, Format.FP32).values, twins.swiglu(x, Format.FP32).values)
     if not error < 1e-4:
         raise ArithmeticError(f"a test kernel was wrong by {error:.2g}")

@@ -54,10 +54,10 @@ class Work:
     def add(self, rate: str, amount: float) -> None:
         self.serial[rate] += round(amount)
 
-    def multiply(self, route: LinearScheme, rows: int, weights: int) -> None:
+    def multiply(self, scheme: LinearScheme, rows: int, weights: int) -> None:
         """A linear that has so many `weights`."""
-        self.add(arithmetic(route), 2 * rows * weights)
-        self.add("row_bytes", route.decodes * DECODING_BYTES * weights)
+        self.add(arithmetic(scheme), 2 * rows * weights)
+        self.add("row_bytes", scheme.decodes * DECODING_BYTES * weights)
 
     def seconds(self, rates: Rates) -> float:
         beside = {"launches": self.launches, "host_bytes": self.host_bytes}
@@ -65,9 +65,9 @@ class Work:
         return max([serial, *(amount / rates[name] for name, amount in beside.items() if amount)])
 
 
-def arithmetic(route: LinearScheme) -> str:
+def arithmetic(scheme: LinearScheme) -> str:
     """The rate that a route multiplies at."""
-    format = route.outputs if route.gemm == "plain" else route.inputs
+    format = scheme.outputs if scheme.gemm == "plain" else scheme.inputs
     return (Format.BF16 if format is Format.FP16 else format).value
 
 

@@ -86,10 +86,10 @@ class StageTimer:
 
     def _take_peak(self) -> int:
         """Torch's peak allocation since the last mark on a GPU; on a CPU, the process's size now."""
-        if self._device.where.type != "cuda":
+        if self._device.torch_device.type != "cuda":
             return psutil.Process().memory_info().rss
-        peak = torch.cuda.max_memory_allocated(self._device.where)
-        torch.cuda.reset_peak_memory_stats(self._device.where)
+        peak = torch.cuda.max_memory_allocated(self._device.torch_device)
+        torch.cuda.reset_peak_memory_stats(self._device.torch_device)
         return peak
 
 
@@ -115,7 +115,7 @@ def label(name: str) -> AbstractContextManager[object]:
 @contextmanager
 def traced(name: str, device: Device, events: list[Event]) -> Iterator[None]:
     """Adds what the block ran to `events`, under that label."""
-    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.where.type == "cuda")
+    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.torch_device.type == "cuda")
     device.synchronize()
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler, label(name):
         yield

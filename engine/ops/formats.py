@@ -200,11 +200,11 @@ def reverse_groups(x: Tensor, group: int) -> Tensor:
 
 
 @functools.cache
-def _regular_hadamard(size: int, where: torch.device) -> Tensor:
+def _regular_hadamard(size: int, device: torch.device) -> Tensor:
     # With the -1 on the diagonal, a kernel needs only sums: y = sum(x) / 2 - x along each base-4 digit.
     if size == 1:
-        return torch.ones(1, 1, device=where)
-    return torch.kron(_regular_hadamard(size // 4, where), 0.5 - torch.eye(4, device=where))
+        return torch.ones(1, 1, device=device)
+    return torch.kron(_regular_hadamard(size // 4, device), 0.5 - torch.eye(4, device=device))
 
 
 def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
@@ -258,9 +258,9 @@ def _decode_nvfp4(codes: Tensor, blocks: Tensor, scales: Tensor) -> Tensor:
 
 
 @functools.cache
-def _fp4_pairs(where: torch.device) -> Tensor:
+def _fp4_pairs(device: torch.device) -> Tensor:
     """Each byte's two fp32 values as one 64-bit word, so that one look-up moves both."""
-    levels = torch.tensor([*FP4_SIZES, *(-size for size in FP4_SIZES)], dtype=torch.float32, device=where)
+    levels = torch.tensor([*FP4_SIZES, *(-size for size in FP4_SIZES)], dtype=torch.float32, device=device)
     return torch.cartesian_prod(levels, levels).view(torch.int64).flatten()
 
 
@@ -324,6 +324,6 @@ def look_up_nibbles(codes: Tensor, levels: Tensor) -> Tensor:
 
 
 @functools.cache
-def constant(values: tuple[float, ...], dtype: torch.dtype, where: torch.device) -> Tensor:
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Kept, because copying even a few numbers from the host makes it wait for the GPU."""
-    return torch.tensor(values, dtype=dtype, device=where)
+    return torch.tensor(values, dtype=dtype, device=device)

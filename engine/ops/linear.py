@@ -56,7 +56,7 @@ class Linear:
     def __init__(
         self,
         weight: Held,
-        route: LinearScheme,
+        scheme: LinearScheme,
         device: Device,
         *,
         bias: Tensor | None = None,
@@ -64,34 +64,34 @@ class Linear:
         lora: Factors | None = None,
     ) -> None:
         if isinstance(weight, Tensor):
-            weight = quantize(weight.to(device.where), route.weights)
-        if isinstance(weight, Operand) and (weight.format, route.inputs) == (Format.MXFP8, Format.FP8):
+            weight = quantize(weight.to(device.torch_device), scheme.weights)
+        if isinstance(weight, Operand) and (weight.format, scheme.inputs) == (Format.MXFP8, Format.FP8):
             weight = fold_exponents(weight)
         self._down: Operand | None
         self._up: Operand | None
-        self._down, self._up = side_branch(lora, route) if lora else (None, None)
+        self._down, self._up = side_branch(lora, scheme) if lora else (None, None)
         self.spare = 0
-        if self._down and self._up and route.inputs is Format.MXFP8:
+        if self._down and self._up and scheme.inputs is Format.MXFP8:
             assert isinstance(weight, Operand)
             self.spare = -weight.width % SCALE_TILE + self._up.width
             weight, self._down = widened(weight, self.spare), widened(self._down, self.spare)
             fill_spare(weight, self._up)
             self._up = None
-        if lora and route.inputs in (Format.FP8, Format.INT8):
+        if lora and scheme.inputs in (Format.FP8, Format.INT8):
             assert isinstance(weight, Operand)
             weight = with_headroom(weight, lora)
-            route = beside_lora(route, device)
-        self.route, self._device, self._weight = route, device, weight
+            scheme = beside_lora(scheme, device)
+        self.scheme, self._device, self._weight = scheme, device, weight
         self._calls: Counter[str] = Counter() if calls is None else calls
-        self._bias = None if bias is None else bias.to(device.where, torch.float32)
+        self._bias = None if bias is None else bias.to(device.torch_device, torch.float32)
 
     @property
     def takes(self) -> Target:
-        return Padded(self.spare) if self.spare else self.route.inputs
+        return Padded(self.spare) if self.spare else self.scheme.inputs
 
     @property
     def can_add(self) -> bool:
-        return self.route.adds_in_epilogue
+        return self.scheme.adds_in_epilogue
 
     def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor:
         """If it `can_add`, the product may go `onto` a stream. Then only its first rows, not yet added, come back."""
@@ -99,7 +99,7 @@ class Linear:
 
     def swiglu(self, x: Operand, into: Target) -> Operand:
         """SwiGLU of the product, for a weight whose first half of rows is the gate."""
-        if self.route.fuses_swiglu:
+        if self.scheme.fuses_swiglu:
             return self._quantize(self._apply(x, swiglu=True), into)
         return row_ops(self._device, into).swiglu(self._apply(x), into)
 
@@ -140,10 +140,10 @@ class Linear:
         return row_ops(self._device, into).quantize(x, into)
 
     def _apply(self, x: Operand, swiglu: bool = False, onto: Residual | None = None) -> Tensor:
-        self._calls[self.route.name] += 1
+        self._calls[self.scheme.name] += 1
         weight, side = self._weight, None
         if isinstance(weight, Packed):
-            weight = Operand(weight.decode(self.route.outputs.dtype), self.route.outputs)
+            weight = Operand(weight.decode(self.scheme.outputs.dtype), self.scheme.outputs)
         if self._down and self._up:
             side = self._quantize(self._multiply(x, self._down), self._up.format), self._up
         elif self._down:
@@ -160,15 +160,15 @@ class Linear:
         swiglu: bool = False,
         onto: Residual | None = None,
     ) -> Tensor:
-        dtype = self.route.outputs.dtype
-        if self.route.gemm == "quack" and not side:
+        dtype = self.scheme.outputs.dtype
+        if self.scheme.gemm == "quack" and not side:
             return gemm.quack(x, weight, bias, dtype, swiglu=swiglu)
-        if swiglu or self.route.gemm == "triton":
+        if swiglu or self.scheme.gemm == "triton":
             from ..kernels.gemm import matmul
 
-            few_rows = self.route.few_rows
+            few_rows = self.scheme.few_rows
             return matmul(x, weight, bias, dtype, self._device, side=side, swiglu=swiglu, few_rows=few_rows, onto=onto)
-        if self.route.gemm == "scaled_mm" and x.format is Format.NVFP4:
+        if self.scheme.gemm == "scaled_mm" and x.format is Format.NVFP4:
             if not self._device.kernels:
                 return gemm.rescale(gemm.fp4_sums(x, weight), x, weight, bias, side)
             from ..kernels.rescale import rescale
@@ -176,7 +176,7 @@ class Linear:
             return rescale(gemm.fp4_sums(x, weight), x, weight, bias, side)
         if side:
             return gemm.plain(x, weight, bias, dtype, side)
-        return _TORCH_GEMMS[self.route.gemm](x, weight, bias, dtype)
+        return _TORCH_GEMMS[self.scheme.gemm](x, weight, bias, dtype)
 
 
 class FineLinear(Linear):
@@ -185,10 +185,10 @@ class FineLinear(Linear):
     What rounding takes from the weight becomes further rows of it, and the two halves of the product are summed.
     """
 
-    def __init__(self, weight: Tensor, route: LinearScheme, device: Device, *, bias: Tensor | None = None) -> None:
-        rest = weight - dequantize(quantize(weight, route.weights))
+    def __init__(self, weight: Tensor, scheme: LinearScheme, device: Device, *, bias: Tensor | None = None) -> None:
+        rest = weight - dequantize(quantize(weight, scheme.weights))
         bias = None if bias is None else F.pad(bias, (0, len(bias)))
-        super().__init__(torch.cat([weight, rest]), route, device, bias=bias)
+        super().__init__(torch.cat([weight, rest]), scheme, device, bias=bias)
 
     def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor:
         assert onto is None
@@ -196,7 +196,7 @@ class FineLinear(Linear):
 
 
 @functools.cache
-def tested(route: LinearScheme, device: Device, with_lora: bool = False) -> LinearScheme:
+def tested(scheme: LinearScheme, device: Device, with_lora: bool = False) -> LinearScheme:
     """The route if it passes a test on this device, or else the first stand-in that does, with a notice of why.
 
     Torch's Windows builds lack a row-wise FP8 GEMM, so ours stands in for that. Torch's stands in for our 16-bit
@@ -204,43 +204,43 @@ def tested(route: LinearScheme, device: Device, with_lora: bool = False) -> Line
     """
     try:
         with NO_CAPTURE:  # the server checks a request, which may need a new route, while a job runs
-            _self_test(route, device, with_lora)
+            _self_test(scheme, device, with_lora)
     except InputError as fault:
-        if (route.gemm, route.inputs) == ("scaled_mm", Format.FP8) and device.kernels:
+        if (scheme.gemm, scheme.inputs) == ("scaled_mm", Format.FP8) and device.kernels:
             notice = f"torch's FP8 GEMM does not work on {device.name}, so h3gen's own runs instead"
-            return tested(replace(route, gemm="triton").noting(notice), device, with_lora)
+            return tested(replace(scheme, gemm="triton").noting(notice), device, with_lora)
         cause = str(fault).removesuffix(_ADVICE)
-        if route.gemm == "plain" and route.swiglu_epilogue:
-            unfused = tested(replace(route, swiglu_epilogue=False), device, with_lora)
+        if scheme.gemm == "plain" and scheme.swiglu_epilogue:
+            unfused = tested(replace(scheme, swiglu_epilogue=False), device, with_lora)
             return unfused.noting(f"with h3gen's GEMM, {cause}, so torch's runs instead")
-        if route.fallback is None:
+        if scheme.fallback is None:
             raise
-        other = tested(route.fallback, device, with_lora)
+        other = tested(scheme.fallback, device, with_lora)
         return other.noting(f"{cause}, so {other.name} runs instead")
-    return route
+    return scheme
 
 
-def _self_test(route: LinearScheme, device: Device, with_lora: bool) -> None:
+def _self_test(scheme: LinearScheme, device: Device, with_lora: bool) -> None:
     """Refuse a route that raises or gives noise on this device, before a model is loaded onto it."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(200, 256), (512, 256), (512,), (16, 256), (512, 16)]
     x, weight, bias, down, up = (torch.randn(shape, generator=generator) for shape in shapes)
-    x, weight = dequantize(quantize(x, route.inputs)), dequantize(quantize(weight / 16, route.weights))
+    x, weight = dequantize(quantize(x, scheme.inputs)), dequantize(quantize(weight / 16, scheme.weights))
     up = up / 200
     product = F.linear(x, weight + up @ down if with_lora else weight, bias)
     expected = torch.cat([product, rowwise.swiglu(product, Format.FP32).values, product * bias], 1)
     try:
-        lora = Factors(down.to(device.where), up.to(device.where)) if with_lora else None
-        linear = Linear(weight, route, device, bias=bias, lora=lora)
-        operand = row_ops(device, linear.takes).quantize(x.to(device.where), linear.takes)
-        zeros = torch.zeros(product.shape, dtype=route.outputs.dtype, device=device.where)
+        lora = Factors(down.to(device.torch_device), up.to(device.torch_device)) if with_lora else None
+        linear = Linear(weight, scheme, device, bias=bias, lora=lora)
+        operand = row_ops(device, linear.takes).quantize(x.to(device.torch_device), linear.takes)
+        zeros = torch.zeros(product.shape, dtype=scheme.outputs.dtype, device=device.torch_device)
         stream = ResidualStream(
             zeros, device, zeros.new_zeros(len(x), dtype=torch.int32), mixed=1
         )  # both ends of the epilogue
-        stream.add_product(linear, operand, bias[None].to(device.where))
-        actual = torch.cat([linear(operand), linear.swiglu(operand, route.outputs).values, stream.settle()], 1)
+        stream.add_product(linear, operand, bias[None].to(device.torch_device))
+        actual = torch.cat([linear(operand), linear.swiglu(operand, scheme.outputs).values, stream.flush()], 1)
         error = relative_error(actual.cpu(), expected)
     except Exception as fault:
-        raise InputError(f"{route.name} linears do not run on {device.name} ({brief(fault)}){_ADVICE}") from fault
+        raise InputError(f"{scheme.name} linears do not run on {device.name} ({brief(fault)}){_ADVICE}") from fault
     if not error < 0.06:  # x and the weight are exact in their formats; a LoRA's rounding gives up to 0.03
-        raise WrongResult(f"{route.name} linears give wrong results on {device.name} (error {error:.2g}){_ADVICE}")
+        raise WrongResult(f"{scheme.name} linears give wrong results on {device.name} (error {error:.2g}){_ADVICE}")

@@ -45,9 +45,9 @@ class Delta:
         """N and K of the weight."""
         return self.source.shapes[self.up][0] * self.parts, self.source.shapes[self.down or self.up][1]
 
-    def factors(self, where: torch.device) -> Factors:
-        down = self.source.read(self.down, where).float() if self.down else torch.eye(self.rank, device=where)
-        up = self._scaled_up(where)
+    def factors(self, device: torch.device) -> Factors:
+        down = self.source.read(self.down, device).float() if self.down else torch.eye(self.rank, device=device)
+        up = self._scaled_up(device)
         return Factors(down, F.pad(up, (0, 0, len(up) * self.part, len(up) * (self.parts - 1 - self.part))))
 
     def add_to(self, weight: Tensor) -> None:
@@ -57,8 +57,8 @@ class Delta:
         else:
             rows.add_(up)
 
-    def _scaled_up(self, where: torch.device) -> Tensor:
-        up = self.source.read(self.up, where).float() * self.scale
+    def _scaled_up(self, device: torch.device) -> Tensor:
+        up = self.source.read(self.up, device).float() * self.scale
         return self.reorder(up) if self.reorder else up
 
 
@@ -70,7 +70,7 @@ def padded_rank(rank: int) -> int:
     return rank + -rank % RANK_STEP
 
 
-def side_branch(change: Factors, route: LinearScheme) -> tuple[Operand, Operand]:
+def side_branch(change: Factors, scheme: LinearScheme) -> tuple[Operand, Operand]:
     """`down` and `up` as the weights of two GEMMs.
 
     Each rank's size is shared equally between them, so that ranks from any mix of files fit under one scale a row.
@@ -78,18 +78,20 @@ def side_branch(change: Factors, route: LinearScheme) -> tuple[Operand, Operand]
     down_size, up_size = (size.clamp_min(TINY).sqrt() for size in (change.down.norm(dim=1), change.up.norm(dim=0)))
     down, up = change.down / down_size[:, None] * up_size[:, None], change.up / up_size * down_size
     padding = padded_rank(len(down)) - len(down)
-    return quantize(F.pad(down, (0, 0, 0, padding)), route.inputs), quantize(F.pad(up, (0, padding)), _up_format(route))
+    return quantize(F.pad(down, (0, 0, 0, padding)), scheme.inputs), quantize(
+        F.pad(up, (0, padding)), _up_format(scheme)
+    )
 
 
-def branch_bytes(rank: int, sides: tuple[int, int], route: LinearScheme) -> int:
+def branch_bytes(rank: int, sides: tuple[int, int], scheme: LinearScheme) -> int:
     """The size of `side_branch` for a weight [N, K]."""
     rank, (n, k) = padded_rank(rank), sides
-    return stored_bytes(route.inputs, rank, k) + stored_bytes(_up_format(route), n, rank)
+    return stored_bytes(scheme.inputs, rank, k) + stored_bytes(_up_format(scheme), n, rank)
 
 
-def _up_format(route: LinearScheme) -> Format:
+def _up_format(scheme: LinearScheme) -> Format:
     """NVFP4's side product is added by the pass that follows its GEMM, in 16 bits."""
-    return route.outputs if route.inputs is Format.NVFP4 else route.inputs
+    return scheme.outputs if scheme.inputs is Format.NVFP4 else scheme.inputs
 
 
 def with_headroom(weight: Operand, change: Factors) -> Operand:
@@ -148,15 +150,15 @@ class Merge:
         return 8 * order + 4 * (gain + sum(math.prod(shapes[key]) for matrix in self.matrices for key in matrix))
 
     def load(self, weight: Tensor) -> Loaded:
-        where = weight.device
-        order = torch.arange(len(weight) // self.parts, device=where)
+        device = weight.device
+        order = torch.arange(len(weight) // self.parts, device=device)
         order = self.reorder(order) if self.reorder else order
-        factors = [self.source.read(key, where) for matrix in self.matrices for key in matrix]
+        factors = [self.source.read(key, device) for matrix in self.matrices for key in matrix]
         factors = [x.bfloat16() if x.itemsize == 1 else x for x in factors]  # torch cannot index FP8 everywhere
-        loaded = Loaded(order, torch.ones(1, 1, device=where), factors)
+        loaded = Loaded(order, torch.ones(1, 1, device=device), factors)
         if self.magnitude is None:
             return loaded
-        magnitude = self.source.read(self.magnitude, where).float()
+        magnitude = self.source.read(self.magnitude, device).float()
         changed = (weight[rows] + change for rows, _, change in self._changes(weight, loaded))
         if magnitude.shape == (1, weight.shape[1]):
             lengths = torch.stack([x.square().sum(0) for x in changed]).sum(0).sqrt()

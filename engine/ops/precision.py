@@ -84,8 +84,8 @@ def choose_scheme(precision: str, device: Device, widths: Iterable[int]) -> Line
     wide = compute_format_for(device)
     if precision == "auto":
         names = [wide.value] if ragged else automatic_precisions(device)
-        routes = [choose_scheme(name, device, ragged) for name in reversed(names)]
-        return functools.reduce(lambda fallback, route: replace(route, fallback=fallback), routes)
+        schemes = [choose_scheme(name, device, ragged) for name in reversed(names)]
+        return functools.reduce(lambda fallback, scheme: replace(scheme, fallback=fallback), schemes)
     hopper = device.kernels and device.capability == 90  # the one GPU on which our GEMM is known to match torch's
     if precision in ("fp32", "bf16"):
         return replace(plain_scheme(Format(precision)), swiglu_epilogue=hopper and precision == "bf16" and not ragged)
@@ -135,13 +135,13 @@ def choose_schemes(
     if precision not in ("auto", "fp32", "bf16") and 0 < len(ragged) < len(keys):
         notice = ragged_notice(len(ragged), len(keys))
         kept = choose_schemes(compute_format_for(device).value, device, weights, ragged)
-        routes = choose_schemes(precision, device, weights, [key for key in keys if key not in ragged])
-        return {key: replace(kept[key], notice=notice) if key in ragged else routes[key] for key in keys}
+        schemes = choose_schemes(precision, device, weights, [key for key in keys if key not in ragged])
+        return {key: replace(kept[key], notice=notice) if key in ragged else schemes[key] for key in keys}
     four_bit = [key for key in keys if _offers_4_bits(weights.encodings.get(key))]
     if precision.startswith("nvfp4") and 0 < len(four_bit) < len(keys):  # its maker chose the layers that bear 4 bits
         notice = f"{len(keys) - len(four_bit)} of {len(keys)} large linears keep the format that the file gives them"
-        routes = {key: route.noting(notice) for key, route in choose_schemes("auto", device, weights, keys).items()}
-        return routes | choose_schemes(precision, device, weights, four_bit)
+        schemes = {key: scheme.noting(notice) for key, scheme in choose_schemes("auto", device, weights, keys).items()}
+        return schemes | choose_schemes(precision, device, weights, four_bit)
     widths = {width for key in keys for width in weights.shapes[key]}
     quantised = any(key in weights.encodings for key in keys)
     asked = choose_scheme(
@@ -150,7 +150,7 @@ def choose_schemes(
     if precision == "auto" and not isinstance(weights, RandomWeights):
         asked = asked.noting(_rounding_notice(asked, device))
 
-    def route(key: str) -> LinearScheme:
+    def scheme(key: str) -> LinearScheme:
         encoding = weights.encodings.get(key)
         if encoding is None or precision == "fp32":
             return asked
@@ -166,7 +166,7 @@ def choose_schemes(
         )
         return asked.noting(again)
 
-    return {key: route(key) for key in keys}
+    return {key: scheme(key) for key in keys}
 
 
 def is_ragged(shape: Iterable[int]) -> bool:
@@ -178,37 +178,37 @@ def ragged_notice(ragged: int, linears: int) -> str:
     return f"{ragged} of {linears} large linears are not rounded to 8 bits, which needs sides that are multiples of 32"
 
 
-def beside_lora(route: LinearScheme, device: Device) -> LinearScheme:
+def beside_lora(scheme: LinearScheme, device: Device) -> LinearScheme:
     """Torch's row-scaled GEMMs cannot add a side product, so ours takes their place."""
-    if route.inputs not in (Format.FP8, Format.INT8) or route.gemm == "plain":
-        return route
+    if scheme.inputs not in (Format.FP8, Format.INT8) or scheme.gemm == "plain":
+        return scheme
     if device.kernels:
-        return replace(route, gemm="triton")
-    slower = f"without our Triton kernels, {route.name} linears with a LoRA multiply in {route.outputs.value}"
-    return replace(route, name=f"{route.name}-emulated", gemm="plain", notice=slower)
+        return replace(scheme, gemm="triton")
+    slower = f"without our Triton kernels, {scheme.name} linears with a LoRA multiply in {scheme.outputs.value}"
+    return replace(scheme, name=f"{scheme.name}-emulated", gemm="plain", notice=slower)
 
 
-def merging_scheme(route: LinearScheme, encoding: Encoding | None) -> LinearScheme:
+def merging_scheme(scheme: LinearScheme, encoding: Encoding | None) -> LinearScheme:
     """The route of a weight that a LoKr, LoHa or DoRA is merged into. A second rounding would lose the change."""
-    if encoding is None or (route.weights is Format.FP32 and not route.as_stored):
-        return route
+    if encoding is None or (scheme.weights is Format.FP32 and not scheme.as_stored):
+        return scheme
     notice = (
         f"a LoKr, LoHa or DoRA is added to {encoding.name} weights as they are decoded at each call, "
-        f"so those linears multiply in {route.outputs.value}"
+        f"so those linears multiply in {scheme.outputs.value}"
     )
-    return replace(_storage_route(encoding, route.outputs), notice=notice)
+    return replace(_storage_route(encoding, scheme.outputs), notice=notice)
 
 
-def read_weight(weights: Checkpoint, key: str, route: LinearScheme, where: torch.device) -> Held:
+def read_weight(weights: Checkpoint, key: str, scheme: LinearScheme, device: torch.device) -> Held:
     """What a `Linear` on this route takes."""
-    return weights.stored(key, where) if route.as_stored else weights.read(key, where)
+    return weights.stored(key, device) if scheme.as_stored else weights.read(key, device)
 
 
-def weight_bytes(weights: Checkpoint, key: str, route: LinearScheme) -> int:
+def weight_bytes(weights: Checkpoint, key: str, scheme: LinearScheme) -> int:
     """What that `Linear` keeps on the device."""
-    if route.as_stored:
+    if scheme.as_stored:
         return weights.encodings[key].size
-    return stored_bytes(route.weights, *weights.shapes[key])
+    return stored_bytes(scheme.weights, *weights.shapes[key])
 
 
 def _is_rdna3(device: Device) -> bool:
@@ -227,17 +227,17 @@ def _fp8_gemm(device: Device) -> Gemm | None:
     return "scaled_mm" if device.has_fp8 and not unsafe else None
 
 
-def _rounding_notice(route: LinearScheme, device: Device) -> str | None:
+def _rounding_notice(scheme: LinearScheme, device: Device) -> str | None:
     """What `auto` gives up when it rounds a 16-bit file, and the flag that is more exact."""
-    if route.weights in (Format.FP8, Format.MXFP8):
+    if scheme.weights in (Format.FP8, Format.MXFP8):
         advice = "--precision int8 is more exact, with under half the error"
-    elif route.weights is Format.INT8 and _is_rdna3(device):
+    elif scheme.weights is Format.INT8 and _is_rdna3(device):
         advice = f"that halves their memory, but --precision bf16 is more exact and as fast on {device.name}"
-    elif route.weights is Format.INT8 and not device.has_fp8:
+    elif scheme.weights is Format.INT8 and not device.has_fp8:
         advice = "--precision bf16 is more exact, but slower and twice as large"
     else:
         return None
-    return f"--precision auto rounds the transformer's weights to {route.weights.name}; {advice}"
+    return f"--precision auto rounds the transformer's weights to {scheme.weights.name}; {advice}"
 
 
 def _offers_4_bits(encoding: Encoding | None) -> bool:

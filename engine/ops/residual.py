@@ -26,35 +26,35 @@ def row_ops(device: Device, into: Target = Format.FP32) -> ModuleType:
 class ResidualStream:
     """Rows [count, width] that blocks update in place. An update waits for the next norm and shares its pass."""
 
-    def __init__(self, x: Tensor, device: Device, kinds: Tensor | None = None, mixed: int | None = None) -> None:
+    def __init__(self, x: Tensor, device: Device, token_types: Tensor | None = None, mixed: int | None = None) -> None:
         """After the first `mixed` rows, if that is given, every row is of kind 0."""
-        self._x, self._device, self._kinds = x, device, kinds
-        self._mixed = 0 if kinds is None else len(x) if mixed is None else mixed
+        self._x, self._device, self._token_types = x, device, token_types
+        self._mixed = 0 if token_types is None else len(x) if mixed is None else mixed
         self._pending: Update | None = None
 
     def add(self, values: Tensor, gate: Tensor | None = None) -> None:
-        self.settle()
+        self.flush()
         self._pending = Update(values, gate)
 
     def add_product(self, linear: "Linear", x: Operand | Tensor, gate: Tensor | None) -> None:
         """`add(linear(x), gate)`, in the GEMM's epilogue where that is possible."""
         if gate is None or not linear.can_add or self._mixed >= len(self._x):
             return self.add(linear(x), gate)
-        early = linear(x, Residual(self.settle(), gate, self._mixed))
+        early = linear(x, Residual(self.flush(), gate, self._mixed))
         if len(early):
-            row_ops(self._device).add(self._x[: len(early)], self._kinds, Update(early, gate))
+            row_ops(self._device).add(self._x[: len(early)], self._token_types, Update(early, gate))
 
     def norm(self, spec: Norm, into: Target, out: Tensor | None = None) -> Operand:
         """With `out`, which is contiguous, the operand's values go there."""
         update, self._pending = self._pending, None
-        return row_ops(self._device, into).norm(self._x, self._kinds, update, spec, into, out)
+        return row_ops(self._device, into).norm(self._x, self._token_types, update, spec, into, out)
 
     def copy(self) -> "ResidualStream":
-        return ResidualStream(self.settle().clone(), self._device, self._kinds, self._mixed)
+        return ResidualStream(self.flush().clone(), self._device, self._token_types, self._mixed)
 
-    def settle(self) -> Tensor:
+    def flush(self) -> Tensor:
         """The rows with every update applied."""
         update, self._pending = self._pending, None
         if update is not None:
-            row_ops(self._device).add(self._x, self._kinds, update)
+            row_ops(self._device).add(self._x, self._token_types, update)
         return self._x

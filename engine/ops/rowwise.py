@@ -13,7 +13,7 @@ from .formats import Operand, Target, quantize
 class Norm:
     """RMSNorm (LayerNorm if `centred`) times `gain` plus `shift`, both fp32 [kinds, width]."""
 
-    gain: Tensor
+    weight: Tensor
     eps: float | None  # None only modulates
     shift: Tensor | None = None
     centred: bool = False
@@ -36,25 +36,25 @@ class Residual:
     start: int
 
 
-def add(x: Tensor, kinds: Tensor | None, update: Update) -> None:
+def add(x: Tensor, token_types: Tensor | None, update: Update) -> None:
     """The gated residual, in place. `kinds` (int32) picks each row's table entry; without it all take the first."""
     values = update.values.float()
-    x.copy_(x + (values if update.gate is None else values * _entries(update.gate, kinds)))
+    x.copy_(x + (values if update.gate is None else values * _entries(update.gate, token_types)))
 
 
 def norm(
-    x: Tensor, kinds: Tensor | None, update: Update | None, spec: Norm, into: Target, out: Tensor | None = None
+    x: Tensor, token_types: Tensor | None, update: Update | None, spec: Norm, into: Target, out: Tensor | None = None
 ) -> Operand:
     """Add a pending update to x in place, then normalise, modulate and quantise it."""
     if update is not None:
-        add(x, kinds, update)
+        add(x, token_types, update)
     y = x.float()
     if spec.centred:
         y = y - y.mean(1, keepdim=True)
     if spec.eps is not None:
         y = y * torch.rsqrt(y.square().mean(1, keepdim=True) + spec.eps)
-    y = y * _entries(spec.gain, kinds)
-    operand = quantize(y if spec.shift is None else y + _entries(spec.shift, kinds), into)
+    y = y * _entries(spec.weight, token_types)
+    operand = quantize(y if spec.shift is None else y + _entries(spec.shift, token_types), into)
     return operand if out is None else replace(operand, values=out.copy_(operand.values))
 
 
@@ -75,5 +75,5 @@ def gate_heads(x: Tensor, logits: Tensor, into: Target) -> Operand:
     return quantize((x.unflatten(1, (gates.shape[1], -1)) * gates[..., None]).flatten(1), into)
 
 
-def _entries(table: Tensor, kinds: Tensor | None) -> Tensor:
-    return table[:1] if kinds is None else table[kinds]
+def _entries(table: Tensor, token_types: Tensor | None) -> Tensor:
+    return table[:1] if token_types is None else table[token_types]

@@ -29,30 +29,30 @@ class Swap:
 class SwappedLinear(nn.Module):
     """Stands where an `nn.Linear` stood. It has no parameters, so casting the model cannot spoil its scales."""
 
-    def __init__(self, layer: nn.Linear, route: LinearScheme, device: Device, calls: Counter[str]) -> None:
+    def __init__(self, layer: nn.Linear, scheme: LinearScheme, device: Device, calls: Counter[str]) -> None:
         super().__init__()
         self.in_features, self.out_features, self._device = layer.in_features, layer.out_features, device
         bias = None if layer.bias is None else layer.bias.detach()
-        with torch.autocast(device.where.type, enabled=False):
-            self._linear = Linear(layer.weight.detach().contiguous(), route, device, bias=bias, calls=calls)
+        with torch.autocast(device.torch_device.type, enabled=False):
+            self._linear = Linear(layer.weight.detach().contiguous(), scheme, device, bias=bias, calls=calls)
 
     def forward(self, x: Tensor) -> Tensor:
-        where = self._device.where
-        if x.device != where:
-            raise InputError(f"this linear was swapped on {where} and cannot move; swap with device='{x.device}'")
+        device = self._device.torch_device
+        if x.device != device:
+            raise InputError(f"this linear was swapped on {device} and cannot move; swap with device='{x.device}'")
         if x.shape[-1:] != (self.in_features,):
             raise InputError(f"this linear takes inputs that end in {self.in_features}, not {list(x.shape)}")
         if x.requires_grad and torch.is_grad_enabled():
             raise InputError("8-bit linears have no gradient; run the model under torch.no_grad()")
-        dtype = torch.get_autocast_dtype(where.type) if torch.is_autocast_enabled(where.type) else x.dtype
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
         shape = (*x.shape[:-1], self.out_features)
         if not x.numel():
             return x.new_empty(shape, dtype=dtype)
-        with self._device.current(), torch.autocast(where.type, enabled=False):
+        with self._device.current(), torch.autocast(device.type, enabled=False):
             return self._linear(x.reshape(-1, self.in_features).contiguous()).to(dtype).reshape(shape)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, route={self._linear.route.name}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, route={self._linear.scheme.name}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         raise InputError(f"a state dict would lack the swapped {prefix}weight; save the model before swap_linears")
@@ -80,15 +80,15 @@ def swap_linears(
             "lower min_width, or pass the module that holds the layers"
         )
     devices = [find_device(device or model.get_parameter(f"{names[0]}.weight").device) for names in chosen]
-    routes = {place: _route(precision, place) for place in set(devices)}
-    for notice in {route.notice for route in routes.values() if route.notice}:
+    schemes = {place: _route(precision, place) for place in set(devices)}
+    for notice in {scheme.notice for scheme in schemes.values() if scheme.notice}:
         log.warning("%s", notice)
 
     calls: Counter[str] = Counter()
     for names, place in zip(chosen, devices, strict=True):  # by name, so each old weight is freed as we go
         layer = model.get_submodule(names[0])
         assert isinstance(layer, nn.Linear)
-        swapped = SwappedLinear(layer, routes[place], place, calls)
+        swapped = SwappedLinear(layer, schemes[place], place, calls)
         for name in names:
             model.set_submodule(name, swapped)
     return Swap(len(chosen), kept, calls)

@@ -21,7 +21,7 @@ _DRIVER_TOOLS = ("nvidia-smi", "amd-smi", "rocm-smi")
 
 @dataclass(frozen=True)
 class Device:
-    where: torch.device
+    torch_device: torch.device
     name: str
     arch: str  # "cpu", NVIDIA's "sm_90" or AMD's "gfx1100"
     memory: int  # bytes
@@ -60,11 +60,11 @@ class Device:
 
     def current(self) -> AbstractContextManager[object]:
         """Make this the device that kernels launch on."""
-        return torch.cuda.device(self.where) if self.where.type == "cuda" else nullcontext()
+        return torch.cuda.device(self.torch_device) if self.torch_device.type == "cuda" else nullcontext()
 
     def synchronize(self) -> None:
-        if self.where.type == "cuda":
-            torch.cuda.synchronize(self.where)
+        if self.torch_device.type == "cuda":
+            torch.cuda.synchronize(self.torch_device)
 
 
 def find_device(name: str | torch.device = "auto") -> Device:
@@ -115,7 +115,7 @@ def _gpu(index: int) -> Device:
     try:
         from ..kernels.rowwise import self_test
 
-        self_test(device.where)
+        self_test(device.torch_device)
     except Exception as error:  # a missing Triton, C compiler or Python.h each raise their own kind
         return replace(device, kernel_fault=brief(error))
     return replace(device, kernels=True)

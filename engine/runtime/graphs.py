@@ -44,11 +44,11 @@ class GraphCache(Generic[Output]):
 
     def __init__(self, device: Device, counters: Sequence[Counter[str]], *, enabled: bool = True, limit: int = 4):
         """A replay adds to `counters` what the captured call added."""
-        self.enabled = enabled and device.where.type == "cuda"
+        self.enabled = enabled and device.torch_device.type == "cuda"
         self.events: Counter[str] = Counter()
         self._counters, self._limit = counters, limit
         self._entries: dict[torch.Size, _Entry[Output]] = {}
-        self._stream = torch.cuda.Stream(device.where) if self.enabled else None
+        self._stream = torch.cuda.Stream(device.torch_device) if self.enabled else None
 
     def run(self, x: Tensor, build: Callable[[], Program[Output]]) -> Output:
         """`build()(x)`. The output is valid until the next `run`, so copy what must outlive that."""

@@ -40,7 +40,7 @@ class Footprint:
     working: int  # activations and other temporaries, at their peak
     fixed: int = 0  # weights that cannot stream
     layers: tuple[int, ...] = ()  # the weights of each layer that can
-    streamed: int = 0  # how many of those do
+    offloaded: int = 0  # how many of those do
     graphs: bool = False  # CUDA Graphs hold on to the working memory between runs
 
     @property
@@ -49,7 +49,7 @@ class Footprint:
 
     @property
     def weights(self) -> int:
-        return self.fixed + sum(self.layers) - self.host + min(SLOTS, self.streamed) * max(self._passing, default=0)
+        return self.fixed + sum(self.layers) - self.host + min(SLOTS, self.offloaded) * max(self._passing, default=0)
 
     @property
     def peak(self) -> int:
@@ -64,12 +64,12 @@ class Footprint:
 
     def within(self, budget: float) -> "Footprint":
         """With the fewest layers streamed that leave headroom, or else as small as it gets."""
-        options = [replace(self, streamed=count) for count in range(len(self.layers) + 1)]
+        options = [replace(self, offloaded=count) for count in range(len(self.layers) + 1)]
         return min(options, key=lambda option: max(option.reserved(), budget))
 
     @property
     def _passing(self) -> list[int]:
-        return [self.layers[n] for n in spread(self.streamed, len(self.layers))]
+        return [self.layers[n] for n in spread(self.offloaded, len(self.layers))]
 
 
 class Demand(NamedTuple):
@@ -92,11 +92,11 @@ class Memory:
         available = psutil.virtual_memory().available  # now, before any of it holds our weights
         self._host = HOST_SHARE * available / processes_here()
         self._allowed, self._free, self._cap = self._max_vram * GIB, math.inf, math.inf
-        if device.where.type == "cuda":
+        if device.torch_device.type == "cuda":
             torch.cuda.empty_cache()
-            x = torch.ones(8, 8, device=device.where)
+            x = torch.ones(8, 8, device=device.torch_device)
             torch.addmm(x[0], x, x @ x)  # cuBLAS keeps its workspaces for good, so it takes them from an empty cache
-            reserved = torch.cuda.memory_reserved(device.where)
+            reserved = torch.cuda.memory_reserved(device.torch_device)
             self._allowed -= CONTEXT_BYTES + SMALL_BYTES + reserved
             self._free = _free_bytes(device) - SMALL_BYTES
             self._cap = reserved + self._free + SMALL_BYTES
@@ -105,7 +105,7 @@ class Memory:
 
     def arranged(self, footprint: Footprint) -> Footprint:
         """The stage with as many layers streamed as the budget needs. Unified memory has nowhere to stream from."""
-        return replace(footprint, streamed=0) if self._device.unified else footprint.within(self.budget)
+        return replace(footprint, offloaded=0) if self._device.unified else footprint.within(self.budget)
 
     def fit(self, *demands: Demand) -> list[Footprint]:
         """Each stage as it will run, by itself. If the largest cannot, it is refused."""
@@ -148,16 +148,18 @@ class Memory:
         Without a cap it would do so only when the driver refused, and Windows never does: it spills into RAM.
         """
         device = self._device
-        if device.where.type != "cuda":
+        if device.torch_device.type != "cuda":
             return nullcontext()
-        cap = max(self._cap, torch.cuda.memory_reserved(device.where) + _free_bytes(device))  # more may be free by now
+        cap = max(
+            self._cap, torch.cuda.memory_reserved(device.torch_device) + _free_bytes(device)
+        )  # more may be free by now
         if (asked := self._max_vram * GIB - CONTEXT_BYTES) > 0:  # a smaller one is left for `fit` to refuse
             cap = min(cap, asked)
-        return _capped(device.where, cap / device.memory) if self._free > 0 else nullcontext()
+        return _capped(device.torch_device, cap / device.memory) if self._free > 0 else nullcontext()
 
     def keep(self, name: Hashable, footprint: Footprint, build: Callable[[], Kept]) -> Kept:
         """What was kept under that name, or else a new one, with room to run it."""
-        if name in self._tenants and self._tenants[name].footprint.streamed != footprint.streamed:
+        if name in self._tenants and self._tenants[name].footprint.offloaded != footprint.offloaded:
             self.drop(name)
         tenant = self._tenants.pop(name, None)
         self.make_room(footprint)
@@ -200,7 +202,7 @@ def _free_bytes(device: Device) -> float:
     if device.unified:  # the driver's figure leaves out the page cache, which a download or an earlier run has filled
         free = HOST_SHARE * psutil.virtual_memory().available
     else:
-        free = torch.cuda.mem_get_info(device.where)[0] - (DESKTOP_BYTES if device.is_amd else 0)
+        free = torch.cuda.mem_get_info(device.torch_device)[0] - (DESKTOP_BYTES if device.is_amd else 0)
     return free - CONTEXT_BYTES // 4  # for kernels that are not loaded yet
 
 
@@ -209,27 +211,27 @@ _CAPS_LOCK = threading.Lock()
 
 
 @contextmanager
-def _capped(where: torch.device, share: float) -> Iterator[None]:
+def _capped(device: torch.device, share: float) -> Iterator[None]:
     """The cap is the whole process's, so it never exceeds the program's own, which returns when the last run ends."""
     with _CAPS_LOCK:
-        shares = _CAPS.setdefault(where, [torch.cuda.get_per_process_memory_fraction(where)])
+        shares = _CAPS.setdefault(device, [torch.cuda.get_per_process_memory_fraction(device)])
         shares.append(share := min(share, shares[0]))
-        torch.cuda.set_per_process_memory_fraction(share, where)
+        torch.cuda.set_per_process_memory_fraction(share, device)
     try:
         yield
     finally:
         with _CAPS_LOCK:
             del shares[shares.index(share, 1)]
-            torch.cuda.set_per_process_memory_fraction(shares[-1], where)
+            torch.cuda.set_per_process_memory_fraction(shares[-1], device)
             if len(shares) == 1:
-                del _CAPS[where]
+                del _CAPS[device]
 
 
-def swiglu_bytes(hidden: int, route: LinearScheme, device: Device) -> int:
+def swiglu_bytes(hidden: int, scheme: LinearScheme, device: Device) -> int:
     """The temporaries of one row of `Linear.swiglu`."""
-    wide = route.outputs.dtype.itemsize
-    in_torch = 20 if route.gemm == "int_mm" else 0 if device.kernels else 12  # torch's own steps are fp32 copies
-    return hidden * (route.inputs.is_8bit + (wide if route.fuses_swiglu else 3 * wide) + in_torch)
+    wide = scheme.outputs.dtype.itemsize
+    in_torch = 20 if scheme.gemm == "int_mm" else 0 if device.kernels else 12  # torch's own steps are fp32 copies
+    return hidden * (scheme.inputs.is_8bit + (wide if scheme.fuses_swiglu else 3 * wide) + in_torch)
 
 
 class SharedMemory(Memory):
@@ -266,11 +268,11 @@ class SharedMemory(Memory):
 
     def drop(self, name: Hashable) -> None:
         super().drop(name)
-        if self.held.pop(name, 0) and name not in self._own and self._device.where.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self._device.where)  # the peak so far has those bytes in it
+        if self.held.pop(name, 0) and name not in self._own and self._device.torch_device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device.torch_device)  # the peak so far has those bytes in it
 
     def _unowned(self) -> int:
         return self._allocated() - sum(self.held.values())
 
     def _allocated(self) -> int:
-        return torch.cuda.memory_allocated(self._device.where) if self._device.where.type == "cuda" else 0
+        return torch.cuda.memory_allocated(self._device.torch_device) if self._device.torch_device.type == "cuda" else 0

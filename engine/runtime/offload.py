@@ -38,8 +38,8 @@ class HostPages:
     """
 
     def __init__(self, device: Device) -> None:
-        self._where = device.where
-        self._copier = torch.cuda.Stream(device.where) if device.where.type == "cuda" else None
+        self._where = device.torch_device
+        self._copier = torch.cuda.Stream(device.torch_device) if device.torch_device.type == "cuda" else None
         self._buffers: list[list[Tensor]] = []
         self._room = pinning_budget() - sum(_PINNED.values())
         self._staging: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()  # each with its last copy's event
@@ -127,23 +127,23 @@ SLOTS = 2
 ALIGNMENT = 512  # as torch allocates, so that a library picks the same kernel wherever a weight lies
 
 
-def spread(streamed: int, count: int) -> list[int]:
+def spread(offloaded: int, count: int) -> list[int]:
     """Which layers stream. They are evenly spaced, so that each copy has the most compute to hide behind."""
-    return [(k + 1) * count // streamed - 1 for k in range(streamed)]
+    return [(k + 1) * count // offloaded - 1 for k in range(offloaded)]
 
 
 class OffloadedBlocks:
     """Iterating gives each layer's linears, ready on the device and valid until the next layer is asked for."""
 
-    def __init__(self, load: Callable[[int], Linears], count: int, streamed: int, device: Device) -> None:
-        self._device, self._streamed = device, spread(streamed, count)
+    def __init__(self, load: Callable[[int], Linears], count: int, offloaded: int, device: Device) -> None:
+        self._device, self._streamed = device, spread(offloaded, count)
         self._host = HostPages(device)
         device.synchronize()  # an earlier stack's slots may become our buffers
         self._layers: list[Linears] = []
         for n in range(count):
             self._layers.append(self._store(load(n), n in self._streamed))
         largest = max((_size(self._layers[n]) for n in self._streamed), default=0)
-        self._slots = [self._lasting(largest) for _ in range(min(SLOTS, streamed))]
+        self._slots = [self._lasting(largest) for _ in range(min(SLOTS, offloaded))]
         for turn, n in enumerate(self._streamed):
             self._layers[n] = _placed(self._layers[n], self._slots[turn % SLOTS], copy=False)
 
@@ -168,7 +168,7 @@ class OffloadedBlocks:
     def _store(self, layer: Linears, streams: bool) -> Linears:
         if not streams:
             return _placed(layer, self._lasting(_size(layer)), copy=True)
-        packed = torch.empty(_size(layer), dtype=torch.uint8, device=self._device.where)
+        packed = torch.empty(_size(layer), dtype=torch.uint8, device=self._device.torch_device)
         _placed(layer, packed, copy=True)
         self._host.store(packed)
         return tuple(linear.map(lambda x: torch.empty_like(x, device="meta")) for linear in layer)
@@ -176,7 +176,7 @@ class OffloadedBlocks:
     def _lasting(self, size: int) -> Tensor:
         """Torch pools memory by stream. From the compute stream's pool, this would pin down a larger cached piece."""
         with self._host.copying():
-            return torch.empty(size, dtype=torch.uint8, device=self._device.where)
+            return torch.empty(size, dtype=torch.uint8, device=self._device.torch_device)
 
 
 def _room(x: Tensor) -> int:

@@ -33,12 +33,12 @@ class Ranks:
         counts = self.counts(total)
         return slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
-    def require_rows(self, rows: int) -> None:
+    def require_tokens(self, rows: int) -> None:
         if rows < self.size:
             raise InputError(f"{self.size} processes cannot share {rows} rows; start fewer, or raise --size")
 
     def share(self, rows: Tensor) -> Tensor:
-        self.require_rows(len(rows))
+        self.require_tokens(len(rows))
         return rows[self.span(len(rows))].clone() if self.joined else rows
 
     def gather(self, rows: Tensor, total: int) -> Tensor:
@@ -69,7 +69,7 @@ class Ranks:
         return box[0]
 
 
-def join(where: torch.device) -> Ranks:
+def join(device: torch.device) -> Ranks:
     """The program's own process group if it has one, else the one that torchrun describes."""
     distributed = torch.distributed
     if not distributed.is_available():
@@ -78,9 +78,9 @@ def join(where: torch.device) -> Ranks:
         if place() is None:
             raise InputError("several processes share a clip only under torchrun; start the program with it")
         try:
-            if where.type == "cuda":
-                torch.cuda.set_device(where)
-                distributed.init_process_group("nccl", device_id=where, timeout=PATIENCE)
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+                distributed.init_process_group("nccl", device_id=device, timeout=PATIENCE)
             else:
                 distributed.init_process_group("gloo", timeout=PATIENCE)
         except RuntimeError as error:

@@ -41,10 +41,10 @@ def _weight(raw: RawTensors, key: str, state_key: str) -> Quantised:
         if raw.extents[name].size != size:
             raise ValueError(f"{name} does not have {size} bytes")
 
-    def load(where: torch.device) -> Packed:
+    def load(device: torch.device) -> Packed:
         codes, *scales = sizes
-        padded = F.pad(raw.extents[codes].read(where), (0, blocks * block // 2 - sizes[codes])).view(blocks, -1)
-        return Packed((padded, *(raw.read(name, where) for name in scales)), shape, partial(_decode, count, nesting))
+        padded = F.pad(raw.extents[codes].read(device), (0, blocks * block // 2 - sizes[codes])).view(blocks, -1)
+        return Packed((padded, *(raw.read(name, device) for name in scales)), shape, partial(_decode, count, nesting))
 
     return Quantised(shape, Encoding(str(state["quant_type"]), sum(sizes.values())), load, (state_key, *sizes))
 

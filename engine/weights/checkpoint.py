@@ -37,11 +37,11 @@ class Extent:
     start: int
     size: int
 
-    def read(self, where: torch.device) -> Tensor:
-        out = torch.empty(self.size, dtype=torch.uint8, device=where)
+    def read(self, device: torch.device) -> Tensor:
+        out = torch.empty(self.size, dtype=torch.uint8, device=device)
         if out.is_meta:
             return out
-        stream = torch.cuda.current_stream(where) if out.is_cuda else None
+        stream = torch.cuda.current_stream(device) if out.is_cuda else None
         share = max(CHUNK // 4, -(-self.size // (THREADS * PAGE)) * PAGE)  # scales and LoRAs are a few MB each
         inference = torch.is_inference_mode_enabled()
 
@@ -125,12 +125,12 @@ class Checkpoint:
     shapes: Shapes
     encodings: Mapping[str, Encoding] = MappingProxyType({})  # of the quantised weights alone
 
-    def read(self, key: str, where: torch.device) -> Tensor:
+    def read(self, key: str, device: torch.device) -> Tensor:
         """Plain values, whatever the file holds."""
         raise NotImplementedError
 
-    def stored(self, key: str, where: torch.device) -> Held:
-        return self.read(key, where)
+    def stored(self, key: str, device: torch.device) -> Held:
+        return self.read(key, device)
 
 
 class Quantised(NamedTuple):
@@ -149,8 +149,8 @@ class RawTensors(Checkpoint):
     metadata: dict[str, str]
     extents: dict[str, Extent]
 
-    def read(self, key: str, where: torch.device) -> Tensor:
-        return self.extents[key].read(where).view(DTYPES[self.dtypes[key]]).view(self.shapes[key])
+    def read(self, key: str, device: torch.device) -> Tensor:
+        return self.extents[key].read(device).view(DTYPES[self.dtypes[key]]).view(self.shapes[key])
 
     def json(self, key: str) -> Any:
         """Quantisers keep their settings as JSON in a tensor of bytes."""
@@ -236,8 +236,8 @@ class RandomWeights(Checkpoint):
         self.identity = f"{name} {torch.__version__} {sorted(shapes.items())}"
         self._dtype, self._portable, self._spreads = dtype, portable, spreads or {}
 
-    def read(self, key: str, where: torch.device) -> Tensor:
-        shape, origin = self.shapes[key], torch.device("cpu") if self._portable else where
+    def read(self, key: str, device: torch.device) -> Tensor:
+        shape, origin = self.shapes[key], torch.device("cpu") if self._portable else device
         if stated := [spread for pattern, spread in self._spreads.items() if re.search(pattern, key)]:
             mean, deviation = stated[0]
         elif len(shape) == 1 or math.prod(shape[1:]) == 1:
@@ -246,5 +246,7 @@ class RandomWeights(Checkpoint):
             mean, deviation = 0.0, math.prod(shape[1:]) ** -0.5
         generator = torch.Generator(origin).manual_seed(zlib.crc32(key.encode()))
         return (
-            torch.empty(shape, dtype=self._dtype, device=origin).normal_(mean, deviation, generator=generator).to(where)
+            torch.empty(shape, dtype=self._dtype, device=origin)
+            .normal_(mean, deviation, generator=generator)
+            .to(device)
         )

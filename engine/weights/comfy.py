@@ -207,8 +207,8 @@ class _Layer:
         """For the float formats, whose GEMMs do not rotate their inputs."""
         unrotate, columns = partial(_unrotated, group=self._rotation_group()), self.columns
 
-        def rotated(where: torch.device) -> Packed:
-            stored = as_packed(load(where))
+        def rotated(device: torch.device) -> Packed:
+            stored = as_packed(load(device))
             decode = stored.decoder
 
             def decoder(dtype: torch.dtype, *tensors: Tensor) -> Tensor:

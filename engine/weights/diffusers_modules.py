@@ -37,7 +37,7 @@ def module_shapes(module: Any, wanted: KeyTest = anything) -> Shapes:
     return {key: tuple(x.shape) for key, x in module.state_dict().items() if wanted(key)}
 
 
-def filled(module: Any, weights: Checkpoint, shapes: Shapes, where: torch.device, dtype: torch.dtype) -> Any:
+def filled(module: Any, weights: Checkpoint, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Any:
     """That module with those tensors read into it. Its others stay empty."""
-    module.load_state_dict({key: weights.read(key, where).to(dtype) for key in shapes}, strict=False, assign=True)
+    module.load_state_dict({key: weights.read(key, device).to(dtype) for key in shapes}, strict=False, assign=True)
     return module

@@ -152,7 +152,7 @@ class Gguf(RawTensors):
         shape, extent = self.shapes[key], self.extents[key]
         values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
 
-        def load(where: torch.device) -> Packed:
-            return Packed((extent.read(where).view(-1, size),), shape, partial(in_slices, DECODERS[dtype], values))
+        def load(device: torch.device) -> Packed:
+            return Packed((extent.read(device).view(-1, size),), shape, partial(in_slices, DECODERS[dtype], values))
 
         return Quantised(shape, Encoding(dtype.lower(), extent.size), load)

@@ -55,15 +55,15 @@ class Remapped(Checkpoint):
         self._source, self._key_map = source, key_map
         self.encodings = {name: encoding for name in canonical if (encoding := self._encoding(name))}
 
-    def read(self, key: str, where: torch.device) -> Tensor:
+    def read(self, key: str, device: torch.device) -> Tensor:
         layout = self._key_map(key)
-        return layout.assemble(*(self._source.read(part, where) for part in layout.keys))
+        return layout.assemble(*(self._source.read(part, device) for part in layout.keys))
 
-    def stored(self, key: str, where: torch.device) -> Held:
+    def stored(self, key: str, device: torch.device) -> Held:
         if key not in self.encodings:
-            return self.read(key, where)
+            return self.read(key, device)
         layout = self._key_map(key)
-        parts = [self._source.stored(part, where) for part in layout.keys]
+        parts = [self._source.stored(part, device) for part in layout.keys]
         if len(parts) == 1 and not layout.reorder:
             return parts[0]
         if self.encodings[key].format:
@@ -92,11 +92,11 @@ class Reshaped(Checkpoint):
         self.encodings = {key: encoding for key, encoding in source.encodings.items() if key not in shapes}
         self._source = source
 
-    def read(self, key: str, where: torch.device) -> Tensor:
-        return self._source.read(key, where).view(self.shapes[key])
+    def read(self, key: str, device: torch.device) -> Tensor:
+        return self._source.read(key, device).view(self.shapes[key])
 
-    def stored(self, key: str, where: torch.device) -> Held:
-        return self._source.stored(key, where) if key in self.encodings else self.read(key, where)
+    def stored(self, key: str, device: torch.device) -> Held:
+        return self._source.stored(key, device) if key in self.encodings else self.read(key, device)
 
 
 class Joined(Checkpoint):
@@ -109,11 +109,11 @@ class Joined(Checkpoint):
         self.shapes = {key: source.shapes[key] for key, source in self._sources.items()}
         self.encodings = {key: encoding for source in sources for key, encoding in source.encodings.items()}
 
-    def read(self, key: str, where: torch.device) -> Tensor:
-        return self._sources[key].read(key, where)
+    def read(self, key: str, device: torch.device) -> Tensor:
+        return self._sources[key].read(key, device)
 
-    def stored(self, key: str, where: torch.device) -> Held:
-        return self._sources[key].stored(key, where)
+    def stored(self, key: str, device: torch.device) -> Held:
+        return self._sources[key].stored(key, device)
 
 
 ConfigFinder = Callable[[], Path | None]  # the model's config for a component that came from elsewhere

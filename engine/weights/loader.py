@@ -34,14 +34,14 @@ class Weights(Checkpoint):
         self.shapes = shapes | {key: weight.shape for key, weight in quantised.items()}
         self.encodings = {key: weight.encoding for key, weight in quantised.items()}
 
-    def read(self, key: str, where: torch.device) -> Tensor:
-        weight = self.stored(key, where)
+    def read(self, key: str, device: torch.device) -> Tensor:
+        weight = self.stored(key, device)
         if isinstance(weight, Tensor) and self.dtypes[key] not in comfy.FP8_TYPES:
             return weight
         return as_packed(weight).decode()
 
-    def stored(self, key: str, where: torch.device) -> Held:
-        return self._quantised[key].load(where) if key in self._quantised else self._raw.read(key, where)
+    def stored(self, key: str, device: torch.device) -> Held:
+        return self._quantised[key].load(device) if key in self._quantised else self._raw.read(key, device)
 
 
 def open_weights(path: Path, needed: KeyTest = anything) -> Weights:

@@ -23,9 +23,9 @@ def _weight(raw: RawTensors, key: str) -> Quantised:
     if math.prod(raw.shapes[scale]) != 1 and raw.shapes[scale] != (shape[0], *[1] * (len(shape) - 1)):
         raise unreadable(raw, f"{scale} is {list(raw.shapes[scale])}, not one scale for each row")
 
-    def load(where: torch.device) -> Packed:
-        scales = raw.read(scale, where).float().flatten().expand(shape[0]).contiguous()
-        return Packed((raw.read(data, where).flatten(1), scales), shape, partial(decode_rows, group=1))
+    def load(device: torch.device) -> Packed:
+        scales = raw.read(scale, device).float().flatten().expand(shape[0]).contiguous()
+        return Packed((raw.read(data, device).flatten(1), scales), shape, partial(decode_rows, group=1))
 
     name = "quanto-int8" if raw.dtypes[data] == "I8" else "quanto-fp8"
     # These two scales are for rounding a layer's inputs and outputs, and ours stay in 16 bits.

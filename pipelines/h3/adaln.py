@@ -44,12 +44,12 @@ class Tables:
     blocks: Tensor  # [steps, layers, 2 sub-layers, (shift, gain, gate), kinds, width]
     final: Tensor  # [steps, (shift, gain), kinds, width]
 
-    def step(self, index: int, where: torch.device) -> StepTable:
+    def step(self, index: int, device: torch.device) -> StepTable:
         def modulation(shift: Tensor, gain: Tensor, gate: Tensor) -> H3Modulation:
             return H3Modulation(Norm(gain, self.config.eps, shift), gate)
 
-        blocks = [(modulation(*first), modulation(*second)) for first, second in self.blocks[index].to(where)]
-        shift, gain = self.final[index].to(where)
+        blocks = [(modulation(*first), modulation(*second)) for first, second in self.blocks[index].to(device)]
+        shift, gain = self.final[index].to(device)
         return StepTable(blocks, Norm(gain, self.config.final_eps, shift))
 
 
@@ -57,59 +57,59 @@ def cached_tables(
     config: H3Config,
     weights: Checkpoint,
     schedule: H3Schedule,
-    kinds: int,
-    where: torch.device,
+    token_types: int,
+    device: torch.device,
     loras: H3Loras,
     run: Run,
 ) -> Tables:
     """From disk, which spares a new process 26 GB of reading. Unless a LoRA changes them, as it counts its uses."""
     adapted = loras.identity_at({key for key in weights.shapes if ".attn." not in key and ".mlp." not in key})
     if adapted or loras.end_gate is not None or config.pruned or schedule.steps > CACHED_STEPS:
-        return tabulate(config, weights, schedule, kinds, where, loras)
+        return tabulate(config, weights, schedule, token_types, device, loras)
     cache = TensorCache("tables", "AdaLN's tables", run.warn, CACHED_SCHEDULES)
-    arithmetic = where.type, torch.backends.cuda.matmul.fp32_precision
-    key = version("h3gen"), weights.identity, config, schedule.times()[:, :kinds].tolist(), arithmetic
+    arithmetic = device.type, torch.backends.cuda.matmul.fp32_precision
+    key = version("h3gen"), weights.identity, config, schedule.times()[:, :token_types].tolist(), arithmetic
     if stored := cache.get(key):
         return Tables(config, **stored)
-    tables = tabulate(config, weights, schedule, kinds, where, loras)
+    tables = tabulate(config, weights, schedule, token_types, device, loras)
     cache.put(key, {"blocks": tables.blocks, "final": tables.final})
     return tables
 
 
 def tabulate(
-    config: H3Config, weights: Checkpoint, schedule: H3Schedule, kinds: int, where: torch.device, loras: H3Loras
+    config: H3Config, weights: Checkpoint, schedule: H3Schedule, token_types: int, device: torch.device, loras: H3Loras
 ) -> Tables:
     """The tables of every step, for the first `kinds` kinds of row."""
 
     def read(name: str) -> Tensor:
-        return loras.read(weights, name, where)
+        return loras.read(weights, name, device)
 
-    times = schedule.times()[:, :kinds].to(where)
+    times = schedule.times()[:, :token_types].to(device)
     if config.pruned:
         features = unpruned = _on_curve(read("adaln_t_table"), times)
         if embedder := loras.time_embedder:
-            unpruned = F.silu(_embedded(lambda name: embedder.read(name, where).float(), "time_embedder", times))
+            unpruned = F.silu(_embedded(lambda name: embedder.read(name, device).float(), "time_embedder", times))
     else:
         features = _embedded(read, "time_embedder", times)
         if loras.end_gate is not None:
-            ends = _embedded(read, END_EMBEDDER, schedule.end_times()[:, :kinds].to(where))
+            ends = _embedded(read, END_EMBEDDER, schedule.end_times()[:, :token_types].to(device))
             features = features.lerp(ends, loras.end_gate)
         features = unpruned = F.silu(features)
 
     def branches(key: str) -> list[Branch]:
-        pairs = (features, loras.factors(key, where)), (unpruned, loras.factors(UNPRUNED + key, where))
+        pairs = (features, loras.factors(key, device)), (unpruned, loras.factors(UNPRUNED + key, device))
         return [(x @ lora.down.T, lora.up) for x, lora in pairs if lora]
 
-    blocks = torch.empty(schedule.steps, config.layers, 2, 3, kinds, config.width)
+    blocks = torch.empty(schedule.steps, config.layers, 2, 3, token_types, config.width)
     for n in range(config.layers):
         weight, bias = (f"blocks.{n}.adaln_proj.linear.{part}" for part in ("weight", "bias"))
-        table = _block_table(features, loras.merged(weight, weights.read(weight, where)), read(bias), branches(weight))
+        table = _block_table(features, loras.merged(weight, weights.read(weight, device)), read(bias), branches(weight))
         norms = torch.stack([read(f"blocks.{n}.norm{i}.weight") for i in (1, 2)])
         table[:, :, 1] = (1 + table[:, :, 1]) * norms[:, None]
         blocks[:, n] = table
 
     final = _linear(read, "final_layer.adaln_proj.linear", features)
-    if lora := loras.factors(f"{UNPRUNED}final_layer.adaln_proj.linear.weight", where):
+    if lora := loras.factors(f"{UNPRUNED}final_layer.adaln_proj.linear.weight", device):
         final += unpruned @ lora.down.T @ lora.up.T
     shift, scale = final.chunk(2, -1)
     return Tables(config, blocks, torch.stack([shift, (1 + scale) * read("final_layer.norm.weight")], 1).cpu())

@@ -121,10 +121,10 @@ class H3Prompt:
     """On the CPU."""
 
     states: Tensor
-    pictured: tuple[range, ...]  # as `Layout` takes it
+    vision_spans: tuple[range, ...]  # as `Layout` takes it
     latents: list[tuple[int, Tensor]]  # in packed order, by kind: rows of sound, or a video latent
 
-    def given_rows(self, generator: torch.Generator) -> list[tuple[int, Tensor]]:
+    def cond_tokens(self, generator: torch.Generator) -> list[tuple[int, Tensor]]:
         """Their noise is drawn before the clip's."""
         time = torch.tensor(COND_VIDEO_TIME)
 
@@ -160,28 +160,28 @@ class Conditioning:
         self.spans = tuple(self._add(item) for item in inputs.items)
 
     @property
-    def vision_rows(self) -> int:
+    def vision_tokens(self) -> int:
         """At most this many text rows come before the prompt's own."""
         return sum(len(x) if isinstance(x, str) else self._rows(x) for x in self._pieces)
 
-    def peak_bytes(self, prompt_rows: int, dtype: torch.dtype) -> int:
+    def peak_bytes(self, prompt_tokens: int, dtype: torch.dtype) -> int:
         """About the most that `encode` holds on the device. The encoders take turns."""
-        peaks = [self._model.text_encoder.peak_bytes(self.vision_rows + prompt_rows, dtype)]
+        peaks = [self._model.text_encoder.peak_bytes(self.vision_tokens + prompt_tokens, dtype)]
         peaks += [self._tower.peak_bytes(self._rows(x), dtype) for x in self._pieces if not isinstance(x, str)]
         for kind, x in self._given:
             peaks.append((self._video_encoder if kind == COND_VIDEO else self._audio_encoder).peak_bytes(x))
         return max(peaks)
 
-    def encode(self, prompt: str, where: torch.device, dtype: torch.dtype, run: Run) -> H3Prompt:
-        (text,) = encode_texts([(self, prompt)], where, dtype, run)
+    def encode(self, prompt: str, device: torch.device, dtype: torch.dtype, run: Run) -> H3Prompt:
+        (text,) = encode_texts([(self, prompt)], device, dtype, run)
         states, pictured = text["states"], text["pictured"]
         run.facts["text"]["tokens"] = len(states)
 
         given = self._with_pixels._given
         videos, sounds = ([x for kind, x in given if kind == wanted] for wanted in (COND_VIDEO, COND_AUDIO))
         latents = {
-            COND_VIDEO: iter(self._video_encoder(videos, where, run.progress) if videos else ()),
-            COND_AUDIO: iter(self._audio_encoder(sounds, where) if sounds else ()),
+            COND_VIDEO: iter(self._video_encoder(videos, device, run.progress) if videos else ()),
+            COND_AUDIO: iter(self._audio_encoder(sounds, device) if sounds else ()),
         }
         ranges = tuple(range(*ends) for ends in pictured.tolist())
         return H3Prompt(states, ranges, [(kind, next(latents[kind])) for kind, _ in self._given])
@@ -195,11 +195,11 @@ class Conditioning:
         encoders = model.text_encoder.weights.identity, model.text_encoder.config, read and self._tower.identity
         return repr((read, prompt, model.tokenizer.identity, encoders))
 
-    def _tokens(self, prompt: str, where: torch.device, dtype: torch.dtype) -> tuple[list[int | Sight], Tensor]:
+    def _tokens(self, prompt: str, device: torch.device, dtype: torch.dtype) -> tuple[list[int | Sight], Tensor]:
         """What the text encoder reads, and the first and end row of each view with its two markers."""
         tokenizer, views = self._model.tokenizer, [x for x in self._pieces if not isinstance(x, str)]
         start, end = ([tokenizer.token(name)] if views else [] for name in ("<|vision_start|>", "<|vision_end|>"))
-        sights = iter(self._tower(views, where, dtype) if views else ())
+        sights = iter(self._tower(views, device, dtype) if views else ())
         tokens: list[int | Sight] = []
         pictured, rows = [], 0
         for piece in [*self._pieces, prompt]:
@@ -217,7 +217,7 @@ class Conditioning:
 
     def _add(self, item: Input) -> Span:
         media, audio_latents, grid, seconds = item.media, 0, None, 0.0
-        if media.has_sound:
+        if media.has_audio:
             sound = read_audio(media.path, self._audio_encoder.sample_rate, self._frames / FPS)
             self._label("Audio", media)
             self._given.append((COND_AUDIO, sound))
@@ -289,16 +289,16 @@ class Conditioning:
 
 
 def encode_texts(
-    prompts: Sequence[tuple[Conditioning, str]], where: torch.device, dtype: torch.dtype, run: Run
+    prompts: Sequence[tuple[Conditioning, str]], device: torch.device, dtype: torch.dtype, run: Run
 ) -> Iterator[Tensors]:
     """The text states of each distinct prompt, all for one model, from the cache or into it."""
 
     def encode(missing: list[tuple[Conditioning, str]]) -> list[Tensors]:
-        read = [conditioning._tokens(prompt, where, dtype) for conditioning, prompt in missing]
-        encoded = missing[0][0]._model.text_encoder([tokens for tokens, _ in read], where, dtype, run.progress)
+        read = [conditioning._tokens(prompt, device, dtype) for conditioning, prompt in missing]
+        encoded = missing[0][0]._model.text_encoder([tokens for tokens, _ in read], device, dtype, run.progress)
         return [{"states": states, "pictured": pictured} for states, (_, pictured) in zip(encoded, read, strict=True)]
 
     prompts = [(conditioning._with_pixels, prompt) for conditioning, prompt in prompts]
-    keyed = {(item[0]._text_key(item[1]), where.type, dtype): item for item in prompts}
-    longest = max(conditioning.vision_rows + len(prompt) for conditioning, prompt in prompts)
+    keyed = {(item[0]._text_key(item[1]), device.type, dtype): item for item in prompts}
+    longest = max(conditioning.vision_tokens + len(prompt) for conditioning, prompt in prompts)
     return cached_texts(keyed.items(), encode, 1 + TOKENS_A_PASS // (1 + longest), run)

@@ -24,7 +24,7 @@ def transformer(model: H3Model, flags: dict[str, Any]) -> Contents:
     config, weights = model.transformer
     metadata = {"qkv_layout": "stacked", "h3gen_config": json.dumps(asdict(config))}
     metadata |= {"partition": model.partition} if model.partition else {}
-    metadata |= {"h3gen_random": "true"} if model.has_random_transformer else {}
+    metadata |= {"h3gen_random": "true"} if model.has_synthetic_transformer else {}
     frequencies = config.rope_theta ** -(torch.arange(config.rope_frequencies) / config.rope_frequencies)
     notices = list(model.file_notices)
     if model.facts.get("qkv_layout") in ("stacked", "interleaved"):  # the new file will state it as a fact

@@ -32,7 +32,7 @@ SOUND_BYTES = 45_000  # for each latent, channel of the decoder and residual uni
 
 
 class H3Decoders(Decoders):
-    family, kinds, min_psnr = "h3", H3_DECODERS, MIN_PSNR
+    family, specs, min_psnr = "h3", H3_DECODERS, MIN_PSNR
     model: H3Model
 
     def fps(self, latents: Latents, run: Run) -> float:
@@ -44,10 +44,10 @@ class H3Decoders(Decoders):
     def audio_channels(self) -> int:
         return len(self.model.audio_vae[0]["latents_mean"])
 
-    def sound_footprint(self, seconds: float) -> Footprint:
+    def audio_footprint(self, seconds: float) -> Footprint:
         return audio_footprint(self.model.audio_vae[1], audio_latents(seconds))
 
-    def sound_decoder(self) -> AudioDecoder:
+    def audio_decoder(self) -> AudioDecoder:
         return AudioDecoder(*self.model.audio_vae, self.device)
 
     def choices(self, name: str) -> list[Choice]:
@@ -78,21 +78,21 @@ class H3Decoders(Decoders):
             pairs.append(("preview", "full" if "full" in choices else "fast-ref", None))
         return Trial(choices, pairs)
 
-    def work(self, plan: ClipSpec) -> list[Work]:
+    def work(self, clip: ClipSpec) -> list[Work]:
         """The sound, the picture, and `auto`'s check of it."""
         config, sound = self.model.audio_vae[0], Work()
         units = sum(map(len, config["resblock_dilation_sizes"]))
-        sound.add("row_bytes", SOUND_BYTES * audio_latents(plan.frames / FPS) * config["decoder_dim"] * units)
-        first, *checkers = self.choices(plan.request.decoder)
-        checks = [self._work(choice, plan.grid, auto.SAMPLES) for choice in checkers]
-        return [sound, self._work(first, plan.grid), *checks]
+        sound.add("row_bytes", SOUND_BYTES * audio_latents(clip.frames / FPS) * config["decoder_dim"] * units)
+        first, *checkers = self.choices(clip.request.decoder)
+        checks = [self._work(choice, clip.grid, auto.SAMPLES) for choice in checkers]
+        return [sound, self._work(first, clip.grid), *checks]
 
     def _work(self, choice: Choice, grid: Grid, tiles: int | None = None) -> Work:
         """`tiles` are those of the full decoder, if not all."""
         name, source, device = choice[0], self.model.decoder(choice[0]), self.device
-        config, route = source.config, self.route(choice)
+        config, scheme = source.config, self.scheme(choice)
         footprint, rows, work = self.footprint(choice, grid), math.prod(grid), Work()
-        itemsize = route.outputs.dtype.itemsize
+        itemsize = scheme.outputs.dtype.itemsize
         if name == "preview":
             return self.preview_work(choice, grid, BLOCK_LATENTS)
 
@@ -104,11 +104,11 @@ class H3Decoders(Decoders):
             rows, sweeps = tiles * keys, math.ceil(tiles / full.MAX_BATCH)
         width, hidden = config.width, config.expansion * config.width
         levels = 3 * FRAMES_A_LATENT * config.patch**2
-        work.multiply(route, rows, width * (config.layers * (4 * width + 3 * hidden) + levels))
+        work.multiply(scheme, rows, width * (config.layers * (4 * width + 3 * hidden) + levels))
         slow = device.has_bf16 and itemsize == 4
         work.add("fp32" if slow else "dense:sdpa", config.layers * rows / keys * sol.flops(keys, width))
         passes = DECODER_PASSES * (UNFUSED if name == "fast-ref" and device.kernels else 1)
-        row = passes * width + route.inputs.is_8bit * SWIGLU_PASSES * hidden
+        row = passes * width + scheme.inputs.is_8bit * SWIGLU_PASSES * hidden
         work.add("row_bytes", rows * (config.layers * itemsize * row + LEVEL_BYTES * levels))
         work.host_bytes = sweeps * footprint.host
         return work

@@ -44,9 +44,9 @@ class _Encoder:
         require_shapes(weights, shapes, f"{self._role} with its encoder", spare=anything)
         self._parameters = sum(map(math.prod, shapes.values()))
 
-    def _loaded(self, where: torch.device, **changes: Any) -> Any:
+    def _loaded(self, device: torch.device, **changes: Any) -> Any:
         model = empty_module(self._class, self._config | changes)
-        return filled(model, self._weights, _encoder_shapes(model), where, torch.float32)
+        return filled(model, self._weights, _encoder_shapes(model), device, torch.float32)
 
     def _normalised(self, latent: Tensor) -> Tensor:
         """Channels last."""
@@ -72,15 +72,15 @@ class VideoEncoder(_Encoder):
         return 4 * (self._parameters + (BLOCK_FRAMES if count > 1 else 1) * (6 * height * width + 6 * tile))
 
     @torch.no_grad()
-    def __call__(self, videos: list[Tensor], where: torch.device, progress: Progress) -> list[Tensor]:
+    def __call__(self, videos: list[Tensor], device: torch.device, progress: Progress) -> list[Tensor]:
         """Each uint8 [F, H, W, 3] as [C, T, h, w] on the CPU."""
         from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
-        model = self._loaded(where, token_drop=0)  # it is given one block at a time, so that memory stays flat
-        mean, std = (torch.tensor(values, device=where) for values in (PIXEL_MEAN, PIXEL_STD))
+        model = self._loaded(device, token_drop=0)  # it is given one block at a time, so that memory stays flat
+        mean, std = (torch.tensor(values, device=device) for values in (PIXEL_MEAN, PIXEL_STD))
 
         def moments(frames: Tensor) -> Tensor:
-            pixels = (frames.to(where) / 255 - mean) / std
+            pixels = (frames.to(device) / 255 - mean) / std
             return model.encode(pixels.permute(3, 0, 1, 2)[None]).latent_dist.parameters.cpu()
 
         latents = []
@@ -112,10 +112,10 @@ class AudioEncoder(_Encoder):
         return 4 * (2 * self._parameters + 4 * sound.numel() * self._template.config.encoder_dim)
 
     @torch.no_grad()
-    def __call__(self, sounds: list[Tensor], where: torch.device) -> list[Tensor]:
+    def __call__(self, sounds: list[Tensor], device: torch.device) -> list[Tensor]:
         """Each [2, samples] as rows [2A, C] on the CPU."""
-        model = self._loaded(where)
-        means = (model.encode(sound.to(where)[:, None]).latent_dist.mode().cpu() for sound in sounds)
+        model = self._loaded(device)
+        means = (model.encode(sound.to(device)[:, None]).latent_dist.mode().cpu() for sound in sounds)
         return [self._normalised(mean.mT).flatten(0, 1) for mean in means]
 
 
@@ -192,20 +192,20 @@ class VisionTower:
         return F.interpolate(frames.movedim(3, 1), size, mode="bicubic", antialias=True).movedim(1, 3)
 
     @torch.no_grad()
-    def __call__(self, views: list[Tensor], where: torch.device, dtype: torch.dtype) -> list[Sight]:
+    def __call__(self, views: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Sight]:
         """A view is `depth` fitted frames, or one that stands for them all."""
         model = _empty_model(self._config)
-        filled(model, self._weights, module_shapes(model), where, dtype)
+        filled(model, self._weights, module_shapes(model), device, dtype)
         for module in model.modules():
             if hasattr(module, "inv_freq"):  # the rope frequencies are in no file
-                model._init_weights(module.to_empty(device=where))
+                model._init_weights(module.to_empty(device=device))
 
         def look(frames: Tensor) -> Sight:
             down, across = (side // self.side for side in frames.shape[1:3])
-            pixels = (frames.to(where) / 127.5 - 1).expand(self.depth, -1, -1, -1)
+            pixels = (frames.to(device) / 127.5 - 1).expand(self.depth, -1, -1, -1)
             cut = pixels.reshape(self.depth, down, self._merge, self._patch, across, self._merge, self._patch, 3)
             patches = cut.permute(1, 4, 2, 5, 7, 0, 3, 6).flatten(4).flatten(0, 3)
-            grid = torch.tensor([[1, down * self._merge, across * self._merge]], device=where)
+            grid = torch.tensor([[1, down * self._merge, across * self._merge]], device=device)
             out = model(patches.to(dtype), grid_thw=grid)
             return Sight((down, across), torch.stack([out.pooler_output, *out.deepstack_features]).cpu())
 

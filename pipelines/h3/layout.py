@@ -66,16 +66,16 @@ class Span:
 
 @dataclass(frozen=True)
 class H3Layout:
-    text_rows: int
+    text_tokens: int
     audio_latents: int  # of each stereo channel
     grid: Grid
     conditions: tuple[Span, ...] = ()
-    pictured: tuple[range, ...] = ()  # text rows that hold what the vision tower saw, and so count as video
+    vision_spans: tuple[range, ...] = ()  # text rows that hold what the vision tower saw, and so count as video
 
     @property
     def audio_start(self) -> int:
         """Rows before the clip's sound: those that no step changes."""
-        return self.text_rows + sum(sum(span.counts) for span in self.conditions)
+        return self.text_tokens + sum(sum(span.counts) for span in self.conditions)
 
     @property
     def prefix(self) -> int:
@@ -83,35 +83,35 @@ class H3Layout:
         return self.audio_start + 2 * self.audio_latents
 
     @property
-    def rows(self) -> int:
+    def tokens(self) -> int:
         return self.prefix + math.prod(self.grid) // PATCH**2
 
     @property
-    def kind_count(self) -> int:
+    def type_count(self) -> int:
         """The kinds from here on do not occur, and need no AdaLN table."""
         if any(span.audio_latents for span in self.conditions):
             return COND_AUDIO + 1
         return (COND_VIDEO if self.conditions else AUDIO) + 1
 
-    def kinds(self) -> Tensor:
-        kinds = [TEXT, *(COND_AUDIO, COND_VIDEO) * len(self.conditions), AUDIO, VIDEO]
-        counts = [self.text_rows, *(count for span in self._spans for count in span.counts)]
-        by_row = torch.tensor(kinds, dtype=torch.int32).repeat_interleave(torch.tensor(counts))
-        for rows in self.pictured:
+    def token_types(self) -> Tensor:
+        token_types = [TEXT, *(COND_AUDIO, COND_VIDEO) * len(self.conditions), AUDIO, VIDEO]
+        counts = [self.text_tokens, *(count for span in self._spans for count in span.counts)]
+        by_row = torch.tensor(token_types, dtype=torch.int32).repeat_interleave(torch.tensor(counts))
+        for rows in self.vision_spans:
             by_row[rows.start : rows.stop] = VIDEO
         return by_row
 
     def positions(self) -> Tensor:
         """[rows, 3] as (t, h, w). Time runs through the text, each reference and the clip; space has a fixed area."""
-        parts, start = [torch.cartesian_prod(_count(self.text_rows), _count(1), _count(1))], float(self.text_rows)
+        parts, start = [torch.cartesian_prod(_count(self.text_tokens), _count(1), _count(1))], float(self.text_tokens)
         for span in self._spans:
             parts.append(span.positions(start, self.grid))
             start += span.ticks
         return torch.cat(parts)
 
-    def rope(self, config: H3Config, where: torch.device, dtype: torch.dtype) -> Rope:
+    def rope(self, config: H3Config, device: torch.device, dtype: torch.dtype) -> Rope:
         frequencies = 1 / config.rope_theta ** (torch.arange(config.rope_frequencies) / config.rope_frequencies)
-        angles = self.positions().float().to(where)[..., None] * frequencies.to(where)
+        angles = self.positions().float().to(device)[..., None] * frequencies.to(device)
         return Rope.from_angles(angles.flatten(1), config.head_size, dtype)
 
     def video_latent(self, rows: Tensor) -> Tensor:

@@ -81,11 +81,11 @@ class H3Model(ModelBase[H3Locator, H3Synthetic]):
 
     def draws_noise(self, decoder: str) -> bool:
         """Whether that decoder's weights are random."""
-        return self._drawn_decoder(H3_DECODERS[decoder].component) is not None
+        return self._synthetic_decoder(H3_DECODERS[decoder].component) is not None
 
     @cached_property
     def defaults(self) -> Defaults:
-        return self._random.defaults if self._random else self._stated(DEFAULTS)
+        return self._synthetic.defaults if self._synthetic else self._stated(DEFAULTS)
 
     @cached_property
     def shifts(self) -> tuple[float, float]:
@@ -98,7 +98,7 @@ class H3Model(ModelBase[H3Locator, H3Synthetic]):
 
     @cached_property
     def text_encoder(self) -> TextEncoder:
-        if random := self._drawn("text_encoder"):
+        if random := self._synthetic_for("text_encoder"):
             return TextEncoder.checked(random.text_encoder, random.weights(text_shapes(random.text_encoder)))
         self._components.text_width = self._text_width
         encoder, doubt = self._open("text_encoder", open_text_encoder, files.reads_text)
@@ -108,14 +108,14 @@ class H3Model(ModelBase[H3Locator, H3Synthetic]):
 
     @cached_property
     def vision_tower(self) -> Component:
-        if random := self._drawn("text_encoder"):
+        if random := self._synthetic_for("text_encoder"):
             return random.vision_tower, random.weights(vision_shapes(random.vision_tower))
         self._components.text_width = self._text_width
         return self._open("text_encoder", open_vision_tower, files.in_vision_tower)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        if self._drawn("tokenizer") and self._drawn("text_encoder"):
+        if self._synthetic_for("tokenizer") and self._synthetic_for("text_encoder"):
             return ByteTokenizer()
         tokenizer = FolderTokenizer(self._components.path("tokenizer"))
         if self._is_full_size and not tokenizer.declares("<d>"):
@@ -126,30 +126,30 @@ class H3Model(ModelBase[H3Locator, H3Synthetic]):
 
     @cached_property
     def video_encoder(self) -> Component:
-        if random := self._drawn("vae"):
+        if random := self._synthetic_for("vae"):
             return random.video_encoder, random.weights(video_encoder_shapes(random.video_encoder))
         return self._open("vae", open_encoder)
 
     @cached_property
     def audio_encoder(self) -> Component:
-        if random := self._drawn("audio_vae"):
+        if random := self._synthetic_for("audio_vae"):
             return random.audio_vae, random.weights(audio_encoder_shapes(random.audio_vae))
         return self.audio_vae
 
     @cached_property
     def audio_vae(self) -> Component:
-        if random := self._drawn("audio_vae"):
+        if random := self._synthetic_for("audio_vae"):
             return random.audio_vae, random.weights(audio_shapes(random.audio_vae))
         return self._open("audio_vae", open_audio)
 
     def has_decoder(self, name: str) -> bool:
         component = H3_DECODERS[name].component
-        return bool(self._drawn_decoder(component) or self._components.place(component))
+        return bool(self._synthetic_decoder(component) or self._components.place(component))
 
     def decoder(self, name: str) -> DecoderFile:
         component, opener = H3_DECODERS[name].component, H3_DECODERS[name].open
         if component not in self._decoders:
-            random = self._drawn_decoder(component)
+            random = self._synthetic_decoder(component)
             self._decoders[component] = random.decoder(component) if random else self._open(component, opener)
         return self._decoders[component]
 
@@ -166,13 +166,13 @@ class H3Model(ModelBase[H3Locator, H3Synthetic]):
     def _transformer_file(self) -> H3TransformerFile:
         self._place = self._place or self._components.place("transformer")
         if self._place not in self._transformers:
-            random, opener = self._drawn("transformer"), partial(open_transformer, qkv_layout=self._qkv_layout)
+            random, opener = self._synthetic_for("transformer"), partial(open_transformer, qkv_layout=self._qkv_layout)
             self._transformers[self._place] = random.transformer_file() if random else self._open("transformer", opener)
         return self._transformers[self._place]
 
-    def _drawn_decoder(self, component: str) -> H3Synthetic | None:
+    def _synthetic_decoder(self, component: str) -> H3Synthetic | None:
         """A random decoder is nothing to check a real one against."""
-        return None if {"vae", "fast_vae"} & self.overrides.keys() else self._drawn(component)
+        return None if {"vae", "fast_vae"} & self.overrides.keys() else self._synthetic_for(component)
 
     def _shift(self, name: str, stream: str) -> float:
         """From diffusers' scheduler, or the original release's index."""

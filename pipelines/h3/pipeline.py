@@ -48,35 +48,35 @@ BYTES_A_TOKEN = 3  # of UTF-8, to plan memory without a tokenizer: English has 4
 class H3Plan:
     """A request that has passed every check. No weights have been read."""
 
-    plan: H3ClipSpec
+    clip: H3ClipSpec
     schedule: H3Schedule
     conditioning: Conditioning
-    parts: H3Weights
+    weights: H3Weights
     attention: Attention
     notices: list[str | None]
-    prompt_rows: int  # about; they are known once the text is encoded
+    prompt_tokens: int  # about; they are known once the text is encoded
     facts: dict[str, Any]
 
     @property
     def layout(self) -> H3Layout:
-        return self.plan.layout(self.conditioning.vision_rows + self.prompt_rows, self.conditioning.spans)
+        return self.clip.layout(self.conditioning.vision_tokens + self.prompt_tokens, self.conditioning.spans)
 
     @property
     def forwards(self) -> int:
-        return self.plan.steps
+        return self.clip.steps
 
     def footprints(self) -> tuple[Footprint, Footprint]:
-        encoding = self.conditioning.peak_bytes(self.prompt_rows, self.parts.wide.dtype)
+        encoding = self.conditioning.peak_bytes(self.prompt_tokens, self.weights.compute_format.dtype)
         return Footprint(working=encoding), self.denoising(self.layout)
 
     def denoising(self, layout: H3Layout) -> Footprint:
-        cached = self.plan.request.step_cache > 0
-        return transformer_footprint(self.parts, layout.rows, layout.text_rows, layout.audio_start, cached=cached)
+        cached = self.clip.request.step_cache > 0
+        return transformer_footprint(self.weights, layout.tokens, layout.text_tokens, layout.audio_start, cached=cached)
 
     def as_flags(self) -> dict[str, Any]:
         schedule = self.schedule
         shifts = {"shift": schedule.video_shift, "audio_shift": schedule.audio_shift}
-        return self.plan.as_flags() | {"sampler": schedule.sampler, **shifts}
+        return self.clip.as_flags() | {"sampler": schedule.sampler, **shifts}
 
 
 class H3Denoiser:
@@ -98,19 +98,19 @@ class H3Denoiser:
 
     def plan(self, request: Request, pixels_a_cell: int) -> H3Plan:
         inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)
-        model, parts = self._model, self._parts_for(request)
-        config, defaults = parts.config, model.defaults
+        model, weights = self._model, self._parts_for(request)
+        config, defaults = weights.config, model.defaults
         shift, audio_shift = (None if x is None else float(x) for x in (request.shift, request.audio_shift))
-        schedule, notices = parts.loras.schedule(
+        schedule, notices = weights.loras.schedule(
             steps=None if request.steps is None else int(request.steps),
             shift=shift,
             audio_shift=audio_shift,
             sampler=request.sampler or "euler",
             default=H3Schedule(defaults.steps, *model.shifts),
         )
-        notices += parts.loras.mismatches(model.partition)
+        notices += weights.loras.mismatches(model.partition)
         size = inputs.size(defaults, PATCH * pixels_a_cell) or defaults.size
-        plan = make_h3_clip_spec(
+        clip = make_h3_clip_spec(
             request, replace(defaults, size=size, steps=schedule.steps), pixels_a_cell, config.layers
         )
         if (width := model.text_encoder.config["hidden_size"]) != config.text_width:
@@ -118,54 +118,56 @@ class H3Denoiser:
                 f"the text encoder is {width} wide and the transformer takes {config.text_width}; "
                 "give --text-encoder the one that belongs to it"
             )
-        prompt_rows = len(request.prompt.encode())
+        prompt_tokens = len(request.prompt.encode())
         if not isinstance(model.tokenizer, ByteTokenizer):  # any other takes seconds to import
-            prompt_rows = math.ceil(prompt_rows / BYTES_A_TOKEN)
-        canvas = plan.grid[2] * pixels_a_cell, plan.grid[1] * pixels_a_cell
-        conditioning = Conditioning(inputs, model, canvas, plan.frames, pixels_a_cell)
-        attention = parts.attention(request.attention, plan.policy)
+            prompt_tokens = math.ceil(prompt_tokens / BYTES_A_TOKEN)
+        canvas = clip.grid[2] * pixels_a_cell, clip.grid[1] * pixels_a_cell
+        conditioning = Conditioning(inputs, model, canvas, clip.frames, pixels_a_cell)
+        attention = weights.attention(request.attention, clip.policy)
         tags = [f"{tag} is {file}" for tag, file in conditioning.tags.items()]
-        routes = [route.notice for route in parts.routes.values()]
-        said = [*plan.notices, *notices, *tags, *conditioning.notices, *routes, *attention.notices]
+        schemes = [scheme.notice for scheme in weights.schemes.values()]
+        said = [*clip.notices, *notices, *tags, *conditioning.notices, *schemes, *attention.notices]
         facts = {"model": {"shifts": list(model.shifts)}, "tags": conditioning.tags}
-        job = H3Plan(plan, schedule, conditioning, parts, attention, said, prompt_rows, facts)
-        require_tokens(job.layout.rows)
-        self._device.ranks.require_rows(plan.layout(1, conditioning.spans).rows)  # a prompt may be one token
+        job = H3Plan(clip, schedule, conditioning, weights, attention, said, prompt_tokens, facts)
+        require_tokens(job.layout.tokens)
+        self._device.ranks.require_tokens(clip.layout(1, conditioning.spans).tokens)  # a prompt may be one token
         return job
 
     def encode(self, job: H3Plan, footprint: Footprint, run: Run) -> H3Prompt:
         with run.stage("encode"):
             self._memory.make_room(footprint)
-            return job.conditioning.encode(job.plan.request.prompt, self._device.where, job.parts.wide.dtype, run)
+            return job.conditioning.encode(
+                job.clip.request.prompt, self._device.torch_device, job.weights.compute_format.dtype, run
+            )
 
     def encode_ahead(self, jobs: Sequence[H3Plan], run: Run) -> None:
-        prompts = [(job.conditioning, job.plan.request.prompt) for job in jobs]
-        deque(encode_texts(prompts, self._device.where, jobs[0].parts.wide.dtype, run), maxlen=0)
+        prompts = [(job.conditioning, job.clip.request.prompt) for job in jobs]
+        deque(encode_texts(prompts, self._device.torch_device, jobs[0].weights.compute_format.dtype, run), maxlen=0)
 
     def denoise(
         self, job: H3Plan, prompt: H3Prompt, footprint: Footprint, preview: LivePreview | None, run: Run, probe: Probe
     ) -> tuple[Tensor, Tensor]:
         """The video and audio latents, on the CPU."""
-        plan, attention, where = job.plan, job.attention, self._device.where
-        layout = plan.layout(len(prompt.states), job.conditioning.spans, prompt.pictured)
-        if layout.rows > job.layout.rows:  # the prompt has more tokens than its length suggested
+        clip, attention, device = job.clip, job.attention, self._device.torch_device
+        layout = clip.layout(len(prompt.states), job.conditioning.spans, prompt.vision_spans)
+        if layout.tokens > job.layout.tokens:  # the prompt has more tokens than its length suggested
             working = max(footprint.working, job.denoising(layout).working)
             footprint = self._memory.arranged(replace(footprint, working=working))
         warn_of_offloading(footprint, run)
         with run.stage("load"):
             transformer, tables = self._load(job, layout, footprint, run)
-        generator = torch.Generator().manual_seed(plan.seed)
+        generator = torch.Generator().manual_seed(clip.seed)
         with run.stage("encode"):
-            context = transformer.prepare(prompt.states, layout, prompt.given_rows(generator))
+            context = transformer.prepare(prompt.states, layout, prompt.cond_tokens(generator))
         schedule = replace(job.schedule, steps=1) if probe.one_step else job.schedule
-        probe.work = forward_work(job.parts, layout).amounts()
-        attend, run.facts["forwards"] = probe.watching(attention, job.parts.attention), 0
-        threshold = float(plan.request.step_cache)
+        probe.work = forward_work(job.weights, layout).amounts()
+        attend, run.facts["forwards"] = probe.watching(attention, job.weights.attention), 0
+        threshold = float(clip.request.step_cache)
         cache = StepCache(threshold, self._device.ranks) if threshold else None
 
         def velocity(video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
             run.facts["forwards"] += 1
-            return transformer(video, audio, context, tables.step(step, where), attend, step, cache)
+            return transformer(video, audio, context, tables.step(step, device), attend, step, cache)
 
         def on_step(done: int, predicted: Tensor) -> None:
             if preview:
@@ -175,14 +177,14 @@ class H3Denoiser:
         transformer.linear_calls.clear()
         with run.stage("denoise"):
             run.progress("denoise", 0, schedule.steps)
-            video, audio = (rows.to(where) for rows in draw_noise(generator, layout, transformer.config))
+            video, audio = (rows.to(device) for rows in draw_noise(generator, layout, transformer.config))
             with probe.around():
                 video, audio = denoise(velocity, video, audio, schedule, on_step)
-        run.facts["attention"] = probe.attention = attention_facts([attention], layout.rows)
+        run.facts["attention"] = probe.attention = attention_facts([attention], layout.tokens)
         run.facts["step_cache"] = {"threshold": threshold, "hits": cache.hits if cache else 0}
         run.facts["linears"] = dict(transformer.linear_calls)
-        run.facts["loras"] = job.parts.loras.record()
-        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed, **context.pieces._asdict())
+        run.facts["loras"] = job.weights.loras.record()
+        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.offloaded, **context.chunking._asdict())
         return layout.video_latent(video.cpu()), layout.audio_latent(audio.cpu())
 
     def _parts_for(self, request: Request) -> H3Weights:
@@ -199,38 +201,43 @@ class H3Denoiser:
         return self._planned
 
     def _load(self, job: H3Plan, layout: H3Layout, footprint: Footprint, run: Run) -> tuple[H3Transformer, Tables]:
-        parts, version = job.parts, (job.schedule, layout.kind_count)
-        if parts is not self._loaded:
+        weights, version = job.weights, (job.schedule, layout.type_count)
+        if weights is not self._loaded:
             self._memory.drop(self._kept_as)
-            self._loaded, self._tables = parts, None
-        run.progress("load", 0, parts.config.layers)
+            self._loaded, self._tables = weights, None
+        run.progress("load", 0, weights.config.layers)
         transformer = self._memory.keep(
-            self._kept_as, footprint, lambda: H3Transformer(parts, footprint.streamed, run.progress)
+            self._kept_as, footprint, lambda: H3Transformer(weights, footprint.offloaded, run.progress)
         )
         if self._tables is None or self._tables[0] != version:
-            tables = cached_tables(parts.config, parts.weights, *version, self._device.where, parts.loras, run)
+            tables = cached_tables(
+                weights.config, weights.checkpoint, *version, self._device.torch_device, weights.loras, run
+            )
             self._tables = version, tables
             torch.cuda.empty_cache()
-        run.progress("load", parts.config.layers, parts.config.layers)
+        run.progress("load", weights.config.layers, weights.config.layers)
         return transformer, self._tables[1]
 
 
 def workload(job: H3Plan, model: H3Model, denoising: Footprint) -> Workload:
-    parts, layout, text = job.parts, job.layout, model.text_encoder
-    steps = forward_work(parts, layout).steps(job.attention, job.plan.steps, denoising.host)
-    split = choose_chunking(parts, layout.rows)
-    working = {"encode": refining_bytes(parts, layout.text_rows, layout.audio_start), "load": loading_bytes(parts)}
-    if not job.plan.request.step_cache:  # or the footprint, which counts the cache
-        working["denoise"] = step_bytes(parts, layout.rows, layout.audio_start)
+    weights, layout, text = job.weights, job.layout, model.text_encoder
+    steps = forward_work(weights, layout).steps(job.attention, job.clip.steps, denoising.host)
+    split = choose_chunking(weights, layout.tokens)
+    working = {
+        "encode": refining_bytes(weights, layout.text_tokens, layout.audio_start),
+        "load": loading_bytes(weights),
+    }
+    if not job.clip.request.step_cache:  # or the footprint, which counts the cache
+        working["denoise"] = step_bytes(weights, layout.tokens, layout.audio_start)
     return Workload(
-        rows={
-            "text": layout.text_rows,
-            "conditions": layout.audio_start - layout.text_rows,
+        tokens={
+            "text": layout.text_tokens,
+            "conditions": layout.audio_start - layout.text_tokens,
             "audio": layout.prefix - layout.audio_start,
-            "video": layout.rows - layout.prefix,
+            "video": layout.tokens - layout.prefix,
         },
-        attention=planned_attention([steps], layout.rows, split.head_groups),
-        pieces=split._asdict(),
+        attention=planned_attention([steps], layout.tokens, split.head_groups),
+        chunking=split._asdict(),
         steps={None: steps.works},
         working=working,
         text_bytes=file_bytes(text.weights, text_shapes(text.config)),
@@ -247,6 +254,6 @@ FAMILY = Family(
     open=lambda name, overrides, flags: H3Model(name, overrides, flags["qkv_layout"]),
     denoiser=H3Denoiser,
     decoders=H3Decoders,
-    outlook=workload,
+    workload=workload,
     check=_check,
 )

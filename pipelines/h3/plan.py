@@ -19,8 +19,8 @@ FRAMES = common.FrameRule(
 class H3ClipSpec(common.ClipSpec):
     policy: SparsePolicy
 
-    def layout(self, text_rows: int, conditions: tuple[Span, ...] = (), pictured: tuple[range, ...] = ()) -> H3Layout:
-        return H3Layout(text_rows, audio_latents(self.frames / FPS), self.grid, conditions, pictured)
+    def layout(self, text_tokens: int, conditions: tuple[Span, ...] = (), pictured: tuple[range, ...] = ()) -> H3Layout:
+        return H3Layout(text_tokens, audio_latents(self.frames / FPS), self.grid, conditions, pictured)
 
     def as_flags(self) -> dict[str, Any]:
         return super().as_flags() | {
@@ -33,9 +33,9 @@ def audio_latents(seconds: float) -> int:
 
 
 def make_h3_clip_spec(request: Request, defaults: Defaults, cell: int, layers: int) -> H3ClipSpec:
-    plan = common.make_clip_spec(request, defaults, fps=FPS, cell=cell, multiple=PATCH * cell, frames=FRAMES)
-    policy = common.one_stage_policy(request, plan.steps)
-    plan.notices.extend(common.never_sparse(request, policy, plan.steps, layers))
-    planned = H3ClipSpec(**vars(plan), policy=policy)
-    common.require_tokens(planned.layout(0).rows)
+    clip = common.make_clip_spec(request, defaults, fps=FPS, cell=cell, multiple=PATCH * cell, frames=FRAMES)
+    policy = common.one_stage_policy(request, clip.steps)
+    clip.notices.extend(common.never_sparse(request, policy, clip.steps, layers))
+    planned = H3ClipSpec(**vars(clip), policy=policy)
+    common.require_tokens(planned.layout(0).tokens)
     return planned

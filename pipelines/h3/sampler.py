@@ -44,17 +44,17 @@ class _Track:
     """One stream's rows on their way down its own noise levels."""
 
     def __init__(self, rows: Tensor, sigmas: Tensor, multistep: bool) -> None:
-        self.rows = self.predicted = rows
+        self.tokens = self.predicted = rows
         self._sigmas, self._multistep = sigmas.tolist(), multistep
 
     def advance(self, velocity: Tensor, step: int) -> None:
         sigma, following = self._sigmas[step : step + 2]
-        earlier, self.predicted = self.predicted, self.rows + sigma * velocity
-        self.rows = self.rows + (sigma - following) * velocity
+        earlier, self.predicted = self.predicted, self.tokens + sigma * velocity
+        self.tokens = self.tokens + (sigma - following) * velocity
         if self._multistep and step and self._sigmas[step - 1] > sigma > following > 0:
             # RES (arXiv 2308.02157): Euler holds the prediction still, and this adds its slope in -log(sigma).
             last, length = math.log(self._sigmas[step - 1] / sigma), math.log(sigma / following)
-            self.rows += (math.expm1(-length) + length) / last * (self.predicted - earlier)
+            self.tokens += (math.expm1(-length) + length) / last * (self.predicted - earlier)
 
 
 def draw_noise(generator: torch.Generator, layout: H3Layout, config: H3Config) -> tuple[Tensor, Tensor]:
@@ -70,8 +70,8 @@ def denoise(
     multistep = schedule.sampler == "res_multistep"
     picture, sound = (_Track(*start, multistep) for start in zip((video, audio), schedule.sigmas(), strict=True))
     for step in range(schedule.steps):
-        for track, change in zip((picture, sound), velocity(picture.rows, sound.rows, step), strict=True):
+        for track, change in zip((picture, sound), velocity(picture.tokens, sound.tokens, step), strict=True):
             track.advance(change, step)
-        require_finite_step(picture.rows, sound.rows, step + 1, schedule.steps)
+        require_finite_step(picture.tokens, sound.tokens, step + 1, schedule.steps)
         on_step(step + 1, picture.predicted)
-    return picture.rows, sound.rows
+    return picture.tokens, sound.tokens

@@ -52,21 +52,21 @@ class TextEncoder(LanguageModel):
 
     @torch.no_grad()
     def __call__(
-        self, prompts: Sequence[Sequence[int | Sight]], where: torch.device, dtype: torch.dtype, progress: Progress
+        self, prompts: Sequence[Sequence[int | Sight]], device: torch.device, dtype: torch.dtype, progress: Progress
     ) -> list[Tensor]:
         """Each prompt's [rows, width] on the CPU. A sight takes a row for each of its tokens."""
         if not all(prompts):
             raise InputError(WRONG_TOKENIZER)
-        words = self._embedded([[x for x in tokens if isinstance(x, int)] for tokens in prompts], where, dtype)
+        words = self._embedded([[x for x in tokens if isinstance(x, int)] for tokens in prompts], device, dtype)
         runs = [_Prompt(tokens, embedded) for tokens, embedded in zip(prompts, words, strict=True)]
         model = self._empty(
-            "Qwen3VLText", where, num_hidden_layers=min(CONDITION_LAYER, self.config["num_hidden_layers"])
+            "Qwen3VLText", device, num_hidden_layers=min(CONDITION_LAYER, self.config["num_hidden_layers"])
         )
-        for n, layer in enumerate(self._layers(model, where, dtype, progress)):
+        for n, layer in enumerate(self._layers(model, device, dtype, progress)):
             for part in (layer.input_layernorm, layer.post_attention_layernorm, layer.self_attn.q_norm, layer.mlp):
                 part.forward = partial(_in_runs, part.forward)
             for run in runs:
-                run.through(layer, n, model.rotary_emb, where)
+                run.through(layer, n, model.rotary_emb, device)
                 if len(runs) > 1:
                     run.states = run.states.cpu()
         for run in runs:
@@ -85,11 +85,11 @@ class _Prompt:
         if sights := [token.features for token in tokens if isinstance(token, Sight)]:
             self.states[self._seen], *self._added = torch.cat(sights, 1)
 
-    def through(self, layer: Any, n: int, rope: Any, where: torch.device) -> None:
-        x = self.states = self.states.to(where)
-        self.states = layer(x[None], position_embeddings=rope(x, self._positions[:, None].to(where)))[0]
+    def through(self, layer: Any, n: int, rope: Any, device: torch.device) -> None:
+        x = self.states = self.states.to(device)
+        self.states = layer(x[None], position_embeddings=rope(x, self._positions[:, None].to(device)))[0]
         if n < len(self._added):
-            self.states[self._seen.to(where)] += self._added[n].to(where)
+            self.states[self._seen.to(device)] += self._added[n].to(device)
 
 
 def _places(tokens: Sequence[int | Sight]) -> tuple[Tensor, Tensor]:

@@ -30,27 +30,30 @@ class H3Context:
     """What stays the same for every step of a request."""
 
     layout: H3Layout
-    given: Tensor  # the refined text, and the conditions
-    kinds: Tensor  # of this rank's rows
+    cond: Tensor  # the refined text, and the conditions
+    token_types: Tensor  # of this rank's rows
     rope: Rope
-    pieces: Chunking
+    chunking: Chunking
 
 
 class H3Transformer:
-    def __init__(self, parts: H3Weights, streamed: int, progress: Progress) -> None:
+    def __init__(self, weights: H3Weights, offloaded: int, progress: Progress) -> None:
         """`streamed` blocks stay in host memory."""
-        self.config, self.device, self.parts = parts.config, parts.device, parts
+        self.config, self.device, self.weights = weights.config, weights.device, weights
         self.linear_calls: Counter[str] = Counter()
-        self._video_in, self._audio_in = parts.affine("video_patch_proj"), parts.affine("audio_patch_proj")
-        self._video_out, self._audio_out = parts.affine("final_layer.video_out"), parts.affine("final_layer.audio_out")
+        self._video_in, self._audio_in = weights.affine("video_patch_proj"), weights.affine("audio_patch_proj")
+        self._video_out, self._audio_out = (
+            weights.affine("final_layer.video_out"),
+            weights.affine("final_layer.audio_out"),
+        )
         self._gains = [self._head_gains(f"blocks.{n}") for n in range(self.config.layers)]
 
         def load(n: int) -> Linears:
-            linears = parts.linears(f"blocks.{n}", self.linear_calls)
+            linears = weights.linears(f"blocks.{n}", self.linear_calls)
             progress("load", n + 1, self.config.layers)
             return linears
 
-        self._blocks = OffloadedBlocks(load, self.config.layers, streamed, self.device)
+        self._blocks = OffloadedBlocks(load, self.config.layers, offloaded, self.device)
 
     def __call__(
         self,
@@ -63,20 +66,20 @@ class H3Transformer:
         cache: StepCache | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The velocities of the fp32 video and audio rows. Ranks each compute a share, and all get the whole."""
-        layout, dtype, (groups, chunks) = context.layout, context.given.dtype, context.pieces
+        layout, dtype, (groups, chunks) = context.layout, context.cond.dtype, context.chunking
         ranks = self.device.ranks
-        rows = torch.cat([context.given, self._audio_in(audio).to(dtype), self._video_in(video).to(dtype)])
-        rows, attention = ranks.share(rows), across_ranks(attention, ranks, layout.rows)
-        first = ranks.span(layout.rows).start
+        rows = torch.cat([context.cond, self._audio_in(audio).to(dtype), self._video_in(video).to(dtype)])
+        rows, attention = ranks.share(rows), across_ranks(attention, ranks, layout.tokens)
+        first = ranks.span(layout.tokens).start
         streams, mixed = [], layout.prefix - first
-        for x, kinds in zip(rows.tensor_split(chunks), context.kinds.tensor_split(chunks), strict=True):
-            streams.append(ResidualStream(x, self.device, kinds, max(mixed, 0)))
+        for x, token_types in zip(rows.tensor_split(chunks), context.token_types.tensor_split(chunks), strict=True):
+            streams.append(ResidualStream(x, self.device, token_types, max(mixed, 0)))
             mixed -= len(x)
 
         def generated() -> Sequence[Tensor]:
             """This rank's sound and picture, up to date."""
             for stream in streams:
-                stream.settle()
+                stream.flush()
             return rows.tensor_split([max(start - first, 0) for start in (layout.audio_start, layout.prefix)])[1:]
 
         layers = zip(self._blocks, self._gains, table.blocks, strict=True)
@@ -85,7 +88,7 @@ class H3Transformer:
             with label(f"block {layer}"):
                 self._run_block(streams, linears, *pair, self._with_transforms(attend, gains, context.rope), groups)
         heads = [self._heads(stream.norm(table.final, Format.FP32).values) for stream in streams]
-        video, audio = (ranks.gather(_joined(parts), layout.rows) for parts in zip(*heads, strict=True))
+        video, audio = (ranks.gather(_joined(parts), layout.tokens) for parts in zip(*heads, strict=True))
         return video[layout.prefix :], audio[layout.audio_start : layout.prefix]
 
     def _run_block(
@@ -118,9 +121,9 @@ class H3Transformer:
         if groups == 1:
             return mix(_joined([qkv(stream.norm(norm, qkv.takes)) for stream in streams]))
         normed = [stream.norm(norm, qkv.takes) for stream in streams]
-        columns = torch.arange(3 * self.config.attention_width, device=self.device.where).view(3, groups, -1)
+        columns = torch.arange(3 * self.config.attention_width, device=self.device.torch_device).view(3, groups, -1)
         shape = sum(len(x.values) for x in normed), self.config.attention_width
-        mixed = columns.new_empty(shape, dtype=self.parts.wide.dtype)
+        mixed = columns.new_empty(shape, dtype=self.weights.compute_format.dtype)
         for own, place in zip(columns.unbind(1), mixed.chunk(groups, 1), strict=True):
             project = qkv.select(own.flatten())
             place.copy_(mix(_joined([project(x) for x in normed])))
@@ -133,30 +136,32 @@ class H3Transformer:
         self, text_states: Tensor, layout: H3Layout, conditions: Sequence[tuple[int, Tensor]] = ()
     ) -> H3Context:
         """Refine the text, embed the conditions' rows (by kind), and build the rope tables."""
-        where, dtype = self.device.where, self.parts.wide.dtype
+        device, dtype = self.device.torch_device, self.weights.compute_format.dtype
         embedded = [
-            (self._video_in if kind == COND_VIDEO else self._audio_in)(rows.to(where)).to(dtype)
+            (self._video_in if kind == COND_VIDEO else self._audio_in)(rows.to(device)).to(dtype)
             for kind, rows in conditions
         ]
         given = torch.cat([self._refine(text_states), *embedded])
-        rope = layout.rope(self.config, where, dtype)
-        kinds = self.device.ranks.share(layout.kinds().to(where))
-        return H3Context(layout, given, kinds, rope, choose_chunking(self.parts, layout.rows))
+        rope = layout.rope(self.config, device, dtype)
+        token_types = self.device.ranks.share(layout.token_types().to(device))
+        return H3Context(layout, given, token_types, rope, choose_chunking(self.weights, layout.tokens))
 
     def _refine(self, text_states: Tensor) -> Tensor:
         """The refiner runs once, so its weights only pass through."""
-        config, parts = self.config, self.parts
-        rows = parts.affine("condition_proj")(text_states.to(self.device.where, torch.float32)).to(parts.wide.dtype)
+        config, weights = self.config, self.weights
+        rows = weights.affine("condition_proj")(text_states.to(self.device.torch_device, torch.float32)).to(
+            weights.compute_format.dtype
+        )
         stream = ResidualStream(rows, self.device)
         for n in range(config.refiner_layers):
             block = f"token_refiner.blocks.{n}"
             first, second = (
-                H3Modulation(Norm(parts.read(f"{block}.norm{i}.weight")[None], config.eps)) for i in (1, 2)
+                H3Modulation(Norm(weights.read(f"{block}.norm{i}.weight")[None], config.eps)) for i in (1, 2)
             )
             attend = self._with_transforms(partial(attend_short, device=self.device), self._head_gains(block), None)
-            self._run_block([stream], parts.linears(block), first, second, attend)
-        final = Norm(parts.read("token_refiner.final_norm.weight")[None], config.final_eps)
-        return stream.norm(final, parts.wide).values
+            self._run_block([stream], weights.linears(block), first, second, attend)
+        final = Norm(weights.read("token_refiner.final_norm.weight")[None], config.final_eps)
+        return stream.norm(final, weights.compute_format).values
 
     def _with_transforms(
         self, attend: Callable[..., Tensor], gains: list[Tensor], rope: Rope | None
@@ -165,7 +170,7 @@ class H3Transformer:
         return partial(attend, q_transform=q, k_transform=k)
 
     def _head_gains(self, block: str) -> list[Tensor]:
-        return [self.parts.read(f"{block}.attn.{name}_norm.weight") for name in "qk"]
+        return [self.weights.read(f"{block}.attn.{name}_norm.weight") for name in "qk"]
 
 
 def _joined(chunks: Sequence[Tensor]) -> Tensor:

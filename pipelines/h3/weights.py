@@ -24,9 +24,9 @@ class H3Weights(weights.TransformerWeights):
         return [key for n in range(config.layers) for key in linear_keys(f"blocks.{n}")]
 
     @staticmethod
-    def _tuned(key: str, route: LinearScheme) -> LinearScheme:
+    def _tuned(key: str, scheme: LinearScheme) -> LinearScheme:
         """At H3's widths, our bf16 GEMM and its residual epilogue are faster than cuBLAS."""
-        return replace(route, gemm="triton") if route.swiglu_epilogue else route
+        return replace(scheme, gemm="triton") if scheme.swiglu_epilogue else scheme
 
     def block_bytes(self, n: int) -> int:
         return sum(map(self.linear_bytes, linear_keys(f"blocks.{n}")))
@@ -35,8 +35,8 @@ class H3Weights(weights.TransformerWeights):
         """The refiner's, which have no routes, are not rounded."""
 
         def linear(key: str) -> Linear:
-            route, where = self.routes.get(key) or plain_scheme(self.wide), self.device.where
-            weight = self.loras.weight(self.weights, key, route, where)
-            return Linear(weight, route, self.device, calls=calls, lora=self.loras.factors(key, where))
+            scheme, device = self.schemes.get(key) or plain_scheme(self.compute_format), self.device.torch_device
+            weight = self.loras.weight(self.checkpoint, key, scheme, device)
+            return Linear(weight, scheme, self.device, calls=calls, lora=self.loras.factors(key, device))
 
         return tuple(map(linear, linear_keys(block)))

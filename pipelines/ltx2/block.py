@@ -41,8 +41,8 @@ class Ltx2Modulation:
 class Modulator:
     """For one stream, whose names start with `stream`: nothing for video, or `audio_`."""
 
-    def __init__(self, parts: Ltx2Weights, stream: str) -> None:
-        self._config, own = parts.config, stream or "video_"
+    def __init__(self, weights: Ltx2Weights, stream: str) -> None:
+        self._config, own = weights.config, stream or "video_"
         embedders = {
             "own": f"{stream}time_embed",
             "exchange": f"av_cross_attn_{own}scale_shift",
@@ -52,16 +52,17 @@ class Modulator:
         if self._config.modulates_text:
             embedders["text"], tables["text"] = f"{stream}prompt_adaln", f"{stream}prompt_scale_shift_table"
         layers = ("emb.timestep_embedder.linear_1", "emb.timestep_embedder.linear_2", "linear")
-        self._dtype = parts.wide.dtype
+        self._dtype = weights.compute_format.dtype
         self._mlps = {
-            role: [parts.affine(f"{name}.{layer}", self._dtype) for layer in layers] for role, name in embedders.items()
+            role: [weights.affine(f"{name}.{layer}", self._dtype) for layer in layers]
+            for role, name in embedders.items()
         }
         self._tables = {
-            role: torch.stack([parts.read(f"transformer_blocks.{n}.{name}") for n in range(self._config.layers)])
+            role: torch.stack([weights.read(f"transformer_blocks.{n}.{name}") for n in range(self._config.layers)])
             for role, name in tables.items()
         }
-        self._final = parts.read(f"{stream}scale_shift_table")
-        steps = torch.arange(TIME_FEATURES // 2, device=parts.device.where)
+        self._final = weights.read(f"{stream}scale_shift_table")
+        steps = torch.arange(TIME_FEATURES // 2, device=weights.device.torch_device)
         self._frequencies = torch.exp(-math.log(10000) * steps / len(steps))
 
     def __call__(self, sigmas: Tensor, *, exchange_by_kind: bool) -> tuple[Iterator[Ltx2Modulation], Norm]:
@@ -124,14 +125,14 @@ class Side(NamedTuple):
     rotary: Rotary
     in_time: Rotary  # for meeting the other side
     attend: Attend  # to itself
-    shared_rows: int = 0  # of the whole sequence, where `stream` is this rank's share of it
+    shared_tokens: int = 0  # of the whole sequence, where `stream` is this rank's share of it
 
 
 @dataclass(frozen=True)
 class Block:
     config: Ltx2Config
     linears: dict[str, Linear]
-    gains: dict[str, Tensor]  # of each attention's q and k, [2, width]
+    norm_weights: dict[str, Tensor]  # of each attention's q and k, [2, width]
     cross: Attend
     device: Device
 
@@ -154,7 +155,7 @@ class Block:
             mixed = qkv[:, 2]
         else:
             with label(ATTENTION):
-                normalise(qkv[:, :2], self.gains[name], self.config.eps, side.rotary, self.device)
+                normalise(qkv[:, :2], self.norm_weights[name], self.config.eps, side.rotary, self.device)
                 mixed = side.attend(*qkv[None].unbind(2))[0]
         side.stream.add_product(*self._output(name, mixed, x), side.modulation.itself_gate)
 
@@ -175,7 +176,7 @@ class Block:
                 )
                 for side, linear in ((asking, "to_q"), (asked, "to_kv"))
             )
-            return self._attend_across(name, x, source, asking.in_time, asked.in_time, asked.shared_rows)
+            return self._attend_across(name, x, source, asking.in_time, asked.in_time, asked.shared_tokens)
 
         updates = update("audio_to_video_attn", video, audio), update("video_to_audio_attn", audio, video)
         for side, product in zip((video, audio), updates, strict=True):
@@ -194,15 +195,15 @@ class Block:
         source: Operand,
         q_rotary: Rotary | None = None,
         k_rotary: Rotary | None = None,
-        shared_rows: int = 0,
+        shared_tokens: int = 0,
     ) -> Product:
         q = self._heads(name, self.linears[f"{name}.to_q"](x))
         kv = self._heads(name, self.linears[f"{name}.to_kv"](source))
         with label(ATTENTION):
-            q_gain, k_gain = self.gains[name].split(1)
+            q_gain, k_gain = self.norm_weights[name].split(1)
             normalise(q, q_gain, self.config.eps, q_rotary, self.device)
             normalise(kv[:, :1], k_gain, self.config.eps, k_rotary, self.device)
-            kv = self.device.ranks.gather(kv, shared_rows) if shared_rows else kv
+            kv = self.device.ranks.gather(kv, shared_tokens) if shared_tokens else kv
             mixed = self.cross(q[None, :, 0], *kv[None].unbind(2))[0]
         return self._output(name, mixed, x)
 

@@ -21,9 +21,9 @@ from ..request import MAX_SIDE
 FEATURE_COPIES = 24  # of the encoder's first features: a convolution repeats the frame three times, then pads it
 
 
-def statistics(vae: Checkpoint, where: torch.device) -> tuple[Tensor, Tensor]:
+def statistics(vae: Checkpoint, device: torch.device) -> tuple[Tensor, Tensor]:
     """The mean and the spread of latents [C, T, h, w]."""
-    mean, std = (vae.read(key, where).float().view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
+    mean, std = (vae.read(key, device).float().view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
     return mean, std
 
 
@@ -45,18 +45,18 @@ class FirstFrame:
         return dtype.itemsize * (sum(map(math.prod, weights.shapes.values())) + FEATURE_COPIES * channels * features)
 
     @torch.no_grad()
-    def encode(self, where: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    def encode(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """A normalised latent [C, 1, h, w] on the CPU for each canvas."""
         image = read_image(self._path, math.prod(self._canvases[-1]))
         image.thumbnail((MAX_SIDE, MAX_SIDE))  # H.264 cannot hold the largest photos
         config, weights = self._vae
         vae = empty_module("AutoencoderKLLTX2Video", config)
-        vae = filled(vae, weights, module_shapes(vae, lambda key: key.startswith("encoder.")), where, dtype)
-        mean, std = statistics(weights, where)
+        vae = filled(vae, weights, module_shapes(vae, lambda key: key.startswith("encoder.")), device, dtype)
+        mean, std = statistics(weights, device)
         image, latents = _compressed(image, self._crf), []
         for canvas in self._canvases:
             levels = _levels(image.resize(canvas, Image.Resampling.BILINEAR)) if self._compat else _cover(image, canvas)
-            latent = vae.encode((levels[:, :, None] / 127.5 - 1).to(where, dtype)).latent_dist.mode()[0].float()
+            latent = vae.encode((levels[:, :, None] / 127.5 - 1).to(device, dtype)).latent_dist.mode()[0].float()
             require_finite(latent, "the encode stage", "check the file of LTX-2's video VAE")
             latents.append(((latent - mean) / std).cpu())
         return latents

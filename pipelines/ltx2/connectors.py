@@ -103,40 +103,42 @@ class Connectors:
         return max(footprints, key=Footprint.reserved)
 
     @torch.no_grad()
-    def __call__(self, prompts: Sequence[Tensor], where: torch.device, dtype: torch.dtype) -> list[dict[str, Tensor]]:
+    def __call__(self, prompts: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[dict[str, Tensor]]:
         """From each prompt's [layers + 1, tokens, width], its [length, width] for each stream, on the CPU."""
         module = empty_module("LTX2TextConnectors", self.config)
         stacks = {stream: getattr(module, f"{stream}_connector") for stream in STREAMS}
-        self._fill(module, _THIRDS[0], where, dtype)
+        self._fill(module, _THIRDS[0], device, dtype)
         for stack in stacks.values():  # so that the module stops at its projections, and needs no padding for them
             stack.forward = lambda x, mask: (x, mask)
 
         def project(states: Tensor) -> dict[str, Tensor]:
             if not states.shape[1]:
                 return {name: states.new_empty(0, x) for name, (_, x) in zip(STREAMS, self.registers, strict=True)}
-            states = states.to(where).permute(1, 2, 0).contiguous()
-            *results, _ = module(states[None], torch.ones(1, len(states), dtype=torch.long, device=where))
+            states = states.to(device).permute(1, 2, 0).contiguous()
+            *results, _ = module(states[None], torch.ones(1, len(states), dtype=torch.long, device=device))
             return {stream: x[0].cpu() for stream, x in zip(STREAMS, results, strict=True)}
 
         texts = [project(states) for states in prompts]
         for stream, stack in stacks.items():
             del stack.forward
-            self._fill(module.to_empty(device="meta"), f"{stream}_connector", where, dtype)
+            self._fill(module.to_empty(device="meta"), f"{stream}_connector", device, dtype)
             for text in texts:
                 padding = self.length - len(text[stream])
-                mask = torch.zeros(1, 1, 1, self.length, dtype=dtype, device=where)
+                mask = torch.zeros(1, 1, 1, self.length, dtype=dtype, device=device)
                 mask[..., :padding] = torch.finfo(dtype).min
-                text[stream] = stack(F.pad(text[stream].to(where), (0, 0, padding, 0))[None], mask)[0][0].cpu()
+                text[stream] = stack(F.pad(text[stream].to(device), (0, 0, padding, 0))[None], mask)[0][0].cpu()
         module.to_empty(device="meta")
         return texts
 
     def _keys(self, third: str) -> list[str]:
         return [key for key in self.weights.shapes if third in key]
 
-    def _fill(self, module: Any, third: str, where: torch.device, dtype: torch.dtype) -> None:
+    def _fill(self, module: Any, third: str, device: torch.device, dtype: torch.dtype) -> None:
         def read(key: str) -> Tensor:
             return (
-                self.loras.read(self.weights, key, where) if self.loras.changes(key) else self.weights.read(key, where)
+                self.loras.read(self.weights, key, device)
+                if self.loras.changes(key)
+                else self.weights.read(key, device)
             )
 
         module.load_state_dict({key: read(key).to(dtype) for key in self._keys(third)}, strict=False, assign=True)

@@ -30,7 +30,7 @@ def transformer(model: Ltx2Model, flags: dict[str, Any]) -> Contents:
     config, weights = model.transformer
     large = {f"transformer_blocks.{n}.{x}.weight" for n in range(config.layers) for x in config.block_linears}
     entries = [_official(weights, key, key in large and GATE not in key) for key in weights.shapes]
-    file = None if model.has_random_transformer else open_weights(Path(weights.name))
+    file = None if model.has_synthetic_transformer else open_weights(Path(weights.name))
     stated = {
         "config": file and file.metadata.get("config"),
         "model_version": f"{model.version}.0",

@@ -26,7 +26,7 @@ SOUND_PASSES = 100  # over the vocoder's temporaries
 
 
 class Ltx2Decoders(Decoders):
-    family, kinds, min_psnr = "ltx2", LTX2_DECODERS, MIN_PSNR_CONV
+    family, specs, min_psnr = "ltx2", LTX2_DECODERS, MIN_PSNR_CONV
     model: Ltx2Model
 
     def fps(self, latents: Latents, run: Run) -> float:
@@ -52,18 +52,18 @@ class Ltx2Decoders(Decoders):
     def audio_channels(self) -> int:
         return math.prod(AudioChain.latent_shape(self.model.audio_vae))
 
-    def sound_footprint(self, seconds: float) -> Footprint:
+    def audio_footprint(self, seconds: float) -> Footprint:
         return AudioChain.footprint(
             self.model.audio_vae, self.model.vocoder, math.ceil(seconds * AUDIO_TOKENS_A_SECOND)
         )
 
-    def sound_decoder(self) -> AudioChain:
+    def audio_decoder(self) -> AudioChain:
         return AudioChain(self.model.audio_vae, self.model.vocoder, self.device)
 
     def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial:
         """fp32 runs the torch twins, so it is the reference. If that is the decoder in use, bf16 is held against it."""
         choices = {"full": ("full", self.precision)}
-        other = "bf16" if self.route(choices["full"]).name == "fp32" else "fp32"
+        other = "bf16" if self.scheme(choices["full"]).name == "fp32" else "fp32"
         choices[f"full-{other}"] = "full", other
         pairs: list[tuple[str, str, float | None]] = [
             ("full", "full-fp32", min_psnr) if other == "fp32" else ("full-bf16", "full", min_psnr)
@@ -73,21 +73,21 @@ class Ltx2Decoders(Decoders):
             pairs.append((name, "full", None))
         return Trial(choices, pairs)
 
-    def work(self, plan: ClipSpec) -> list[Work]:
+    def work(self, clip: ClipSpec) -> list[Work]:
         sound = Work()
-        sound.add("row_bytes", SOUND_PASSES * self.sound_footprint(plan.frames / plan.fps).working)
-        return [sound, self._work((plan.request.decoder, self.precision), plan.grid)]
+        sound.add("row_bytes", SOUND_PASSES * self.audio_footprint(clip.frames / clip.fps).working)
+        return [sound, self._work((clip.request.decoder, self.precision), clip.grid)]
 
     def _work(self, choice: Choice, grid: Grid) -> Work:
         """Without the overlap of tiles."""
         if choice[0] == "preview":
             return self.preview_work(choice, grid, Ltx2PreviewDecoder.block)
-        config, route, work = self.model.decoder(choice[0]).config, self.route(choice), Work()
+        config, scheme, work = self.model.decoder(choice[0]).config, self.scheme(choice), Work()
         if choice[0] == "full":
             values = [CONVOLUTION_PASSES * len(stage.names) * stage.width for stage in config.stages]
         else:
             values = [BLOCK_PASSES * depth * width for depth, width in zip(config.depths, config.widths, strict=True)]
-        work.add(arithmetic(route), config.flops(grid))
+        work.add(arithmetic(scheme), config.flops(grid))
         for cells, each in zip(config.grids(grid), values, strict=True):
-            work.add("row_bytes", math.prod(cells) * each * route.outputs.dtype.itemsize)
+            work.add("row_bytes", math.prod(cells) * each * scheme.outputs.dtype.itemsize)
         return work

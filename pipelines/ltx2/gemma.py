@@ -91,17 +91,17 @@ class Gemma(LanguageModel):
 
     @torch.no_grad()
     def __call__(
-        self, prompts: Sequence[list[int]], where: torch.device, dtype: torch.dtype, progress: Progress
+        self, prompts: Sequence[list[int]], device: torch.device, dtype: torch.dtype, progress: Progress
     ) -> list[Tensor]:
         """Each prompt's [layers + 1, tokens, width] on the CPU: its embeddings, and then each layer's result."""
         states = [torch.empty(self.layers + 1, len(ids), self.width, dtype=dtype) for ids in prompts]
-        for stack, words in zip(states, self._embedded(prompts, where, dtype), strict=True):
+        for stack, words in zip(states, self._embedded(prompts, device, dtype), strict=True):
             stack[0] = words * torch.tensor(self.width**0.5).to(dtype)  # Gemma rounds its scale too
-        model = self._empty("Gemma4UnifiedText" if self.generation == 4 else "Gemma3Text", where)
-        norm = self._filled(model.norm, "norm", where, dtype)
-        for n, layer in enumerate(self._layers(model, where, dtype, progress)):
+        model = self._empty("Gemma4UnifiedText" if self.generation == 4 else "Gemma3Text", device)
+        norm = self._filled(model.norm, "norm", device, dtype)
+        for n, layer in enumerate(self._layers(model, device, dtype, progress)):
             for stack in (stack for stack in states if stack.numel()):
-                x, positions = stack[n, None].to(where), torch.arange(stack.shape[1], device=where)[None]
+                x, positions = stack[n, None].to(device), torch.arange(stack.shape[1], device=device)[None]
                 rope = model.rotary_emb(x, positions, model.config.layer_types[n])
                 x = layer(x, position_embeddings=rope, shared_kv_states={})[0]
                 stack[n + 1] = norm(x) if n + 1 == self.layers else x
@@ -191,6 +191,6 @@ class _GainsLessOne(Checkpoint):
         self.name, self.identity, self.shapes = source.name, source.identity, source.shapes
         self.encodings, self._source = source.encodings, source
 
-    def read(self, key: str, where: torch.device) -> Tensor:
-        tensor = self._source.read(key, where)
+    def read(self, key: str, device: torch.device) -> Tensor:
+        tensor = self._source.read(key, device)
         return tensor.float() - 1 if key.endswith("norm.weight") else tensor

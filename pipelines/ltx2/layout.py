@@ -21,21 +21,21 @@ class Ltx2Layout:
     """Video rows go by frame, then line, then column. Audio rows are a sequence of their own."""
 
     grid: tuple[int, int, int]
-    audio_rows: int
+    audio_tokens: int
     fps: float
-    first_frame_given: bool = False
+    has_first_frame: bool = False
 
     @property
-    def rows(self) -> int:
+    def tokens(self) -> int:
         return math.prod(self.grid)
 
     @property
-    def frame_rows(self) -> int:
+    def frame_tokens(self) -> int:
         return self.grid[1] * self.grid[2]
 
-    def kinds(self) -> Tensor | None:
+    def token_types(self) -> Tensor | None:
         """1 for the given rows, if there are any."""
-        return (torch.arange(self.rows) < self.frame_rows).int() if self.first_frame_given else None
+        return (torch.arange(self.tokens) < self.frame_tokens).int() if self.has_first_frame else None
 
     def video_positions(self) -> Tensor:
         """[rows, 3]: time, y and x."""
@@ -46,15 +46,15 @@ class Ltx2Layout:
 
     def audio_positions(self) -> Tensor:
         """[rows, 1]."""
-        return _middles(_edges(self.audio_rows, MELS_A_LATENT) * HOP / SAMPLE_RATE)[:, None] / SECONDS * 2 - 1
+        return _middles(_edges(self.audio_tokens, MELS_A_LATENT) * HOP / SAMPLE_RATE)[:, None] / SECONDS * 2 - 1
 
 
-def rotary(positions: Tensor, width: int, where: torch.device) -> Rotary:
+def rotary(positions: Tensor, width: int, device: torch.device) -> Rotary:
     """Each frequency serves every axis in turn. The pairs left over come first, and do not turn."""
     pairs, axes = width // 2, positions.shape[1]
     distinct = (THETA ** torch.linspace(0, 1, pairs // axes, dtype=torch.float64) * math.pi / 2).float()
     frequencies = torch.cat([torch.zeros(pairs % axes), distinct.repeat_interleave(axes)])
-    return Rotary(positions.contiguous().to(where), frequencies.to(where))
+    return Rotary(positions.contiguous().to(device), frequencies.to(device))
 
 
 def _edges(latents: int, stride: int) -> Tensor:

@@ -63,7 +63,7 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
     @property
     def recipe(self) -> str | None:
         """The one that the transformer was trained for, if anything tells."""
-        if self.has_random_transformer:
+        if self.has_synthetic_transformer:
             return "distilled"
         return self._components.recipe_of(self._components.required("transformer"))
 
@@ -96,7 +96,7 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
     def defaults_for(self, stages: int, steps: int) -> Defaults:
         """A recipe's, where the model states none of its own. The first of two stages has the size of a lone one."""
         usual = replace(DEFAULTS, size=(stages * DEFAULTS.size[0], stages * DEFAULTS.size[1]), steps=steps)
-        return replace(usual, notice=_RANDOM_NOTICE) if self._random else self._stated(usual)
+        return replace(usual, notice=_RANDOM_NOTICE) if self._synthetic else self._stated(usual)
 
     @property
     def text_length(self) -> int:
@@ -115,7 +115,7 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
         """Its flag's, the one inside Gemma's file, a diffusers folder's, the one beside Gemma's weights, or any."""
         components = self._components
         if "tokenizer" not in self.overrides:
-            if self._drawn("text_encoder"):
+            if self._synthetic_for("text_encoder"):
                 return ByteTokenizer()
             if self.text_encoder.tokenizer:
                 return self.text_encoder.tokenizer
@@ -132,7 +132,7 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
 
     @property
     def connectors(self) -> Component:
-        random = self._drawn("connectors")
+        random = self._synthetic_for("connectors")
         places = () if random else self._components.connectors()
 
         def opened() -> Component:
@@ -181,14 +181,14 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
         return self._components.fetched(place) if place else None
 
     def has(self, component: str) -> bool:
-        return bool(self._drawn(component) or self._components.place(component))
+        return bool(self._synthetic_for(component) or self._components.place(component))
 
     def has_decoder(self, name: str) -> bool:
         return self.has(LTX2_DECODERS[name].component)
 
     def draws_noise(self, decoder: str) -> bool:
         """Whether that decoder's weights are random."""
-        return self._drawn(LTX2_DECODERS[decoder].component) is not None
+        return self._synthetic_for(LTX2_DECODERS[decoder].component) is not None
 
     def decoder(self, name: str) -> DecoderFile:
         component = LTX2_DECODERS[name].component
@@ -210,13 +210,13 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
     def _transformer_file(self) -> Ltx2TransformerFile:
         return self._component("transformer", open_transformer, Ltx2Synthetic.transformer_file)
 
-    def _drawn(self, component: str) -> Ltx2Synthetic | None:
+    def _synthetic_for(self, component: str) -> Ltx2Synthetic | None:
         """A random decoder is nothing to check a real one against."""
         together = _LATENT_BOUND if component in _LATENT_BOUND else ("audio_vae",) if component == "vocoder" else ()
-        return None if self.overrides.keys() & together else super()._drawn(component)
+        return None if self.overrides.keys() & together else super()._synthetic_for(component)
 
     def _component(self, name: str, opener: Callable[[Path, ConfigFinder], T], draw: Callable[[Ltx2Synthetic], T]) -> T:
-        if random := self._drawn(name):
+        if random := self._synthetic_for(name):
             return self._opened.once((name, opener), lambda: draw(random))
         place, needed = self._components.required(name), reads_gemma if name == "text_encoder" else bool
         opened = self._opened.once((name, opener, place), lambda: self._open(name, opener, needed))
@@ -251,7 +251,7 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
     def _versions(self, component: str) -> tuple[Place | None, tuple[str, ...], str | None]:
         """A component's place and what it may be of, and the transformer's version."""
         components = self._components
-        place = components.connectors()[1] if component == "connectors" and not self._drawn(component) else None
+        place = components.connectors()[1] if component == "connectors" and not self._synthetic_for(component) else None
         place = place or components.place(component)
         if isinstance(place, str) and not is_file(place):  # the folders of one model belong together
             place = None

@@ -69,20 +69,23 @@ class Ltx2Denoiser:
         return make_plan(request, self._model, cell, self._parts_for)
 
     def encode(self, job: Ltx2Plan, footprint: Footprint, run: Run) -> Ltx2Prompt:
-        where, dtype = self._device.where, job.parts.wide.dtype
+        device, dtype = self._device.torch_device, job.weights.compute_format.dtype
         with run.stage("encode"):
             self._memory.make_room(footprint)
-            texts = job.text.encode(job.prompts, where, dtype, run)
-            return Ltx2Prompt(texts, job.first_frame.encode(where, dtype) if job.first_frame else [])
+            texts = job.text.encode(job.prompts, device, dtype, run)
+            return Ltx2Prompt(texts, job.first_frame.encode(device, dtype) if job.first_frame else [])
 
     def encode_ahead(self, jobs: Sequence[Ltx2Plan], run: Run) -> None:
         groups: dict[str, list[Ltx2Plan]] = {}  # of those whose prompts are encoded alike
         for job in jobs:
-            changes = job.parts.loras.identity_at(job.text.connectors.weights.shapes)
+            changes = job.weights.loras.identity_at(job.text.connectors.weights.shapes)
             groups.setdefault(repr((changes, job.recipe.compat)), []).append(job)
         for group in groups.values():
             prompts = [prompt for job in group for prompt in job.prompts]
-            deque(group[0].text.cached(prompts, self._device.where, group[0].parts.wide.dtype, run), maxlen=0)
+            deque(
+                group[0].text.cached(prompts, self._device.torch_device, group[0].weights.compute_format.dtype, run),
+                maxlen=0,
+            )
 
     def denoise(
         self,
@@ -96,7 +99,7 @@ class Ltx2Denoiser:
         """The video and audio latents, on the CPU."""
         first, last = job.stages[0], job.stages[-1]
         self._drop_outdated(job)
-        generator, channels = torch.Generator().manual_seed(job.plan.seed), self._model.audio_vae[0]["latent_channels"]
+        generator, channels = torch.Generator().manual_seed(job.clip.seed), self._model.audio_vae[0]["latent_channels"]
         sampling = _Sampling(job, prompt, preview, run, probe)
 
         # No name holds a transformer between the stages, so that Memory can free one to make room.
@@ -106,13 +109,13 @@ class Ltx2Denoiser:
             larger = self._upsampled(job, _latent(rows.video, first), run)
             start = _noised(generator, last, larger, rows.audio)
             refined = sampling.stage(1, self._loaded(job, last, footprint, run), start)
-            rows = refined if job.recipe.refines_sound else refined._replace(audio=rows.audio)
+            rows = refined if job.recipe.refines_audio else refined._replace(audio=rows.audio)
 
-        run.facts["attention"] = attention_facts([stage.attention for stage in job.stages], last.layout.rows)
-        run.facts |= {"linears": dict(sampling.linears), "loras": last.parts.loras.record()}
+        run.facts["attention"] = attention_facts([stage.attention for stage in job.stages], last.layout.tokens)
+        run.facts |= {"linears": dict(sampling.linears), "loras": last.weights.loras.record()}
         run.facts |= {"forwards": sampling.forwards, "graph_replays": sampling.replays}
-        run.facts["step_cache"] = {"threshold": float(job.plan.request.step_cache), "hits": sampling.hits}
-        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.streamed)
+        run.facts["step_cache"] = {"threshold": float(job.clip.request.step_cache), "hits": sampling.hits}
+        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.offloaded)
         return _latent(rows.video, last).cpu(), rows.audio.unflatten(1, (channels, -1)).transpose(0, 1).cpu()
 
     def _parts_for(self, number: int, files: LoraFiles) -> Ltx2Weights:
@@ -128,29 +131,31 @@ class Ltx2Denoiser:
     def _drop_outdated(self, job: Ltx2Plan) -> None:
         """Free the kept transformers that were built from other files than this job's."""
         for stage in job.stages:
-            number = int(stage.parts is not job.parts)
-            if self._built.get(number) is not stage.parts:
+            number = int(stage.weights is not job.weights)
+            if self._built.get(number) is not stage.weights:
                 self._memory.drop(self._kept_as(number))
-                self._built[number] = stage.parts
+                self._built[number] = stage.weights
 
     def _kept_as(self, number: int) -> tuple[str, str]:
         return "refiner" if number else "transformer", self._precision
 
     def _loaded(self, job: Ltx2Plan, stage: Ltx2Stage, footprint: Footprint, run: Run) -> Ltx2Transformer:
-        parts, name = stage.parts, self._kept_as(stage.parts is not job.parts)
-        if parts is not job.stages[-1].parts:  # its blocks are smaller by a LoRA
+        weights, name = stage.weights, self._kept_as(stage.weights is not job.weights)
+        if weights is not job.stages[-1].weights:  # its blocks are smaller by a LoRA
             footprint = self._memory.arranged(replace(footprint, layers=job.stage_footprint(stage).layers))
         warn_of_offloading(footprint, run)
         with run.stage("load"):
-            return self._memory.keep(name, footprint, lambda: Ltx2Transformer(parts, footprint.streamed, run.progress))
+            return self._memory.keep(
+                name, footprint, lambda: Ltx2Transformer(weights, footprint.offloaded, run.progress)
+            )
 
     def _upsampled(self, job: Ltx2Plan, latent: Tensor, run: Run) -> Tensor:
-        model, dtype = self._model, job.parts.wide.dtype
+        model, dtype = self._model, job.weights.compute_format.dtype
         with run.stage("load"):
             upsampler = self._memory.keep(
                 ("upsampler", dtype),
                 job.upsampling(),
-                lambda: Upsampler(model.upsampler, model.statistics, self._device.where, dtype),
+                lambda: Upsampler(model.upsampler, model.statistics, self._device.torch_device, dtype),
             )
         with run.stage("denoise", part="upsample"):
             return upsampler(latent)
@@ -179,9 +184,9 @@ class _Sampling:
             schedule = replace(schedule, sigmas=(schedule.sigmas[0], 0.0))
         passes = [Pass(texts[0]), *(Pass(texts[x.negative], x.perturbed, x.isolated) for x in schedule.guides)]
         probe = self.probe if stage is job.stages[-1] else Probe()
-        probe.work = forward_work(stage.parts, layout, job.text_rows, schedule.guides).amounts()
-        attention = probe.watching(stage.attention, stage.parts.attention)
-        threshold = job.plan.request.step_cache
+        probe.work = forward_work(stage.weights, layout, job.text_tokens, schedule.guides).amounts()
+        attention = probe.watching(stage.attention, stage.weights.attention)
+        threshold = job.clip.request.step_cache
         cache = StepCache(threshold, transformer.device.ranks) if threshold else None
 
         def velocities(rows: Streams, sigma: float, step: int) -> list[tuple[Tensor, Tensor]]:
@@ -193,11 +198,11 @@ class _Sampling:
         with run.stage("denoise", part=f"stage_{number + 1}"):
             run.progress("denoise", self.done, steps)
             context = transformer.prepare(layout, compat=compat)
-            rows = Streams(*(x.to(transformer.device.where).contiguous() for x in start))
-            given = layout.frame_rows * layout.first_frame_given
+            rows = Streams(*(x.to(transformer.device.torch_device).contiguous() for x in start))
+            given = layout.frame_tokens * layout.has_first_frame
             if number < len(self.prompt.first_frames):
                 rows.video[:given] = _rows(self.prompt.first_frames[number])
-            stepping = sample(velocities, rows, schedule, job.plan.seed, given, compat=compat)
+            stepping = sample(velocities, rows, schedule, job.clip.seed, given, compat=compat)
             with probe.around():
                 for rows, predicted in stepping:
                     self.done += 1
@@ -205,7 +210,7 @@ class _Sampling:
                     if self.preview:
                         self.preview(_latent(predicted, stage), last=self.done == steps)
                     run.progress("denoise", self.done, steps)
-        probe.attention = attention_facts([stage.attention], layout.rows)
+        probe.attention = attention_facts([stage.attention], layout.tokens)
         self.linears += transformer.linear_calls
         self.replays += transformer.replays
         self.hits += cache.hits if cache else 0
@@ -214,18 +219,20 @@ class _Sampling:
 
 def _noise(generator: torch.Generator, stage: Ltx2Stage, audio_channels: int) -> Streams:
     """In the order and shapes in which diffusers draws it."""
-    config, layout = stage.parts.config, stage.layout
+    config, layout = stage.weights.config, stage.layout
     video = torch.randn(config.video_channels, *layout.grid, generator=generator)
-    audio = torch.randn(audio_channels, layout.audio_rows, config.audio_channels // audio_channels, generator=generator)
+    audio = torch.randn(
+        audio_channels, layout.audio_tokens, config.audio_channels // audio_channels, generator=generator
+    )
     return Streams(_rows(video), audio.transpose(0, 1).flatten(1))
 
 
 def _noised(generator: torch.Generator, stage: Ltx2Stage, latent: Tensor, audio: Tensor) -> Streams:
     """At the stage's first level, but for a given frame. diffusers draws rows here, unless there is such a frame."""
     layout, sigma, video = stage.layout, stage.schedule.sigmas[0], _rows(latent)
-    if layout.first_frame_given:
+    if layout.has_first_frame:
         noise = _rows(torch.randn(latent.shape, generator=generator)).to(video.device)
-        noise[: layout.frame_rows] = video[: layout.frame_rows]
+        noise[: layout.frame_tokens] = video[: layout.frame_tokens]
     else:
         noise = torch.randn(video.shape, generator=generator).to(video.device)
     return Streams(video.lerp(noise, sigma), audio.lerp(torch.randn(audio.shape, generator=generator).to(audio), sigma))
@@ -242,7 +249,7 @@ def _latent(rows: Tensor, stage: Ltx2Stage) -> Tensor:
 def workload(job: Ltx2Plan, model: Ltx2Model, denoising: Footprint) -> Workload:
     layout, gemma, connectors = job.stages[-1].layout, model.text_encoder, model.connectors[1]
     sampled = [
-        forward_work(stage.parts, stage.layout, job.text_rows, stage.schedule.guides).steps(
+        forward_work(stage.weights, stage.layout, job.text_tokens, stage.schedule.guides).steps(
             stage.attention, stage.steps, denoising.host
         )
         for stage in job.stages
@@ -250,12 +257,12 @@ def workload(job: Ltx2Plan, model: Ltx2Model, denoising: Footprint) -> Workload:
     steps: dict[str | None, list[Work]] = {"stage_1": sampled[0].works}
     if job.upsampler:
         upsampling, weights = Work(), sum(map(math.prod, job.upsampler[1].shapes.values()))
-        rows = (job.stages[0].layout.rows + layout.rows) // 2  # half of it runs at each size
-        upsampling.multiply(plain_scheme(job.parts.wide), rows, weights)
+        rows = (job.stages[0].layout.tokens + layout.tokens) // 2  # half of it runs at each size
+        upsampling.multiply(plain_scheme(job.weights.compute_format), rows, weights)
         steps |= {"upsample": [upsampling], "stage_2": sampled[1].works}
     return Workload(
-        rows={"video": layout.rows, "audio": layout.audio_rows, "text": job.text_rows},
-        attention=planned_attention(sampled, layout.rows),
+        tokens={"video": layout.tokens, "audio": layout.audio_tokens, "text": job.text_tokens},
+        attention=planned_attention(sampled, layout.tokens),
         steps=steps,
         text_bytes=file_bytes(gemma.weights, gemma_shapes(gemma.config)) + file_bytes(connectors, connectors.shapes),
     )
@@ -272,6 +279,6 @@ FAMILY = Family(
     open=lambda name, overrides, flags: Ltx2Model(name, overrides),
     denoiser=Ltx2Denoiser,
     decoders=Ltx2Decoders,
-    outlook=workload,
+    workload=workload,
     check=_check,
 )

@@ -36,7 +36,7 @@ LoraFiles = Sequence[LoraSpec]
 class Ltx2Stage:
     layout: Ltx2Layout
     schedule: Ltx2Schedule
-    parts: Ltx2Weights
+    weights: Ltx2Weights
     attention: Attention
 
     @property
@@ -53,19 +53,19 @@ class Ltx2Stage:
 class Ltx2Plan:
     """A request that has passed every check."""
 
-    plan: ClipSpec
+    clip: ClipSpec
     recipe: Ltx2Recipe
     stages: tuple[Ltx2Stage, ...]
     policy: SparsePolicy  # its steps count through both stages
     text: TextPath
-    text_rows: int
+    text_tokens: int
     first_frame: FirstFrame | None
     upsampler: Component | None
     notices: list[str | None]
 
     @property
-    def parts(self) -> Ltx2Weights:
-        return self.stages[0].parts
+    def weights(self) -> Ltx2Weights:
+        return self.stages[0].weights
 
     @property
     def forwards(self) -> int:
@@ -73,22 +73,22 @@ class Ltx2Plan:
 
     @property
     def prompts(self) -> list[str]:
-        return [prompt for prompt in (self.plan.request.prompt, self.recipe.negative_prompt) if prompt is not None]
+        return [prompt for prompt in (self.clip.request.prompt, self.recipe.negative_prompt) if prompt is not None]
 
     @property
     def facts(self) -> dict[str, Any]:
         return {"sampling": [_described(stage) for stage in self.stages]}
 
     def as_flags(self) -> dict[str, Any]:
-        policy, lora = self.policy, self.plan.request.distilled_lora
-        flags = self.plan.as_flags() | self.recipe.as_flags() | {"fps": self.plan.fps}
+        policy, lora = self.policy, self.clip.request.distilled_lora
+        flags = self.clip.as_flags() | self.recipe.as_flags() | {"fps": self.clip.fps}
         flags |= {} if lora is None else {"distilled_lora": os.fspath(lora)}
         flags["tau"] = None if policy.tau_rise else policy.tau  # no value of the flag gives a rising one
         return flags | {"dense_steps": policy.dense_steps, "dense_layers": policy.dense_layers}
 
     def footprints(self) -> tuple[Footprint, Footprint]:
         """Of encoding, and of denoising. That has room for either stage and the upsampler, so nothing loads twice."""
-        dtype = self.parts.wide.dtype
+        dtype = self.weights.compute_format.dtype
         picturing = Footprint(working=self.first_frame.peak_bytes(dtype) if self.first_frame else 0)
         encoding = max(self.text.footprint(dtype), picturing, key=Footprint.reserved)
         stages = [self.stage_footprint(stage) for stage in self.stages]
@@ -96,12 +96,12 @@ class Ltx2Plan:
         return encoding, replace(stages[-1], working=working)
 
     def stage_footprint(self, stage: Ltx2Stage) -> Footprint:
-        return transformer_footprint(stage.parts, stage.layout, stage.passes, cached=self.plan.request.step_cache > 0)
+        return transformer_footprint(stage.weights, stage.layout, stage.passes, cached=self.clip.request.step_cache > 0)
 
     def upsampling(self) -> Footprint:
         if self.upsampler is None:
             return Footprint(working=0)
-        return upsampler_footprint(self.upsampler[1], self.stages[-1].layout.rows, self.parts.wide.dtype)
+        return upsampler_footprint(self.upsampler[1], self.stages[-1].layout.tokens, self.weights.compute_format.dtype)
 
 
 def make_plan(
@@ -116,51 +116,53 @@ def make_plan(
     multiple, defaults = recipe.stages * cell, model.defaults_for(recipe.stages, recipe.usual_steps)
     size = canvas_like(image.size, defaults.size, multiple) if image else defaults.size
     defaults = replace(defaults, size=size)
-    plan = make_clip_spec(request, defaults, fps=request.fps or FPS, cell=cell, multiple=multiple, frames=FRAMES)
+    clip = make_clip_spec(request, defaults, fps=request.fps or FPS, cell=cell, multiple=multiple, frames=FRAMES)
     whole = Ltx2Layout(
-        plan.grid, max(round(plan.frames / plan.fps * AUDIO_TOKENS_A_SECOND), 1), plan.fps, image is not None
+        clip.grid, max(round(clip.frames / clip.fps * AUDIO_TOKENS_A_SECOND), 1), clip.fps, image is not None
     )
-    require_tokens(whole.rows + whole.audio_rows)
+    require_tokens(whole.tokens + whole.audio_tokens)
     upsampler = model.upsampler if recipe.stages == 2 else None
     if recipe.stages == 1 and "upsampler" in model.overrides:
         notices.append("--upsampler is not used; --stages 2 would use it")
-    parts = parts_for(0, asked_loras(request))
-    notices += [*plan.notices, *recipe.notices, _unshifted(model) if recipe.name == "dev" else None]
+    weights = parts_for(0, asked_loras(request))
+    notices += [*clip.notices, *recipe.notices, _unshifted(model) if recipe.name == "dev" else None]
 
-    def stage(layout: Ltx2Layout, schedule: Ltx2Schedule, parts: Ltx2Weights, policy: SparsePolicy) -> Ltx2Stage:
-        parts.device.ranks.require_rows(layout.rows)
-        attention = parts.attention(request.attention, policy)
-        notices.extend([*parts.loras.notices, *(route.notice for route in parts.routes.values()), *attention.notices])
-        return Ltx2Stage(layout, schedule, parts, attention)
+    def stage(layout: Ltx2Layout, schedule: Ltx2Schedule, weights: Ltx2Weights, policy: SparsePolicy) -> Ltx2Stage:
+        weights.device.ranks.require_tokens(layout.tokens)
+        attention = weights.attention(request.attention, policy)
+        notices.extend(
+            [*weights.loras.notices, *(scheme.notice for scheme in weights.schemes.values()), *attention.notices]
+        )
+        return Ltx2Stage(layout, schedule, weights, attention)
 
     stages: tuple[Ltx2Stage, ...]
     if recipe.stages == 1:
-        policy = one_stage_policy(request, plan.steps)
-        stages = (stage(whole, recipe.schedule(plan.steps, whole.rows), parts, policy),)
+        policy = one_stage_policy(request, clip.steps)
+        stages = (stage(whole, recipe.schedule(clip.steps, whole.tokens), weights, policy),)
     else:
-        policy = asked_policy(request, SparsePolicy(tau=1, dense_steps=plan.steps, dense_layers=1))
+        policy = asked_policy(request, SparsePolicy(tau=1, dense_steps=clip.steps, dense_layers=1))
         policy = replace(policy, tau_rise=TAU_RISE if request.tau is None else 0)
         half = replace(whole, grid=(whole.grid[0], whole.grid[1] // 2, whole.grid[2] // 2))
-        refiner = parts
+        refiner = weights
         if recipe.name == "dev" and (lora := _distilled_lora(request, model, notices)):
             refiner = parts_for(1, [*asked_loras(request), lora])
-            if refiner.loras.identity_at(keys := model.connectors[1].shapes) != parts.loras.identity_at(keys):
+            if refiner.loras.identity_at(keys := model.connectors[1].shapes) != weights.loras.identity_at(keys):
                 notices.append(
                     f"the prompt is encoded once, so the changes of {lora.path} to the connectors are left out"
                 )
         stages = (
-            stage(half, recipe.schedule(plan.steps, half.rows), parts, replace(policy, tau_rise=0)),
-            stage(whole, REFINING, refiner, replace(policy, dense_steps=max(policy.dense_steps - plan.steps, 0))),
+            stage(half, recipe.schedule(clip.steps, half.tokens), weights, replace(policy, tau_rise=0)),
+            stage(whole, REFINING, refiner, replace(policy, dense_steps=max(policy.dense_steps - clip.steps, 0))),
         )
     notices += never_sparse(request, policy, sum(stage.steps for stage in stages), config.layers)
 
-    text, first_frame = TextPath(model, parts.loras, compat=recipe.compat), None
+    text, first_frame = TextPath(model, weights.loras, compat=recipe.compat), None
     if image:
         canvases = [(stage.layout.grid[2] * cell, stage.layout.grid[1] * cell) for stage in stages]
         first_frame = FirstFrame(image, canvases, model.video_encoder, recipe.settings.crf, compat=recipe.compat)
         notices += first_frame.notices
     return Ltx2Plan(
-        plan, recipe, stages, policy, text, model.text_length, first_frame, upsampler, [*notices, *text.notices]
+        clip, recipe, stages, policy, text, model.text_length, first_frame, upsampler, [*notices, *text.notices]
     )
 
 

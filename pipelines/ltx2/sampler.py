@@ -124,7 +124,7 @@ class Ltx2Recipe:
         return self.settings.dev_steps if self.name == "dev" else DISTILLED_STEPS
 
     @property
-    def refines_sound(self) -> bool:
+    def refines_audio(self) -> bool:
         """Whether stage 2's sound replaces stage 1's."""
         return self.name == "distilled" or self.compat
 

@@ -38,9 +38,9 @@ class TextPath:
         gemma = Footprint(working=self.gemma.peak_bytes(self.connectors.length, dtype))
         return max(gemma, self.connectors.footprint(dtype), key=Footprint.reserved)
 
-    def encode(self, prompts: Sequence[str], where: torch.device, dtype: torch.dtype, run: Run) -> list[Text]:
+    def encode(self, prompts: Sequence[str], device: torch.device, dtype: torch.dtype, run: Run) -> list[Text]:
         """On the CPU. The record counts the first prompt's tokens."""
-        texts = dict(zip(dict.fromkeys(prompts), self.cached(prompts, where, dtype, run), strict=True))
+        texts = dict(zip(dict.fromkeys(prompts), self.cached(prompts, device, dtype, run), strict=True))
         counts, length = [int(texts[prompt]["tokens"]) for prompt in prompts], self.connectors.length
         run.facts["text"]["tokens"] = min(counts[0], length)
         for number, count in enumerate(counts):
@@ -49,20 +49,20 @@ class TextPath:
                 run.warn(f"the {name} has {count} tokens, and the model reads only its first {length}")
         return [Text(*(texts[prompt][stream] for stream in STREAMS)) for prompt in prompts]
 
-    def cached(self, prompts: Sequence[str], where: torch.device, dtype: torch.dtype, run: Run) -> Iterator[Tensors]:
+    def cached(self, prompts: Sequence[str], device: torch.device, dtype: torch.dtype, run: Run) -> Iterator[Tensors]:
         """Each distinct prompt's, from the cache or into it."""
         gemma, connectors = self.gemma, self.connectors
         changes = connectors.loras.identity_at(connectors.weights.shapes)
         parts = gemma.weights.identity, gemma.config, connectors.weights.identity, connectors.config, changes
-        key = parts, self._tokenizer.identity, self._compat, connectors.length, where.type, dtype
+        key = parts, self._tokenizer.identity, self._compat, connectors.length, device.type, dtype
         longest = connectors.length * (gemma.layers + 1) * gemma.width * dtype.itemsize
         keyed = (((prompt, key), prompt) for prompt in dict.fromkeys(prompts))
-        return cached_texts(keyed, lambda x: self._encode(x, where, dtype, run), max(HOST_BYTES // longest, 1), run)
+        return cached_texts(keyed, lambda x: self._encode(x, device, dtype, run), max(HOST_BYTES // longest, 1), run)
 
-    def _encode(self, prompts: list[str], where: torch.device, dtype: torch.dtype, run: Run) -> list[Tensors]:
+    def _encode(self, prompts: list[str], device: torch.device, dtype: torch.dtype, run: Run) -> list[Tensors]:
         tokens = [self._tokens(prompt.strip()) for prompt in prompts]
-        states = self.gemma([ids[: self.connectors.length] for ids in tokens], where, dtype, run.progress)
-        texts = self.connectors(states, where, dtype)
+        states = self.gemma([ids[: self.connectors.length] for ids in tokens], device, dtype, run.progress)
+        texts = self.connectors(states, device, dtype)
         for text, ids in zip(texts, tokens, strict=True):
             for stream in STREAMS:
                 require_finite(text[stream], "the encode stage", "check the files of Gemma and the connectors")

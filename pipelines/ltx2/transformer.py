@@ -61,13 +61,13 @@ class Branches:
         self.streams = [distinct[one.until(layer)][1] for one in self._passes]
         return list(distinct.values())
 
-    def rows(self) -> list[Tensor]:
-        return [stream.settle() for streams in self.streams for stream in streams]
+    def tokens(self) -> list[Tensor]:
+        return [stream.flush() for streams in self.streams for stream in streams]
 
-    def unshared_rows(self) -> list[Tensor]:
+    def unshared_tokens(self) -> list[Tensor]:
         """The same, after giving each pass its own."""
         self.streams = [[stream.copy() for stream in streams] for streams in self.streams]
-        return self.rows()
+        return self.tokens()
 
 
 STREAMS = ("", "audio_")
@@ -80,7 +80,7 @@ class Ltx2Context:
 
     layout: Ltx2Layout
     compat: bool
-    kinds: Tensor | None
+    token_types: Tensor | None
     rotaries: list[tuple[Rotary, Rotary]]  # each stream's own, and in time alone
     texts: dict[int, tuple[Text, list[Tensor]]] = field(default_factory=dict)  # as given, and as the blocks read them
     last_step: object = None
@@ -88,37 +88,42 @@ class Ltx2Context:
 
 
 class Ltx2Transformer:
-    def __init__(self, parts: Ltx2Weights, streamed: int, progress: Progress) -> None:
+    def __init__(self, weights: Ltx2Weights, offloaded: int, progress: Progress) -> None:
         """`streamed` blocks stay in host memory."""
-        self.config, self.device, self.parts = parts.config, parts.device, parts
+        self.config, self.device, self.weights = weights.config, weights.device, weights
         self.linear_calls: Counter[str] = Counter()
         self.replays = 0  # steps that ran as a CUDA Graph
-        config, dtype = self.config, parts.wide.dtype
-        self._inputs = [parts.affine(f"{stream}proj_in") for stream in STREAMS]
-        self._outputs = [parts.affine(f"{stream}proj_out") for stream in STREAMS]
+        config, dtype = self.config, weights.compute_format.dtype
+        self._inputs = [weights.affine(f"{stream}proj_in") for stream in STREAMS]
+        self._outputs = [weights.affine(f"{stream}proj_out") for stream in STREAMS]
         self._captions = [
-            [parts.affine(f"{stream}caption_projection.linear_{n}", dtype) for n in (1, 2) if config.caption_width]
+            [weights.affine(f"{stream}caption_projection.linear_{n}", dtype) for n in (1, 2) if config.caption_width]
             for stream in STREAMS
         ]
-        self._keyframe = parts.read("keyframes_abs_pos_embedding") if config.keyframes else None
-        self._modulators = [Modulator(parts, stream) for stream in STREAMS]
-        self._gains = [parts.gains(n) for n in range(config.layers)]
+        self._keyframe = weights.read("keyframes_abs_pos_embedding") if config.keyframes else None
+        self._modulators = [Modulator(weights, stream) for stream in STREAMS]
+        self._gains = [weights.norm_weights(n) for n in range(config.layers)]
         self._cross = CrossAttention(self.device, config.head_size, dtype)
-        self._capturable = not streamed and not self.device.ranks.joined
+        self._capturable = not offloaded and not self.device.ranks.joined
 
         def load(n: int) -> Linears:
-            linears = parts.linears(n, self.linear_calls)
+            linears = weights.linears(n, self.linear_calls)
             progress("load", n + 1, config.layers)
             return linears
 
-        self._blocks = OffloadedBlocks(load, config.layers, streamed, self.device)
+        self._blocks = OffloadedBlocks(load, config.layers, offloaded, self.device)
 
     def prepare(self, layout: Ltx2Layout, *, compat: bool) -> Ltx2Context:
         """`compat` asks for diffusers' reading of the model where it differs from the official one."""
-        config, where, share, kinds = self.config, self.device.where, self.device.ranks.share, layout.kinds()
+        config, device, share, token_types = (
+            self.config,
+            self.device.torch_device,
+            self.device.ranks.share,
+            layout.token_types(),
+        )
         streams = (share(layout.video_positions()), config.width), (layout.audio_positions(), config.audio_width)
-        rotaries = [(rotary(x, width, where), rotary(x[:, :1], config.audio_width, where)) for x, width in streams]
-        return Ltx2Context(layout, compat, None if kinds is None else share(kinds).to(where), rotaries)
+        rotaries = [(rotary(x, width, device), rotary(x[:, :1], config.audio_width, device)) for x, width in streams]
+        return Ltx2Context(layout, compat, None if token_types is None else share(token_types).to(device), rotaries)
 
     def __call__(
         self,
@@ -158,14 +163,14 @@ class Ltx2Transformer:
         cache: StepCache | None,
     ) -> Velocities:
         """A block serves every pass before the next is fetched, and passes part only where they differ."""
-        levels = sigma if context.kinds is None else F.pad(sigma, (0, 1)), sigma  # given rows are clean
+        levels = sigma if context.token_types is None else F.pad(sigma, (0, 1)), sigma  # given rows are clean
         (video_tables, video_final), (audio_tables, audio_final) = (
             modulator(sigmas, exchange_by_kind=not context.compat)
             for modulator, sigmas in zip(self._modulators, levels, strict=True)
         )
         branches = Branches(passes, lambda: self._embed(video, audio, context))
         layers = zip(self._blocks, self._gains, video_tables, audio_tables, strict=True)
-        due = layers_to_run(layers, cache, branches.rows, branches.unshared_rows)
+        due = layers_to_run(layers, cache, branches.tokens, branches.unshared_tokens)
         for layer, (linears, gains, video_table, audio_table) in due:
             named = dict(zip(self.config.block_linears, linears, strict=True))
             block, attend = Block(self.config, named, gains, self._cross, self.device), partial(attention, layer=layer)
@@ -184,15 +189,15 @@ class Ltx2Transformer:
         return [velocities(*streams) for streams in branches.streams]
 
     def _embed(self, video: Tensor, audio: Tensor, context: Ltx2Context) -> list[ResidualStream]:
-        video, audio, dtype = self._inputs[0](video), self._inputs[1](audio), self.parts.wide.dtype
+        video, audio, dtype = self._inputs[0](video), self._inputs[1](audio), self.weights.compute_format.dtype
         if self._keyframe is not None and not context.compat:
-            video[: context.layout.frame_rows] += self._keyframe
+            video[: context.layout.frame_tokens] += self._keyframe
         video = self.device.ranks.share(video.to(dtype))
-        return [ResidualStream(video, self.device, context.kinds), ResidualStream(audio.to(dtype), self.device)]
+        return [ResidualStream(video, self.device, context.token_types), ResidualStream(audio.to(dtype), self.device)]
 
     def _texts(self, text: Text, context: Ltx2Context) -> list[Tensor]:
         if id(text.video) not in context.texts:
-            rows = [x.to(self.device.where, self.parts.wide.dtype).contiguous() for x in text]
+            rows = [x.to(self.device.torch_device, self.weights.compute_format.dtype).contiguous() for x in text]
             if self.config.caption_width:
                 pairs = zip(rows, self._captions, strict=True)
                 rows = [second(F.gelu(first(x), approximate="tanh")) for x, (first, second) in pairs]
@@ -206,7 +211,7 @@ class Ltx2Transformer:
         layers = range(self.config.layers)
         if not self._capturable or not isinstance(attention, Attention) or torch.autograd._profiler_enabled():
             return None
-        if attention.provider not in CAPTURABLE or not launches_dominate(self.parts, context.layout.rows):
+        if attention.provider not in CAPTURABLE or not launches_dominate(self.weights, context.layout.tokens):
             return None
         if any(attention.policy.method_at(attention.method, step, layer) == "sparse" for layer in layers):
             return None

@@ -62,12 +62,12 @@ def upsampler_footprint(weights: Checkpoint, rows: int, dtype: torch.dtype) -> F
 
 
 class Upsampler:
-    def __init__(self, part: Component, vae: Checkpoint, where: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, part: Component, vae: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         config, weights = part
-        self._weights = {key: weights.read(key, where).to(dtype) for key in weights.shapes}
+        self._weights = {key: weights.read(key, device).to(dtype) for key in weights.shapes}
         self._blocks, self._dtype = config["num_blocks_per_stage"], dtype
         self._doubler = "upsampler.conv" if config["use_rational_resampler"] else "upsampler.0"
-        self._mean, self._std = statistics(vae, where)
+        self._mean, self._std = statistics(vae, device)
 
     @torch.no_grad()
     def __call__(self, latent: Tensor) -> Tensor:

@@ -55,10 +55,10 @@ def calibrate(device: Device, attention: Iterable[str], precisions: Iterable[str
     figures: dict[str, Figures] = {}
     rates: dict[str, float] = {}
     for name in precisions:
-        route = tested(choose_scheme(name, device, []), device)
-        figures[name], rate = _linear(route, device)
-        if not route.decodes:
-            rates[arithmetic(route)] = rate
+        scheme = tested(choose_scheme(name, device, []), device)
+        figures[name], rate = _linear(scheme, device)
+        if not scheme.decodes:
+            rates[arithmetic(scheme)] = rate
     for name in attention:
         try:
             figures[name], rates[name] = _attention(name, device)
@@ -77,26 +77,31 @@ def video_call(method: str, device: Device, *, short: bool = False) -> Attention
     tokens, heads = TOKENS, HEADS if device.memory > 10 * GIB and device.has_bf16 else HEADS // 4
     if short or not device.is_gpu:
         tokens, heads = (8192, 8) if device.is_gpu else (2048, 1)
-    where, dtype = device.where, compute_format_for(device).dtype
-    generator = torch.Generator(where).manual_seed(0)
+    torch_device, dtype = device.torch_device, compute_format_for(device).dtype
+    generator = torch.Generator(torch_device).manual_seed(0)
 
     def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, device=where, dtype=dtype)
+        return torch.randn(shape, generator=generator, device=torch_device, dtype=dtype)
 
-    places, content = torch.arange(tokens, device=where), noise(tokens // DRIFT_TOKENS + 2, heads, HEAD_SIZE)
+    places, content = torch.arange(tokens, device=torch_device), noise(tokens // DRIFT_TOKENS + 2, heads, HEAD_SIZE)
     between = (places % DRIFT_TOKENS / DRIFT_TOKENS).to(dtype)[:, None, None]
     drift = content[places // DRIFT_TOKENS].lerp_(content[places // DRIFT_TOKENS + 1], between)
     q, k, v = noise(3, 1, tokens, heads, HEAD_SIZE).mul_(0.5).add_(drift)
-    rope = Rope.from_angles(places[:, None] * torch.logspace(-2, -6, HEAD_SIZE // 4, device=where), HEAD_SIZE, dtype)
-    transform = HeadTransform(1e-5, torch.ones(HEAD_SIZE, device=where), rope)
+    rope = Rope.from_angles(
+        places[:, None] * torch.logspace(-2, -6, HEAD_SIZE // 4, device=torch_device), HEAD_SIZE, dtype
+    )
+    transform = HeadTransform(1e-5, torch.ones(HEAD_SIZE, device=torch_device), rope)
     return AttentionCall(q, k, v, transform, transform, TAU if method == "sparse" else None, PREFIX * tokens // TOKENS)
 
 
-def _linear(route: LinearScheme, device: Device) -> tuple[Figures, float]:
+def _linear(scheme: LinearScheme, device: Device) -> tuple[Figures, float]:
     """The figures and FLOPs a second of a GEMM alone, whose input is already rounded. The error is against fp32."""
     rows, width = _sides(device) if device.is_gpu else (256, 1024)
-    x, weight = torch.randn(rows, width, device=device.where), torch.randn(width, width, device=device.where)
-    linear, operand = Linear(weight, route, device), quantize(x, route.inputs)
+    x, weight = (
+        torch.randn(rows, width, device=device.torch_device),
+        torch.randn(width, width, device=device.torch_device),
+    )
+    linear, operand = Linear(weight, scheme, device), quantize(x, scheme.inputs)
     error, seconds = (
         relative_error(linear(operand)[-256:], x[-256:] @ weight.T),
         _seconds(lambda: linear(operand), device),
@@ -118,8 +123,8 @@ def _attention(name: str, device: Device) -> tuple[Figures, float]:
 
 def _norm_seconds(rows: int, width: int, device: Device) -> float:
     """A residual and a norm, which read two rows and write two."""
-    x, update = torch.randn(2, rows, width, device=device.where, dtype=compute_format_for(device).dtype)
-    stream, norm = ResidualStream(x, device), Norm(torch.ones(1, width, device=device.where), 1e-5)
+    x, update = torch.randn(2, rows, width, device=device.torch_device, dtype=compute_format_for(device).dtype)
+    stream, norm = ResidualStream(x, device), Norm(torch.ones(1, width, device=device.torch_device), 1e-5)
 
     def step() -> None:
         stream.add(update)
@@ -129,8 +134,8 @@ def _norm_seconds(rows: int, width: int, device: Device) -> float:
 
 
 def _copy(size: int, device: Device) -> float:
-    source = torch.zeros(size, dtype=torch.uint8, pin_memory=device.where.type == "cuda")
-    target = torch.empty_like(source, device=device.where)
+    source = torch.zeros(size, dtype=torch.uint8, pin_memory=device.torch_device.type == "cuda")
+    target = torch.empty_like(source, device=device.torch_device)
     return size / _seconds(lambda: target.copy_(source, non_blocking=True), device)
 
 
@@ -243,14 +248,14 @@ def _machine(device: Device) -> dict[str, Any]:
         "release": platform.release(),
         "packages": {name: found for name in distributions if (found := version(name))},
     }
-    if device.where.type != "cuda":
+    if device.torch_device.type != "cuda":
         return facts
     return facts | {
         "memory_bytes": device.memory,
-        "free_bytes": torch.cuda.mem_get_info(device.where)[0],
+        "free_bytes": torch.cuda.mem_get_info(device.torch_device)[0],
         "unified_memory": device.unified,
         "processors": device.processors,
-        "l2_bytes": torch.cuda.get_device_properties(device.where).L2_cache_size,
+        "l2_bytes": torch.cuda.get_device_properties(device.torch_device).L2_cache_size,
         "driver": _driver(device),
         "runtime": torch.version.hip or torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
@@ -285,13 +290,13 @@ def _attend(method: str, name: str, call: AttentionCall, device: Device) -> Tens
 
 def _precision(name: str, side: int, device: Device) -> Row:
     try:
-        route = tested(choose_scheme(name, device, []), device)
+        scheme = tested(choose_scheme(name, device, []), device)
     except InputError as error:
         status = "wrong result" if isinstance(error, WrongResult) else "unsupported"
         return {"name": name, "status": status, "reason": str(error)}
-    x, weight = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0)).to(device.where)
-    linear, rows = Linear(weight, route, device), x.to(route.outputs.dtype)
-    return {"name": name, "route": route.name} | _prove(lambda: linear(rows), (x @ weight.T).cpu(), device)
+    x, weight = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0)).to(device.torch_device)
+    linear, rows = Linear(weight, scheme, device), x.to(scheme.outputs.dtype)
+    return {"name": name, "route": scheme.name} | _prove(lambda: linear(rows), (x @ weight.T).cpu(), device)
 
 
 def _prove(function: Callable[[], Tensor], expected: Tensor, device: Device) -> Row:

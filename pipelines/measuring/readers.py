@@ -99,7 +99,7 @@ def _container(path: Path, sample_rate: int | None) -> Recording:
             if done < count:
                 raise ValueError(f"only {done} of its {count} frames decode")
 
-    sound = _sound(path, sample_rate, count / fps) if media.has_sound else ()
+    sound = _sound(path, sample_rate, count / fps) if media.has_audio else ()
     return Recording(Replay(count, read), fps, *sound)
 
 

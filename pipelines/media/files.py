@@ -18,7 +18,7 @@ class Media:
     kind: Literal["image", "video", "audio"]
     size: tuple[int, int] = (0, 0)  # width and height, as a viewer shows it
     seconds: float | None = None  # if the file states them
-    has_sound: bool = False
+    has_audio: bool = False
     notice: str | None = None
 
 

@@ -91,7 +91,7 @@ def probe_footage(path: Path) -> Media:
         if video is None:
             if not sounds:
                 raise ValueError("it holds neither picture nor sound")
-            return Media(path, "audio", seconds=seconds, has_sound=True)
+            return Media(path, "audio", seconds=seconds, has_audio=True)
 
         require_pixels(path, (video.width, video.height), MAX_VIDEO_PIXELS)
         first = next(container.decode(video), None)  # the rotation comes with the frames

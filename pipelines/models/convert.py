@@ -116,7 +116,7 @@ def _write(contents: Contents, precision: str, output: Path, device: Device, pro
     def layers() -> Iterator[dict[str, Tensor]]:
         yield contents.extras
         for done, (entry, target) in enumerate(zip(contents.entries, targets, strict=True), 1):
-            yield from _layers(entry, target, device.where)
+            yield from _layers(entry, target, device.torch_device)
             progress("convert", done, len(targets))
 
     source = Path(contents.entries[0].weights.name).name
@@ -126,16 +126,16 @@ def _write(contents: Contents, precision: str, output: Path, device: Device, pro
     log.warning("wrote %s, with the large linears in %s", decimal(output.stat().st_size), " and ".join(formats))
 
 
-def _layers(entry: Entry, target: str | None, where: torch.device) -> Iterator[dict[str, Tensor]]:
+def _layers(entry: Entry, target: str | None, device: torch.device) -> Iterator[dict[str, Tensor]]:
     weights, key, names, _ = entry
     encoding = weights.encodings.get(key)
     if encoding and encoding.format and encoding.format.value == target:
-        stored = weights.stored(key, where)
+        stored = weights.stored(key, device)
         assert isinstance(stored, Operand)
         for n, name in enumerate(names):
             yield as_comfy(name, combine_rows([stored], lambda x, n=n: x.chunk(len(names))[n]), encoding.full_precision)
         return
-    weight = weights.read(key, where)
+    weight = weights.read(key, device)
     require_finite(weight, f"{key} in {weights.name}", "download it again")
     for name, part in zip(names, weight.chunk(len(names)), strict=True):
         if target is None:

@@ -331,15 +331,15 @@ class Loras:
         """Of the files that change any of these tensors."""
         return [file.identity for file in self._active if any(key in keys for key in (*file.deltas, *file.merges))]
 
-    def factors(self, key: str, where: torch.device) -> Factors | None:
+    def factors(self, key: str, device: torch.device) -> Factors | None:
         """The change to a weight that is too large or too coarse to merge it into."""
-        changes = [delta.factors(where) for delta in self._applying(key)]
+        changes = [delta.factors(device) for delta in self._applying(key)]
         return summed(changes) if changes else None
 
-    def read(self, weights: Checkpoint, key: str, where: torch.device) -> Tensor:
+    def read(self, weights: Checkpoint, key: str, device: torch.device) -> Tensor:
         """A tensor in fp32 with its changes merged."""
         deltas = list(self._applying(key))
-        tensor = self.merged(key, weights.read(self._base(key), where)).to(torch.float32, copy=bool(deltas))
+        tensor = self.merged(key, weights.read(self._base(key), device)).to(torch.float32, copy=bool(deltas))
         for delta in deltas:
             delta.add_to(tensor)
         return tensor
@@ -348,25 +348,25 @@ class Loras:
         """A weight with the changes that `factors` cannot give. If it has none, it keeps its type."""
         return merged(weight, self._merging(key), dtype) if self.merges_into(key) else weight
 
-    def weight(self, weights: Checkpoint, key: str, route: LinearScheme, where: torch.device) -> Held:
+    def weight(self, weights: Checkpoint, key: str, scheme: LinearScheme, device: torch.device) -> Held:
         """What a `Linear` on this route takes, beside the side branch of `factors`."""
-        weight = read_weight(weights, key, route, where)
-        if route.as_stored:
+        weight = read_weight(weights, key, scheme, device)
+        if scheme.as_stored:
             return merged_at_each_use(weight, self._merging(key)) if self.merges_into(key) else weight
         assert isinstance(weight, Tensor)
-        return self.merged(key, weight, torch.bfloat16 if route.weights is Format.BF16 else torch.float32)
+        return self.merged(key, weight, torch.bfloat16 if scheme.weights is Format.BF16 else torch.float32)
 
-    def merge_bytes(self, key: str, route: LinearScheme) -> int:
+    def merge_bytes(self, key: str, scheme: LinearScheme) -> int:
         """About what a large linear keeps on the device, to merge at each call."""
         merges = [merge for file in self._active for merge in file.merges.get(key, ())]
-        return sum(merge.size for merge in merges) if route.as_stored else 0
+        return sum(merge.size for merge in merges) if scheme.as_stored else 0
 
-    def branch_bytes(self, key: str, route: LinearScheme) -> int:
+    def branch_bytes(self, key: str, scheme: LinearScheme) -> int:
         """About what the side branch of a large linear takes on the device."""
         deltas = [delta for file in self._active for delta in file.deltas.get(key, ())]
         if not deltas:
             return 0
-        return branch_bytes(sum(delta.rank for delta in deltas), deltas[0].sides, route)
+        return branch_bytes(sum(delta.rank for delta in deltas), deltas[0].sides, scheme)
 
     def record(self) -> list[dict[str, Any]]:
         return [

@@ -34,7 +34,7 @@ class ModelBase(Generic[Found, Random]):
         """`random` draws the components that no flag gives, for a model that has no files."""
         self.name, self.overrides, self.named = name, components.overrides, True
         self.name_notices: list[str] = []
-        self._components, self._random = components, random
+        self._components, self._synthetic = components, random
 
     @contextmanager
     def without_downloads(self) -> Iterator[None]:
@@ -66,13 +66,13 @@ class ModelBase(Generic[Found, Random]):
         return Download(hub, missing, place.name, sum(file.stat().st_size for file in weight_files(place, bool)))
 
     @property
-    def has_random_transformer(self) -> bool:
-        return self._drawn("transformer") is not None
+    def has_synthetic_transformer(self) -> bool:
+        return self._synthetic_for("transformer") is not None
 
     @property
-    def lacks_sound(self) -> bool:
+    def lacks_audio(self) -> bool:
         """Whether the audio VAE is random, or the model is only the files that flags name, and none is that."""
-        return self._drawn("audio_vae") is not None or not (self.named or self._components.place("audio_vae"))
+        return self._synthetic_for("audio_vae") is not None or not (self.named or self._components.place("audio_vae"))
 
     def weight_files(self) -> list[Path]:
         return self._components.weight_files()
@@ -104,8 +104,8 @@ class ModelBase(Generic[Found, Random]):
         stated = self.find("h3gen.json")
         return defaults.overridden_by(stated) if stated else defaults
 
-    def _drawn(self, component: str) -> Random | None:
-        return None if component in self.overrides else self._random
+    def _synthetic_for(self, component: str) -> Random | None:
+        return None if component in self.overrides else self._synthetic
 
     def _open(self, component: str, opener: Callable[[Path, ConfigFinder], T], needed: Needed = bool) -> T:
         path = self._components.path(component, needed)

@@ -79,7 +79,7 @@ class Destination:
         return f"{self.path.absolute()}/" if self.kind == FOLDER else str(self.path.absolute())
 
     @property
-    def holds_sound(self) -> bool:
+    def holds_audio(self) -> bool:
         return self.kind not in SILENT_KINDS
 
     def require_fit(self, width: int, height: int) -> None:

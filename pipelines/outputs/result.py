@@ -51,7 +51,7 @@ class Delivery:
         clip = Clip(self.frames, *self.size, self.fps)
         if sound:
             clip = replace(clip, sound=sound[0], sample_rate=sound[1])
-            if self.destination and not self.destination.holds_sound:
+            if self.destination and not self.destination.holds_audio:
                 run.warn(f"a {self.destination.kind} file holds no sound; write .mp4 or .mkv to keep it")
         closing_since = 0.0
 

@@ -75,15 +75,15 @@ class LanguageModel:
         held = sum(layer) * dtype.itemsize + 3 * stream
         return max(table + stream, held + max(reading, int(running * dtype.itemsize)))
 
-    def _embedded(self, prompts: Sequence[list[int]], where: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    def _embedded(self, prompts: Sequence[list[int]], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """Each prompt's rows of the table, on the CPU."""
         if any(token >= self.config["vocab_size"] for ids in prompts for token in ids):
             raise InputError(WRONG_TOKENIZER)
         # Decoding a quantised table would take more than a small card has.
-        table = self.weights.read(EMBEDDING, torch.device("cpu") if EMBEDDING in self.weights.encodings else where)
+        table = self.weights.read(EMBEDDING, torch.device("cpu") if EMBEDDING in self.weights.encodings else device)
         return [table[ids].to(dtype).cpu() for ids in prompts]
 
-    def _empty(self, name: str, where: torch.device, **changes: object) -> Any:
+    def _empty(self, name: str, device: torch.device, **changes: object) -> Any:
         """transformers' model of that name, with no weights."""
         import transformers
 
@@ -92,18 +92,18 @@ class LanguageModel:
         config = getattr(transformers, f"{name}Config")(**settings)
         with torch.device("meta"):
             model = getattr(transformers, f"{name}Model")(config).eval()
-        model.rotary_emb = type(model.rotary_emb)(config).to(where)
+        model.rotary_emb = type(model.rotary_emb)(config).to(device)
         return model
 
-    def _layers(self, model: Any, where: torch.device, dtype: torch.dtype, progress: Progress) -> Iterator[Any]:
+    def _layers(self, model: Any, device: torch.device, dtype: torch.dtype, progress: Progress) -> Iterator[Any]:
         """Each has its weights until the next is asked for."""
         for n, layer in enumerate(model.layers):
-            yield self._filled(layer, f"layers.{n}", where, dtype)
+            yield self._filled(layer, f"layers.{n}", device, dtype)
             layer.to("meta")
             progress("encode", n + 1, len(model.layers))
 
-    def _filled(self, module: Any, name: str, where: torch.device, dtype: torch.dtype) -> Any:
-        state = {key: self.weights.read(f"{name}.{key}", where).to(dtype) for key in module.state_dict()}
+    def _filled(self, module: Any, name: str, device: torch.device, dtype: torch.dtype) -> Any:
+        state = {key: self.weights.read(f"{name}.{key}", device).to(dtype) for key in module.state_dict()}
         module.load_state_dict(state, assign=True)
         return module
 

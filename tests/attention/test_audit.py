@@ -11,7 +11,7 @@ from h3gen.engine.runtime.device import find_device
 def test_groups_of_heads_add_up_and_the_model_gets_its_usual_answer():
     device = find_device()
     dtype = torch.bfloat16 if device.has_bf16 else torch.float32
-    q, k, v = torch.randn(3, 1, 700, 4, 64).to(device.where, dtype)
+    q, k, v = torch.randn(3, 1, 700, 4, 64).to(device.torch_device, dtype)
     options = {"q_transform": HeadTransform(), "k_transform": HeadTransform(), "prefix": 100}
 
     def attention(spec, dense_layers=0):

@@ -45,13 +45,15 @@ def unswizzled(tiles):
 
 @pytest.mark.parametrize("size", [64, 128])
 def test_hoppers_operands_are_the_plain_ones_rearranged(fp8_device, size):
-    call, form = model_call(700, fp8_device.where, heads=1, size=size, tau=0.5, prefix=3), cuda_loops.HOPPER.form
+    call, form = model_call(700, fp8_device.torch_device, heads=1, size=size, tau=0.5, prefix=3), cuda_loops.HOPPER.form
     ours, plain = make_operands(call, form), make_operands(call, form._replace(swizzled=False, in_twos=False))
     for tiles in (lambda x: x.queries.values, lambda x: x.exact.keys, lambda x: x.exact.values, lambda x: x.tail.keys):
         assert torch.equal(unswizzled(tiles(ours)), tiles(plain).view(torch.uint8).flatten())
 
-    lists, counts, _, shared_counts = (x[0].tolist() for x in ours.routes)
-    wanted = [set(line[:count]) for line, count in zip(plain.routes.lists[0].tolist(), counts, strict=True)] + [set()]
+    lists, counts, _, shared_counts = (x[0].tolist() for x in ours.block_lists)
+    wanted = [set(line[:count]) for line, count in zip(plain.block_lists.lists[0].tolist(), counts, strict=True)] + [
+        set()
+    ]
     assert len(counts) == sol.block_count(700) == 11 and 0 < shared_counts[4] < counts[4]
     for i, (line, count, shared) in enumerate(zip(lists, counts, shared_counts, strict=True)):
         assert line[:shared] == sorted(wanted[i] & wanted[i ^ 1])

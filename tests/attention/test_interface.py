@@ -93,7 +93,9 @@ def test_sparse_also_tests_the_kernel_of_its_dense_steps(cpu, monkeypatch):
 @pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
 def test_without_cuda_bindings_the_triton_loop_runs_with_a_note(arch, monkeypatch):
     device, choose = replace(kernel_device_for(arch), name="a GPU without cuda-bindings"), fused.choose_loop
-    monkeypatch.setattr(fused, "choose_loop", lambda gpu, size: choose(replace(gpu, where=torch.device("cuda")), size))
+    monkeypatch.setattr(
+        fused, "choose_loop", lambda gpu, size: choose(replace(gpu, torch_device=torch.device("cuda")), size)
+    )
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     monkeypatch.delattr("h3gen.attention.kernels.cuda_loops", raising=False)
     for module in ("h3gen.attention.kernels.cuda_loops", "h3gen.engine.kernels.nvrtc"):

@@ -33,7 +33,7 @@ class Tested:
     def __init__(self, name):
         arch, self._attend, self._rounding = LOOPS[name]
         self.device = kernel_device_for(arch)
-        self.where, self.fp8 = self.device.where, name == "hopper"
+        self.where, self.fp8 = self.device.torch_device, name == "hopper"
 
     def attend(self, call):
         return self._attend(call, self.device)
@@ -89,7 +89,7 @@ def test_batches_of_small_heads(loop):
 
 @pytest.mark.parametrize(("heads", "size"), [(1, 64), (1, 128), (7, 128)])
 def test_block_means_come_with_the_rounding_for_one_head_or_several(fp8_device, heads, size):
-    call = model_call(70, fp8_device.where, heads=heads, size=size)
+    call = model_call(70, fp8_device.torch_device, heads=heads, size=size)
     keys = call.k_transform(call.k)[0].transpose(0, 1)
     for centre in (None, keys.mean(1)):
         want = sol.block_means(keys if centre is None else keys - centre[:, None])
@@ -205,9 +205,9 @@ def test_golden_route_and_output(loop, test_data):
     golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors", device=str(loop.where))
     plain = HeadTransform()
     call = AttentionCall(golden["q"], golden["k"], golden["v"], plain, plain, 1.0, 100)
-    routes = make_operands(call, Form(torch.int8)).routes
+    block_lists = make_operands(call, Form(torch.int8)).block_lists
     # Our prefix is exact as query too, and the golden's first block is not.
-    assert torch.equal(routes.tail_bias[:, 1:, :18].isinf(), golden["route"][:, 1:].bool())
+    assert torch.equal(block_lists.tail_bias[:, 1:, :18].isinf(), golden["route"][:, 1:].bool())
     out = loop.attend(call).out
     error = relative_error(out[:, 64:], golden["out_row_tail"][:, 64:])
     assert error < (0.02 if loop.fp8 else 0.01)  # the nearest wrong answer is 0.039 away
@@ -215,7 +215,7 @@ def test_golden_route_and_output(loop, test_data):
 
 @pytest.mark.parametrize("size", [64, 96, 128])
 def test_norm_and_rope_for_dense_providers(fp8_device, size):
-    call = model_call(130, fp8_device.where, batch=2, size=size)
+    call = model_call(130, fp8_device.torch_device, batch=2, size=size)
     assert relative_error(call.k_transform.applied(call.k, fp8_device), call.k_transform(call.k)) < 2e-3
 
 

@@ -32,8 +32,8 @@ def run(attention, call, **options):
 def reference(call):
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v))
     prefix = sol.block_count(call.prefix)
-    routes = sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, prefix, range(prefix))
-    return kitchen.sparse_reference(q, k, v.float(), routes).unflatten(0, (len(call.q), -1)).transpose(1, 2)
+    block_lists = sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, prefix, range(prefix))
+    return kitchen.sparse_reference(q, k, v.float(), block_lists).unflatten(0, (len(call.q), -1)).transpose(1, 2)
 
 
 @pytest.mark.parametrize("tokens", [40, 640, 700])

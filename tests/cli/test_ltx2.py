@@ -115,7 +115,7 @@ def test_the_preview_follows_both_stages(h3gen, model, previewer):
 
 
 def test_streamed_blocks_give_the_same_latents(model, made, monkeypatch):
-    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
     monkeypatch.setattr(Footprint, "idle", np.inf)
     streamed = load(model).generate(SMALL)
     assert streamed.record["memory"]["streamed_blocks"] == 3 and "3 of 3 blocks" in str(streamed.record["warnings"])

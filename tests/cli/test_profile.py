@@ -36,11 +36,11 @@ def watched(monkeypatch):
     built, forwards, build, forward = [], [], H3Transformer.__init__, H3Transformer.__call__
 
     def building(self, *arguments):
-        built.append(next(iter(arguments[0].routes.values())).name)
+        built.append(next(iter(arguments[0].schemes.values())).name)
         build(self, *arguments)
 
     def forwarding(self, *arguments):
-        forwards.append((next(iter(self.parts.routes.values())).name, arguments[4].method))
+        forwards.append((next(iter(self.weights.schemes.values())).name, arguments[4].method))
         return forward(self, *arguments)
 
     monkeypatch.setattr(H3Transformer, "__init__", building)
@@ -99,7 +99,7 @@ def test_precisions_load_once_if_they_fit_together_and_otherwise_take_turns(prof
         monkeypatch.setattr(Memory, "make_room", lambda self, _: [self.drop(name) for name in list(self._tenants)])
     ran = profile("--precision", "fp32,int8", "--latent-only", "--repeat", 2)
     built, forwards = watched
-    assert [route for route, _ in forwards] == ["fp32"] * 3 + ["int8"] * 3 + ["fp32"] * 2 + ["int8"] * 2
+    assert [scheme for scheme, _ in forwards] == ["fp32"] * 3 + ["int8"] * 3 + ["fp32"] * 2 + ["int8"] * 2
     assert built[-2:] == ["fp32", "int8"] and (len(built) > 2) == crowded
     assert ran.rows["dense int8"]["record"]["linears"] == {"int8": 2 * BLOCKS * 4}
     assert 0 < ran.rows["dense int8"]["distance"]["latents"]["video"]["relative_error"] < 0.1

@@ -119,7 +119,7 @@ def test_formats_that_differ_by_layer_stream_and_take_a_lora(generate, state, mo
     for name, contents in {"mixed": tensors, "decoded": decoded, "lora": lora}.items():
         save_file(contents, f"{name}.safetensors")
     expected = generate("--transformer", "decoded.safetensors", "--lora", "lora.safetensors")
-    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
     monkeypatch.setattr(cost, "PIECE_BYTES", 500_000)
     run = generate("--transformer", "mixed.safetensors", "--lora", "lora.safetensors")
     assert (run.memory["streamed_blocks"], run.memory["head_groups"], len(run.linears)) == (3, 2, 6)

@@ -73,7 +73,7 @@ def test_h3s_sound_attends_exactly_in_a_sparse_block(tiny_model):
 
 def test_ltx2s_sound_attends_exactly_under_sparse_attention(cpu):
     """In an isolated pass the picture's error cannot reach the sound."""
-    case = Case("2.5", Ltx2Layout((3, 12, 13), audio_rows=400, fps=25.0))
+    case = Case("2.5", Ltx2Layout((3, 12, 13), audio_tokens=400, fps=25.0))
     transformer, passes = case.transformer(cpu), [ltx2.Pass(case.text, isolated=True)]
     context, policy = transformer.prepare(case.layout, compat=False), SparsePolicy(tau=3, dense_steps=0, dense_layers=0)
     ((dense,), (sparse,)) = (
@@ -178,7 +178,7 @@ def test_ltx2_streamed_with_a_lora_is_the_resident_run_twice_in_a_row(ltx2_folde
     save_file(factors, lora := tmp_path / "lora.safetensors")
     requests = [replace(SMALL, loras=loras) for loras in ([lora], [lora], [])]
     resident = [result.latents for result in map(load(ltx2_folder()).generate, requests)]
-    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
     streamed = list(map(load(ltx2_folder()).generate, requests))
     assert [result.record["memory"]["streamed_blocks"] for result in streamed] == [3, 3, 3]
     assert all(same(result.latents, want) for result, want in zip(streamed, resident, strict=True))
@@ -197,8 +197,8 @@ def test_a_full_host_gets_one_line(h3gen, tiny_model, monkeypatch, words):
 
 @pytest.mark.gpu
 def test_ltx2s_norm_of_q_and_k_reaches_rows_past_two_to_the_31(fp8_device):
-    projected = torch.randn(180_000, 3, 32, 128, device=fp8_device.where, dtype=torch.bfloat16)
-    gains = torch.randn(2, 4096, device=fp8_device.where)
+    projected = torch.randn(180_000, 3, 32, 128, device=fp8_device.torch_device, dtype=torch.bfloat16)
+    gains = torch.randn(2, 4096, device=fp8_device.torch_device)
     want = normalised(projected[-99:, :2], gains, 1e-6, None)
     normalise(projected[:, :2], gains, 1e-6, None, fp8_device)
     assert relative_error(projected[-99:, :2], want) < 3e-3

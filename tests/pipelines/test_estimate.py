@@ -21,9 +21,9 @@ ONE_STEP = Request(prompt="a" * 512, steps=1, dense_steps=0, dense_layers=0, tau
 @pytest.fixture
 def planned(monkeypatch):
     monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda name: H100)
-    monkeypatch.setattr("h3gen.pipelines.weights.tested", lambda route, *_, **__: route)
+    monkeypatch.setattr("h3gen.pipelines.weights.tested", lambda scheme, *_, **__: scheme)
     monkeypatch.setattr("h3gen.vae.ltx2.conv.self_test", lambda *_: None)
-    monkeypatch.setattr("h3gen.vae.decoder.tested", lambda route, device: route)
+    monkeypatch.setattr("h3gen.vae.decoder.tested", lambda scheme, device: scheme)
     monkeypatch.setattr("h3gen.vae.h3.network.self_test", lambda *_: None)
     monkeypatch.setattr("h3gen.attention.providers.fault", lambda *_, **__: None)
     monkeypatch.setattr("h3gen.attention.interface.provider_function", lambda *_: None)

@@ -41,7 +41,7 @@ def test_sound_is_cut_or_padded_to_the_picture(tiny_model, frames, samples):
 def test_each_precision_runs_and_stays_near_fp32(tiny_model, precision, most):
     exact, result = (load(tiny_model, precision=name).generate(SMALL) for name in ("fp32", precision))
     assert 1e-4 < relative_error(result.latents.video, exact.latents.video) < most
-    assert [(route.startswith(precision), count) for route, count in result.record["linears"].items()] == [(True, 24)]
+    assert [(scheme.startswith(precision), count) for scheme, count in result.record["linears"].items()] == [(True, 24)]
 
 
 def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, fp8_device, monkeypatch):

@@ -74,8 +74,8 @@ def test_the_server_still_has_its_jobs(file):
     app = make_app(Jobs(file.parents[1], 1, print), None, Access(None, loopback=False), 0)
     http, job = TestClient(app), json.loads(file.read_text())
     assert job["status"] == "completed" and http.get("/v1/videos").json()["data"] == [job]
-    for route, name in ("content", "clip-0.mp4"), ("record", "clip-0.mp4.json"):
-        assert http.get(f"/v1/videos/{job['id']}/{route}").content == file.with_name(name).read_bytes()
+    for scheme, name in ("content", "clip-0.mp4"), ("record", "clip-0.mp4.json"):
+        assert http.get(f"/v1/videos/{job['id']}/{scheme}").content == file.with_name(name).read_bytes()
 
 
 def assert_newer_is_refused(h3gen, file, key, *words):

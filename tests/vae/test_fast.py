@@ -24,7 +24,7 @@ def psnr(a, b):
 def test_golden_pixels_in_fp32(golden, name, case):
     stored = load_file(golden / f"case_{case}.safetensors")
     decoder = H3_DECODERS[name].build(open_fast(golden, lambda: None), "fp32", find_device())
-    latent = stored["latent"].to(decoder.device.where)
+    latent = stored["latent"].to(decoder.device.torch_device)
     if name == "fast":
         pixels = (decoder.levels(latent).cpu() / 255 - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)
     else:
@@ -54,7 +54,7 @@ def test_kernels_err_no_more_than_twins(golden, case_a, fp8_device, precision):
     source, scores = open_fast(golden, lambda: None), []
     for device in (fp8_device, replace(fp8_device, kernels=False)):
         decoder = FastDecoder(
-            source.config, source.weights, FastDecoder.route(precision, source.config, device), device, graphs=False
+            source.config, source.weights, FastDecoder.scheme(precision, source.config, device), device, graphs=False
         )
         scores.append(psnr(decoder(case_a["latent"]), case_a["frames_u8"].numpy()))
         assert decoder.report()["attention"] == {"dense:h3gen" if device.kernels else "dense:sdpa": 6}
@@ -80,8 +80,8 @@ def test_on_a_cpu_no_graph_runs(golden, case_a):
 @pytest.mark.parametrize("precision", ["auto", "fp8", "int8"])
 def test_a_b_a_through_graphs_is_eager(golden, precision):
     source, device = open_fast(golden, lambda: None), find_device("cuda")
-    route = FastDecoder.route(precision, source.config, device)
-    graphed, eager = (FastDecoder(source.config, source.weights, route, device, graphs=on) for on in (True, False))
+    scheme = FastDecoder.scheme(precision, source.config, device)
+    graphed, eager = (FastDecoder(source.config, source.weights, scheme, device, graphs=on) for on in (True, False))
     a, b = torch.randn(2, 24, 17, 20, 30)
     held = [list(graphed.stream(latent)) for latent in (a, b, torch.randn(24, 2, 5, 5), a)]
     for chunks, latent in zip([held[0], held[1], held[3]], (a, b, a), strict=True):

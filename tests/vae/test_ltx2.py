@@ -138,10 +138,10 @@ def test_tiles_are_used_only_when_memory_or_cudnn_needs_them(test_data, cpu):
 )
 def test_the_kernel_between_convolutions_is_its_twin(device, stride, width, adds, normed):
     cells = math.prod(stride)
-    values = torch.randn(2, 2, 19, cells * width, device=device.where).bfloat16()
-    raw = norm_act.Raw(values, torch.randn(cells * width, device=device.where), stride, stride[0] - 1)
+    values = torch.randn(2, 2, 19, cells * width, device=device.torch_device).bfloat16()
+    raw = norm_act.Raw(values, torch.randn(cells * width, device=device.torch_device), stride, stride[0] - 1)
     frames, height, across, _ = raw.shape
-    ring, results = torch.randn(4, height, across, width, device=device.where).bfloat16(), []
+    ring, results = torch.randn(4, height, across, width, device=device.torch_device).bfloat16(), []
     for kernels in (True, False):
         stream, out = ring.clone(), ring.new_ones((frames, height + 2, across + 2, width))
         residual = None if adds is None else norm_act.Shortcut(stream, 7, adds)
@@ -168,7 +168,7 @@ def test_the_kernel_reaches_past_2_to_the_31_values(device):
     ("grid", "window"), [((6, 5, 11), (3, 3, 5)), ((3, 13, 12), (3, 11, 11)), ((9, 2, 2), (7, 1, 1))]
 )
 def test_the_neighbourhood_kernel_is_its_twin(device, grid, window):
-    q, k, v = torch.randn(3, *grid, 2, 16, device=device.where).bfloat16()
+    q, k, v = torch.randn(3, *grid, 2, 16, device=device.torch_device).bfloat16()
     expected = neighbours.reference(q.float(), k.float(), v.float(), window)
     assert relative_error(neighbours.attend(q, k, v, window, device), expected) < 0.005
 

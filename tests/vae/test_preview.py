@@ -51,7 +51,7 @@ def test_streaming_by_block_is_the_whole_clip(tmp_path):
 @pytest.mark.parametrize("wide", [False, True])
 def test_taeltx_drops_only_the_first_seven_frames(cpu, wide):
     stored = RandomWeights("taeltx", ltx2_preview_shapes(8, (128, 16, 8, 8), wide), torch.float32)
-    weights, latent = {key: stored.read(key, cpu.where) for key in stored.shapes}, 3 * torch.randn(8, 3, 2, 3)
+    weights, latent = {key: stored.read(key, cpu.torch_device) for key in stored.shapes}, 3 * torch.randn(8, 3, 2, 3)
     frames = LTX2_DECODERS["preview"].build(ltx2_preview_source(stored), "auto", cpu)(latent)
     assert frames.shape == (17, 64, 96, 3) and frames.std() > 20
     assert np.abs(frames - whole_clip(weights, latent, 4)[7:]).max() < 0.52

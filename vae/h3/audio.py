@@ -118,10 +118,10 @@ class _WeightNormed(Checkpoint):
         self.name, self.identity, self._source = source.name, source.identity, source
         self.shapes = _weight_normed(source.shapes)
 
-    def read(self, key: str, where: torch.device) -> Tensor:
+    def read(self, key: str, device: torch.device) -> Tensor:
         if key in self._source.shapes:
-            return self._source.read(key, where)
-        weight = self._source.read(key[:-2], where).float()
+            return self._source.read(key, device)
+        weight = self._source.read(key[:-2], device).float()
         length = weight.norm(dim=(1, 2), keepdim=True)
         return length if key.endswith("_g") else weight + (length == 0)  # zeros have no direction
 
@@ -131,9 +131,9 @@ class AudioDecoder:
         self.sample_rate: int = config["sampling_rate"]
         self._generator = generator(config)
         self._mean, self._std = (
-            torch.tensor(config[name], device=device.where)[:, None] for name in ("latents_mean", "latents_std")
+            torch.tensor(config[name], device=device.torch_device)[:, None] for name in ("latents_mean", "latents_std")
         )
-        self._weights = {key: weights.read(key, device.where).float() for key in audio_shapes(config)}
+        self._weights = {key: weights.read(key, device.torch_device).float() for key in audio_shapes(config)}
         for key in [key.removesuffix("_g") for key in self._weights if key.endswith("weight_g")]:
             length, direction = self._weights.pop(f"{key}_g"), self._weights.pop(f"{key}_v")
             self._weights[key] = direction * (length / direction.norm(dim=(1, 2), keepdim=True))

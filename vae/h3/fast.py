@@ -41,11 +41,11 @@ class FastDecoder(FusedDecoder[Chunk]):
     """
 
     name = "fast"
-    wide = Format.BF16
+    half_format = Format.BF16
 
     @staticmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: LinearScheme) -> int:
-        voxel = config.width * (4 + route.inputs.dtype.itemsize) + 3 * FRAMES_A_LATENT * config.patch**2
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, scheme: LinearScheme) -> int:
+        voxel = config.width * (4 + scheme.inputs.dtype.itemsize) + 3 * FRAMES_A_LATENT * config.patch**2
         block = min(BLOCK_LATENTS, grid[0]) * math.prod(grid[1:])
         return math.prod(grid) * voxel + block * row
 
@@ -76,11 +76,11 @@ class FastDecoder(FusedDecoder[Chunk]):
         return plan
 
     def _tables(self, layout: WindowLayout, parts: tuple[WindowPart, ...], shift: tuple[int, ...]) -> _Tables:
-        where, order = self.device.where, layout.order(parts)
+        device, order = self.device.torch_device, layout.order(parts)
         cells = windows.cells_in_window((BLOCK_LATENTS, layout.height, layout.width), shift)
         transform = self.network.transform(cells, windows.WINDOW, order)
-        voxels = [rows.to(where) for rows in layout.voxels(parts)]
-        return _Tables(order.to(where), voxels, transform, Groups.of(layout.groups(parts, shift), where))
+        voxels = [rows.to(device) for rows in layout.voxels(parts)]
+        return _Tables(order.to(device), voxels, transform, Groups.of(layout.groups(parts, shift), device))
 
 
 def _decode(network: Network, latent: Tensor, plan: Plan, count: int) -> Iterator[Tensor]:
@@ -97,7 +97,7 @@ def _schedule(network: Network, plan: Plan, count: int) -> Iterable[tuple[int, L
     """Layers' numbers, with their steps'. Streamed weights pass through once, so each then takes the whole clip."""
     layers = enumerate(islice(network.layers(), count))
     turns = ((n, layer, turn) for n, layer in layers for turn in range(len(plan[n % 2])))
-    return turns if network.streamed else sorted(turns, key=lambda entry: entry[0] // 2 + entry[2])
+    return turns if network.offloaded else sorted(turns, key=lambda entry: entry[0] // 2 + entry[2])
 
 
 class _Clip:
@@ -105,12 +105,12 @@ class _Clip:
 
     def __init__(self, network: Network, latent: Tensor, blocks: list[tuple[Step, _Tables]]) -> None:
         self._network, self._cells = network, latent.shape[2:]
-        self._x, takes = latent.new_empty(blocks[-1][0].rows.stop, network.config.width), network.route.inputs
+        self._x, takes = latent.new_empty(blocks[-1][0].rows.stop, network.config.width), network.scheme.inputs
         scales = latent.new_empty(len(self._x)) if takes.is_8bit else None
         self._normed = Operand(torch.empty_like(self._x, dtype=takes.dtype), takes, scales)
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: global tokens' attention so far
         for block, (step, tables) in zip(latent[None].split(BLOCK_LATENTS, dim=2), blocks, strict=True):
-            x = torch.index_select(network.embed(block).settle(), 0, tables.order, out=self._x[step.rows])
+            x = torch.index_select(network.embed(block).flush(), 0, tables.order, out=self._x[step.rows])
             self._hand_on(0, ResidualStream(x, network.device), step.rows)
 
     def advance(self, n: int, layer: Layer, step: Step, tables: _Tables) -> None:

@@ -28,23 +28,23 @@ class ReferenceDecoder(Decoder):
     """Rows are all voxels and then each block's global tokens. Only the layers' GEMMs and attention are 16-bit."""
 
     name = "fast-ref"
-    wide = Format.BF16
+    half_format = Format.BF16
     config: VideoConfig
 
-    def __init__(self, config: VideoConfig, weights: Checkpoint, route: LinearScheme, device: Device) -> None:
-        super().__init__(config, weights, route, device)
+    def __init__(self, config: VideoConfig, weights: Checkpoint, scheme: LinearScheme, device: Device) -> None:
+        super().__init__(config, weights, scheme, device)
         self._weights = {
-            key: weights.read(key, device.where).to(
-                route.outputs.dtype if ".attn." in key or ".ff." in key else torch.float32
+            key: weights.read(key, device.torch_device).to(
+                scheme.outputs.dtype if ".attn." in key or ".ff." in key else torch.float32
             )
             for key in weights.shapes
         }
 
     @classmethod
     def footprint(
-        cls, config: VideoConfig, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid
+        cls, config: VideoConfig, weights: Checkpoint, scheme: LinearScheme, device: Device, grid: Grid
     ) -> Footprint:
-        itemsize, rows = route.outputs.dtype.itemsize, math.prod(grid)
+        itemsize, rows = scheme.outputs.dtype.itemsize, math.prod(grid)
         at_once = min(rows, ROWS_AT_ONCE)
         copies = max(6 * rows + 7 * at_once, 7 * rows, (3 + 4 * config.expansion) * at_once)
         working = config.width * (4 * rows + itemsize * copies)
@@ -107,7 +107,7 @@ class ReferenceDecoder(Decoder):
             equal[len(queries), sum(map(len, keys))].append((queries, torch.cat(keys)))
         batches: Batches = []
         for same in equal.values():
-            asking, seen = (torch.stack(side).to(self.device.where) for side in zip(*same, strict=True))
+            asking, seen = (torch.stack(side).to(self.device.torch_device) for side in zip(*same, strict=True))
             count = math.ceil(ROWS_AT_ONCE / seen.shape[1])
             batches += zip(asking.split(count), seen.split(count), strict=True)
         return batches

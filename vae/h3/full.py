@@ -94,17 +94,17 @@ def _batch_size(tiles: int) -> int:
 
 class FullDecoder(FusedDecoder[Tensor]):
     name = "full"
-    wide = Format.FP16  # the released decoder's own, with three more bits than bf16
+    half_format = Format.FP16  # the released decoder's own, with three more bits than bf16
     shares_tiles = True
     _ranks = Ranks()
     _decoded = 0  # tiles, by this rank
 
     @staticmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: LinearScheme) -> int:
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, scheme: LinearScheme) -> int:
         down, across = (Axis.of(cells, config.patch) for cells in grid[1:])
         rows = _batch_size(len(down.starts) * len(across.starts)) * WINDOW_LATENTS * down.size * across.size
         levels = WINDOW_LATENTS * FRAMES_A_LATENT * math.prod(grid[1:]) * config.patch**2 * 3
-        itemsize = route.outputs.dtype.itemsize
+        itemsize = scheme.outputs.dtype.itemsize
         freed = 3 * config.width * itemsize  # q, k and v, before the feed-forward
         return rows * (4 * config.width + row - freed) + levels * (4 + itemsize)
 
@@ -171,7 +171,7 @@ class FullDecoder(FusedDecoder[Tensor]):
         size, cells = network.config.global_tokens + t * h * w, (torch.arange(t), torch.arange(h), torch.arange(w))
         transform = network.transform(cells, (t, h, w), torch.arange(size).repeat(count))
         tiles = [range(n * size, (n + 1) * size) for n in range(count)]
-        groups = Groups.of([(torch.tensor(rows), [rows]) for rows in tiles], self.device.where)
+        groups = Groups.of([(torch.tensor(rows), [rows]) for rows in tiles], self.device.torch_device)
 
         def decode(x: Tensor, rehearsal: bool) -> Tensor:
             stream = network.embed(x)

@@ -61,29 +61,29 @@ class Network:
     """The residual stream, norms and embedding are fp32; the layers' GEMMs follow `route`."""
 
     def __init__(
-        self, config: VideoConfig, weights: Checkpoint, route: LinearScheme, device: Device, streamed: int = 0
+        self, config: VideoConfig, weights: Checkpoint, scheme: LinearScheme, device: Device, offloaded: int = 0
     ) -> None:
-        self.config, self.route, self.device, self.streamed = config, route, device, streamed
+        self.config, self.scheme, self.device, self.offloaded = config, scheme, device, offloaded
         self.linear_calls: Counter[str] = Counter()
         self.attention_calls: Counter[str] = Counter()
 
         def read(name: str) -> Tensor:
-            return weights.read(name, device.where).float()
+            return weights.read(name, device.torch_device).float()
 
         def linear(name: str) -> Linear:
-            weight, bias = (weights.read(f"{name}.{part}", device.where) for part in ("weight", "bias"))
-            narrows = route.gemm == "quack" and len(weight) <= weight.shape[1]  # it leads only in layers that widen
-            own = plain_scheme(route.outputs) if narrows else route
+            weight, bias = (weights.read(f"{name}.{part}", device.torch_device) for part in ("weight", "bias"))
+            narrows = scheme.gemm == "quack" and len(weight) <= weight.shape[1]  # it leads only in layers that widen
+            own = plain_scheme(scheme.outputs) if narrows else scheme
             return Linear(weight, own, device, bias=bias, calls=self.linear_calls)
 
         self.first_norms = [Norm(read(f"blocks.{n}.norm1.weight")[None], config.eps) for n in range(config.layers)]
         self._vectors = [[read(f"blocks.{n}.{name}")[None] for name in _VECTORS] for n in range(config.layers)]
         self._linears = OffloadedBlocks(
-            lambda n: tuple(linear(f"blocks.{n}.{name}") for name in _LINEARS), config.layers, streamed, device
+            lambda n: tuple(linear(f"blocks.{n}.{name}") for name in _LINEARS), config.layers, offloaded, device
         )
 
         # De-normalising, the 1x1x1 convolution and the embedding are one affine map.
-        mean, std = (torch.tensor(values, device=device.where) for values in (config.mean, config.std))
+        mean, std = (torch.tensor(values, device=device.torch_device) for values in (config.mean, config.std))
         mix, embed = read("post_quant_conv.weight").flatten(1), read("x_embedder.weight")
         self._embed_weight = (embed @ mix * std).T
         self._embed_bias = embed @ (mix @ mean + read("post_quant_conv.bias")) + read("x_embedder.bias")
@@ -92,11 +92,11 @@ class Network:
 
         # The head gives levels 0..255 with colour last, as frames are stored. bf16 has too few bits for those.
         colour_mean, colour_std = (
-            255 * torch.tensor(values, device=device.where) for values in (PIXEL_MEAN, PIXEL_STD)
+            255 * torch.tensor(values, device=device.torch_device) for values in (PIXEL_MEAN, PIXEL_STD)
         )
         weight = read("proj_out.weight").unflatten(0, (3, -1)).transpose(0, 1) * colour_std[:, None]
         bias = read("proj_out.bias").view(3, -1).T * colour_std + colour_mean
-        head_route = plain_scheme(Format.FP32 if route.outputs is Format.FP32 else Format.FP16)
+        head_route = plain_scheme(Format.FP32 if scheme.outputs is Format.FP32 else Format.FP16)
         self.levels_dtype = head_route.outputs.dtype
         self._head = Linear(weight.flatten(0, 1), head_route, device, bias=bias.flatten())
         self._head_norm = Norm(read("norm_out.weight")[None], config.eps, read("norm_out.bias")[None], centred=True)
@@ -128,8 +128,8 @@ class Network:
         """The norm and rope of q and k, for those `rows` of one piece. `cells` counts within each axis's extent."""
         angles = rope_angles(self.config, cells, extents).flatten(0, 2)
         angles = torch.cat([angles.new_zeros(self.config.global_tokens, angles.shape[1]), angles])
-        angles = angles.to(self.device.where)[rows]
-        rope = Rope.from_angles(angles, self.config.head_size, self.route.outputs.dtype)
+        angles = angles.to(self.device.torch_device)[rows]
+        rope = Rope.from_angles(angles, self.config.head_size, self.scheme.outputs.dtype)
         return HeadTransform(self.config.eps, rope=rope)
 
 
@@ -147,56 +147,56 @@ class FusedDecoder(Decoder, Generic[Output]):
         self,
         config: VideoConfig,
         weights: Checkpoint,
-        route: LinearScheme,
+        scheme: LinearScheme,
         device: Device,
         *,
         graphs: bool = True,
-        streamed: int = 0,
+        offloaded: int = 0,
     ) -> None:
         """`streamed` layers stay in host memory, which rules out graphs."""
-        super().__init__(config, weights, route, device)
-        self.network = Network(config, weights, route, device, streamed)
+        super().__init__(config, weights, scheme, device)
+        self.network = Network(config, weights, scheme, device, offloaded)
         counters = self.network.linear_calls, self.network.attention_calls
-        self.graphs: GraphCache[Output] = GraphCache(device, counters, enabled=graphs and not streamed)
+        self.graphs: GraphCache[Output] = GraphCache(device, counters, enabled=graphs and not offloaded)
 
     @classmethod
     def footprint(
-        cls, config: VideoConfig, weights: Checkpoint, route: LinearScheme, device: Device, grid: Grid
+        cls, config: VideoConfig, weights: Checkpoint, scheme: LinearScheme, device: Device, grid: Grid
     ) -> Footprint:
         width, hidden = config.width, config.expansion * config.width
-        layer = (4 * width + 3 * hidden) * width * route.weights.dtype.itemsize
-        row = 6 * width * route.outputs.dtype.itemsize + swiglu_bytes(hidden, route, device)
-        working = cls._working_bytes(config, grid, row, route)
+        layer = (4 * width + 3 * hidden) * width * scheme.weights.dtype.itemsize
+        row = 6 * width * scheme.outputs.dtype.itemsize + swiglu_bytes(hidden, scheme, device)
+        working = cls._working_bytes(config, grid, row, scheme)
         return Footprint(layers=(layer,) * config.layers, working=working, graphs=True)
 
     @staticmethod
     @abstractmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, route: LinearScheme) -> int:
+    def _working_bytes(config: VideoConfig, grid: Grid, row: int, scheme: LinearScheme) -> int:
         """`row` is a layer's temporaries for one row."""
 
     @classmethod
-    def route(cls, precision: str, config: VideoConfig, device: Device) -> LinearScheme:
+    def scheme(cls, precision: str, config: VideoConfig, device: Device) -> LinearScheme:
         if precision == "quack":
             if device.capability < 90 or find_spec("quack") is None:
                 raise InputError(
                     "quack needs a Hopper or Blackwell GPU and `pip install 'quack-kernels[cu13]'`; use auto"
                 )
-            return replace(plain_scheme(cls.wide), name=f"{cls.wide.value}:quack", gemm="quack")
+            return replace(plain_scheme(cls.half_format), name=f"{cls.half_format.value}:quack", gemm="quack")
         eight_bit = precision in ("int8", "fp8")
-        route = (
-            choose_scheme(precision, device, [config.width]) if eight_bit else super().route(precision, config, device)
+        scheme = (
+            choose_scheme(precision, device, [config.width]) if eight_bit else super().scheme(precision, config, device)
         )
         if not device.kernels or config.width % MX_GROUP:
-            return route
-        if route.name == "fp8" and device.capability == 90:  # at this depth torch's GEMM is the faster, SwiGLU aside
-            return replace(route, gemm="scaled_mm", swiglu_epilogue=True)
-        return replace(route, swiglu_epilogue=route.name in ("bf16", "fp16"))
+            return scheme
+        if scheme.name == "fp8" and device.capability == 90:  # at this depth torch's GEMM is the faster, SwiGLU aside
+            return replace(scheme, gemm="scaled_mm", swiglu_epilogue=True)
+        return replace(scheme, swiglu_epilogue=scheme.name in ("bf16", "fp16"))
 
     @classmethod
-    def tested_route(cls, precision: str, config: VideoConfig, device: Device) -> LinearScheme:
-        route = super().tested_route(precision, config, device)
-        self_test(device, config.head_size, route.outputs.dtype)
-        return route
+    def tested_scheme(cls, precision: str, config: VideoConfig, device: Device) -> LinearScheme:
+        scheme = super().tested_scheme(precision, config, device)
+        self_test(device, config.head_size, scheme.outputs.dtype)
+        return scheme
 
     def reset_counts(self) -> None:
         for counter in (self.network.linear_calls, self.network.attention_calls, self.graphs.events):
@@ -205,10 +205,10 @@ class FusedDecoder(Decoder, Generic[Output]):
     def report(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "precision": self.network.route.name,
+            "precision": self.network.scheme.name,
             "linears": dict(self.network.linear_calls),
             "attention": dict(self.network.attention_calls),
-            "streamed_layers": self.network.streamed,
+            "streamed_layers": self.network.offloaded,
             "graphs": {event: self.graphs.events[event] for event in ("captured", "replayed")},
         }
 
@@ -218,10 +218,10 @@ def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
     if grouped.provider(device, head_size, dtype) != "h3gen":
         return
     generator = torch.Generator().manual_seed(0)
-    q, k, v = torch.randn(3, 150, 2, head_size, generator=generator).to(device.where, dtype)
-    angles = torch.randn(150, head_size // 4, generator=generator).to(device.where)
+    q, k, v = torch.randn(3, 150, 2, head_size, generator=generator).to(device.torch_device, dtype)
+    angles = torch.randn(150, head_size // 4, generator=generator).to(device.torch_device)
     transform = HeadTransform(1e-5, rope=Rope.from_angles(angles, head_size, dtype))
-    groups = grouped.Groups.of([(torch.arange(150), [range(150)])], device.where)
+    groups = grouped.Groups.of([(torch.arange(150), [range(150)])], device.torch_device)
 
     def kernel() -> Tensor:
         return grouped.attend(q, transform, transform.applied(k[None], device)[0], v, groups, device)

@@ -186,8 +186,8 @@ BYTES_A_LATENT = 3 * 2**20  # the vocoder's temporaries
 class AudioChain:
     def __init__(self, audio_vae: Component, vocoder: Component, device: Device) -> None:
         self._decoder, self._vocoder = MelDecoder.of(audio_vae[0]), Vocoder.of(vocoder[0])
-        self._weights = {key: audio_vae[1].read(key, device.where).float() for key in self._decoder.shapes()}
-        self._weights |= {key: vocoder[1].read(key, device.where).float() for key in self._vocoder.shapes()}
+        self._weights = {key: audio_vae[1].read(key, device.torch_device).float() for key in self._decoder.shapes()}
+        self._weights |= {key: vocoder[1].read(key, device.torch_device).float() for key in self._vocoder.shapes()}
         self._mean, self._std = (self._weights[key].view(self._decoder.channels, 1, -1) for key in STATISTICS)
         self.sample_rate = self._vocoder.sample_rate
 

@@ -172,11 +172,11 @@ class _Unfused(Checkpoint):
             name: (source.shapes[key][0] // 3, *source.shapes[key][1:]) for name, (key, _) in self._thirds.items()
         }
 
-    def read(self, key: str, where: torch.device) -> Tensor:
+    def read(self, key: str, device: torch.device) -> Tensor:
         if key not in self._thirds:
-            return self._source.read(key, where)
+            return self._source.read(key, device)
         fused, third = self._thirds[key]
-        return self._source.read(fused, where).chunk(3)[third].clone()
+        return self._source.read(fused, device).chunk(3)[third].clone()
 
 
 def open_conv(path: Path, model_config: ConfigFinder) -> DecoderFile:

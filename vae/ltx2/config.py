@@ -34,9 +34,9 @@ class LatentConfig:
     def frames(self, latent_frames: int) -> int:
         return (latent_frames - 1) * self.span + 1
 
-    def statistics(self, weights: Checkpoint, where: torch.device) -> tuple[Tensor, Tensor]:
+    def statistics(self, weights: Checkpoint, device: torch.device) -> tuple[Tensor, Tensor]:
         """What to multiply a normalised latent's channels by, and what to add."""
-        mean, std = (weights.read(key, where).float() for key in STATISTICS)
+        mean, std = (weights.read(key, device).float() for key in STATISTICS)
         return std / self.scaling, mean
 
 

@@ -96,38 +96,40 @@ class _Convolution(NamedTuple):
 
 class ConvDecoder(TiledDecoder):
     name = "full"
-    wide = Format.BF16
+    half_format = Format.BF16
     config: ConvConfig
 
     def __init__(
-        self, config: ConvConfig, weights: Checkpoint, route: LinearScheme, device: Device, budget: float = math.inf
+        self, config: ConvConfig, weights: Checkpoint, scheme: LinearScheme, device: Device, budget: float = math.inf
     ) -> None:
-        super().__init__(config, weights, route, device, budget)
+        super().__init__(config, weights, scheme, device, budget)
         self._tiles, self._calls = 0, Counter[str]()
-        self._std, self._mean = config.statistics(weights, device.where)
+        self._std, self._mean = config.statistics(weights, device.torch_device)
         self._convolutions = {name: self._read(weights, stage, name) for stage in config.stages for name in stage.names}
 
     @classmethod
-    def tested_route(cls, precision: str, config: ConvConfig, device: Device) -> LinearScheme:
-        route = super().tested_route(precision, config, device)
-        self_test(device, config.stages[-1].width, route.outputs.dtype)
-        return route
+    def tested_scheme(cls, precision: str, config: ConvConfig, device: Device) -> LinearScheme:
+        scheme = super().tested_scheme(precision, config, device)
+        self_test(device, config.stages[-1].width, scheme.outputs.dtype)
+        return scheme
 
     @classmethod
     def footprint(
         cls,
         config: ConvConfig,
         weights: Checkpoint,
-        route: LinearScheme,
+        scheme: LinearScheme,
         device: Device,
         grid: Grid,
         budget: float = math.inf,
     ) -> Footprint:
-        return choose_tile(config, grid, route.outputs.dtype.itemsize, budget)[1]
+        return choose_tile(config, grid, scheme.outputs.dtype.itemsize, budget)[1]
 
     def _read(self, weights: Checkpoint, stage: UpBlockConfig, name: str) -> _Convolution:
         """Where channels become cells, they are reordered so that each new cell's lie together."""
-        weight, bias = (weights.read(f"decoder.{name}.conv.{part}", self.device.where) for part in ("weight", "bias"))
+        weight, bias = (
+            weights.read(f"decoder.{name}.conv.{part}", self.device.torch_device) for part in ("weight", "bias")
+        )
         order = torch.arange(len(weight), device=weight.device)
         if name == "conv_out":
             order = order.view(3, self.config.pixels, self.config.pixels).permute(2, 1, 0).flatten()

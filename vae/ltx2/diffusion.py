@@ -41,42 +41,42 @@ CLIPS = 2  # of pixels that diffusers holds while it decodes tiles, and twice as
 
 class DiffusionDecoder(TiledDecoder):
     name = "diffusion"
-    wide = Format.BF16
+    half_format = Format.BF16
     config: DiffusionConfig
 
     def __init__(
         self,
         config: DiffusionConfig,
         weights: Checkpoint,
-        route: LinearScheme,
+        scheme: LinearScheme,
         device: Device,
         budget: float = math.inf,
     ) -> None:
-        super().__init__(config, weights, route, device, budget)
+        super().__init__(config, weights, scheme, device, budget)
         self._weights, self._seed = weights, 0
         self._tiling, self._calls = TILINGS[0], Counter[str]()
-        self._std, self._mean = config.statistics(weights, device.where)
+        self._std, self._mean = config.statistics(weights, device.torch_device)
         self._model = empty_module("LTX2VideoDiffusionDecoderModel", config.stated)
-        filled(self._model, weights, module_shapes(self._model), device.where, self._format.dtype)
+        filled(self._model, weights, module_shapes(self._model), device.torch_device, self._format.dtype)
         self._model.set_attn_processor(partial(_attend, device, self._calls))
 
     @classmethod
-    def tested_route(cls, precision: str, config: DiffusionConfig, device: Device) -> LinearScheme:
-        route = super().tested_route(precision, config, device)
-        neighbours.self_test(device, config.head_size, route.outputs.dtype)
-        return route
+    def tested_scheme(cls, precision: str, config: DiffusionConfig, device: Device) -> LinearScheme:
+        scheme = super().tested_scheme(precision, config, device)
+        neighbours.self_test(device, config.head_size, scheme.outputs.dtype)
+        return scheme
 
     @classmethod
     def footprint(
         cls,
         config: DiffusionConfig,
         weights: Checkpoint,
-        route: LinearScheme,
+        scheme: LinearScheme,
         device: Device,
         grid: Grid,
         budget: float = math.inf,
     ) -> Footprint:
-        return _choose(config, weights, grid, route.outputs.dtype.itemsize, budget)[1]
+        return _choose(config, weights, grid, scheme.outputs.dtype.itemsize, budget)[1]
 
     def seeded(self, seed: int) -> "DiffusionDecoder":
         decoder = copy.copy(self)

@@ -27,14 +27,14 @@ def reference(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int]) -> Tensor:
     return out
 
 
-def _boxes(cells: int, side: int, where: torch.device) -> list[tuple[slice, slice, Tensor]]:
+def _boxes(cells: int, side: int, device: torch.device) -> list[tuple[slice, slice, Tensor]]:
     """Along one axis: some queries, the keys that any of them sees, and which sees which."""
     starts, boxes = (torch.arange(cells) - side // 2).clamp(0, cells - side), []
     for first in range(0, cells, BOX):
         own = starts[first : first + BOX]
         keys = slice(int(own[0]), int(own[-1]) + side)
         offset = torch.arange(keys.start, keys.stop) - own[:, None]
-        boxes.append((slice(first, first + BOX), keys, ((offset >= 0) & (offset < side)).to(where)))
+        boxes.append((slice(first, first + BOX), keys, ((offset >= 0) & (offset < side)).to(device)))
     return boxes
 
 
@@ -54,7 +54,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int], device: Devic
 def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
     if provider(device, head_size, dtype) == "h3gen":
         generator = torch.Generator().manual_seed(0)
-        q, k, v = torch.randn(3, 5, 6, 9, 1, head_size, generator=generator).to(device.where, dtype)
+        q, k, v = torch.randn(3, 5, 6, 9, 1, head_size, generator=generator).to(device.torch_device, dtype)
         q, window = q / head_size**0.5, (3, 5, 5)
         expected = reference(q.float(), k.float(), v.float(), window)
         require_agreement(lambda: attend(q, k, v, window, device), expected, device)

@@ -65,7 +65,9 @@ def norm_act(raw: Raw, residual: Shortcut | None, normed: bool, out: Tensor, dev
 def self_test(device: Device, width: int, dtype: torch.dtype) -> None:
     if provider(device, dtype) == "h3gen":
         generator, shapes = torch.Generator().manual_seed(0), [(2, 1, 19, 8 * width), (8 * width,), (3, 2, 38, width)]
-        values, bias, ring = (torch.randn(shape, generator=generator).to(device.where, dtype) for shape in shapes)
+        values, bias, ring = (
+            torch.randn(shape, generator=generator).to(device.torch_device, dtype) for shape in shapes
+        )
         raw = Raw(values, bias.float(), (2, 2, 2), 1)
         expected = reference(raw, Shortcut(ring.clone(), 2, True), True, torch.empty_like(ring))
         out = torch.empty_like(ring)

@@ -16,7 +16,7 @@ def cast(x, out, back, COUNT: tl.constexpr):
 
 
 def run(x, dtype, device):
-    x = torch.cat([x, x.new_zeros(2048 - len(x))]).to(device.where)
+    x = torch.cat([x, x.new_zeros(2048 - len(x))]).to(device.torch_device)
     out, back = torch.empty_like(x, dtype=dtype), torch.empty_like(x)
     cast[(1,)](x, out, back, 2048)
     return x, out.float(), back

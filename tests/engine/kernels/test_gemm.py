@@ -29,13 +29,13 @@ def twin(x, weight, bias, swiglu, side=None):
 def test_matches_twin(kernel_device, format, biased, swiglu, m, n, k, rank):
     if format is Format.FP8 and not kernel_device.has_fp8:
         pytest.skip("this GPU has no FP8 GEMM")
-    where = kernel_device.where
-    x = torch.randn(m, k, device=where) * torch.logspace(0, 3, m, device=where)[:, None]
-    weight = torch.randn(n, k, device=where) * torch.rand(n, 1, device=where) / k**0.5
-    side = x @ torch.randn(k, rank, device=where) / k, torch.randn(n, rank, device=where) * weight[:, :1] * 4
+    device = kernel_device.torch_device
+    x = torch.randn(m, k, device=device) * torch.logspace(0, 3, m, device=device)[:, None]
+    weight = torch.randn(n, k, device=device) * torch.rand(n, 1, device=device) / k**0.5
+    side = x @ torch.randn(k, rank, device=device) / k, torch.randn(n, rank, device=device) * weight[:, :1] * 4
     side = tuple(quantize(part, format) for part in side) if rank else None
     x, weight = quantize(x, format), quantize(weight, format)
-    bias = torch.randn(n, device=where) if biased else None
+    bias = torch.randn(n, device=device) if biased else None
     got = matmul(x, weight, bias, torch.bfloat16, kernel_device, side=side, swiglu=swiglu)
     want = twin(x, weight, bias, swiglu, side)
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3  # half a bf16 step
@@ -44,16 +44,16 @@ def test_matches_twin(kernel_device, format, biased, swiglu, m, n, k, rank):
 @pytest.mark.gpu
 @pytest.mark.parametrize("swiglu", [False, True])
 def test_last_rows_past_two_to_the_31(kernel_device, swiglu, much_gpu_memory):
-    x = quantize(torch.randn(110_000, 256, device=kernel_device.where), Format.INT8)
-    weight = quantize(torch.randn(43008, 256, device=kernel_device.where) / 16, Format.INT8)
+    x = quantize(torch.randn(110_000, 256, device=kernel_device.torch_device), Format.INT8)
+    weight = quantize(torch.randn(43008, 256, device=kernel_device.torch_device) / 16, Format.INT8)
     got = matmul(x, weight, None, torch.bfloat16, kernel_device, swiglu=swiglu)[-99:]
     assert relative_error(got, twin(Operand(x.values[-99:], x.format, x.scales[-99:]), weight, None, swiglu)) < 3e-3
 
 
 @pytest.mark.gpu
 def test_fp8_accumulation_survives_a_deep_product_that_starts_with_an_outlier(fp8_device):
-    x, weight = torch.randn(2, 512, 14336, device=fp8_device.where)
-    x[:, 3] *= torch.logspace(0, 6, 512, device=fp8_device.where)
+    x, weight = torch.randn(2, 512, 14336, device=fp8_device.torch_device)
+    x[:, 3] *= torch.logspace(0, 6, 512, device=fp8_device.torch_device)
     x, weight = quantize(x, Format.FP8), quantize(weight, Format.FP8)
     got, want = matmul(x, weight, None, torch.bfloat16, fp8_device), twin(x, weight, None, False)
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 0.019  # half of what rounding the operands costs
@@ -64,9 +64,9 @@ def test_fp8_accumulation_survives_a_deep_product_that_starts_with_an_outlier(fp
 @pytest.mark.parametrize("format", [Format.FP8, Format.INT8])
 def test_a_side_product_starts_afresh_in_each_of_many_tiles(fp8_device, format, swiglu):
     def operand(count, width):
-        where = fp8_device.where
+        device = fp8_device.torch_device
         return quantize(
-            torch.randn(count, width, device=where) * (0.1 + torch.rand(count, 1, device=where)) / 4, format
+            torch.randn(count, width, device=device) * (0.1 + torch.rand(count, 1, device=device)) / 4, format
         )
 
     x, weight, side = operand(9001, 512), operand(4096, 512), (operand(9001, 384), operand(4096, 384))
@@ -78,7 +78,7 @@ def test_a_side_product_starts_afresh_in_each_of_many_tiles(fp8_device, format, 
 @pytest.mark.parametrize(("n", "rank"), [(32, 0), (160, 128)])
 def test_small_tiles_give_what_large_ones_do(fp8_device, format, n, rank):
     shapes = [(126, 256), (n, 256), (126, rank), (n, rank)][: 4 if rank else 2]
-    x, weight, *side = (quantize(torch.randn(shape, device=fp8_device.where), format) for shape in shapes)
+    x, weight, *side = (quantize(torch.randn(shape, device=fp8_device.torch_device), format) for shape in shapes)
     small, large = (
         matmul(x, weight, None, torch.bfloat16, fp8_device, side=tuple(side), few_rows=few) for few in (True, False)
     )
@@ -91,21 +91,21 @@ def test_small_tiles_give_what_large_ones_do(fp8_device, format, n, rank):
 )
 def test_a_product_added_in_the_epilogue_is_the_gated_residual(fp8_device, format, mixed, rank, dtype):
     """Rows of mixed kinds end inside a tile, and the last tile is ragged both ways."""
-    where = fp8_device.where
-    x, weight, bias, gate = (torch.randn(shape, device=where) for shape in [(300, 64), (416, 64), (416,), (3, 416)])
-    lora = Factors(torch.randn(rank, 64, device=where), torch.randn(416, rank, device=where)) if rank else None
+    device = fp8_device.torch_device
+    x, weight, bias, gate = (torch.randn(shape, device=device) for shape in [(300, 64), (416, 64), (416,), (3, 416)])
+    lora = Factors(torch.randn(rank, 64, device=device), torch.randn(416, rank, device=device)) if rank else None
     linear = Linear(
         weight, replace(choose_scheme(format, fp8_device, ()), gemm="triton"), fp8_device, bias=bias, lora=lora
     )
     gate = gate.sign() * gate.round().exp2()  # so that it is all one whether the product is rounded before or after
-    kinds = torch.zeros(300, dtype=torch.int32, device=where)
+    kinds = torch.zeros(300, dtype=torch.int32, device=device)
     kinds[:mixed] = 1 + torch.arange(mixed) % 2
-    stream = 8 * torch.randn(300, 416, device=where, dtype=dtype)
+    stream = 8 * torch.randn(300, 416, device=device, dtype=dtype)
     want = stream + linear(x).float() * gate[kinds]
     got = ResidualStream(stream, fp8_device, kinds, mixed)
     got.add_product(linear, x, gate)
     assert linear.can_add
-    assert ((got.settle() - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3
+    assert ((got.flush() - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3
 
 
 @pytest.mark.parametrize("format", [Format.INT8, Format.FP8])
@@ -113,8 +113,11 @@ def test_every_tiling_gives_the_same_bits(format):
     """With a LoRA, into SwiGLU and onto a stream, whose early rows end inside a tile."""
     device = kernel_device_for("sm_89")
     shapes = [(200, 256), (320, 256), (200, 128), (320, 128)]
-    x, weight, *side = (quantize(torch.randn(shape, device=device.where), format) for shape in shapes)
-    stream, gate = torch.randn(200, 320, device=device.where).bfloat16(), torch.randn(1, 320, device=device.where)
+    x, weight, *side = (quantize(torch.randn(shape, device=device.torch_device), format) for shape in shapes)
+    stream, gate = (
+        torch.randn(200, 320, device=device.torch_device).bfloat16(),
+        torch.randn(1, 320, device=device.torch_device),
+    )
 
     def results(tiling):
         run = partial(matmul, x, weight, None, torch.bfloat16, device, side=tuple(side), tiling=tiling)
@@ -159,6 +162,6 @@ def test_no_room_for_the_timing_leaves_the_first_tiling(cpu, monkeypatch, caplog
 
     monkeypatch.setattr(tuning, "_fastest", full)
     monkeypatch.setattr(tuning, "_picked", {})
-    device = replace(cpu, where=torch.device("cuda"), arch="sm_86")
+    device = replace(cpu, torch_device=torch.device("cuda"), arch="sm_86")
     assert tuning.choose_tiling(device, Format.INT8, 4096, 4096, False, False, matmul) == tuning.NVIDIA[0]
     assert "were not timed" in caplog.text

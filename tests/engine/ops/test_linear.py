@@ -35,17 +35,17 @@ def posing_as(arch):
     ],
 )
 def test_the_precision_table(arch, auto, fp8, mxfp8):
-    def route(precision):
+    def scheme(precision):
         return choose_scheme(precision, posing_as(arch), [64])
 
-    assert (route("auto").name, route("fp8").name) == (auto, fp8)
-    assert (route("int8").name, route("mxfp8-emulated").name) == ("int8", "mxfp8-emulated")
-    assert bool(route("fp8").notice) == (fp8 != "fp8")
+    assert (scheme("auto").name, scheme("fp8").name) == (auto, fp8)
+    assert (scheme("int8").name, scheme("mxfp8-emulated").name) == ("int8", "mxfp8-emulated")
+    assert bool(scheme("fp8").notice) == (fp8 != "fp8")
     if mxfp8:
-        assert route("mxfp8").name == mxfp8
+        assert scheme("mxfp8").name == mxfp8
     else:
         with pytest.raises(InputError, match="mxfp8-emulated"):
-            route("mxfp8")
+            scheme("mxfp8")
 
 
 def test_ragged_widths_are_refused_in_8_bits_and_avoided_by_auto():
@@ -68,26 +68,29 @@ def test_ragged_widths_are_refused_in_8_bits_and_avoided_by_auto():
 @pytest.mark.parametrize("rows", [3, 200])
 def test_each_precision_errs_as_its_format_should(precision, least, most, rows):
     device, calls = replace(find_device("auto"), kernels=False), Counter()
-    x, weight, bias = (torch.randn(shape, device=device.where) for shape in [(rows, 512), (384, 512), 384])
-    route = choose_scheme(precision, device, [])
-    y = Linear(weight, route, device, bias=bias, calls=calls)(x)
+    x, weight, bias = (torch.randn(shape, device=device.torch_device) for shape in [(rows, 512), (384, 512), 384])
+    scheme = choose_scheme(precision, device, [])
+    y = Linear(weight, scheme, device, bias=bias, calls=calls)(x)
     assert least <= relative_error(y, F.linear(x, weight, bias)) < most
-    assert calls == {route.name: 1}
+    assert calls == {scheme.name: 1}
 
 
 @pytest.mark.parametrize("precision", ["fp8", "mxfp8", "int8", "mxfp8-emulated"])
 def test_a_feed_forward_errs_no_more_fused_than_unfused(fp8_device, precision):
     """With sink rows in the millions, which no per-tensor scale or fp16 output would survive."""
-    x = torch.randn(70, 256, device=fp8_device.where).bfloat16()
+    x = torch.randn(70, 256, device=fp8_device.torch_device).bfloat16()
     x[:3, 5] *= 3e3
-    up, down = torch.randn(1024, 256, device=fp8_device.where) / 4, torch.randn(256, 512, device=fp8_device.where)
+    up, down = (
+        torch.randn(1024, 256, device=fp8_device.torch_device) / 4,
+        torch.randn(256, 512, device=fp8_device.torch_device),
+    )
     gate, value = F.linear(x.float(), up).chunk(2, 1)
     want = F.linear(F.silu(gate) * value, down)
     assert want.abs().max() > 1e6
 
     def error(device):
-        route = choose_scheme(precision, device, [])
-        y = Linear(down, route, device)(Linear(up, route, device).swiglu(quantize(x, route.inputs), route.inputs))
+        scheme = choose_scheme(precision, device, [])
+        y = Linear(down, scheme, device)(Linear(up, scheme, device).swiglu(quantize(x, scheme.inputs), scheme.inputs))
         return ((y - want).norm(dim=1) / want.norm(dim=1)).mean()
 
     assert error(fp8_device) < 1.02 * error(replace(fp8_device, kernels=False)) < 0.075
@@ -97,10 +100,10 @@ def test_a_feed_forward_errs_no_more_fused_than_unfused(fp8_device, precision):
 def test_a_fine_linear_keeps_its_weight(precision, most):
     """Rounded once, the weight alone would err by 0.008 in INT8, 0.027 in FP8 and 0.095 in NVFP4."""
     device = find_device("auto")
-    x, weight, bias = (torch.randn(shape, device=device.where) for shape in [(40, 512), (32, 512), 32])
-    route = choose_scheme(precision if device.has_fp8 or precision != "fp8" else "mxfp8-emulated", device, [])
-    rounded = quantize(x, route.inputs)
-    y = FineLinear(weight, route, device, bias=bias)(rounded)
+    x, weight, bias = (torch.randn(shape, device=device.torch_device) for shape in [(40, 512), (32, 512), 32])
+    scheme = choose_scheme(precision if device.has_fp8 or precision != "fp8" else "mxfp8-emulated", device, [])
+    rounded = quantize(x, scheme.inputs)
+    y = FineLinear(weight, scheme, device, bias=bias)(rounded)
     assert relative_error(y, F.linear(dequantize(rounded), weight, bias)) < most
 
 
@@ -127,12 +130,12 @@ def test_a_route_that_fails_its_self_test_is_refused(cpu, monkeypatch, broken, c
 def test_torchs_gemm_stands_in_where_our_16_bit_one_fails(fp8_device, monkeypatch, format):
     monkeypatch.setattr("h3gen.engine.kernels.gemm.matmul", lambda *_, **__: 1 / 0)
     device = replace(fp8_device, name="a card whose Triton cannot build our GEMM")
-    route = linear.tested(replace(plain_scheme(format), swiglu_epilogue=True), device)
-    assert route.name == format.value and not route.fuses_swiglu and "so torch's runs instead" in route.notice
+    scheme = linear.tested(replace(plain_scheme(format), swiglu_epilogue=True), device)
+    assert scheme.name == format.value and not scheme.fuses_swiglu and "so torch's runs instead" in scheme.notice
 
 
 def test_our_fp8_gemm_stands_in_where_torch_has_none(fp8_device, monkeypatch):
     monkeypatch.setitem(linear._TORCH_GEMMS, "scaled_mm", lambda *_: 1 / 0)
     ada = replace(fp8_device, arch="sm_89", name="an Ada card under Windows")
-    route = linear.tested(replace(choose_scheme("fp8", ada, []), gemm="scaled_mm"), ada)
-    assert (route.name, route.gemm) == ("fp8", "triton") and "instead" in route.notice
+    scheme = linear.tested(replace(choose_scheme("fp8", ada, []), gemm="scaled_mm"), ada)
+    assert (scheme.name, scheme.gemm) == ("fp8", "triton") and "instead" in scheme.notice

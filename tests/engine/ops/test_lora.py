@@ -34,35 +34,38 @@ def setting(request):
 
 def test_a_change_of_a_thousandth_is_kept_whole(setting):
     """The output's own rounding hides it in any one number, so it is measured along its direction."""
-    route, device = setting
-    x, weight = torch.randn(32, K, device=device.where), torch.randn(N, K, device=device.where)
-    lora = change(1e-3, device.where)
-    rounded = quantize(x, route.inputs)
-    found = Linear(weight, route, device, lora=lora)(rounded).float() - Linear(weight, route, device)(rounded)
+    scheme, device = setting
+    x, weight = torch.randn(32, K, device=device.torch_device), torch.randn(N, K, device=device.torch_device)
+    lora = change(1e-3, device.torch_device)
+    rounded = quantize(x, scheme.inputs)
+    found = Linear(weight, scheme, device, lora=lora)(rounded).float() - Linear(weight, scheme, device)(rounded)
     expected = product(x, lora)
     assert 0.95 < (found * expected).sum() / expected.square().sum() < 1.05
 
 
 @pytest.mark.parametrize("size", [1e-7, 30])
 def test_dead_rows_of_the_weight_and_huge_rows_of_input_get_their_change(setting, size):
-    route, device = setting
-    x, weight = torch.randn(8, K, device=device.where), torch.randn(N, K, device=device.where)
+    scheme, device = setting
+    x, weight = torch.randn(8, K, device=device.torch_device), torch.randn(N, K, device=device.torch_device)
     x[:3, 5] *= 1e6
     x[3] = 0
     weight[:64] *= size * 1e-9
     weight[:32] = 0
-    lora = change(size, device.where)
-    y = Linear(weight, route, device, lora=lora)(quantize(x, route.inputs))
+    lora = change(size, device.torch_device)
+    y = Linear(weight, scheme, device, lora=lora)(quantize(x, scheme.inputs))
     assert not y[3].any()
     for rows in (slice(0, 3), slice(4, None)):
-        assert relative_error(y[rows, :64], product(x, lora)[rows, :64]) < (0.07 if route.inputs.is_8bit else 0.007)
+        assert relative_error(y[rows, :64], product(x, lora)[rows, :64]) < (0.07 if scheme.inputs.is_8bit else 0.007)
 
 
 def test_selected_columns_and_moved_tensors_give_the_same(setting):
-    route, device = setting
-    x, weight = quantize(torch.randn(4, K, device=device.where), route.inputs), torch.randn(N, K, device=device.where)
-    layer = Linear(weight, route, device, bias=weight[:, 0].clone(), lora=change(0.1, device.where))
-    columns, expected = torch.arange(128, 256, device=device.where), layer(x)
+    scheme, device = setting
+    x, weight = (
+        quantize(torch.randn(4, K, device=device.torch_device), scheme.inputs),
+        torch.randn(N, K, device=device.torch_device),
+    )
+    layer = Linear(weight, scheme, device, bias=weight[:, 0].clone(), lora=change(0.1, device.torch_device))
+    columns, expected = torch.arange(128, 256, device=device.torch_device), layer(x)
     assert relative_error(layer.select(columns)(x), expected[:, columns]) < 1e-6  # cuBLAS's order depends on the width
     originals = []
     moved = layer.map(lambda tensor: originals.append(tensor) or tensor.clone())
@@ -107,25 +110,25 @@ def test_an_mxfp8_lora_copies_no_operand(cpu, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["bf16", "mxfp8", "nvfp4"])
 def test_the_planned_size_of_a_linear_with_a_lora_is_what_it_holds(cpu, precision):
-    blackwell, sizes = replace(cpu, where=torch.device("meta"), arch="sm_120"), []
+    blackwell, sizes = replace(cpu, torch_device=torch.device("meta"), arch="sm_120"), []
     weight, down, up = (torch.empty(shape, device="meta") for shape in [(5376, 7168), (100, 7168), (5376, 100)])
-    route = choose_scheme(precision, blackwell, [])
-    Linear(weight, route, blackwell, lora=Factors(down, up)).map(lambda x: sizes.append(x.nbytes) or x)
-    planned = stored_bytes(route.weights, *weight.shape) + branch_bytes(100, weight.shape, route)
+    scheme = choose_scheme(precision, blackwell, [])
+    Linear(weight, scheme, blackwell, lora=Factors(down, up)).map(lambda x: sizes.append(x.nbytes) or x)
+    planned = stored_bytes(scheme.weights, *weight.shape) + branch_bytes(100, weight.shape, scheme)
     assert sum(sizes) == pytest.approx(planned, rel=1e-3)
 
 
 def test_torch_accepts_the_widened_block_scaled_call(cpu):
-    blackwell = replace(cpu, where=torch.device("meta"), arch="sm_120")
+    blackwell = replace(cpu, torch_device=torch.device("meta"), arch="sm_120")
     weight, down, up, x = (torch.empty(s, device="meta") for s in [(512, 5376), (16, 5376), (512, 16), (999, 5376)])
     layer = Linear(weight, choose_scheme("mxfp8", blackwell, []), blackwell, lora=Factors(down, up))
-    assert layer.route.gemm == "scaled_mm" and layer(x).shape == (999, 512)
+    assert layer.scheme.gemm == "scaled_mm" and layer(x).shape == (999, 512)
 
 
 @pytest.mark.parametrize("precision", ["mxfp8-emulated", "nvfp4-emulated"])
 def test_the_self_test_notices_a_side_product_that_is_lost(cpu, monkeypatch, precision):
-    route = choose_scheme(precision, cpu, [])
-    assert linear.tested.__wrapped__(route, cpu, with_lora=True) == route
-    monkeypatch.setattr(linear, "side_branch", lambda lora, route: side_branch(lora._replace(up=0 * lora.up), route))
+    scheme = choose_scheme(precision, cpu, [])
+    assert linear.tested.__wrapped__(scheme, cpu, with_lora=True) == scheme
+    monkeypatch.setattr(linear, "side_branch", lambda lora, scheme: side_branch(lora._replace(up=0 * lora.up), scheme))
     with pytest.raises(InputError, match="wrong results"):
-        linear.tested.__wrapped__(route, cpu, with_lora=True)
+        linear.tested.__wrapped__(scheme, cpu, with_lora=True)

@@ -58,11 +58,11 @@ def test_rows_are_joined_and_reordered_exactly():
 def test_the_gemm_gives_what_its_emulation_does(blackwell, rank):
     """Row by row, so that rows in the millions hide nothing."""
     shapes = [(70, 96), (160, 96), 160, (rank, 96), (160, rank)]
-    x, weight, bias, down, up = (torch.randn(shape, device=blackwell.where) for shape in shapes)
+    x, weight, bias, down, up = (torch.randn(shape, device=blackwell.torch_device) for shape in shapes)
     x[:3, 5] *= 4e6
-    lora, route = Factors(down, up / 20) if rank else None, choose_scheme("nvfp4", blackwell, [])
-    got = Linear(weight, route, blackwell, bias=bias, lora=lora).map(torch.clone)(x)
-    exact = replace(route, gemm="plain", outputs=Format.FP32)
+    lora, scheme = Factors(down, up / 20) if rank else None, choose_scheme("nvfp4", blackwell, [])
+    got = Linear(weight, scheme, blackwell, bias=bias, lora=lora).map(torch.clone)(x)
+    exact = replace(scheme, gemm="plain", outputs=Format.FP32)
     emulated = Linear(weight, exact, replace(blackwell, kernels=False), bias=bias, lora=lora)(x)
     for want, most in [(emulated, 0.005), (F.linear(x, weight + up @ down / 20, bias), 0.2)]:
         assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < most
@@ -70,20 +70,20 @@ def test_the_gemm_gives_what_its_emulation_does(blackwell, rank):
 
 def test_a_change_of_a_thousandth_survives_the_16_bit_sums(blackwell):
     shapes = [(64, 128), (1024, 128), (8, 128), (1024, 8)]
-    x, weight, down, up = (torch.randn(shape, device=blackwell.where) for shape in shapes)
-    route, lora = choose_scheme("nvfp4", blackwell, []), Factors(down, up * 1e-3 / 8**0.5)
+    x, weight, down, up = (torch.randn(shape, device=blackwell.torch_device) for shape in shapes)
+    scheme, lora = choose_scheme("nvfp4", blackwell, []), Factors(down, up * 1e-3 / 8**0.5)
     rounded, expected = quantize(x, Format.NVFP4), x @ lora.down.T @ lora.up.T
-    found = Linear(weight, route, blackwell, lora=lora)(rounded).float() - Linear(weight, route, blackwell)(rounded)
+    found = Linear(weight, scheme, blackwell, lora=lora)(rounded).float() - Linear(weight, scheme, blackwell)(rounded)
     assert 0.95 < (found * expected).sum() / expected.square().sum() < 1.05
 
 
 def test_the_self_test_passes_it_and_notices_a_wrong_order_of_scales(blackwell, monkeypatch):
     device = replace(blackwell, kernels=False)
-    route, fp4_sums = choose_scheme("nvfp4", device, []), gemm.fp4_sums
-    assert linear.tested.__wrapped__(route, device, with_lora=True) == route
+    scheme, fp4_sums = choose_scheme("nvfp4", device, []), gemm.fp4_sums
+    assert linear.tested.__wrapped__(scheme, device, with_lora=True) == scheme
     monkeypatch.setattr(gemm, "fp4_sums", lambda x, w: fp4_sums(x, replace(w, blocks=w.blocks.flip(1))))
     with pytest.raises(InputError, match="wrong results"):
-        linear.tested.__wrapped__(route, device)
+        linear.tested.__wrapped__(scheme, device)
 
 
 @pytest.mark.parametrize("rows", [1, 38222])
@@ -107,11 +107,11 @@ def test_a_file_multiplies_as_stored_and_keeps_the_layers_that_it_left_wider(bla
     tensors |= quantised("b", weight, "nvfp4", full_precision_matrix_mult=True)[0] | quantised("c", weight, "int8")[0]
     save_file(tensors | {"d.weight": weight}, tmp_path / "mixed.safetensors")
     weights = open_weights(tmp_path / "mixed.safetensors")
-    automatic, routes = (choose_schemes(precision, blackwell, weights, keys) for precision in ("auto", "nvfp4"))
+    automatic, schemes = (choose_schemes(precision, blackwell, weights, keys) for precision in ("auto", "nvfp4"))
     assert automatic[keys[0]].name == "nvfp4-storage" and "--precision nvfp4" in automatic[keys[0]].notice
-    assert [route.name for route in routes.values()] == ["nvfp4", "nvfp4-storage", "int8", "bf16"]
-    assert "3 of 4 large linears keep" in routes[keys[3]].notice
+    assert [scheme.name for scheme in schemes.values()] == ["nvfp4", "nvfp4-storage", "int8", "bf16"]
+    assert "3 of 4 large linears keep" in schemes[keys[3]].notice
 
-    route, x = routes[keys[0]], quantize(torch.randn(9, 128, device=blackwell.where), Format.NVFP4)
-    y = Linear(read_weight(weights, keys[0], route, blackwell.where), route, blackwell)(x)
+    scheme, x = schemes[keys[0]], quantize(torch.randn(9, 128, device=blackwell.torch_device), Format.NVFP4)
+    y = Linear(read_weight(weights, keys[0], scheme, blackwell.torch_device), scheme, blackwell)(x)
     assert relative_error(y.cpu(), dequantize(x).cpu() @ decoded.T) < 0.004

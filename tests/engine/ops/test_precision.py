@@ -48,9 +48,9 @@ def breaking(cpu, monkeypatch):
     ],
 )
 def test_auto_says_when_another_flag_is_more_exact(weights, arch, words):
-    route = choose_schemes("auto", posing_as(arch), weights, [KEY])[KEY]
-    assert words in route.notice if words else route.notice is None
-    assert choose_schemes(route.name, posing_as(arch), weights, [KEY])[KEY].notice is None
+    scheme = choose_schemes("auto", posing_as(arch), weights, [KEY])[KEY]
+    assert words in scheme.notice if words else scheme.notice is None
+    assert choose_schemes(scheme.name, posing_as(arch), weights, [KEY])[KEY].notice is None
 
 
 @pytest.mark.parametrize(
@@ -60,18 +60,18 @@ def test_auto_says_when_another_flag_is_more_exact(weights, arch, words):
 def test_an_automatic_choice_that_fails_gives_way_to_the_next(weights, breaking, monkeypatch, arch, gemms, runs):
     monkeypatch.setattr(Ltx2Weights, "_large_keys", lambda config: [KEY])
     device = breaking(arch, *gemms)
-    route = Ltx2Weights.planned(None, weights, "auto", Loras(), device).routes[KEY]
-    assert route.name == runs and route.few_rows
-    assert route.notice.count("linears do not run") == len(gemms) and route.notice.endswith(f"{runs} runs instead")
-    assert "more exact" not in route.notice
+    scheme = Ltx2Weights.planned(None, weights, "auto", Loras(), device).schemes[KEY]
+    assert scheme.name == runs and scheme.few_rows
+    assert scheme.notice.count("linears do not run") == len(gemms) and scheme.notice.endswith(f"{runs} runs instead")
+    assert "more exact" not in scheme.notice
     with pytest.raises(InputError, match="choose another precision"):
         Ltx2Weights.planned(None, weights, choose_scheme("auto", device, []).name, Loras(), device)
 
 
 def test_a_quantised_file_whose_gemm_fails_keeps_its_format(weights, breaking):
     weights.encodings, device = {KEY: Encoding("mxfp8", 0, Format.MXFP8)}, breaking("sm_120", "scaled_mm")
-    route = linear.tested(choose_schemes("auto", device, weights, [KEY])[KEY], device)
-    assert (route.name, route.as_stored) == ("mxfp8-storage", True) and "mxfp8 linears do not run" in route.notice
+    scheme = linear.tested(choose_schemes("auto", device, weights, [KEY])[KEY], device)
+    assert (scheme.name, scheme.as_stored) == ("mxfp8-storage", True) and "mxfp8 linears do not run" in scheme.notice
 
 
 @pytest.mark.parametrize("precision", ["fp8", "mxfp8"])

@@ -36,7 +36,7 @@ def machine(monkeypatch):
 @pytest.mark.parametrize("free", [3, 15])
 def test_unified_memory_counts_the_page_cache_as_free_and_never_streams(machine, free):
     machine.free, spark = free * GIB, replace(RTX, name="GB10", arch="sm_121", memory=128 * GIB, unified=True)
-    assert Memory(spark).fit(BLOCKS)[0].streamed == 0
+    assert Memory(spark).fit(BLOCKS)[0].offloaded == 0
     machine.available = 20 * GIB
     with pytest.raises(InputError, match=r"denoising needs .* more than is free on GB10"):
         Memory(spark).fit(BLOCKS)
@@ -73,10 +73,10 @@ def test_the_programs_own_cap_holds_and_returns_after_runs_that_overlap(machine)
 @pytest.mark.gpu
 def test_a_default_run_caps_the_real_allocator_and_lifts_the_cap():
     device = find_device("cuda")
-    before, memory = torch.cuda.get_per_process_memory_fraction(device.where), Memory(device)
+    before, memory = torch.cuda.get_per_process_memory_fraction(device.torch_device), Memory(device)
     with memory.enforced():
-        assert memory.budget / device.memory < torch.cuda.get_per_process_memory_fraction(device.where) < before
-    assert torch.cuda.get_per_process_memory_fraction(device.where) == before
+        assert memory.budget / device.memory < torch.cuda.get_per_process_memory_fraction(device.torch_device) < before
+    assert torch.cuda.get_per_process_memory_fraction(device.torch_device) == before
 
 
 def test_on_a_cpu_working_memory_must_fit_too(machine, cpu):

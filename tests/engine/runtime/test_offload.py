@@ -20,9 +20,9 @@ def stack(device, streamed, width=64):
 
     def load(n):
         generator = torch.Generator().manual_seed(n)
-        route, hidden = choose_scheme(("bf16", "int8", "mxfp8-emulated")[n % 3], device, []), width * (1 + n % 2)
+        scheme, hidden = choose_scheme(("bf16", "int8", "mxfp8-emulated")[n % 3], device, []), width * (1 + n % 2)
         up, down = (torch.randn(s, generator=generator) / s[1] ** 0.5 for s in ((hidden, width), (width, hidden)))
-        return Linear(up, route, device, bias=torch.randn(hidden, generator=generator)), Linear(down, route, device)
+        return Linear(up, scheme, device, bias=torch.randn(hidden, generator=generator)), Linear(down, scheme, device)
 
     return OffloadedBlocks(load, LAYERS, streamed, device)
 
@@ -39,7 +39,7 @@ def forward(layers, x, pause=lambda: None):
 def test_streamed_layers_give_the_same_bits_even_after_a_pass_was_cut_short(where, streamed, monkeypatch):
     monkeypatch.setattr(offload, "PAGE_BYTES", 3000)
     device = find_device(where)
-    x, layers = torch.randn(40, 64, device=device.where), stack(device, streamed)
+    x, layers = torch.randn(40, 64, device=device.torch_device), stack(device, streamed)
     expected = forward(stack(device, 0), x)
     assert torch.equal(forward(layers, x), expected)
     forward(islice(layers, 4), x)
@@ -53,7 +53,7 @@ def test_neither_stream_overtakes_the_other_however_much_is_pinned(late, pinned,
     monkeypatch.setattr(offload, "PAGE_BYTES", 2**16)
     monkeypatch.setattr(offload, "pinning_budget", lambda: pinned + sum(offload._PINNED.values()))
     device = find_device("cuda")
-    x, layers = torch.randn(40, 512, device=device.where), stack(device, 6, width=512)
+    x, layers = torch.randn(40, 512, device=device.torch_device), stack(device, 6, width=512)
     expected = forward(stack(device, 0, width=512), x)
 
     def pause():
@@ -72,7 +72,7 @@ def test_streamed_layers_are_spread_evenly():
 
 def test_as_many_layers_stay_as_fit():
     stage = Footprint(layers=(100,) * 10, working=100)
-    assert [stage.within(budget).streamed for budget in (1150, 1149, 650, 350, 1)] == [0, 3, 7, 10, 10]
+    assert [stage.within(budget).offloaded for budget in (1150, 1149, 650, 350, 1)] == [0, 3, 7, 10, 10]
     assert (stage.within(650).peak, stage.within(650).host) == (600, 700)
 
 
@@ -81,7 +81,7 @@ def test_a_refusal_names_a_cap_that_every_stage_fits(cpu):
     second = Demand(Footprint(layers=(GIB // 8,) * 10, working=GIB), "the second", "shrink it")
     with pytest.raises(InputError, match=r"the second does not fit in --max-vram 1; raise it to 1\.55, or shrink it"):
         Memory(cpu, 1).fit(first, second)
-    assert [stage.streamed for stage in Memory(cpu, 1.55).fit(first, second)] == [0, 10]
+    assert [stage.offloaded for stage in Memory(cpu, 1.55).fit(first, second)] == [0, 10]
 
 
 def test_what_was_used_longest_ago_makes_room(cpu):
@@ -97,5 +97,5 @@ def test_the_cap_binds_while_it_is_enforced():
     torch.cuda.empty_cache()
     size = GIB + torch.cuda.memory_reserved()  # the cap counts the context too
     with Memory(device, 0.25 + size / GIB).enforced(), pytest.raises(torch.OutOfMemoryError):
-        torch.empty(size, dtype=torch.uint8, device=device.where)
-    assert len(torch.empty(size, dtype=torch.uint8, device=device.where)) == size
+        torch.empty(size, dtype=torch.uint8, device=device.torch_device)
+    assert len(torch.empty(size, dtype=torch.uint8, device=device.torch_device)) == size

@@ -14,7 +14,7 @@ from h3gen.engine.weights.loader import open_weights
 
 from ...quantisers import write_gguf
 
-WHERE = find_device("auto").where
+WHERE = find_device("auto").torch_device
 TENSORS = {"a.weight": torch.arange(4096.0)}
 
 

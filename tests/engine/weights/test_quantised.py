@@ -23,7 +23,7 @@ from h3gen.engine.weights.loader import open_weights
 from ...quantisers import COMFY, SCHEMES, as_bytes, grouped, quantised, write_gguf
 
 DEVICE = find_device("auto")
-WHERE = DEVICE.where
+WHERE = DEVICE.torch_device
 
 
 def uneven(rows=160, columns=192):
@@ -242,9 +242,9 @@ def test_each_layer_has_its_own_route(opened, precision, arch, names, rounded_ag
     tensors = {"g.weight": uneven()}
     for layer, scheme in zip("abcdef", ["fp8", "fp8", "int8", "int8-g16", "mxfp8", "nvfp4"], strict=True):
         tensors |= quantised(layer, uneven(), scheme, full_precision_matrix_mult=layer == "b")[0]
-    routes = choose_schemes(precision, posing_as(arch), opened(tensors), [f"{layer}.weight" for layer in "abcdefg"])
-    assert [route.name for route in routes.values()] == names.split()
-    assert "".join(key[0] for key, route in routes.items() if "second time" in (route.notice or "")) == rounded_again
+    schemes = choose_schemes(precision, posing_as(arch), opened(tensors), [f"{layer}.weight" for layer in "abcdefg"])
+    assert [route.name for route in schemes.values()] == names.split()
+    assert "".join(key[0] for key, route in schemes.items() if "second time" in (route.notice or "")) == rounded_again
 
 
 INT8 = {"a.weight": torch.ones(8, 64, dtype=torch.int8), "a.weight_scale": torch.ones(8, 1)}

@@ -118,7 +118,7 @@ def test_an_int8_files_scales_move_with_its_rows(tiny_model, tmp_path):
         results.append(
             generate(tiny_model, transformer=write(tmp_path / f"{order}.safetensors", state), qkv_layout=order)
         )
-    assert any("int8" in route for route in results[1].record["linears"])
+    assert any("int8" in scheme for scheme in results[1].record["linears"])
     assert torch.equal(results[0].latents.video, results[1].latents.video)
 
 

@@ -31,7 +31,7 @@ def cramped(monkeypatch):
     """Opens a model with room to spare, but plans as if there were none: every layer streams, and stages take turns."""
 
     def opened(*arguments, **options):
-        monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+        monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
         monkeypatch.setattr(Footprint, "idle", np.inf)
         return load(*arguments, **options)
 
@@ -98,7 +98,7 @@ def test_the_standard_clip_runs_whole_and_the_longest_fits_in_12_gib(released):
     assert [choose_chunking(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (7, 6)]
     for rows in (38_222, 104_500):
         stage = transformer_footprint(released, rows).within(10.75 * GIB)
-        assert stage.reserved() <= 10.75 * GIB < replace(stage, streamed=stage.streamed - 1).reserved()
+        assert stage.reserved() <= 10.75 * GIB < replace(stage, offloaded=stage.offloaded - 1).reserved()
 
 
 def test_the_refiner_and_the_given_rows_are_counted(released):
@@ -137,6 +137,6 @@ def test_a_decoders_estimate_is_near_what_was_measured(file, name):
         H3Model("synthetic", {}).decoder(name),
         H3_DECODERS[name],
     )
-    route = kind.decoder.route("auto", source.config, H100)
-    stage = kind.decoder.footprint(source.config, source.weights, route, H100, workload["latent"][1:])
+    scheme = kind.decoder.scheme("auto", source.config, H100)
+    stage = kind.decoder.footprint(source.config, source.weights, scheme, H100, workload["latent"][1:])
     assert stage.peak / GIB == pytest.approx(peak, rel=0.1)

@@ -15,7 +15,7 @@ def plan(**options):
 def test_the_standard_workload():
     standard = plan()
     assert (standard.size, standard.frames, standard.steps, standard.notices) == ((1344, 768), 124, 49, [])
-    assert (standard.layout(512).rows, standard.layout(512).prefix) == (38222, 926)
+    assert (standard.layout(512).tokens, standard.layout(512).prefix) == (38222, 926)
     assert (standard.policy.tau, standard.policy.dense_steps, standard.policy.dense_layers) == (1.0, 10, 2)
 
 

@@ -52,7 +52,7 @@ def test_hyperflow_blends_the_start_and_the_end_of_each_step(components, tiny_mo
     config, weights = H3Model(str(tiny_model), {}).transformer
     loras = H3Loras.opened([(tmp_path / "a.safetensors", 1.0)], config, weights)
     schedule, _ = loras.schedule(steps=None, shift=1.0, audio_shift=3.0, sampler="euler", default=H3Schedule(9, 9, 9))
-    gates = tabulate(config, weights, schedule, 5, cpu.where, loras).blocks[1, 2, 0, 2]
+    gates = tabulate(config, weights, schedule, 5, cpu.torch_device, loras).blocks[1, 2, 0, 2]
 
     # The second step, for video, text, audio, a given picture and given sound.
     times = torch.tensor([[0.25, 0.25, 0.1, 0.999, 1], [0.5, 0.5, 0.25, 0.999, 1]])
@@ -64,7 +64,7 @@ def test_hyperflow_blends_the_start_and_the_end_of_each_step(components, tiny_mo
 
 def test_a_curve_sampled_from_the_time_embedder_gives_its_tables(components, tiny_model, tmp_path, cpu):
     theirs, (config, weights) = components["transformer"], H3Model(str(tiny_model), {}).transformer
-    tensors = {key: weights.read(key, cpu.where) for key in weights.shapes if "time_embedder" not in key}
+    tensors = {key: weights.read(key, cpu.torch_device) for key in weights.shapes if "time_embedder" not in key}
     tensors["adaln_t_table"] = F.silu(theirs.time_embedder(theirs.time_proj(torch.linspace(0, 1, 257))))
     save_file(tensors, tmp_path / "pruned.safetensors")
     pruned = replace(config, curve_points=257), Safetensors(tmp_path / "pruned.safetensors")
@@ -72,7 +72,7 @@ def test_a_curve_sampled_from_the_time_embedder_gives_its_tables(components, tin
     save_file({f"blocks.1.adaln_proj.linear.{key}": x for key, x in change.items()}, tmp_path / "a.safetensors")
 
     def tables(model, files):
-        return tabulate(*model, H3Schedule(7, 12.0, 3.0), 5, cpu.where, H3Loras.opened(files, *model))
+        return tabulate(*model, H3Schedule(7, 12.0, 3.0), 5, cpu.torch_device, H3Loras.opened(files, *model))
 
     for files in ([], [(tmp_path / "a.safetensors", 1.0)]):
         found, expected = tables(pruned, files), tables((config, weights), files)

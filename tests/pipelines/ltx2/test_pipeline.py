@@ -91,7 +91,7 @@ def test_one_load_serves_both_stages_and_the_next_request(ltx2_folder, monkeypat
 
 def test_streamed_stages_that_take_turns_give_the_same_latents(runner, ltx2_folder, monkeypatch):
     resident, _ = denoised(runner, TWO)
-    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
     monkeypatch.setattr(Footprint, "idle", np.inf)
     streamed, record = denoised(load(ltx2_folder(), device="cpu")._runner, TWO)
     assert record["memory"]["streamed_blocks"] == 3
@@ -114,8 +114,8 @@ def test_the_full_size_1080p_clip_fits_16_gib_and_loads_its_transformer_once(mon
     for name, stand_in in {
         "psutil.virtual_memory": lambda: SimpleNamespace(available=128 * GIB),
         "h3gen.pipelines.pipeline.find_device": lambda name: h100,
-        "h3gen.pipelines.weights.tested": lambda route, *_, **__: route,
-        "h3gen.vae.decoder.tested": lambda route, *_, **__: route,
+        "h3gen.pipelines.weights.tested": lambda scheme, *_, **__: scheme,
+        "h3gen.vae.decoder.tested": lambda scheme, *_, **__: scheme,
         "h3gen.vae.ltx2.conv.self_test": lambda *_: None,
         "h3gen.attention.providers.fault": lambda *_, **__: None,
         "h3gen.pipelines.ltx2.text.TextPath.encode": lambda *_: [None],

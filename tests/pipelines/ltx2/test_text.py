@@ -246,11 +246,11 @@ def test_the_released_sizes_encode_on_a_small_card():
 
 @pytest.mark.gpu
 def test_the_footprint_bounds_the_released_connectors_and_nothing_stays():
-    where, path = torch.device("cuda"), TextPath(Ltx2Model("synthetic:ltx2", {}), Loras(), compat=False)
+    device, path = torch.device("cuda"), TextPath(Ltx2Model("synthetic:ltx2", {}), Loras(), compat=False)
     for measured in (False, True):  # libraries keep their workspaces from the first run
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        states = path.gemma([[5] * (1024 if measured else 8)], where, torch.bfloat16, lambda *_: None)
-        (text,) = path.connectors(states, where, torch.bfloat16)
+        states = path.gemma([[5] * (1024 if measured else 8)], device, torch.bfloat16, lambda *_: None)
+        (text,) = path.connectors(states, device, torch.bfloat16)
     assert text["video"].isfinite().all() and torch.cuda.memory_allocated() - before < 2**20
     assert torch.cuda.max_memory_allocated() - before < path.footprint(torch.bfloat16).peak

@@ -17,7 +17,7 @@ from h3gen.pipelines.models.lora import Loras
 from ...ltx2_models import tiny_transformer
 
 SIGMA = 0.725
-LAYOUT = Ltx2Layout((3, 2, 3), audio_rows=5, fps=25.0)
+LAYOUT = Ltx2Layout((3, 2, 3), audio_tokens=5, fps=25.0)
 
 
 class Stacked(Checkpoint):
@@ -32,18 +32,18 @@ class Case:
     def __init__(self, version, layout=LAYOUT, **sizes):
         self.model, self.layout = tiny_transformer(version, **sizes).requires_grad_(False), layout
         config = self.config = Ltx2Config.from_diffusers(self.model.config)
-        self.video = torch.randn(layout.rows, config.video_channels)
-        self.audio = torch.randn(layout.audio_rows, config.audio_channels)
+        self.video = torch.randn(layout.tokens, config.video_channels)
+        self.audio = torch.randn(layout.audio_tokens, config.audio_channels)
         self.text, self.negative = (Text(*(torch.randn(4, width) for width in config.text_widths)) for _ in "ab")
 
     def transformer(self, device, precision="fp32", streamed=0):
-        parts = Ltx2Weights.planned(self.config, Stacked(self.model, self.config), precision, Loras(), device)
-        return Ltx2Transformer(parts, streamed, lambda *_: None)
+        weights = Ltx2Weights.planned(self.config, Stacked(self.model, self.config), precision, Loras(), device)
+        return Ltx2Transformer(weights, streamed, lambda *_: None)
 
     def ours(self, transformer, passes, compat=True, sigmas=(SIGMA,), fresh=False, cache=None):
-        device, dtype = transformer.device, transformer.parts.wide.dtype
+        device, dtype = transformer.device, transformer.weights.compute_format.dtype
         attention = Attention("dense:sdpa", device=device, head_size=self.config.head_size, dtype=dtype)
-        rows, context, results = (self.video.to(device.where), self.audio.to(device.where)), None, []
+        rows, context, results = (self.video.to(device.torch_device), self.audio.to(device.torch_device)), None, []
         for step, sigma in enumerate(sigmas):
             context = transformer.prepare(self.layout, compat=compat) if fresh or not context else context
             results += transformer(*rows, sigma, passes, context, attention, step, cache)
@@ -52,14 +52,14 @@ class Case:
 
     def theirs(self, one, **options):
         layout, time = self.layout, torch.tensor([1000 * SIGMA])
-        times = time * (1 - layout.kinds())[None] if layout.first_frame_given else time
+        times = time * (1 - layout.token_types())[None] if layout.has_first_frame else time
         sizes = dict(zip(("num_frames", "height", "width"), layout.grid, strict=True))
         video, audio = self.model(
             *(x[None] for x in (self.video, self.audio, *one.text)),
             **{"timestep": times, "audio_timestep": time, "sigma": time, "use_cross_timestep": True, **options},
             **sizes,
             fps=layout.fps,
-            audio_num_frames=layout.audio_rows,
+            audio_num_frames=layout.audio_tokens,
             isolate_modalities=one.isolated,
             spatio_temporal_guidance_blocks=list(one.perturbed),
             return_dict=False,
@@ -77,7 +77,7 @@ def worst(got, want):
 @pytest.mark.parametrize("given", [False, True])
 @pytest.mark.parametrize("version", ["2.0", "2.3", "2.5"])
 def test_every_pass_is_diffusers(version, given, cpu):
-    case = Case(version, replace(LAYOUT, first_frame_given=given))
+    case = Case(version, replace(LAYOUT, has_first_frame=given))
     passes = [one for one in case.guided() if case.config.perturbable or not one.perturbed]  # as the recipe leaves it
     for one, got in zip(passes, case.ours(case.transformer(cpu), passes), strict=True):
         assert worst(got, case.theirs(one)) < 1e-5
@@ -92,12 +92,12 @@ def test_the_perturbed_pass_shares_the_blocks_before_its_own(cpu):
 
 
 def test_officially_rows_keep_their_own_time_and_the_first_frame_is_marked(cpu):
-    case = Case("2.5", replace(LAYOUT, first_frame_given=True))
+    case = Case("2.5", replace(LAYOUT, has_first_frame=True))
     (got,) = case.ours(case.transformer(cpu), [Pass(case.text)], compat=False)
     assert worst(got, case.theirs(Pass(case.text))) > 1e-3
     gate = case.model.av_cross_attn_video_a2v_gate
     gate.register_forward_pre_hook(lambda _, times: (times[0][-1:],))
-    marks = case.layout.kinds()[None, :, None]
+    marks = case.layout.token_types()[None, :, None]
     assert worst(got, case.theirs(Pass(case.text), use_cross_timestep=False, video_keyframes_mask=marks)) < 1e-5
 
 

@@ -49,9 +49,9 @@ def test_the_real_turbo_file_maps_onto_the_full_size_model(test_data, tmp_path, 
     path = tmp_path / "minimax_h3_fl2v_turbo_4step_v0.1.safetensors"
     write_hollow(path, json.loads((test_data / "manifests/h3/lora_lightx2v_peft.json").read_text())["tensors"])
     config = H3Config(curve_points=1025, time_width=8) if pruned else H3Config()
-    loras, route = opened(path, config=config), choose_scheme("bf16", cpu, [])
+    loras, scheme = opened(path, config=config), choose_scheme("bf16", cpu, [])
     assert loras.record()[0]["alpha_from"] == {"known file": 312}
-    sizes = [size for key in transformer_shapes(config) if (size := loras.branch_bytes(key, route))]
+    sizes = [size for key in transformer_shapes(config) if (size := loras.branch_bytes(key, scheme))]
     zeros_beside_qkv = 52 * 2 * 21504 * 128 * 2
     assert len(sizes) == 52 * 4 and sum(sizes) - zeros_beside_qkv == 1_383_596_032
 
@@ -81,7 +81,7 @@ def test_alpha_is_found_wherever_it_is(tmp_path, cpu, name, alpha, metadata, sca
     (tmp_path / "adapter_config.json").write_text(json.dumps(PEFT))
     tensors = pair() | ({} if alpha is None else {f"{DOWN}.alpha": alpha})
     loras = opened(saved(tmp_path / f"{name}.safetensors", tensors, **metadata))
-    down, up = loras.factors("blocks.0.mlp.fc2.weight", cpu.where)
+    down, up = loras.factors("blocks.0.mlp.fc2.weight", cpu.torch_device)
     assert (up @ down).unique().tolist() == [4 * scale]
 
 

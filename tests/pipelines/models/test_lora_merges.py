@@ -172,20 +172,20 @@ def test_a_change_far_under_the_weights_rounding_step_is_kept(tiny_model, tmp_pa
     tensors, change = adapter(kind, base, 0.01 if rounds_once else 0.001)
     config, weights, loras = opened(tiny_model, path, (write(tmp_path / "a.safetensors", tensors, f"{QKV}."), 1.0))
     parts = H3Weights.planned(config, weights, precision, loras, device)
-    linear, x = parts.linears("blocks.0")[0].map(torch.clone), torch.eye(base.shape[1], device=device.where)
+    linear, x = parts.linears("blocks.0")[0].map(torch.clone), torch.eye(base.shape[1], device=device.torch_device)
     if rounds_once:
-        format = parts.routes[key].weights
+        format = parts.schemes[key].weights
         found, before = dequantize(linear._weight).cpu(), dequantize(quantize(base, format))
         assert relative_error(found, base + change) < 1.05 * relative_error(before, base)
     else:
-        plain = Linear(as_packed(weights.stored(key, device.where)), plain_scheme(linear.takes), device)
+        plain = Linear(as_packed(weights.stored(key, device.torch_device)), plain_scheme(linear.takes), device)
         found, before = (layer(x).T.float().cpu() for layer in (linear, plain))
         assert linear.takes in (Format.FP32, Format.BF16)
         if scheme:
             held = []
             linear.map(lambda tensor: held.append(tensor.nbytes))
             plain.map(lambda tensor: held.append(-tensor.nbytes))
-            assert sum(held) == loras.merge_bytes(key, parts.routes[key]) > 0
+            assert sum(held) == loras.merge_bytes(key, parts.schemes[key]) > 0
     kept = ((found - before) * change).sum() / change.square().sum()
     assert 0.9 < kept < 1.1
 
@@ -201,7 +201,7 @@ def test_a_quantised_file_takes_them_streamed_and_in_pieces(tiny_model, tmp_path
         tensors |= {f"diffusion_model.{name}.{ending}": x for ending, x in module.items()}
     paths = [write(tmp_path / f"{n}.safetensors", x) for n, x in enumerate((file, merged, tensors))]
     expected = load(tiny_model, transformer=paths[1], device="cpu").generate(SMALL)
-    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, streamed=len(stage.layers)))
+    monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
     monkeypatch.setattr(cost, "PIECE_BYTES", 200_000)
     result = load(tiny_model, transformer=paths[0], device="cpu").generate(replace(SMALL, loras=paths[2:]))
     assert relative_error(latents(result), latents(expected)) < 1e-5
