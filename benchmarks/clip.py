@@ -65,7 +65,7 @@ class Workload:
         """Seconds for that run's operations alone. Attention counts only the pairs that it computed."""
         config, weights = self.runner.model.transformer
         loras = H3Loras.opened([(self.lora, 1.0)], config, weights)
-        parts = H3Weights.planned(config, weights, self.runner.flags["precision"], loras, self.device)
+        parts = H3Weights.planned(config, weights, self.runner.options.precision, loras, self.device)
         plan, attention = self.plan(record["request"]["frames"]), record["attention"]
         forward, calls = forward_work(parts, plan.layout(TEXT_ROWS)), Counter(attention["calls"])
         sparse = sum(count for name, count in calls.items() if name.startswith("sparse")) / calls.total()

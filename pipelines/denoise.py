@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..attention import autotune
 from ..attention.audit import Audit
 from ..attention.interface import Attention
-from ..engine.measure.record import Run
+from ..engine.measure.record import AttentionRecord, Run
 from ..engine.numerics import require_finite
 from ..engine.runtime.memory import GIB, Footprint
 
@@ -39,16 +39,15 @@ def warn_of_offloading(footprint: Footprint, run: Run) -> None:
         run.warn(f"to fit, {share} stream from {footprint.host / GIB:.1f} GiB of host memory")
 
 
-def attention_facts(attentions: Sequence[Attention], rows: int) -> dict[str, Any]:
-    """For the run record. The density is the mean of all their sparse calls."""
-    facts: dict[str, Any] = {
-        "calls": dict(sum((attention.calls for attention in attentions), Counter[str]())),
-        "rows": rows,
-    }
+def attention_record(attentions: Sequence[Attention], tokens: int) -> AttentionRecord:
+    """Add up what the stages' attentions ran. The density is the mean of all their sparse calls."""
     sparse = [(a.density, a.calls[f"sparse:{a.provider}"]) for a in attentions if a.density is not None]
-    if timed := next((a.timed for a in attentions if a.timed), None):
-        facts["timed"] = autotune.named(timed)
-    return facts | ({"density": fmean(*zip(*sparse, strict=True))} if sparse else {})
+    return AttentionRecord(
+        calls=dict(sum((attention.calls for attention in attentions), Counter[str]())),
+        rows=tokens,
+        timed=next((autotune.named(a.timed) for a in attentions if a.timed), None),
+        density=fmean(*zip(*sparse, strict=True)) if sparse else None,
+    )
 
 
 class StepCost(NamedTuple):
@@ -70,7 +69,7 @@ class Probe:
 
     # The stage fills these in.
     work: StepCost | None = None
-    attention: dict[str, Any] | None = None  # as in the record
+    attention: AttentionRecord | None = None
     audit: Audit | None = None
 
     def watching(self, attention: Attention, exact: Callable[[], Attention]) -> Attention | Audit:

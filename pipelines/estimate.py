@@ -18,7 +18,7 @@ from ..engine.weights.checkpoint import Checkpoint, RandomWeights
 from .decoding import Decoders
 from .family import Family, Plan
 from .models.model import Download
-from .request import Request
+from .request import LoadOptions, Request
 
 
 def estimate(job: Plan, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
@@ -44,6 +44,7 @@ def demands(job: Plan, decoders: Decoders, *, preview: bool) -> list[Demand]:
 
 
 PLAN_FORMAT = 1
+_AS_IN_THE_RECORD = "request", "model", "tags", "sampling", "fps", "environment", "warnings"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +83,13 @@ def forecast(job: Plan, family: Family, decoders: Decoders, run: Run, *, preview
     if None not in steps:
         stages["denoise"]["parts"] = {part: {"seconds": seconds.get(part)} for part in steps if part}
 
-    choice, record = decoders.choices(clip.request.decoder)[0], run.record()
+    choice, record = decoders.choices(clip.request.decoder)[0], run.as_json()
     cell = decoders.model.decoder(choice[0]).config.patch
     if clip.request.seed != clip.seed:  # the run would draw its own
         del record["request"]["seed"]
     return {
         "format": PLAN_FORMAT,
-        **{key: record[key] for key in ("request", "model", *job.facts, "fps", "environment", "warnings")},
+        **{key: record[key] for key in _AS_IN_THE_RECORD if key in record},
         "fits": refusal is None,
         "reason": refusal,
         "canvas": "{2}x{1}".format(*(cells * cell for cells in clip.grid)),
@@ -160,26 +161,26 @@ def require_runnable(
     download: Download,
     request: Request,
     family: Family,
-    flags: dict[str, Any],
+    options: LoadOptions,
     device: Device,
     memory: Memory,
     *,
     preview: bool,
 ) -> None:
     """Plan the request on the family's synthetic model, which has the released sizes. A toy model is let through."""
-    model = family.open(f"synthetic:{family.name}", {}, flags)
+    model = family.open(replace(options, model=f"synthetic:{family.name}", overrides={}))
     released_bytes = 2 * sum(map(math.prod, model.transformer[1].shapes.values()))
     if download.transformer_bytes < OTHER_MODEL_BELOW * released_bytes:
         return
     not_fetched = f"{decimal(download.hub.size(download.names))} were not downloaded"
-    if not device.is_gpu and flags["device"].lower() == "auto":
+    if not device.is_gpu and options.device.lower() == "auto":
         raise InputError(
             f"torch {torch.__version__} sees no GPU, and the model is far too slow on a CPU, so its {not_fetched}; "
             "install a torch build for your GPU, or pass --device cpu to go on"
         )
-    decoders = family.decoders(model, flags["decoder_precision"], device, memory)
+    decoders = family.decoders(model, options.decoder_precision, device, memory)
     cell = model.decoder(decoders.choices(request.decoder)[0][0]).config.patch
-    job = family.denoiser(model, flags, device, memory).plan(request, cell)
+    job = family.denoiser(model, options, device, memory).plan(request, cell)
     encode, denoise, *later = demands(job, decoders, preview=preview)
     if download.transformer_bytes < QUANTISED_BELOW * released_bytes:
         denoise = denoise._replace(footprint=_at_its_smallest(denoise.footprint, download))

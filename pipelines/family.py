@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from ..engine.measure.record import Run
+from ..engine.measure.record import Run, RunRecord
 from ..engine.runtime.device import Device
 from ..engine.runtime.memory import Footprint, Memory
 from ..engine.weights.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ from .models.folders import Needed
 from .models.locate import Sources
 from .models.model import Download
 from .outputs.writers import LivePreview
-from .request import Defaults, Request
+from .request import Defaults, LoadOptions, Request
 from .weights import TransformerWeights
 
 if TYPE_CHECKING:
@@ -65,13 +65,12 @@ class Plan(Protocol):
     @property
     def forwards(self) -> int: ...
     @property
-    def facts(self) -> dict[str, Any]:
-        """For the run record."""
-
-    @property
     def weights(self) -> TransformerWeights: ...
 
     def as_flags(self) -> dict[str, Any]: ...
+    def write_record(self, record: RunRecord) -> None:
+        """Add what only this family's plans have."""
+
     def footprints(self) -> tuple[Footprint, Footprint]:
         """Of encoding and of denoising, with nothing streamed yet."""
 
@@ -98,8 +97,8 @@ class Denoiser(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str  # in records and latent files
-    open: Callable[[str | None, dict[str, Path], dict[str, Any]], Model]  # its name, overrides and flags
-    denoiser: Callable[[Any, dict[str, Any], Device, Memory], Denoiser]
+    open: Callable[[LoadOptions], Model]
+    denoiser: Callable[[Any, LoadOptions, Device, Memory], Denoiser]
     decoders: "type[Decoders]"
     workload: "Callable[[Any, Any, Footprint], Workload]"  # of a job on its model, with its denoising as it fits
     check: Callable[[Any, Request], None] = lambda model, request: None  # comes before any download

@@ -20,7 +20,7 @@ from .models.detect import family_of, model_name
 from .models.registry import require_own
 from .outputs.latents import Latents
 from .outputs.result import Result
-from .request import PRECISIONS, Request
+from .request import PRECISIONS, LoadOptions, Request
 from .runner import Runner
 
 
@@ -64,19 +64,22 @@ def load(
     overrides = {name: user_path(path) for name, path in given.items() if path is not None}
     if max_vram is not None and not 0 < max_vram < math.inf:
         raise InputError(f"--max-vram must be a positive number of GiB, not {max_vram}")
-    flags: dict[str, Any] = {name: str(path) for name, path in overrides.items()}
-    flags["qkv_layout"] = qkv_layout
-    flags["precision"] = choice("--precision", precision, PRECISIONS)
-    flags["decoder_precision"] = choice("--decoder-precision", decoder_precision, DECODER_PRECISIONS)
-    flags |= {"device": str(device)} | ({} if max_vram is None else {"max_vram": float(max_vram)})
+    options = LoadOptions(
+        model=None if model is None else os.fspath(model),
+        overrides=overrides,
+        qkv_layout=qkv_layout,
+        precision=choice("--precision", precision, PRECISIONS),
+        decoder_precision=choice("--decoder-precision", decoder_precision, DECODER_PRECISIONS),
+        device=str(device),
+        max_vram=None if max_vram is None else float(max_vram),
+    )
 
-    name = None if model is None else os.fspath(model)
-    family: Family = import_module(f".{family_of(name, overrides)}.pipeline", __package__).FAMILY
-    require_own(family.name, model_name(name) or ("this" if overrides else "demo"), flags)
-    opened = family.open(name, overrides, flags)
+    family: Family = import_module(f".{family_of(options.model, overrides)}.pipeline", __package__).FAMILY
+    require_own(family.name, model_name(options.model) or ("this" if overrides else "demo"), options.as_flags())
+    opened = family.open(options)
     found = find_device(device)
     found = replace(found, ranks=join(found.torch_device)) if distributed else found
-    return Pipeline(Runner(family, opened, {"model": opened.name} | flags, found))
+    return Pipeline(Runner(family, opened, replace(options, model=opened.name), found))
 
 
 def runner_of(pipeline: "Pipeline") -> Runner:

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -152,8 +152,9 @@ class Receipts:
         choices = (planned["request"].get(name) for name in ("lora", "distilled_lora", "recipe", "stages", "decoder"))
         kind = repr((*choices, list(planned.get("tags", ())), bool(request.references), bool(request.first_frame)))
         if kind not in self._sources:
-            fresh = runner.family.open(model.name if model.named else None, model.overrides, runner.flags)
-            Runner(runner.family, fresh, runner.flags, runner.device).check(request)
+            options = replace(runner.options, model=model.name if model.named else None, overrides=model.overrides)
+            fresh = runner.family.open(options)
+            Runner(runner.family, fresh, runner.options, runner.device).check(request)
             self._sources[kind] = fresh.sources()
         return self._sources[kind]
 

@@ -5,9 +5,9 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -174,6 +174,32 @@ class Request:
         asked_policy(self, SparsePolicy())
 
 
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The options of `load`: which files make up a model, and how and where it runs."""
+
+    model: str | None = None
+    overrides: Mapping[str, Path] = field(default_factory=dict)  # files given by flag, by component
+    qkv_layout: str = "auto"
+    precision: str = "auto"
+    decoder_precision: str = "auto"
+    device: str = "auto"
+    max_vram: float | None = None  # GiB
+
+    def as_flags(self) -> dict[str, Any]:
+        """The options as run records, receipts and stored jobs hold them."""
+        flags = {
+            "model": self.model,
+            **{component: str(path) for component, path in self.overrides.items()},
+            "qkv_layout": self.qkv_layout,
+            "precision": self.precision,
+            "decoder_precision": self.decoder_precision,
+            "device": self.device,
+            "max_vram": self.max_vram,
+        }
+        return {name: value for name, value in flags.items() if value is not None}
+
+
 def asked_size(request: Request) -> tuple[int, int] | None:
     return parse_size(request.size) if isinstance(request.size, str) else request.size
 
@@ -240,7 +266,7 @@ class Defaults:
             stated = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
             if not isinstance(stated, dict):
                 raise ValueError('it must hold one object, such as {"steps": 8}')
-            known = [field.name for field in fields(self)]
+            known = [each.name for each in fields(self)]
             if unknown := sorted(stated.keys() - known):
                 raise ValueError(f"unknown key {unknown[0][:80]!r}; use {', '.join(known)}")
             return replace(self, **{key: _converted(key, value) for key, value in stated.items() if value is not None})

@@ -23,7 +23,7 @@ from .outputs.destination import Destination, Outputs
 from .outputs.latents import Latents, delivered_size
 from .outputs.result import Delivery, Rescue, Result
 from .outputs.writers import LivePreview
-from .request import Request, asked_size, files_read, parse_lora
+from .request import LoadOptions, Request, asked_size, files_read, parse_lora
 
 Footprints = dict[str, Footprint]  # by stage
 
@@ -32,16 +32,15 @@ class Runner:
     """Behind a `Pipeline`, and behind the commands."""
 
     def __init__(
-        self, family: Family, model: Model, flags: dict[str, Any], device: Device, ledger: SharedMemory | None = None
+        self, family: Family, model: Model, options: LoadOptions, device: Device, ledger: SharedMemory | None = None
     ) -> None:
-        """`flags` are the options of `load`, as the record repeats them."""
-        if (flags["precision"], flags["decoder_precision"]) == ("fp32", "auto"):
-            flags = flags | {"decoder_precision": "fp32"}
-        self.family, self.model, self.flags, self.device = family, model, flags, device
-        self.memory = ledger or Memory(self.device, flags.get("max_vram"))
+        if (options.precision, options.decoder_precision) == ("fp32", "auto"):
+            options = replace(options, decoder_precision="fp32")
+        self.family, self.model, self.options, self.device = family, model, options, device
+        self.memory = ledger or Memory(self.device, options.max_vram)
         self._foreign_bytes = ledger.foreign_bytes if ledger else lambda: 0
-        self._denoiser = family.denoiser(model, flags, self.device, self.memory)
-        self.decoders = family.decoders(model, flags["decoder_precision"], self.device, self.memory)
+        self._denoiser = family.denoiser(model, options, self.device, self.memory)
+        self.decoders = family.decoders(model, options.decoder_precision, self.device, self.memory)
 
     def start(
         self,
@@ -77,7 +76,7 @@ class Runner:
             job, _ = self._plan(request, preview, run)
             if clip:
                 clip.require_fit(*job.clip.size)
-        return run.record() | {"forwards": job.forwards}
+        return run.as_json() | {"forwards": job.forwards}
 
     def encode_ahead(self, requests: Sequence[Request], progress: Progress | None = None) -> None:
         """Put their prompts into the text cache, in as few passes over the text encoder's weights as memory allows."""
@@ -92,7 +91,7 @@ class Runner:
         with self.running(progress) as run:
             with run.planning():
                 job, footprints = self._plan(request, False, run)
-            return self._latents(job, footprints, None, probe, run), run.record()
+            return self._latents(job, footprints, None, probe, run), run.as_json()
 
     def forecast(self, request: Request, *, preview: bool) -> dict[str, Any]:
         with self.running(None) as run, run.planning(), self.model.without_downloads():
@@ -125,8 +124,9 @@ class Runner:
                 decoders.require_room(decoders.choices(decoder), latents)
                 frames, fps = config.frames(latents.video.shape[1]), decoders.fps(latents, run)
                 deliver = Delivery(delivered_size(latents, config.patch), frames, fps, outputs.clip, keep_frames)
-            run.facts["request"] = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full, **self.flags}
-            run.facts |= {"latents_request": latents.request, "fps": fps}
+            asked = {"latents": file, "decoder": decoder, "min_psnr_full": min_psnr_full}
+            run.record.request = asked | self.options.as_flags()
+            run.record.latents_request, run.record.fps = latents.request, fps
             return self.decode(latents, decoder, min_psnr_full, deliver, run)()
 
     def decode(
@@ -139,7 +139,7 @@ class Runner:
             if shares:
                 deque(self.decoders.video(decoder, latents, min_psnr_full, run).shared(ranks).stream(latents.video), 0)
             nothing = Result(
-                frames=None, fps=deliver.fps, sound=None, sample_rate=None, latents=latents, record=run.record()
+                frames=None, fps=deliver.fps, sound=None, sample_rate=None, latents=latents, record=run.as_json()
             )
             return lambda: nothing
         if ranks.size > 1 and not shares:
@@ -157,7 +157,7 @@ class Runner:
 
     def sharing(self, ledger: SharedMemory, precision: str) -> "Runner":
         """The same model at another precision. Runners on one ledger share their decoders, and take turns to fit."""
-        return Runner(self.family, self.model, self.flags | {"precision": precision}, self.device, ledger)
+        return Runner(self.family, self.model, replace(self.options, precision=precision), self.device, ledger)
 
     @contextmanager
     def running(self, progress: Progress | None) -> Iterator[Run]:
@@ -165,12 +165,12 @@ class Runner:
             yield self._run(Run(self.device, progress, self._foreign_bytes))
 
     def _run(self, run: Run) -> Run:
-        run.facts["model"] = {"name": self.model.name, "family": self.family.name}
-        run.facts["ranks"] = self.device.ranks.size
+        run.record.model = {"name": self.model.name, "family": self.family.name}
+        run.record.ranks = self.device.ranks.size
         run.warn(*self.model.name_notices)
         if self.device.kernel_fault:
             run.warn(f"our Triton kernels cannot run ({self.device.kernel_fault}); slower torch code runs instead")
-        if "max_vram" in self.flags and not self.device.is_gpu:
+        if self.options.max_vram is not None and not self.device.is_gpu:
             run.warn("on a CPU, --max-vram plans as it would on a GPU, but saves no memory")
         return run
 
@@ -193,10 +193,13 @@ class Runner:
         job = self._denoiser.plan(model.with_own_loras(request), config.patch)
 
         run.warn(*model.notices, *job.notices)
-        run.facts["model"] |= model.facts | job.facts.get("model", {})
-        run.facts |= job.facts | {"model": run.facts["model"], "request": job.as_flags() | self.flags}
-        run.facts["fps"] = job.clip.fps
+        run.record.request, run.record.fps = self._settings(job), job.clip.fps
+        run.record.model |= model.facts
+        job.write_record(run.record)
         return job
+
+    def _settings(self, job: Plan) -> dict[str, Any]:
+        return job.as_flags() | self.options.as_flags()
 
     def _approve_download(self, request: Request, decoders: list[str], preview: bool) -> None:
         """Refuse what this machine cannot run or hold before any weights are fetched, and ask once about them all."""
@@ -206,13 +209,13 @@ class Runner:
             for lora in map(parse_lora, request.loras):
                 if not lora.path.exists():
                     raise InputError(f"there is no file {lora.path}; check --lora")
-            require_runnable(download, generic, self.family, self.flags, self.device, self.memory, preview=preview)
+            require_runnable(download, generic, self.family, self.options, self.device, self.memory, preview=preview)
             download.hub.approve(download.names)
 
     def _plan(self, request: Request, preview: bool, run: Run) -> tuple[Plan, Footprints]:
         job = self._job(request, preview, run)
         footprints = estimate(job, self.decoders, self.memory, preview=preview)
-        run.facts["memory"] = {"estimated_bytes": {stage: footprint.peak for stage, footprint in footprints.items()}}
+        run.record.memory.estimated_bytes = {stage: footprint.peak for stage, footprint in footprints.items()}
         return job, footprints
 
     def _latents(
@@ -224,5 +227,5 @@ class Runner:
                 previewer = self.decoders.kept(self.decoders.reference("preview"), job.clip.grid)
             live = LivePreview(preview, previewer, job.clip.fps, run)
         video, audio = self._denoiser.denoise(job, prompt, footprints["denoise"], live, run, probe)
-        version = run.facts["model"].get("version")
-        return Latents(video=video, audio=audio, family=self.family.name, version=version, request=run.facts["request"])
+        version = self.model.facts.get("version")
+        return Latents(video=video, audio=audio, family=self.family.name, version=version, request=self._settings(job))

@@ -53,7 +53,7 @@ class Service:
             admission, runner = Admission(open_model, defaults, self.media_folder), open_model()
             for name in _SHARED_IMPORTS:
                 importlib.import_module(name)
-            jobs = Jobs(self.folder, self.max_queue, log, runner.flags)
+            jobs = Jobs(self.folder, self.max_queue, log, runner.options.as_flags())
             health = Health(jobs)
             host, port = listener.getsockname()[:2]
             access = Access(self.api_key, ipaddress.ip_address(host).is_loopback)

@@ -175,7 +175,7 @@ class Conditioning:
     def encode(self, prompt: str, device: torch.device, dtype: torch.dtype, run: Run) -> H3Prompt:
         (text,) = encode_texts([(self, prompt)], device, dtype, run)
         states, pictured = text["states"], text["pictured"]
-        run.facts["text"]["tokens"] = len(states)
+        run.record.text.tokens = len(states)
 
         given = self._with_pixels._given
         videos, sounds = ([x for kind, x in given if kind == wanted] for wanted in (COND_VIDEO, COND_AUDIO))

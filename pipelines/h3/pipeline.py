@@ -12,19 +12,19 @@ from torch import Tensor
 
 from ...attention.interface import Attention
 from ...engine.errors import InputError
-from ...engine.measure.record import Run
+from ...engine.measure.record import Run, RunRecord, StepCacheRecord
 from ...engine.ops.precision import choose_scheme
 from ...engine.runtime.device import Device
 from ...engine.runtime.memory import Footprint, Memory
 from ...engine.runtime.step_cache import StepCache
 from ..clip_spec import require_tokens
 from ..cost import planned_attention
-from ..denoise import Probe, attention_facts, warn_of_offloading
+from ..denoise import Probe, attention_record, warn_of_offloading
 from ..estimate import Workload, file_bytes
 from ..family import Family
 from ..models.folders import Needed
 from ..outputs.writers import LivePreview
-from ..request import Request, asked_loras
+from ..request import LoadOptions, Request, asked_loras
 from ..text.tokenizers import ByteTokenizer
 from .adaln import Tables, cached_tables
 from .conditioning import Conditioning, H3Prompt, Inputs, encode_texts
@@ -55,7 +55,7 @@ class H3Plan:
     attention: Attention
     notices: list[str | None]
     prompt_tokens: int  # about; they are known once the text is encoded
-    facts: dict[str, Any]
+    model_shifts: tuple[float, float]  # the schedule may have others
 
     @property
     def layout(self) -> H3Layout:
@@ -78,10 +78,13 @@ class H3Plan:
         shifts = {"shift": schedule.video_shift, "audio_shift": schedule.audio_shift}
         return self.clip.as_flags() | {"sampler": schedule.sampler, **shifts}
 
+    def write_record(self, record: RunRecord) -> None:
+        record.model["shifts"], record.tags = list(self.model_shifts), self.conditioning.tags
+
 
 class H3Denoiser:
-    def __init__(self, model: H3Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
-        precision = flags["precision"]
+    def __init__(self, model: H3Model, options: LoadOptions, device: Device, memory: Memory) -> None:
+        precision = options.precision
         self._model, self._precision, self._device, self._memory = model, precision, device, memory
         choose_scheme(precision, device, [])  # what the device rules out is refused before anything downloads
         self._kept_as = "transformer", precision
@@ -127,8 +130,7 @@ class H3Denoiser:
         tags = [f"{tag} is {file}" for tag, file in conditioning.tags.items()]
         schemes = [scheme.notice for scheme in weights.schemes.values()]
         said = [*clip.notices, *notices, *tags, *conditioning.notices, *schemes, *attention.notices]
-        facts = {"model": {"shifts": list(model.shifts)}, "tags": conditioning.tags}
-        job = H3Plan(clip, schedule, conditioning, weights, attention, said, prompt_tokens, facts)
+        job = H3Plan(clip, schedule, conditioning, weights, attention, said, prompt_tokens, model.shifts)
         require_tokens(job.layout.tokens)
         self._device.ranks.require_tokens(clip.layout(1, conditioning.spans).tokens)  # a prompt may be one token
         return job
@@ -161,12 +163,13 @@ class H3Denoiser:
             context = transformer.prepare(prompt.states, layout, prompt.cond_tokens(generator))
         schedule = replace(job.schedule, steps=1) if probe.one_step else job.schedule
         probe.work = forward_work(job.weights, layout).amounts()
-        attend, run.facts["forwards"] = probe.watching(attention, job.weights.attention), 0
+        attend, forwards = probe.watching(attention, job.weights.attention), 0
         threshold = float(clip.request.step_cache)
         cache = StepCache(threshold, self._device.ranks) if threshold else None
 
         def velocity(video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
-            run.facts["forwards"] += 1
+            nonlocal forwards
+            forwards += 1
             return transformer(video, audio, context, tables.step(step, device), attend, step, cache)
 
         def on_step(done: int, predicted: Tensor) -> None:
@@ -180,11 +183,14 @@ class H3Denoiser:
             video, audio = (rows.to(device) for rows in draw_noise(generator, layout, transformer.config))
             with probe.around():
                 video, audio = denoise(velocity, video, audio, schedule, on_step)
-        run.facts["attention"] = probe.attention = attention_facts([attention], layout.tokens)
-        run.facts["step_cache"] = {"threshold": threshold, "hits": cache.hits if cache else 0}
-        run.facts["linears"] = dict(transformer.linear_calls)
-        run.facts["loras"] = job.weights.loras.record()
-        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.offloaded, **context.chunking._asdict())
+        record = run.record
+        record.forwards = forwards
+        record.attention = probe.attention = attention_record([attention], layout.tokens)
+        record.step_cache = StepCacheRecord(threshold=threshold, hits=cache.hits if cache else 0)
+        record.linears = dict(transformer.linear_calls)
+        record.loras = job.weights.loras.record()
+        record.memory.streamed_blocks = footprint.offloaded
+        record.memory.head_groups, record.memory.row_chunks = context.chunking
         return layout.video_latent(video.cpu()), layout.audio_latent(audio.cpu())
 
     def _parts_for(self, request: Request) -> H3Weights:
@@ -251,7 +257,7 @@ def _check(model: H3Model, request: Request) -> None:
 
 FAMILY = Family(
     name="h3",
-    open=lambda name, overrides, flags: H3Model(name, overrides, flags["qkv_layout"]),
+    open=lambda options: H3Model(options.model, dict(options.overrides), options.qkv_layout),
     denoiser=H3Denoiser,
     decoders=H3Decoders,
     workload=workload,

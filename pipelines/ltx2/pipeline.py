@@ -4,25 +4,25 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...engine.measure.rates import Work
-from ...engine.measure.record import Run
+from ...engine.measure.record import Run, StepCacheRecord
 from ...engine.ops.precision import choose_scheme, plain_scheme
 from ...engine.runtime.device import Device
 from ...engine.runtime.memory import Footprint, Memory
 from ...engine.runtime.step_cache import StepCache
 from ..cost import planned_attention
-from ..denoise import Probe, attention_facts, require_finite_step, warn_of_offloading
+from ..denoise import Probe, attention_record, require_finite_step, warn_of_offloading
 from ..estimate import Workload, file_bytes
 from ..family import Family
 from ..media.inputs import probe_input
 from ..models.folders import Needed
 from ..outputs.writers import LivePreview
-from ..request import Request
+from ..request import LoadOptions, Request
 from .cost import forward_work
 from .decoding import Ltx2Decoders
 from .files import reads_gemma
@@ -44,8 +44,8 @@ class Ltx2Prompt(NamedTuple):
 
 
 class Ltx2Denoiser:
-    def __init__(self, model: Ltx2Model, flags: dict[str, Any], device: Device, memory: Memory) -> None:
-        self._model, self._precision, self._device, self._memory = model, flags["precision"], device, memory
+    def __init__(self, model: Ltx2Model, options: LoadOptions, device: Device, memory: Memory) -> None:
+        self._model, self._precision, self._device, self._memory = model, options.precision, device, memory
         choose_scheme(self._precision, device, [])  # what the device rules out is refused before anything downloads
         # What each kept transformer was built from, and the newest plan's. 1 is a second stage with a LoRA of its own.
         self._built: dict[int, Ltx2Weights] = {}
@@ -111,11 +111,12 @@ class Ltx2Denoiser:
             refined = sampling.stage(1, self._loaded(job, last, footprint, run), start)
             rows = refined if job.recipe.refines_audio else refined._replace(audio=rows.audio)
 
-        run.facts["attention"] = attention_facts([stage.attention for stage in job.stages], last.layout.tokens)
-        run.facts |= {"linears": dict(sampling.linears), "loras": last.weights.loras.record()}
-        run.facts |= {"forwards": sampling.forwards, "graph_replays": sampling.replays}
-        run.facts["step_cache"] = {"threshold": float(job.clip.request.step_cache), "hits": sampling.hits}
-        run.facts.setdefault("memory", {}).update(streamed_blocks=footprint.offloaded)
+        record = run.record
+        record.attention = attention_record([stage.attention for stage in job.stages], last.layout.tokens)
+        record.linears, record.loras = dict(sampling.linears), last.weights.loras.record()
+        record.forwards, record.graph_replays = sampling.forwards, sampling.replays
+        record.step_cache = StepCacheRecord(threshold=float(job.clip.request.step_cache), hits=sampling.hits)
+        record.memory.streamed_blocks = footprint.offloaded
         return _latent(rows.video, last).cpu(), rows.audio.unflatten(1, (channels, -1)).transpose(0, 1).cpu()
 
     def _parts_for(self, number: int, files: LoraFiles) -> Ltx2Weights:
@@ -210,7 +211,7 @@ class _Sampling:
                     if self.preview:
                         self.preview(_latent(predicted, stage), last=self.done == steps)
                     run.progress("denoise", self.done, steps)
-        probe.attention = attention_facts([stage.attention], layout.tokens)
+        probe.attention = attention_record([stage.attention], layout.tokens)
         self.linears += transformer.linear_calls
         self.replays += transformer.replays
         self.hits += cache.hits if cache else 0
@@ -276,7 +277,7 @@ def _check(model: Ltx2Model, request: Request) -> None:
 
 FAMILY = Family(
     name="ltx2",
-    open=lambda name, overrides, flags: Ltx2Model(name, overrides),
+    open=lambda options: Ltx2Model(options.model, dict(options.overrides)),
     denoiser=Ltx2Denoiser,
     decoders=Ltx2Decoders,
     workload=workload,

@@ -9,6 +9,7 @@ from typing import Any
 from ...attention.interface import Attention
 from ...attention.methods import SparsePolicy
 from ...engine.files import read_json
+from ...engine.measure.record import RunRecord
 from ...engine.runtime.memory import Footprint
 from ...engine.weights.keymap import Component
 from ..clip_spec import ClipSpec, FrameRule, make_clip_spec, never_sparse, one_stage_policy, require_tokens
@@ -75,9 +76,8 @@ class Ltx2Plan:
     def prompts(self) -> list[str]:
         return [prompt for prompt in (self.clip.request.prompt, self.recipe.negative_prompt) if prompt is not None]
 
-    @property
-    def facts(self) -> dict[str, Any]:
-        return {"sampling": [_described(stage) for stage in self.stages]}
+    def write_record(self, record: RunRecord) -> None:
+        record.sampling = [_described(stage) for stage in self.stages]
 
     def as_flags(self) -> dict[str, Any]:
         policy, lora = self.policy, self.clip.request.distilled_lora

@@ -42,7 +42,7 @@ class TextPath:
         """On the CPU. The record counts the first prompt's tokens."""
         texts = dict(zip(dict.fromkeys(prompts), self.cached(prompts, device, dtype, run), strict=True))
         counts, length = [int(texts[prompt]["tokens"]) for prompt in prompts], self.connectors.length
-        run.facts["text"]["tokens"] = min(counts[0], length)
+        run.record.text.tokens = min(counts[0], length)
         for number, count in enumerate(counts):
             if count > length:
                 name = "negative prompt" if number else "prompt"

@@ -257,7 +257,7 @@ class Study:
         latents, record, _ = self._denoise(rows[0], probe)
         if self._wishes.kernels:
             assert probe.work and probe.attention
-            figures = kernel_figures(events, probe.work, record | {"attention": probe.attention})
+            figures = kernel_figures(events, probe.work, record | {"attention": probe.attention.as_json()})
             if not figures["groups"]:
                 raise RunError(f"torch's profiler sees no kernels on {device.name}; leave out --kernels")
             for row in rows:

@@ -75,13 +75,13 @@ def _compare(
     return {
         "format": VALIDATION_FORMAT,
         "passed": not any(comparison["faults"] for comparison in comparisons),
-        "model": run.facts["model"],
+        "model": run.record.model,
         "latent": list(latents.video.shape),
         "repeat": repeat,
         "decoders": rows,
         "comparisons": comparisons,
         "environment": environment(decoders.device),
-        "warnings": run.record()["warnings"],
+        "warnings": run.warnings,
     }, clips
 
 

@@ -66,8 +66,8 @@ class Delivery:
                 write = stack.enter_context(writer) if writer else None
             frames = self._stream(latents, video, clip, write, run)
             run.warn(video.notice())
-            run.facts["decoder"] = video.report()
-            record, writing = run.record(), stack.pop_all()
+            run.record.decoder = video.report()
+            record, writing = run.as_json(), stack.pop_all()
         rate = clip.sample_rate or None
         result = Result(frames=frames, fps=clip.fps, sound=clip.sound, sample_rate=rate, latents=latents, record=record)
 

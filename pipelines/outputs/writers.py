@@ -24,7 +24,7 @@ from torch import Tensor
 
 from ...engine.errors import RunError, brief
 from ...engine.files import atomic
-from ...engine.measure.record import Run
+from ...engine.measure.record import PreviewRecord, Run
 from ...vae.decoder import Decoder, Frames, Waveform
 from .destination import FOLDER, Destination, publishing
 
@@ -221,7 +221,7 @@ class LivePreview:
     def __init__(self, destination: Destination, decoder: Decoder, fps: float, run: Run) -> None:
         self._destination, self._decoder, self._fps, self._run = destination, decoder, fps, run
         self._writing: Future[None] | None = None
-        run.facts["preview"] = {"refreshes": 0}
+        self._record = run.record.preview = PreviewRecord()
 
     def __call__(self, latent: Tensor, last: bool) -> None:
         if self._writing and not self._writing.done() and not last:
@@ -245,7 +245,7 @@ class LivePreview:
         if self._writing:
             try:
                 self._writing.result()
-                self._run.facts["preview"]["refreshes"] += 1
+                self._record.refreshes += 1
             except RunError as error:
                 self._run.warn(f"the preview is not refreshed: {error}")
 

@@ -132,11 +132,11 @@ def cached_texts(
 ) -> Iterator[Tensors]:
     """Each prompt comes after its key, which is everything that its states depend on. `at_once` bounds the memory."""
     cache, remaining = TensorCache("text", "the prompt's states", run.warn), iter(prompts)
-    run.facts["text"] = {"cached": True}
+    run.record.text.cached = True
     while group := list(islice(remaining, at_once)):
         texts = [cache.get(key) for key, _ in group]
         if missing := [n for n, text in enumerate(texts) if not text]:
-            run.facts["text"]["cached"] = False
+            run.record.text.cached = False
             for n, text in zip(missing, encode([group[n][1] for n in missing]), strict=True):
                 texts[n] = text
                 cache.put(group[n][0], text)

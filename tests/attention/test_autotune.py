@@ -13,7 +13,7 @@ from h3gen.attention.interface import CrossAttention
 from h3gen.engine.files import cache_folder
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.runtime.device import find_device
-from h3gen.pipelines.denoise import attention_facts
+from h3gen.pipelines.denoise import attention_record
 
 from .inputs import exact, model_call
 
@@ -58,9 +58,9 @@ def used(device, spec="sage", lengths=(LONG,), **options):
 @pytest.mark.parametrize(("seconds", "chosen"), [(1.2, "h3gen"), (0.91, "h3gen"), (0.89, "kitchen")])
 def test_ours_is_left_only_for_a_tenth_of_its_time(card, caplog, seconds, chosen):
     card.seconds["kitchen"] = seconds
-    facts = attention_facts([used(card.device)], LONG)
-    assert facts["calls"] == {f"sage:{chosen}": 1}
-    assert facts["timed"] == pytest.approx({"sage:h3gen": 1, "sage:triton": 1.3, "sage:kitchen": seconds})
+    record = attention_record([used(card.device)], LONG)
+    assert record.calls == {f"sage:{chosen}": 1}
+    assert record.timed == pytest.approx({"sage:h3gen": 1, "sage:triton": 1.3, "sage:kitchen": seconds})
     assert ("will run on sage:kitchen" in caplog.text) == (chosen == "kitchen")
 
 

@@ -220,6 +220,6 @@ def test_one_process_needs_no_torch_distributed(h3gen, tiny_model, monkeypatch):
 
 def test_fewer_rows_than_ranks_are_refused_by_the_plan(tiny_model):
     alone = load(tiny_model, device="cpu")._runner
-    shared = Runner(alone.family, alone.model, alone.flags, replace(alone.device, ranks=Ranks(size=20)))
+    shared = Runner(alone.family, alone.model, alone.options, replace(alone.device, ranks=Ranks(size=20)))
     with pytest.raises(InputError, match="20 processes cannot share 19 rows"):
         shared.check(Request(prompt="a", size=(32, 32), frames=5))

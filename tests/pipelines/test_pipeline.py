@@ -47,7 +47,7 @@ def test_each_precision_runs_and_stays_near_fp32(tiny_model, precision, most):
 def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, fp8_device, monkeypatch):
     def denoise(device, precision, attention):
         monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda _: device)
-        monkeypatch.setattr(Runner, "decode", lambda self, latents, *rest: lambda: (latents.video, rest[-1].facts))
+        monkeypatch.setattr(Runner, "decode", lambda self, latents, *rest: lambda: (latents.video, rest[-1].as_json()))
         request = replace(SMALL, size=(224, 192), attention=attention, steps=1, dense_steps=0, dense_layers=1)
         return load(tiny_model, precision=precision).generate(request)
 

@@ -34,7 +34,7 @@ class Server:
 
         folder.mkdir(exist_ok=True)
         self.runner = open_model()
-        self.jobs = Jobs(folder, 9, log, self.runner.flags)
+        self.jobs = Jobs(folder, 9, log, self.runner.options.as_flags())
         self.health = Health(self.jobs)
         admission = Admission(open_model, defaults, None)
         self.http = TestClient(make_app(self.jobs, admission, Access(None, loopback=False), 2**26, self.health))
@@ -108,11 +108,11 @@ def test_a_job_that_keeps_killing_the_server_is_given_up(folder, orderly, status
     server = Server(folder)
     fatal, next_in_line = server.submit(), server.submit()
     for _ in range(MAX_STARTS):
-        jobs = Jobs(folder, 9, print, server.runner.flags)
+        jobs = Jobs(folder, 9, print, server.runner.options.as_flags())
         assert next(jobs.turns()).take.output.parent.name == fatal
         if orderly:
             jobs.close()
-    jobs = Jobs(folder, 9, print, server.runner.flags)
+    jobs = Jobs(folder, 9, print, server.runner.options.as_flags())
     assert [jobs.get(x).video["status"] for x in (fatal, next_in_line)] == [status, "queued"]
 
 
@@ -134,7 +134,9 @@ def test_a_damaged_job_is_left_out_and_kept(folder, name, text):
     server, notes = Server(folder), []
     damaged, whole = server.submit(), server.submit()
     (folder / damaged / name).write_text(text)
-    assert [video["id"] for video in Jobs(folder, 9, notes.append, server.runner.flags).videos()] == [whole]
+    assert [video["id"] for video in Jobs(folder, 9, notes.append, server.runner.options.as_flags()).videos()] == [
+        whole
+    ]
     assert len(notes) == 1 and "damaged" in notes[0] and (folder / damaged).exists()
 
 

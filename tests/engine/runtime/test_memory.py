@@ -91,8 +91,8 @@ def test_a_torch_that_sees_no_gpu_is_named_as_the_cause(machine, monkeypatch, cu
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(devices.shutil, "which", lambda tool: tool == "nvidia-smi")
-    assert cause in Run(find_device("auto")).record()["warnings"][0]
-    assert not Run(find_device("cpu")).record()["warnings"]
+    assert cause in Run(find_device("auto")).warnings[0]
+    assert not Run(find_device("cpu")).warnings
     machine.available = 8 * GIB
     with pytest.raises(InputError, match=f"the weights need .*{cause}"):
         Memory(find_device("auto")).fit(BLOCKS)

@@ -187,7 +187,7 @@ def test_compat_leaves_out_the_stg_pass_that_diffusers_wastes_on_2_0(ltx2_folder
 
 
 def test_fewer_rows_than_ranks_are_refused_by_the_plan(runner):
-    shared = Runner(runner.family, runner.model, runner.flags, replace(runner.device, ranks=Ranks(size=5)))
+    shared = Runner(runner.family, runner.model, runner.options, replace(runner.device, ranks=Ranks(size=5)))
     assert shared.check(ONE)["ranks"] == 5
     with pytest.raises(InputError, match="5 processes cannot share 4 rows"):
         shared.check(TWO)

@@ -68,7 +68,7 @@ def flat(gemma):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_text_is_diffusers(encode, version):
     assert worst(encode(version), by_diffusers(tiny_components(version), PROMPTS)) < 1e-5
-    record = encode.last.record()
+    record = encode.last.as_json()
     assert record["text"] == {"cached": False, "tokens": 8}
     assert record["warnings"] == ["the negative prompt has 33 tokens, and the model reads only its first 32"]
 
@@ -87,7 +87,7 @@ def test_prompts_share_one_pass_and_are_as_if_alone(encode, monkeypatch, tmp_pat
     alone, reads, read = [encode("2.5", [prompt])[0] for prompt in PROMPTS], Counter(), Safetensors.read
     monkeypatch.setattr(Safetensors, "read", lambda self, key, where: reads.update([key]) or read(self, key, where))
     assert worst(encode("2.5"), alone) == 0 and not reads
-    assert encode.last.facts["text"]["cached"] and encode.last.record()["warnings"]
+    assert encode.last.record.text.cached and encode.last.warnings
     monkeypatch.setenv("H3GEN_CACHE", str(tmp_path))
     assert worst(encode("2.5", PROMPTS * 2), alone * 2) == 0
     assert set(reads.values()) == {1}
