@@ -1,4 +1,4 @@
-"""Where LTX-2's rows lie in time and space, and the rotations that tell the transformer so."""
+"""Where LTX-2's tokens lie in time and space, and the rotary embeddings of those positions."""
 
 import math
 from dataclasses import dataclass
@@ -18,15 +18,16 @@ THETA = 10000.0
 
 @dataclass(frozen=True)
 class Ltx2Layout:
-    """Video rows go by frame, then line, then column. Audio rows are a sequence of their own."""
+    """The two token sequences of a clip: video, by frame, then line, then column; and audio, by time."""
 
-    grid: tuple[int, int, int]
+    grid: tuple[int, int, int]  # the video latent's T, h, w
     audio_tokens: int
     fps: float
     has_first_frame: bool = False
 
     @property
     def tokens(self) -> int:
+        """The number of video tokens."""
         return math.prod(self.grid)
 
     @property
@@ -34,23 +35,30 @@ class Ltx2Layout:
         return self.grid[1] * self.grid[2]
 
     def token_types(self) -> Tensor | None:
-        """1 for the given rows, if there are any."""
+        """Each video token's type: 1 in a first frame that is held clean, else 0. None without such a frame."""
         return (torch.arange(self.tokens) < self.frame_tokens).int() if self.has_first_frame else None
 
     def video_positions(self) -> Tensor:
-        """[rows, 3]: time, y and x."""
+        """The centre of each video token, [tokens, 3] as time, y and x."""
         frames, *sides = self.grid
         seconds = _middles(_edges(frames, FRAMES_A_LATENT) / self.fps) / SECONDS
         pixels = (_middles(torch.arange(cells + 1.0) * PIXELS_A_CELL) / PIXELS for cells in sides)
         return torch.cartesian_prod(seconds, *pixels) * 2 - 1
 
     def audio_positions(self) -> Tensor:
-        """[rows, 1]."""
+        """The centre of each audio token in time, [tokens, 1]."""
         return _middles(_edges(self.audio_tokens, MELS_A_LATENT) * HOP / SAMPLE_RATE)[:, None] / SECONDS * 2 - 1
+
+    def video_latent(self, video: Tensor) -> Tensor:
+        """Video tokens [tokens, C] as a latent [C, T, h, w]."""
+        return video.T.unflatten(1, self.grid).contiguous()
 
 
 def rotary(positions: Tensor, width: int, device: torch.device) -> Rotary:
-    """Each frequency serves every axis in turn. The pairs left over come first, and do not turn."""
+    """The rotary embedding of `positions` [tokens, axes] over `width` channels.
+
+    Each frequency serves every axis in turn. The channel pairs left over come first, and do not rotate.
+    """
     pairs, axes = width // 2, positions.shape[1]
     distinct = (THETA ** torch.linspace(0, 1, pairs // axes, dtype=torch.float64) * math.pi / 2).float()
     frequencies = torch.cat([torch.zeros(pairs % axes), distinct.repeat_interleave(axes)])
@@ -58,7 +66,7 @@ def rotary(positions: Tensor, width: int, device: torch.device) -> Rotary:
 
 
 def _edges(latents: int, stride: int) -> Tensor:
-    """In frames. The encoders are causal, so the first latent spans only one."""
+    """The boundaries of the latents, in frames. The encoders are causal, so the first latent spans one frame."""
     return (torch.arange(latents + 1.0) * stride + 1 - stride).clamp_min(0)
 
 
