@@ -17,8 +17,8 @@ import torch
 
 from ..engine.errors import RunError, brief
 from ..engine.files import cache_folder, write_json
+from ..engine.measure.compiling import compile_clock
 from ..engine.measure.record import log
-from ..engine.measure.timing import compile_clock
 from ..engine.runtime.device import Device
 from ..engine.tensor_cache import trim
 from .call import AttentionCall

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..engine.errors import InputError
-from ..engine.numerics import relative_error
 from ..engine.runtime.device import Device
+from ..engine.selftest import self_test
 from .call import AttentionCall, AttentionOutput, HeadTransform
 
 MAX_OFFSET = 2**31 - 1  # torch's memory-efficient kernel and SageAttention multiply row by stride in 32 bits
@@ -134,12 +134,16 @@ def _output(result: Tensor | tuple[Tensor, ...]) -> Tensor:
 def _xformers_fa3(device: Device, head_size: int, dtype: torch.dtype) -> Any:
     """xformers' FA3 operator if it gives the right answer on this GPU, else None for xformers' own choice."""
     q, k, v = torch.randn(3, 1, 2, 200, head_size, generator=torch.Generator().manual_seed(0))
-    try:
-        from xformers.ops import memory_efficient_attention
+
+    def operator() -> Any:
         from xformers.ops.fmha import flash3
 
-        op = flash3.FwOp, None
-        out = memory_efficient_attention(*(x.transpose(1, 2).to(device.torch_device, dtype) for x in (q, k, v)), op=op)
-    except Exception:  # not built, or not for this GPU
-        return None
-    return op if relative_error(out.cpu().transpose(1, 2), F.scaled_dot_product_attention(q, k, v)) < 0.02 else None
+        return flash3.FwOp, None
+
+    def run() -> Tensor:
+        from xformers.ops import memory_efficient_attention
+
+        qkv = (x.transpose(1, 2).to(device.torch_device, dtype) for x in (q, k, v))
+        return memory_efficient_attention(*qkv, op=operator()).transpose(1, 2)
+
+    return None if self_test(run, F.scaled_dot_product_attention(q, k, v), 0.02) else operator()

@@ -19,6 +19,7 @@ from ..engine.measure.record import environment, version
 from ..engine.numerics import relative_error
 from ..engine.runtime.device import AOTRITON_VARIABLE, Device
 from ..engine.runtime.graphs import NO_CAPTURE
+from ..engine.selftest import self_test
 from ..engine.tensor_cache import trim
 from . import kitchen, sol
 from .call import AttentionCall, HeadTransform, Provider, Rope
@@ -127,18 +128,19 @@ def sampled_error(call: AttentionCall, out: Tensor) -> float:
 def judge(method: str, provider: str, call: AttentionCall, expected: Tensor, device: Device) -> Unsupported | None:
     """Run a `trial`. A failure also withdraws an earlier pass."""
     passed = _pass_file(method, provider, device, call.q.shape[3], call.q.dtype)
-    try:
-        with device.current():
-            error = relative_error(provider_function(method, provider)(call, device).out.cpu(), expected)
-        wrong = not error < _ERROR_LIMITS[method]
-        found = Unsupported("wrong result", f"its self-test was wrong by {error:.2g}") if wrong else None
-    except Exception as failure:
-        found = Unsupported("unsupported", brief(failure))
+    with device.current():
+        failure = self_test(
+            lambda: provider_function(method, provider)(call, device).out, expected, _ERROR_LIMITS[method]
+        )
     with suppress(OSError):  # without a cache the test just runs each time
         passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.unlink() if found else passed.touch()
+        passed.unlink() if failure else passed.touch()
         trim(passed.parent)
-    return found
+    if failure is None:
+        return None
+    if failure.cause is not None:
+        return Unsupported("unsupported", brief(failure.cause))
+    return Unsupported("wrong result", f"its self-test was wrong by {failure.error:.2g}")
 
 
 @functools.cache

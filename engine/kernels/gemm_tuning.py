@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..errors import brief
 from ..files import fingerprint
+from ..measure.compiling import compile_clock
 from ..measure.record import environment, log
-from ..measure.timing import compile_clock
 from ..ops.formats import Format, Operand
 from ..runtime.device import Device
 from ..tensor_cache import TensorCache

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton
 
-from ..measure.timing import compile_clock
+from ..measure.compiling import compile_clock
 from .casts import INTERPRETED
 
 _starts: list[float] = []  # of the compile that this launch needs, if any

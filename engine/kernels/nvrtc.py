@@ -10,8 +10,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from ..errors import RunError
+from ..measure.compiling import compile_clock
 from ..measure.record import log
-from ..measure.timing import compile_clock
 from ..tensor_cache import TensorCache
 
 

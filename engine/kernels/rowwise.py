@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..numerics import relative_error
 from ..ops import formats
-from ..ops import rowwise as twins
+from ..ops import rowwise as reference
 from ..ops.formats import Format, Operand, Target, format_and_spare
 from ..ops.rowwise import Norm, Update
+from ..selftest import self_test
 from .casts import FP8_MAX, INT8_MAX, absmax, narrow, round_even
 from .launch import launch
 
@@ -220,13 +220,13 @@ def quantize(x: Tensor, into: Target) -> Operand:
     return _activate(x, x.shape[1], into)
 
 
-def self_test(device: torch.device) -> None:
-    """Raise unless Triton builds a kernel here and that kernel agrees with its twin."""
+def require_working(device: torch.device) -> None:
+    """Raise unless Triton builds a kernel on this GPU, and that kernel agrees with its reference."""
     x = torch.linspace(-1, 2, 512, device=device).view(4, 128)
     with torch.cuda.device(device):
-        error = relative_error(swiglu(x, Format.FP32).values, twins.swiglu(x, Format.FP32).values)
-    if not error < 1e-4:
-        raise ArithmeticError(f"a test kernel was wrong by {error:.2g}")
+        failure = self_test(lambda: swiglu(x, Format.FP32).values, reference.swiglu(x, Format.FP32).values, 1e-4)
+    if failure:
+        raise failure.cause or ArithmeticError(f"a test kernel was wrong by {failure.error:.2g}")
 
 
 def _activate(x: Tensor, width: int, into: Target, activation: str = "", logits: Tensor | None = None) -> Operand:

@@ -17,17 +17,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from ..runtime.device import Device
-
-
-@dataclass
-class CompileClock:
-    """Kernels that this process has compiled or fetched from Triton's disk cache, and the time that took."""
-
-    kernels: int = 0
-    seconds: float = 0.0
-
-
-compile_clock = CompileClock()
+from .compiling import compile_clock
 
 
 @dataclass

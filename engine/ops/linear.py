@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError, brief
-from ..numerics import relative_error
 from ..runtime.device import Device
 from ..runtime.graphs import NO_CAPTURE
+from ..selftest import self_test
 from . import gemm, rowwise
 from .formats import (
     SCALE_TILE,
@@ -39,6 +39,7 @@ from .rowwise import Residual
 
 _TORCH_GEMMS = {"plain": gemm.plain, "scaled_mm": gemm.scaled_mm, "int_mm": gemm.int_mm}
 _ADVICE = "; choose another precision"
+_ERROR_LIMIT = 0.06  # the self-test's operands are exact in their formats, but a LoRA's rounding gives up to 0.03
 
 
 class WrongResult(InputError):
@@ -229,18 +230,21 @@ def _self_test(scheme: LinearScheme, device: Device, with_lora: bool) -> None:
     up = up / 200
     product = F.linear(x, weight + up @ down if with_lora else weight, bias)
     expected = torch.cat([product, rowwise.swiglu(product, Format.FP32).values, product * bias], 1)
-    try:
-        lora = Factors(down.to(device.torch_device), up.to(device.torch_device)) if with_lora else None
+
+    def run() -> Tensor:
+        torch_device = device.torch_device
+        lora = Factors(down.to(torch_device), up.to(torch_device)) if with_lora else None
         linear = Linear(weight, scheme, device, bias=bias, lora=lora)
-        operand = row_ops(device, linear.takes).quantize(x.to(device.torch_device), linear.takes)
-        zeros = torch.zeros(product.shape, dtype=scheme.outputs.dtype, device=device.torch_device)
-        stream = ResidualStream(
-            zeros, device, zeros.new_zeros(len(x), dtype=torch.int32), mixed=1
-        )  # both ends of the epilogue
-        stream.add_product(linear, operand, bias[None].to(device.torch_device))
-        actual = torch.cat([linear(operand), linear.swiglu(operand, scheme.outputs).values, stream.flush()], 1)
-        error = relative_error(actual.cpu(), expected)
-    except Exception as fault:
-        raise InputError(f"{scheme.name} linears do not run on {device.name} ({brief(fault)}){_ADVICE}") from fault
-    if not error < 0.06:  # x and the weight are exact in their formats; a LoRA's rounding gives up to 0.03
-        raise WrongResult(f"{scheme.name} linears give wrong results on {device.name} (error {error:.2g}){_ADVICE}")
+        operand = row_ops(device, linear.takes).quantize(x.to(torch_device), linear.takes)
+        zeros = torch.zeros(product.shape, dtype=scheme.outputs.dtype, device=torch_device)
+        token_types = zeros.new_zeros(len(x), dtype=torch.int32)
+        stream = ResidualStream(zeros, device, token_types, mixed=1)  # so that both ends of the epilogue run
+        stream.add_product(linear, operand, bias[None].to(torch_device))
+        return torch.cat([linear(operand), linear.swiglu(operand, scheme.outputs).values, stream.flush()], 1)
+
+    if not (failure := self_test(run, expected, _ERROR_LIMIT)):
+        return
+    error, cause = failure
+    if cause is not None:
+        raise InputError(f"{scheme.name} linears do not run on {device.name} ({brief(cause)}){_ADVICE}") from cause
+    raise WrongResult(f"{scheme.name} linears give wrong results on {device.name} (error {error:.2g}){_ADVICE}")

@@ -1,7 +1,7 @@
 """The residual stream of a transformer, and the choice between row kernels and their twins."""
 
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch import Tensor
 
@@ -10,8 +10,14 @@ from . import rowwise
 from .formats import Format, Operand, Target, format_and_spare
 from .rowwise import Norm, Residual, Update
 
-if TYPE_CHECKING:
-    from .linear import Linear
+
+class Projection(Protocol):
+    """A sub-layer's last linear, as the residual stream sees it. `Linear` is one."""
+
+    @property
+    def can_add(self) -> bool: ...
+
+    def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor: ...
 
 
 def row_ops(device: Device, into: Target = Format.FP32) -> ModuleType:
@@ -36,7 +42,7 @@ class ResidualStream:
         self.flush()
         self._pending = Update(values, gate)
 
-    def add_product(self, linear: "Linear", x: Operand | Tensor, gate: Tensor | None) -> None:
+    def add_product(self, linear: Projection, x: Operand | Tensor, gate: Tensor | None) -> None:
         """`add(linear(x), gate)`, in the GEMM's epilogue where that is possible."""
         if gate is None or not linear.can_add or self._mixed >= len(self._x):
             return self.add(linear(x), gate)

@@ -113,9 +113,9 @@ def _gpu(index: int) -> Device:
     if not device.has_bf16:
         return replace(device, kernel_fault=f"they need sm_80 or newer, and this is {arch}")
     try:
-        from ..kernels.rowwise import self_test
+        from ..kernels.rowwise import require_working
 
-        self_test(device.torch_device)
+        require_working(device.torch_device)
     except Exception as error:  # a missing Triton, C compiler or Python.h each raise their own kind
         return replace(device, kernel_fault=brief(error))
     return replace(device, kernels=True)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from h3gen.attention import reference, sol
 from h3gen.attention.call import AttentionCall, HeadTransform
 from h3gen.attention.reference import Int8Rounding, Rounding
-from h3gen.engine.measure.timing import compile_clock
+from h3gen.engine.measure.compiling import compile_clock
 from h3gen.engine.numerics import relative_error
 
 from ..conftest import HAS_GPU, kernel_device_for

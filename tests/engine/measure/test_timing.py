@@ -3,12 +3,13 @@ from types import SimpleNamespace
 import pytest
 
 from h3gen.engine.measure import timing
+from h3gen.engine.measure.compiling import CompileClock
 
 
 def test_inner_stages_and_compiling_are_booked_apart(cpu, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(timing, "compile_clock", timing.CompileClock())
+    monkeypatch.setattr(timing, "compile_clock", CompileClock())
     timer = timing.StageTimer(cpu)
     clock.now += 100  # outside every stage
     with timer.stage("write"):
@@ -51,7 +52,7 @@ def test_work_that_is_queued_on_the_gpu_is_not_booked_as_compiling(monkeypatch):
     cuda.synchronize = lambda: passing(clock.queued)
     monkeypatch.setattr(launch, "torch", SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(launch, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(launch, "compile_clock", timing.CompileClock())
+    monkeypatch.setattr(launch, "compile_clock", CompileClock())
     launch.launch({(1,): compiled_at_launch}, (1,))
     launch.launch({(1,): lambda **_: passing(1)}, (1,))
-    assert (launch.compile_clock, clock.now) == (timing.CompileClock(1, 4), 35)
+    assert (launch.compile_clock, clock.now) == (CompileClock(1, 4), 35)
