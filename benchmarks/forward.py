@@ -1,7 +1,7 @@
 """One forward of the full-size transformer on `synthetic` weights: time, memory, and error against stock diffusers.
 
-A configuration is PRECISION/ATTENTION, with /twins to run it unfused or /lora to add a random Turbo LoRA.
-`sparse` is sparse in all 50 blocks.
+A configuration is PRECISION/ATTENTION, with /twins to run the kernels' torch references, or /lora to add a
+random Turbo LoRA. `sparse` is sparse in all 50 blocks.
 """
 
 import gc
@@ -17,9 +17,9 @@ from common import Report, argument_parser, errors, kernel_times, timed
 from lora import write_turbo
 
 from h3gen.attention import Attention, SparsePolicy
+from h3gen.engine.measure.record import Run
 from h3gen.engine.runtime.device import find_device
 from h3gen.pipelines import Request
-from h3gen.pipelines.h3.adaln import tabulate
 from h3gen.pipelines.h3.layout import AUDIO, VIDEO
 from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
@@ -29,36 +29,35 @@ from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.transformer import H3Transformer
 from h3gen.pipelines.h3.weights import H3Weights
 
-TEXT_ROWS = 512
+TEXT_TOKENS = 512
 
 
 class Workload:
-    """The middle step of a schedule, so that picture and sound are at different times."""
+    """The inputs of the middle step of a schedule, where video and audio are at different noise levels."""
 
     def __init__(self, name, size, frames, device):
-        model, self.random = H3Model(name, {}), SYNTHETIC_MODELS[name]
-        self.device, (self.config, self.weights) = device, model.transformer
+        model, self.synthetic = H3Model(name, {}), SYNTHETIC_MODELS[name]
+        self.device, (self.config, self.checkpoint) = device, model.transformer
         request = Request(prompt="unused", size=size, frames=frames)
-        self.layout = make_h3_clip_spec(request, model.defaults, self.random.vae.patch, self.config.layers).layout(
-            TEXT_ROWS
-        )
-        self.schedule = H3Schedule(2, *model.shifts)
+        clip = make_h3_clip_spec(request, model.defaults, self.synthetic.vae.patch, self.config.layers)
+        self.layout = clip.layout(TEXT_TOKENS)
+        self.levels = H3Schedule(2, *model.shifts).levels()
         noise = draw_noise(torch.Generator().manual_seed(0), self.layout, self.config)
-        self.video, self.audio = (rows.to(device.torch_device) for rows in noise)
-        text = torch.randn(TEXT_ROWS, self.config.text_width, generator=torch.Generator().manual_seed(1))
+        self.video, self.audio = (x.to(device.torch_device) for x in noise)
+        text = torch.randn(TEXT_TOKENS, self.config.text_width, generator=torch.Generator().manual_seed(1))
         self.text = text.to(device.torch_device, torch.bfloat16)
 
     def stock(self):
         """diffusers' model on the same weights, and a forward of it."""
-        device = self.device.torch_device
-        model = stock.transformer(self.random, device)
-        token_types = self.layout.token_types().long().to(device)
-        text, audio, video = torch.arange(len(token_types), device=device).tensor_split([TEXT_ROWS, self.layout.prefix])
+        layout, device = self.layout, self.device.torch_device
+        model = stock.transformer(self.synthetic, device)
+        token_types = layout.token_types().long().to(device)
+        text, audio, video = torch.arange(layout.tokens, device=device).tensor_split([TEXT_TOKENS, layout.prefix])
         inputs = {
-            "timestep": self.schedule.times()[1, [VIDEO, AUDIO]].to(device),
+            "timestep": layout.time_table(self.levels).times[1, [VIDEO, AUDIO]].to(device),
             "timestep_indices": (token_types == AUDIO).long(),
             "token_tags": token_types,
-            "position_ids": self.layout.positions().to(device),
+            "position_ids": layout.positions().to(device),
             "video_indices": video,
             "audio_indices": audio,
             "text_indices": text,
@@ -66,22 +65,19 @@ class Workload:
         return model, partial(model, self.video[None], self.audio[None], self.text[None], **inputs, return_dict=False)
 
     def ours(self, precision, device, lora):
-        """A forward that takes the attention."""
+        """Our forward as a function of the attention, and the dtype that it computes in."""
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "turbo.safetensors"
+            files = []
             if lora:
-                write_turbo(path, self.config, self.weights)
-            loras = H3Loras.opened([(path, 1.0)] * lora, self.config, self.weights)
-            transformer = H3Transformer(
-                H3Weights.planned(self.config, self.weights, precision, loras, device), 0, lambda *_: 0
-            )
-            tables = tabulate(
-                self.config, self.weights, self.schedule, self.layout.type_count, device.torch_device, loras
-            )
+                path = Path(folder) / "turbo.safetensors"
+                write_turbo(path, self.config, self.checkpoint)
+                files.append((path, 1.0))
+            loras = H3Loras.opened(files, self.config, self.checkpoint)
+            weights = H3Weights.planned(self.config, self.checkpoint, precision, loras, device)
+            transformer = H3Transformer(weights, 0, lambda *_: None)
+            transformer.precompute(self.layout, self.levels, Run(device))
             context = transformer.prepare(self.text, self.layout)
-        return lambda attention: transformer(
-            self.video, self.audio, context, tables.step(1, device.torch_device), attention, 0
-        ), context.cond.dtype
+        return partial(transformer, self.video, self.audio, self.levels[1], context), context.cond.dtype
 
 
 def run_stock(workload, report, options):
@@ -97,13 +93,13 @@ def run_stock(workload, report, options):
 
 
 def run_ours(workload, report, options, reference, precision, variant, methods):
-    twins, lora = variant == "/twins", variant == "/lora"
-    device = replace(workload.device, kernels=False) if twins else workload.device
+    unfused, lora = variant == "/twins", variant == "/lora"
+    device = replace(workload.device, kernels=False) if unfused else workload.device
     forward, dtype = workload.ours(precision, device, lora)
     for method in methods:
         attention = Attention(method, device=device, dtype=dtype, policy=SparsePolicy(tau=options.tau))
         call = partial(forward, attention)
-        out, figures = timed(call, 0 if twins else options.repeat, device)
+        out, figures = timed(call, 0 if unfused else options.repeat, device)
         report.add(
             f"{precision}/{attention.method}:{attention.provider}{variant}",
             **figures,
@@ -130,10 +126,10 @@ def main():
     workload = Workload(options.model, options.size, options.frames, device)
     report = Report(options.json, device, rows=workload.layout.tokens, tau=options.tau, repeat=options.repeat)
     reference = None if options.no_stock else run_stock(workload, report, options)
-    parts = [configuration.split("/") for configuration in options.configurations]
-    for (precision, variant), group in itertools.groupby(parts, lambda part: (part[0], "/".join(["", *part[2:]]))):
+    fields = [configuration.split("/") for configuration in options.configurations]
+    for (precision, variant), group in itertools.groupby(fields, lambda one: (one[0], "/".join(["", *one[2:]]))):
         gc.collect()
-        run_ours(workload, report, options, reference, precision, variant, [part[1] for part in group])
+        run_ours(workload, report, options, reference, precision, variant, [one[1] for one in group])
 
 
 if __name__ == "__main__":

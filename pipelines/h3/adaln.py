@@ -1,7 +1,10 @@
-"""AdaLN as tables. It depends on the time alone, so its 13 B parameters pass through once a schedule, in fp32."""
+"""H3's adaptive norms as tables.
+
+AdaLN depends on the time alone. So its 13 B parameters are never kept: they pass through once a schedule, in fp32.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,104 +12,130 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...engine.errors import InputError
 from ...engine.measure.record import Run, version
 from ...engine.ops.rowwise import Norm
 from ...engine.tensor_cache import TensorCache
 from ...engine.weights.checkpoint import Checkpoint
 from .config import H3Config
-from .layout import MODALITIES
+from .layout import H3Layout, NoiseLevels, TimeTable
 from .lora import END_EMBEDDER, UNPRUNED, H3Loras
-from .sampler import H3Schedule
+from .weights import H3Weights
 
 Read = Callable[[str], Tensor]
-Branch = tuple[Tensor, Tensor]  # a LoRA's: the time features after its factor A, and its factor B
+LoraBranch = tuple[Tensor, Tensor]  # the time features after a LoRA's factor A, and its factor B
 CACHED_STEPS = 10  # a longer schedule has large tables, and hardly notices the wait
 CACHED_SCHEDULES = 8
 
 
 class H3Modulation(NamedTuple):
-    """One sub-layer at one step: how each kind of row is normalised going in, and gated coming out."""
+    """How one sub-layer normalises each type of token going in, and gates it coming out."""
 
     norm: Norm
     gate: Tensor | None = None
 
 
-class StepTable(NamedTuple):
+class ForwardModulation(NamedTuple):
+    """Every modulation of one forward, on the device."""
+
     blocks: list[tuple[H3Modulation, H3Modulation]]  # attention, then feed-forward
     final: Norm
 
 
 @dataclass(frozen=True)
 class Tables:
-    """In host memory, at 19 MB a step. A gain is the norm's weight times (1 + scale)."""
+    """AdaLN's outputs in host memory, 19 MB an evaluation. A weight here is the norm's own times (1 + scale)."""
 
     config: H3Config
-    blocks: Tensor  # [steps, layers, 2 sub-layers, (shift, gain, gate), kinds, width]
-    final: Tensor  # [steps, (shift, gain), kinds, width]
+    blocks: Tensor  # [evaluations, layers, 2 sub-layers, (shift, weight, gate), types, width]
+    final: Tensor  # [evaluations, (shift, weight), types, width]
 
-    def step(self, index: int, device: torch.device) -> StepTable:
-        def modulation(shift: Tensor, gain: Tensor, gate: Tensor) -> H3Modulation:
-            return H3Modulation(Norm(gain, self.config.eps, shift), gate)
+    def evaluation(self, index: int, device: torch.device) -> ForwardModulation:
+        """Copy one evaluation's tables to the device."""
+
+        def modulation(shift: Tensor, weight: Tensor, gate: Tensor) -> H3Modulation:
+            return H3Modulation(Norm(weight, self.config.eps, shift), gate)
 
         blocks = [(modulation(*first), modulation(*second)) for first, second in self.blocks[index].to(device)]
-        shift, gain = self.final[index].to(device)
-        return StepTable(blocks, Norm(gain, self.config.final_eps, shift))
+        shift, weight = self.final[index].to(device)
+        return ForwardModulation(blocks, Norm(weight, self.config.final_eps, shift))
 
 
-def cached_tables(
-    config: H3Config,
-    weights: Checkpoint,
-    schedule: H3Schedule,
-    token_types: int,
-    device: torch.device,
-    loras: H3Loras,
-    run: Run,
-) -> Tables:
-    """From disk, which spares a new process 26 GB of reading. Unless a LoRA changes them, as it counts its uses."""
-    adapted = loras.identity_at({key for key in weights.shapes if ".attn." not in key and ".mlp." not in key})
-    if adapted or loras.end_gate is not None or config.pruned or schedule.steps > CACHED_STEPS:
-        return tabulate(config, weights, schedule, token_types, device, loras)
+class AdaLN:
+    """A transformer's modulation at any noise level. It keeps the tables of the last schedule that it was told of."""
+
+    def __init__(self, weights: H3Weights) -> None:
+        self._weights, self._device = weights, weights.device.torch_device
+        self._keys: list[Hashable] = []  # one for each evaluation in the tables
+        self._tables: Tables | None = None
+
+    def precompute(self, layout: H3Layout, levels: Sequence[NoiseLevels], run: Run) -> None:
+        """Replace the kept tables by those of these levels, unless they are the same."""
+        keys = [self._key(layout, level) for level in levels]
+        if keys != self._keys:
+            self._tables, self._keys = cached_tables(self._weights, layout.time_table(levels), run), keys
+            torch.cuda.empty_cache()
+
+    def at(self, layout: H3Layout, levels: NoiseLevels) -> ForwardModulation:
+        """One forward's modulation: from the kept tables, or else from a pass over the weights."""
+        key, weights = self._key(layout, levels), self._weights
+        if self._tables is not None and key in self._keys:
+            return self._tables.evaluation(self._keys.index(key), self._device)
+        tables = tabulate(weights.config, weights.checkpoint, layout.time_table([levels]), self._device, weights.loras)
+        return tables.evaluation(0, self._device)
+
+    def _key(self, layout: H3Layout, levels: NoiseLevels) -> Hashable:
+        """What one evaluation's tables depend on. Where the step ends matters only to HyperFlow."""
+        if self._weights.loras.end_gate is None:
+            levels = NoiseLevels(levels.video, levels.audio)
+        return layout.type_count, levels
+
+
+def cached_tables(weights: H3Weights, table: TimeTable, run: Run) -> Tables:
+    """`tabulate` through a cache on disk, which spares a new process 26 GB of reading.
+
+    Tables that a LoRA changes are always computed, since the LoRA counts the modules that it was applied to.
+    """
+    config, checkpoint, loras, device = weights.config, weights.checkpoint, weights.loras, weights.device.torch_device
+    adapted = loras.identity_at({key for key in checkpoint.shapes if ".attn." not in key and ".mlp." not in key})
+    if adapted or loras.end_gate is not None or config.pruned or len(table.times) > CACHED_STEPS:
+        return tabulate(config, checkpoint, table, device, loras)
     cache = TensorCache("tables", "AdaLN's tables", run.warn, CACHED_SCHEDULES)
     arithmetic = device.type, torch.backends.cuda.matmul.fp32_precision
-    key = version("h3gen"), weights.identity, config, schedule.times()[:, :token_types].tolist(), arithmetic
+    key = version("h3gen"), checkpoint.identity, config, table.times.tolist(), arithmetic
     if stored := cache.get(key):
         return Tables(config, **stored)
-    tables = tabulate(config, weights, schedule, token_types, device, loras)
+    tables = tabulate(config, checkpoint, table, device, loras)
     cache.put(key, {"blocks": tables.blocks, "final": tables.final})
     return tables
 
 
 def tabulate(
-    config: H3Config, weights: Checkpoint, schedule: H3Schedule, token_types: int, device: torch.device, loras: H3Loras
+    config: H3Config, checkpoint: Checkpoint, table: TimeTable, device: torch.device, loras: H3Loras
 ) -> Tables:
-    """The tables of every step, for the first `kinds` kinds of row."""
+    """AdaLN's outputs at every time in the table, from one pass over its weights."""
 
-    def read(name: str) -> Tensor:
-        return loras.read(weights, name, device)
+    def read(key: str) -> Tensor:
+        return loras.read(checkpoint, key, device)
 
-    times = schedule.times()[:, :token_types].to(device)
-    if config.pruned:
-        features = unpruned = _on_curve(read("adaln_t_table"), times)
-        if embedder := loras.time_embedder:
-            unpruned = F.silu(_embedded(lambda name: embedder.read(name, device).float(), "time_embedder", times))
-    else:
-        features = _embedded(read, "time_embedder", times)
-        if loras.end_gate is not None:
-            ends = _embedded(read, END_EMBEDDER, schedule.end_times()[:, :token_types].to(device))
-            features = features.lerp(ends, loras.end_gate)
-        features = unpruned = F.silu(features)
+    features, unpruned = _time_features(config, read, table, device, loras)
 
-    def branches(key: str) -> list[Branch]:
+    def lora_branches(key: str) -> list[LoraBranch]:
         pairs = (features, loras.factors(key, device)), (unpruned, loras.factors(UNPRUNED + key, device))
         return [(x @ lora.down.T, lora.up) for x, lora in pairs if lora]
 
-    blocks = torch.empty(schedule.steps, config.layers, 2, 3, token_types, config.width)
+    def project(name: str) -> Tensor:
+        key = f"{name}.weight"
+        weight = loras.merged(key, checkpoint.read(key, device))
+        return _block_table(features, table.modalities, weight, read(f"{name}.bias"), lora_branches(key))
+
+    evaluations, types = table.times.shape
+    blocks = torch.empty(evaluations, config.layers, 2, 3, types, config.width)
     for n in range(config.layers):
-        weight, bias = (f"blocks.{n}.adaln_proj.linear.{part}" for part in ("weight", "bias"))
-        table = _block_table(features, loras.merged(weight, weights.read(weight, device)), read(bias), branches(weight))
+        block = project(f"blocks.{n}.adaln_proj.linear")
         norms = torch.stack([read(f"blocks.{n}.norm{i}.weight") for i in (1, 2)])
-        table[:, :, 1] = (1 + table[:, :, 1]) * norms[:, None]
-        blocks[:, n] = table
+        block[:, :, 1] = (1 + block[:, :, 1]) * norms[:, None]
+        blocks[:, n] = block
 
     final = _linear(read, "final_layer.adaln_proj.linear", features)
     if lora := loras.factors(f"{UNPRUNED}final_layer.adaln_proj.linear.weight", device):
@@ -115,13 +144,42 @@ def tabulate(
     return Tables(config, blocks, torch.stack([shift, (1 + scale) * read("final_layer.norm.weight")], 1).cpu())
 
 
-def _block_table(features: Tensor, weight: Tensor, bias: Tensor, branches: Sequence[Branch]) -> Tensor:
-    """Each kind of row takes its modality's third of the weight, which is too large to widen to fp32 whole."""
+def _time_features(
+    config: H3Config, read: Read, table: TimeTable, device: torch.device, loras: H3Loras
+) -> tuple[Tensor, Tensor]:
+    """The inputs [evaluations, types, features] of AdaLN's linears, and of LoRAs trained on the unpruned model.
+
+    The two differ only in a pruned model.
+    """
+    times = table.times.to(device)
+    if config.pruned:
+        features = _on_curve(read("adaln_t_table"), times)
+        if embedder := loras.time_embedder:
+            return features, F.silu(
+                _embed_times(lambda key: embedder.read(key, device).float(), "time_embedder", times)
+            )
+        return features, features
+    features = _embed_times(read, "time_embedder", times)
+    if loras.end_gate is not None:
+        if table.end_times is None:
+            raise InputError("a HyperFlow LoRA also reads where each step ends; give next_video and next_audio")
+        features = features.lerp(_embed_times(read, END_EMBEDDER, table.end_times.to(device)), loras.end_gate)
+    features = F.silu(features)
+    return features, features
+
+
+def _block_table(
+    features: Tensor, modalities: Sequence[int], weight: Tensor, bias: Tensor, branches: Sequence[LoraBranch]
+) -> Tensor:
+    """One block's AdaLN linear, as [evaluations, 2 sub-layers, (shift, scale, gate), types, width].
+
+    Each token type takes its modality's third of the weight, which is too large to widen to fp32 whole.
+    """
     entries = []
-    for kind, (x, third) in enumerate(zip(features.unbind(1), MODALITIES, strict=False)):
+    for token_type, (x, third) in enumerate(zip(features.unbind(1), modalities, strict=True)):
         entry = F.linear(x, weight.chunk(3)[third].float(), bias.chunk(3)[third])
         for inner, up in branches:
-            entry += inner[:, kind] @ up.chunk(3)[third].T
+            entry += inner[:, token_type] @ up.chunk(3)[third].T
         entries.append(entry.view(len(x), 2, 3, -1))
     return torch.stack(entries, 3)
 
@@ -130,7 +188,8 @@ def _linear(read: Read, name: str, x: Tensor) -> Tensor:
     return F.linear(x, read(f"{name}.weight"), read(f"{name}.bias"))
 
 
-def _embedded(read: Read, name: str, times: Tensor) -> Tensor:
+def _embed_times(read: Read, name: str, times: Tensor) -> Tensor:
+    """The time embedder called `name`: sinusoidal features through a two-layer MLP."""
     weight = read(f"{name}.proj_in.weight")
     half = weight.shape[1] // 2
     angles = times[..., None] * torch.exp(-math.log(10000) * torch.arange(half, device=times.device) / half)
@@ -139,7 +198,7 @@ def _embedded(read: Read, name: str, times: Tensor) -> Tensor:
 
 
 def _on_curve(curve: Tensor, times: Tensor) -> Tensor:
-    """A pruned model has, for its time embedder and the SiLU after it, a few coordinates at evenly spaced times."""
-    place = times.clamp(0, 1) * (len(curve) - 1)
-    below = place.long().clamp(max=len(curve) - 2)
-    return curve[below].lerp(curve[below + 1], (place - below)[..., None])
+    """A pruned model's time features, interpolated in the curve that replaces its time embedder and SiLU."""
+    position = times.clamp(0, 1) * (len(curve) - 1)
+    below = position.long().clamp(max=len(curve) - 2)
+    return curve[below].lerp(curve[below + 1], (position - below)[..., None])

@@ -6,7 +6,7 @@ from ..request import Defaults
 
 FPS = 24
 AUDIO_LATENTS_A_SECOND = 40
-PATCH = 2  # latent cells a row, each way
+PATCH = 2  # latent cells along each side of a video token
 SHIFTS = {"scheduler": 12.0, "audio_scheduler": 3.0}
 DEFAULTS = Defaults(
     size=(1344, 768), frames=124, steps=49, trained_frames=(107, 362), trained_pixels=(512 * 512, 1344 * 768)
@@ -15,14 +15,14 @@ DEFAULTS = Defaults(
 
 @dataclass(frozen=True, kw_only=True)
 class H3Config:
-    """The defaults are the released model's."""
+    """The sizes of an H3 transformer. The defaults are the released model's."""
 
     layers: int = 50
     refiner_layers: int = 2
     width: int = 5376
     heads: int = 56
     head_size: int = 128
-    hidden: int = 14336
+    hidden: int = 14336  # of the feed-forward
     video_channels: int = 24
     audio_channels: int = 32
     text_width: int = 5120

@@ -1,8 +1,9 @@
-"""The packed sequence, text | conditions | audio | video: its rows, their kinds and their positions."""
+"""H3's packed sequence, text | conditions | audio | video: its tokens' types, times and positions."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,27 +14,40 @@ from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH, H3Config
 
 Grid = tuple[int, int, int]  # a video latent's T, h, w
 
-VIDEO, TEXT, AUDIO, COND_VIDEO, COND_AUDIO = range(5)  # a row's kind; the given ones are conditions
-MODALITIES = (VIDEO, TEXT, AUDIO, VIDEO, AUDIO)  # by kind: its third of AdaLN's weights
-COND_VIDEO_TIME = 0.999  # given pictures keep a trace of noise; given sound has none
-SPATIAL_SPAN = 32
-TICKS_A_FRAME = AUDIO_LATENTS_A_SECOND / FPS  # positions in time count audio latents
+# A token's type is its index into the table of times. The last two are clean: conditions, and what a layout holds.
+VIDEO, TEXT, AUDIO, COND_VIDEO, COND_AUDIO = range(5)
+MODALITIES = (VIDEO, TEXT, AUDIO, VIDEO, AUDIO)  # by type: its third of AdaLN's weights
+COND_VIDEO_TIME = 0.999  # clean video keeps a trace of noise; clean audio has none
+SPATIAL_SPAN = 32  # the side of a square frame in positions; other shapes have the same area
+TICKS_A_FRAME = AUDIO_LATENTS_A_SECOND / FPS  # a tick, the unit of positions in time, is one audio latent
 
 
-def clocks(video: Tensor, audio: Tensor) -> Tensor:
-    """[steps, kinds]: the time that each kind of row sees, from the times [steps] of the two streams."""
-    return torch.stack([video, video, audio, video.clamp(min=COND_VIDEO_TIME), torch.ones_like(audio)], 1)
+class NoiseLevels(NamedTuple):
+    """The sigmas at which the transformer is evaluated, from 1 for pure noise down to 0."""
+
+    video: float
+    audio: float
+    next_video: float | None = None  # where the step ends; only HyperFlow's embedder reads these
+    next_audio: float | None = None
+
+
+class TimeTable(NamedTuple):
+    """The time that each type of token sees in each evaluation. H3's time is 1 - sigma."""
+
+    times: Tensor  # fp32 [evaluations, types]
+    modalities: tuple[int, ...]  # each type's third of AdaLN's weights
+    end_times: Tensor | None = None  # where each step takes each type, if the levels say
 
 
 def patchify(latent: Tensor) -> Tensor:
-    """A video latent [C, T, h, w] as rows."""
+    """A video latent [C, T, h, w] as tokens, one for each patch of each frame."""
     patches = latent.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH))
     return patches.permute(1, 2, 4, 0, 3, 5).flatten(3).flatten(0, 2)
 
 
 @dataclass(frozen=True)
 class Span:
-    """Sound rows and then picture rows that start at one time: a condition, or the clip itself."""
+    """Audio tokens and then video tokens that start at one position in time: a condition, or the clip itself."""
 
     audio_latents: int = 0  # of each stereo channel
     grid: Grid | None = None
@@ -41,45 +55,50 @@ class Span:
 
     @property
     def counts(self) -> tuple[int, int]:
-        """Rows of sound, and of picture."""
+        """The numbers of audio tokens and of video tokens."""
         return 2 * self.audio_latents, math.prod(self.grid) // PATCH**2 if self.grid else 0
 
     @property
     def ticks(self) -> float:
-        """How far it pushes what follows it. A keyframe lies within the clip, and a still takes one tick."""
+        """How much later the next span starts. A keyframe lies within the clip, and an image takes one tick."""
         if self.keyframe:
             return 0
         frames = frame_count(self.grid[0]) if self.grid else 0
         return 1 if frames == 1 else max(self.audio_latents, frames * TICKS_A_FRAME)
 
     def positions(self, start: float, clip: Grid) -> Tensor:
+        """The (t, h, w) of the span's tokens, if it begins at tick `start` beside a clip of that grid."""
         latents, *cells = self.grid or (0, *clip[1:])
-        down, across = (_side(side, math.prod(cells)) for side in cells)
+        ys, xs = (_axis(side, math.prod(cells)) for side in cells)
         if self.keyframe == "last":
             start += (frame_count(clip[0]) - 1) * TICKS_A_FRAME
-        lengths = torch.where(_count(latents) % BLOCK_LATENTS == 0, 1, FRAMES_A_LATENT).double()
+        lengths = torch.where(_arange(latents) % BLOCK_LATENTS == 0, 1, FRAMES_A_LATENT).double()
         times = start + (lengths.cumsum(0) - lengths) * TICKS_A_FRAME
-        # The two audio channels sit at the picture's left and right edges.
-        audio = torch.cartesian_prod(across[[0, -1]], _count(1), start + _count(self.audio_latents)).flip(1)
-        return torch.cat([audio, torch.cartesian_prod(times, down, across)])
+        # The two audio channels sit at the frame's left and right edges.
+        audio = torch.cartesian_prod(xs[[0, -1]], _arange(1), start + _arange(self.audio_latents)).flip(1)
+        return torch.cat([audio, torch.cartesian_prod(times, ys, xs)])
 
 
 @dataclass(frozen=True)
 class H3Layout:
+    """The shape of one sequence. Whoever holds tokens of the clip clean also supplies their values at each step."""
+
     text_tokens: int
     audio_latents: int  # of each stereo channel
     grid: Grid
     conditions: tuple[Span, ...] = ()
-    vision_spans: tuple[range, ...] = ()  # text rows that hold what the vision tower saw, and so count as video
+    vision_spans: tuple[range, ...] = ()  # text tokens that come from the vision tower, and so count as video
+    clean_video: Tensor | None = field(default=None, compare=False)  # bool, for each video token of the clip
+    clean_audio: Tensor | None = field(default=None, compare=False)  # bool, for each audio token of the clip
 
     @property
     def audio_start(self) -> int:
-        """Rows before the clip's sound: those that no step changes."""
+        """The number of tokens before the clip's audio: the text and the conditions."""
         return self.text_tokens + sum(sum(span.counts) for span in self.conditions)
 
     @property
     def prefix(self) -> int:
-        """Rows before the clip's video."""
+        """The number of tokens before the clip's video."""
         return self.audio_start + 2 * self.audio_latents
 
     @property
@@ -88,48 +107,78 @@ class H3Layout:
 
     @property
     def type_count(self) -> int:
-        """The kinds from here on do not occur, and need no AdaLN table."""
-        if any(span.audio_latents for span in self.conditions):
+        """The number of token types that need a time, and so an AdaLN table. Later types do not occur."""
+        if self.clean_audio is not None or any(span.audio_latents for span in self.conditions):
             return COND_AUDIO + 1
-        return (COND_VIDEO if self.conditions else AUDIO) + 1
+        if self.clean_video is not None or self.conditions:
+            return COND_VIDEO + 1
+        return AUDIO + 1
 
     def token_types(self) -> Tensor:
-        token_types = [TEXT, *(COND_AUDIO, COND_VIDEO) * len(self.conditions), AUDIO, VIDEO]
-        counts = [self.text_tokens, *(count for span in self._spans for count in span.counts)]
-        by_row = torch.tensor(token_types, dtype=torch.int32).repeat_interleave(torch.tensor(counts))
-        for rows in self.vision_spans:
-            by_row[rows.start : rows.stop] = VIDEO
-        return by_row
+        """Each token's index into the table of times, as int32 [tokens]."""
+        runs = [TEXT, *(COND_AUDIO, COND_VIDEO) * len(self.conditions), AUDIO, VIDEO]
+        lengths = [self.text_tokens, *(count for span in self._spans for count in span.counts)]
+        token_types = torch.tensor(runs, dtype=torch.int32).repeat_interleave(torch.tensor(lengths))
+        for span in self.vision_spans:
+            token_types[span.start : span.stop] = VIDEO
+        if self.clean_audio is not None:
+            token_types[self.audio_start : self.prefix][self.clean_audio] = COND_AUDIO
+        if self.clean_video is not None:
+            token_types[self.prefix :][self.clean_video] = COND_VIDEO
+        return token_types
+
+    def time_table(self, levels: Sequence[NoiseLevels]) -> TimeTable:
+        """The time of each token type at each of these levels."""
+        types = self.type_count
+        times = _times([(level.video, level.audio) for level in levels])[:, :types]
+        ends = [(level.next_video, level.next_audio) for level in levels]
+        if any(None in end for end in ends):
+            return TimeTable(times, MODALITIES[:types])
+        end_times = torch.cat([_times(ends)[:, :COND_VIDEO], times[:, COND_VIDEO:]], 1)  # clean tokens do not move
+        return TimeTable(times, MODALITIES[:types], end_times)
 
     def positions(self) -> Tensor:
-        """[rows, 3] as (t, h, w). Time runs through the text, each reference and the clip; space has a fixed area."""
-        parts, start = [torch.cartesian_prod(_count(self.text_tokens), _count(1), _count(1))], float(self.text_tokens)
+        """Each token's (t, h, w), as [tokens, 3]. Time runs on through the text, each reference and the clip."""
+        positions, start = (
+            [torch.cartesian_prod(_arange(self.text_tokens), _arange(1), _arange(1))],
+            float(self.text_tokens),
+        )
         for span in self._spans:
-            parts.append(span.positions(start, self.grid))
+            positions.append(span.positions(start, self.grid))
             start += span.ticks
-        return torch.cat(parts)
+        return torch.cat(positions)
 
     def rope(self, config: H3Config, device: torch.device, dtype: torch.dtype) -> Rope:
+        """The rotary embedding of the whole sequence."""
         frequencies = 1 / config.rope_theta ** (torch.arange(config.rope_frequencies) / config.rope_frequencies)
         angles = self.positions().float().to(device)[..., None] * frequencies.to(device)
         return Rope.from_angles(angles.flatten(1), config.head_size, dtype)
 
-    def video_latent(self, rows: Tensor) -> Tensor:
+    def video_latent(self, video: Tensor) -> Tensor:
+        """The clip's video tokens as a latent [C, T, h, w]: the inverse of `patchify`."""
         t, h, w = self.grid
-        return rows.view(t, h // PATCH, w // PATCH, -1, PATCH, PATCH).permute(3, 0, 1, 4, 2, 5).reshape(-1, t, h, w)
+        return video.view(t, h // PATCH, w // PATCH, -1, PATCH, PATCH).permute(3, 0, 1, 4, 2, 5).reshape(-1, t, h, w)
 
-    def audio_latent(self, rows: Tensor) -> Tensor:
-        return rows.view(2, self.audio_latents, -1).mT.contiguous()
+    def audio_latent(self, audio: Tensor) -> Tensor:
+        """The clip's audio tokens as a latent [2 stereo channels, C, T]."""
+        return audio.view(2, self.audio_latents, -1).mT.contiguous()
 
     @property
     def _spans(self) -> tuple[Span, ...]:
         return *self.conditions, Span(self.audio_latents, self.grid)
 
 
-def _count(n: int) -> Tensor:
+def _times(sigmas: Sequence[tuple[float | None, float | None]]) -> Tensor:
+    """The times [evaluations, 5] of all token types, from pairs of video and audio sigmas. Text follows the video."""
+    video, audio = 1 - torch.tensor(sigmas, dtype=torch.float32).T
+    return torch.stack([video, video, audio, video.clamp(min=COND_VIDEO_TIME), torch.ones_like(audio)], 1)
+
+
+def _arange(n: int) -> Tensor:
     return torch.arange(n, dtype=torch.float64)
 
 
-def _side(cells: int, area: int) -> Tensor:
+def _axis(cells: int, area: int) -> Tensor:
+    """The positions of the patches along a side of so many cells, in a frame of `area` cells."""
     share = cells / math.sqrt(area)
-    return SPATIAL_SPAN * ((1 - share) / 2 + share * _count(cells // PATCH) / (cells // PATCH))
+    return SPATIAL_SPAN * ((1 - share) / 2 + share * _arange(cells // PATCH) / (cells // PATCH))

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,7 +26,6 @@ from ..models.folders import Needed
 from ..outputs.writers import LivePreview
 from ..request import LoadOptions, Request, asked_loras
 from ..text.tokenizers import ByteTokenizer
-from .adaln import Tables, cached_tables
 from .conditioning import Conditioning, H3Prompt, Inputs, encode_texts
 from .config import PATCH
 from .cost import choose_chunking, forward_work, loading_bytes, refining_bytes, step_bytes, transformer_footprint
@@ -90,7 +89,6 @@ class H3Denoiser:
         self._kept_as = "transformer", precision
         self._loaded: H3Weights | None = None  # what the kept transformer was built from
         self._planned: H3Weights | None = None
-        self._tables: tuple[Hashable, Tables] | None = None
 
     def before_download(self, request: Request) -> tuple[dict[str, Needed], Request]:
         components: dict[str, Needed] = dict.fromkeys(("transformer", "tokenizer", "audio_vae"), bool)
@@ -157,7 +155,7 @@ class H3Denoiser:
             footprint = self._memory.arranged(replace(footprint, working=working))
         warn_of_offloading(footprint, run)
         with run.stage("load"):
-            transformer, tables = self._load(job, layout, footprint, run)
+            transformer = self._load(job, layout, footprint, run)
         generator = torch.Generator().manual_seed(clip.seed)
         with run.stage("encode"):
             context = transformer.prepare(prompt.states, layout, prompt.cond_tokens(generator))
@@ -167,10 +165,12 @@ class H3Denoiser:
         threshold = float(clip.request.step_cache)
         cache = StepCache(threshold, self._device.ranks) if threshold else None
 
+        levels = job.schedule.levels()  # as precomputed, also for a probe's one step
+
         def velocity(video: Tensor, audio: Tensor, step: int) -> tuple[Tensor, Tensor]:
             nonlocal forwards
             forwards += 1
-            return transformer(video, audio, context, tables.step(step, device), attend, step, cache)
+            return transformer(video, audio, levels[step], context, partial(attend, step=step), cache)
 
         def on_step(done: int, predicted: Tensor) -> None:
             if preview:
@@ -206,23 +206,18 @@ class H3Denoiser:
         self._planned = H3Weights.planned(config, weights, self._precision, loras, self._device)
         return self._planned
 
-    def _load(self, job: H3Plan, layout: H3Layout, footprint: Footprint, run: Run) -> tuple[H3Transformer, Tables]:
-        weights, version = job.weights, (job.schedule, layout.type_count)
+    def _load(self, job: H3Plan, layout: H3Layout, footprint: Footprint, run: Run) -> H3Transformer:
+        weights = job.weights
         if weights is not self._loaded:
             self._memory.drop(self._kept_as)
-            self._loaded, self._tables = weights, None
+            self._loaded = weights
         run.progress("load", 0, weights.config.layers)
         transformer = self._memory.keep(
             self._kept_as, footprint, lambda: H3Transformer(weights, footprint.offloaded, run.progress)
         )
-        if self._tables is None or self._tables[0] != version:
-            tables = cached_tables(
-                weights.config, weights.checkpoint, *version, self._device.torch_device, weights.loras, run
-            )
-            self._tables = version, tables
-            torch.cuda.empty_cache()
+        transformer.precompute(layout, job.schedule.levels(), run)
         run.progress("load", weights.config.layers, weights.config.layers)
-        return transformer, self._tables[1]
+        return transformer
 
 
 def workload(job: H3Plan, model: H3Model, denoising: Footprint) -> Workload:

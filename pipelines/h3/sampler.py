@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..denoise import require_finite_step, resampled
 from .config import H3Config
-from .layout import COND_VIDEO, H3Layout, clocks, patchify
+from .layout import H3Layout, NoiseLevels, patchify
 
 Velocity = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # video rows, audio rows, step
 
@@ -30,14 +30,10 @@ class H3Schedule:
         video, audio = (shift * base / (1 + (shift - 1) * base) for shift in (self.video_shift, self.audio_shift))
         return video, audio
 
-    def times(self) -> Tensor:
-        """[steps, kinds]. The model's time runs the other way, from 0 at pure noise."""
-        return clocks(*(1 - sigmas[:-1] for sigmas in self.sigmas()))
-
-    def end_times(self) -> Tensor:
-        """Where each step takes each kind of row. Conditions stay where they are."""
-        ends = clocks(*(1 - sigmas[1:] for sigmas in self.sigmas()))
-        return torch.cat([ends[:, :COND_VIDEO], self.times()[:, COND_VIDEO:]], 1)
+    def levels(self) -> list[NoiseLevels]:
+        """The noise levels at which each step starts and ends."""
+        video, audio = (sigmas.tolist() for sigmas in self.sigmas())
+        return [NoiseLevels(video[n], audio[n], video[n + 1], audio[n + 1]) for n in range(self.steps)]
 
 
 class _Track:

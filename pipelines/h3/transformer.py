@@ -1,4 +1,7 @@
-"""H3's transformer: one definition for every precision, attention method, length and device."""
+"""H3's transformer: one definition for every precision, attention method, length and device.
+
+Text, conditions, audio and video are one sequence of tokens, which every block attends over as a whole.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,166 +14,208 @@ from torch import Tensor
 from ...attention.call import HeadTransform, Rope
 from ...attention.libraries import attend_short
 from ...attention.ulysses import across_ranks
-from ...engine.measure.record import Progress
+from ...engine.measure.record import Progress, Run
 from ...engine.measure.timing import ATTENTION, label
 from ...engine.ops.formats import Format
 from ...engine.ops.linear import Linear
 from ...engine.ops.residual import ResidualStream
 from ...engine.ops.rowwise import Norm
-from ...engine.runtime.offload import Linears, OffloadedBlocks
+from ...engine.runtime.offload import OffloadedBlocks
 from ...engine.runtime.step_cache import StepCache, layers_to_run
-from .adaln import H3Modulation, StepTable
+from .adaln import AdaLN, H3Modulation
+from .config import H3Config
 from .cost import Chunking, choose_chunking
-from .layout import COND_VIDEO, H3Layout
-from .weights import H3Weights
+from .layout import COND_VIDEO, H3Layout, NoiseLevels
+from .weights import BlockLinears, BlockWeights, H3Weights
 
 
 @dataclass(frozen=True)
 class H3Context:
-    """What stays the same for every step of a request."""
+    """The inputs of a forward that stay the same for every step of a stage."""
 
     layout: H3Layout
-    cond: Tensor  # the refined text, and the conditions
-    token_types: Tensor  # of this rank's rows
+    cond: Tensor  # the start of the sequence: the refined text, then the embedded conditions
     rope: Rope
     chunking: Chunking
+    token_types: Sequence[Tensor]  # of each chunk of this rank's tokens
+    mixed_tokens: Sequence[int]  # in each chunk: after so many tokens, all are noisy video
 
 
 class H3Transformer:
+    """Predicts the velocities of a clip's video and audio tokens. Call `prepare` once, then the object at each step."""
+
     def __init__(self, weights: H3Weights, offloaded: int, progress: Progress) -> None:
-        """`streamed` blocks stay in host memory."""
+        """Load the weights onto the device, but for `offloaded` blocks, which stay in host memory."""
         self.config, self.device, self.weights = weights.config, weights.device, weights
         self.linear_calls: Counter[str] = Counter()
-        self._video_in, self._audio_in = weights.affine("video_patch_proj"), weights.affine("audio_patch_proj")
-        self._video_out, self._audio_out = (
-            weights.affine("final_layer.video_out"),
-            weights.affine("final_layer.audio_out"),
-        )
-        self._gains = [self._head_gains(f"blocks.{n}") for n in range(self.config.layers)]
+        self._video_in = weights.affine("video_patch_proj")
+        self._audio_in = weights.affine("audio_patch_proj")
+        self._video_out = weights.affine("final_layer.video_out")
+        self._audio_out = weights.affine("final_layer.audio_out")
+        self._adaln = AdaLN(weights)
+        self._qk_norms = [weights.qk_norms(f"blocks.{n}") for n in range(self.config.layers)]
 
-        def load(n: int) -> Linears:
+        def load(n: int) -> BlockLinears:
             linears = weights.linears(f"blocks.{n}", self.linear_calls)
             progress("load", n + 1, self.config.layers)
             return linears
 
         self._blocks = OffloadedBlocks(load, self.config.layers, offloaded, self.device)
 
-    def __call__(
-        self,
-        video: Tensor,
-        audio: Tensor,
-        context: H3Context,
-        table: StepTable,
-        attention: Callable[..., Tensor],
-        step: int,
-        cache: StepCache | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The velocities of the fp32 video and audio rows. Ranks each compute a share, and all get the whole."""
-        layout, dtype, (groups, chunks) = context.layout, context.cond.dtype, context.chunking
-        ranks = self.device.ranks
-        rows = torch.cat([context.cond, self._audio_in(audio).to(dtype), self._video_in(video).to(dtype)])
-        rows, attention = ranks.share(rows), across_ranks(attention, ranks, layout.tokens)
-        first = ranks.span(layout.tokens).start
-        streams, mixed = [], layout.prefix - first
-        for x, token_types in zip(rows.tensor_split(chunks), context.token_types.tensor_split(chunks), strict=True):
-            streams.append(ResidualStream(x, self.device, token_types, max(mixed, 0)))
-            mixed -= len(x)
-
-        def generated() -> Sequence[Tensor]:
-            """This rank's sound and picture, up to date."""
-            for stream in streams:
-                stream.flush()
-            return rows.tensor_split([max(start - first, 0) for start in (layout.audio_start, layout.prefix)])[1:]
-
-        layers = zip(self._blocks, self._gains, table.blocks, strict=True)
-        for layer, (linears, gains, pair) in layers_to_run(layers, cache, generated):
-            attend = partial(attention, prefix=layout.prefix, step=step, layer=layer)
-            with label(f"block {layer}"):
-                self._run_block(streams, linears, *pair, self._with_transforms(attend, gains, context.rope), groups)
-        heads = [self._heads(stream.norm(table.final, Format.FP32).values) for stream in streams]
-        video, audio = (ranks.gather(_joined(parts), layout.tokens) for parts in zip(*heads, strict=True))
-        return video[layout.prefix :], audio[layout.audio_start : layout.prefix]
-
-    def _run_block(
-        self,
-        streams: list[ResidualStream],
-        linears: Linears,
-        first: H3Modulation,
-        second: H3Modulation,
-        attend: Callable[..., Tensor],
-        groups: int = 1,
-    ) -> None:
-        """`streams` are the chunks of one sequence."""
-        qkv, out, up, down = linears
-        mixed = list(self._attend(streams, first.norm, qkv, attend, groups).tensor_split(len(streams)))
-        for stream in streams:
-            stream.add_product(out, mixed.pop(0), first.gate)
-            with label("feed-forward"):
-                stream.add_product(down, up.swiglu(stream.norm(second.norm, up.takes), down.takes), second.gate)
-
-    def _attend(
-        self, streams: list[ResidualStream], norm: Norm, qkv: Linear, attend: Callable[..., Tensor], groups: int
-    ) -> Tensor:
-        """Heads are independent, so each group of them is projected and attended by itself."""
-        heads = 3, self.config.heads // groups, self.config.head_size
-
-        def mix(projected: Tensor) -> Tensor:
-            with label(ATTENTION):
-                return attend(*projected.view(1, -1, *heads).unbind(2))[0].flatten(1)
-
-        if groups == 1:
-            return mix(_joined([qkv(stream.norm(norm, qkv.takes)) for stream in streams]))
-        normed = [stream.norm(norm, qkv.takes) for stream in streams]
-        columns = torch.arange(3 * self.config.attention_width, device=self.device.torch_device).view(3, groups, -1)
-        shape = sum(len(x.values) for x in normed), self.config.attention_width
-        mixed = columns.new_empty(shape, dtype=self.weights.compute_format.dtype)
-        for own, place in zip(columns.unbind(1), mixed.chunk(groups, 1), strict=True):
-            project = qkv.select(own.flatten())
-            place.copy_(mix(_joined([project(x) for x in normed])))
-        return mixed
-
-    def _heads(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return self._video_out(rows), self._audio_out(rows)
+    def precompute(self, layout: H3Layout, levels: Sequence[NoiseLevels], run: Run) -> None:
+        """Tabulate AdaLN for all these levels in one pass over its weights. Any other level costs a pass of its own."""
+        self._adaln.precompute(layout, levels, run)
 
     def prepare(
         self, text_states: Tensor, layout: H3Layout, conditions: Sequence[tuple[int, Tensor]] = ()
     ) -> H3Context:
-        """Refine the text, embed the conditions' rows (by kind), and build the rope tables."""
+        """Refine the text, embed the conditions, and build the rotary tables.
+
+        Each condition is its token type, `COND_VIDEO` or `COND_AUDIO`, and its tokens, in the layout's order.
+        """
         device, dtype = self.device.torch_device, self.weights.compute_format.dtype
         embedded = [
-            (self._video_in if kind == COND_VIDEO else self._audio_in)(rows.to(device)).to(dtype)
-            for kind, rows in conditions
+            (self._video_in if token_type == COND_VIDEO else self._audio_in)(x.to(device)).to(dtype)
+            for token_type, x in conditions
         ]
-        given = torch.cat([self._refine(text_states), *embedded])
+        cond = torch.cat([self._refine(text_states), *embedded])
         rope = layout.rope(self.config, device, dtype)
-        token_types = self.device.ranks.share(layout.token_types().to(device))
-        return H3Context(layout, given, token_types, rope, choose_chunking(self.weights, layout.tokens))
+        chunking = choose_chunking(self.weights, layout.tokens)
+        token_types = self.device.ranks.share(layout.token_types())
+        mixed_tokens = [_mixed_tokens(chunk) for chunk in token_types.tensor_split(chunking.row_chunks)]
+        chunks = token_types.to(device).tensor_split(chunking.row_chunks)
+        return H3Context(layout, cond, rope, chunking, chunks, mixed_tokens)
+
+    def __call__(
+        self,
+        video: Tensor,
+        audio: Tensor,
+        levels: NoiseLevels,
+        context: H3Context,
+        attention: Callable[..., Tensor],
+        cache: StepCache | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The velocities of the fp32 video and audio tokens. Ranks each compute a share, and all get the whole."""
+        layout, head_groups = context.layout, context.chunking.head_groups
+        modulations = self._adaln.at(layout, levels)
+        attention = partial(across_ranks(attention, self.device.ranks, layout.tokens), prefix=layout.prefix)
+
+        x = self._embed(video, audio, context)
+        streams = self._chunked(x, context)
+
+        blocks = zip(self._blocks, self._qk_norms, modulations.blocks, strict=True)
+        clip_states = partial(self._clip_states, x, streams, layout)
+        for layer, (linears, qk_norms, modulation) in layers_to_run(blocks, cache, clip_states):
+            weights, attend = BlockWeights(BlockLinears(*linears), *qk_norms), partial(attention, layer=layer)
+            with label(f"block {layer}"):
+                run_block(streams, weights, modulation, context.rope, attend, self.config, head_groups)
+
+        return self._head(streams, modulations.final, layout)
+
+    def _embed(self, video: Tensor, audio: Tensor, context: H3Context) -> Tensor:
+        """This rank's share of the whole sequence, [tokens, width]."""
+        dtype = context.cond.dtype
+        x = torch.cat([context.cond, self._audio_in(audio).to(dtype), self._video_in(video).to(dtype)])
+        return self.device.ranks.share(x)
+
+    def _chunked(self, x: Tensor, context: H3Context) -> list[ResidualStream]:
+        """A residual stream for each chunk of `x`. They are views, so the blocks update `x`."""
+        chunks = zip(
+            x.tensor_split(context.chunking.row_chunks), context.token_types, context.mixed_tokens, strict=True
+        )
+        return [ResidualStream(chunk, self.device, token_types, mixed) for chunk, token_types, mixed in chunks]
+
+    def _clip_states(self, x: Tensor, streams: Sequence[ResidualStream], layout: H3Layout) -> Sequence[Tensor]:
+        """This rank's audio and video tokens with every update applied: what the step cache follows."""
+        for stream in streams:
+            stream.flush()
+        first = self.device.ranks.span(layout.tokens).start
+        _, audio, video = x.tensor_split([max(start - first, 0) for start in (layout.audio_start, layout.prefix)])
+        return audio, video
+
+    def _head(self, streams: Sequence[ResidualStream], norm: Norm, layout: H3Layout) -> tuple[Tensor, Tensor]:
+        """The final norm and projections in fp32, a chunk at a time, then gathered from all ranks."""
+
+        def project(x: Tensor) -> tuple[Tensor, Tensor]:
+            return self._video_out(x), self._audio_out(x)
+
+        projected = [project(stream.norm(norm, Format.FP32).values) for stream in streams]
+        video, audio = (self.device.ranks.gather(_joined(x), layout.tokens) for x in zip(*projected, strict=True))
+        return video[layout.prefix :], audio[layout.audio_start : layout.prefix]
 
     def _refine(self, text_states: Tensor) -> Tensor:
-        """The refiner runs once, so its weights only pass through."""
-        config, weights = self.config, self.weights
-        rows = weights.affine("condition_proj")(text_states.to(self.device.torch_device, torch.float32)).to(
-            weights.compute_format.dtype
-        )
-        stream = ResidualStream(rows, self.device)
+        """The text encoder's states as tokens of the sequence. The refiner runs once, so its weights are not kept."""
+        config, weights, device = self.config, self.weights, self.device
+
+        def norm(name: str, eps: float) -> Norm:
+            return Norm(weights.read(f"{name}.weight")[None], eps)
+
+        x = weights.affine("condition_proj")(text_states.to(device.torch_device, torch.float32))
+        x = x.to(weights.compute_format.dtype)
+        stream = ResidualStream(x, device)
+        attend = partial(attend_short, device=device)
         for n in range(config.refiner_layers):
-            block = f"token_refiner.blocks.{n}"
-            first, second = (
-                H3Modulation(Norm(weights.read(f"{block}.norm{i}.weight")[None], config.eps)) for i in (1, 2)
-            )
-            attend = self._with_transforms(partial(attend_short, device=self.device), self._head_gains(block), None)
-            self._run_block([stream], weights.linears(block), first, second, attend)
-        final = Norm(weights.read("token_refiner.final_norm.weight")[None], config.final_eps)
-        return stream.norm(final, weights.compute_format).values
+            name = f"token_refiner.blocks.{n}"
+            first, second = (H3Modulation(norm(f"{name}.norm{i}", config.eps)) for i in (1, 2))
+            run_block([stream], weights.block(name), (first, second), None, attend, config)
+        return stream.norm(norm("token_refiner.final_norm", config.final_eps), weights.compute_format).values
 
-    def _with_transforms(
-        self, attend: Callable[..., Tensor], gains: list[Tensor], rope: Rope | None
-    ) -> Callable[..., Tensor]:
-        q, k = (HeadTransform(self.config.qk_eps, gain, rope) for gain in gains)
-        return partial(attend, q_transform=q, k_transform=k)
 
-    def _head_gains(self, block: str) -> list[Tensor]:
-        return [self.weights.read(f"{block}.attn.{name}_norm.weight") for name in "qk"]
+def run_block(
+    streams: Sequence[ResidualStream],
+    weights: BlockWeights,
+    modulation: tuple[H3Modulation, H3Modulation],
+    rope: Rope | None,
+    attend: Callable[..., Tensor],
+    config: H3Config,
+    head_groups: int = 1,
+) -> None:
+    """Update `streams`, the chunks of one sequence, by one block: self-attention, then a SwiGLU feed-forward."""
+    (qkv, out, up, down), (first, second) = weights.linears, modulation
+    attend = partial(
+        attend,
+        q_transform=HeadTransform(config.qk_eps, weights.q_norm, rope),
+        k_transform=HeadTransform(config.qk_eps, weights.k_norm, rope),
+    )
+    # The chunks are popped, so that attention's output is freed before the last feed-forward.
+    attended = list(_self_attention(streams, first.norm, qkv, attend, config, head_groups).tensor_split(len(streams)))
+    for stream in streams:
+        stream.add_product(out, attended.pop(0), first.gate)
+        with label("feed-forward"):
+            stream.add_product(down, up.swiglu(stream.norm(second.norm, up.takes), down.takes), second.gate)
+
+
+def _self_attention(
+    streams: Sequence[ResidualStream],
+    norm: Norm,
+    qkv: Linear,
+    attend: Callable[..., Tensor],
+    config: H3Config,
+    head_groups: int,
+) -> Tensor:
+    """Attention's output, [tokens, heads * size]. To save memory, each group of heads can be projected by itself."""
+
+    def attend_group(projected: Tensor) -> Tensor:
+        with label(ATTENTION):
+            q, k, v = projected.view(1, -1, 3, config.heads // head_groups, config.head_size).unbind(2)
+            return attend(q, k, v)[0].flatten(1)
+
+    if head_groups == 1:
+        return attend_group(_joined([qkv(stream.norm(norm, qkv.takes)) for stream in streams]))
+    normed = [stream.norm(norm, qkv.takes) for stream in streams]
+    features = torch.arange(3 * config.attention_width, device=normed[0].values.device).view(3, head_groups, -1)
+    tokens = sum(len(x.values) for x in normed)
+    attended = features.new_empty((tokens, config.attention_width), dtype=qkv.scheme.outputs.dtype)
+    for group_features, group_output in zip(features.unbind(1), attended.chunk(head_groups, 1), strict=True):
+        project = qkv.select(group_features.flatten())
+        group_output.copy_(attend_group(_joined([project(x) for x in normed])))
+    return attended
+
+
+def _mixed_tokens(token_types: Tensor) -> int:
+    """One past the last token that is not noisy video, type 0. From there on a GEMM's epilogue can apply the gate."""
+    others = token_types.nonzero()
+    return int(others[-1]) + 1 if len(others) else 0
 
 
 def _joined(chunks: Sequence[Tensor]) -> Tensor:

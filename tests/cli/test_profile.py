@@ -40,7 +40,7 @@ def watched(monkeypatch):
         build(self, *arguments)
 
     def forwarding(self, *arguments):
-        forwards.append((next(iter(self.weights.schemes.values())).name, arguments[4].method))
+        forwards.append((next(iter(self.weights.schemes.values())).name, arguments[4].func.method))
         return forward(self, *arguments)
 
     monkeypatch.setattr(H3Transformer, "__init__", building)
@@ -162,7 +162,7 @@ def test_a_configuration_that_cannot_run_is_a_row_with_its_reason(profile, monke
     forward = H3Transformer.__call__
 
     def faulty(self, *arguments):
-        if arguments[4].method == "sage":
+        if arguments[4].func.method == "sage":
             raise torch.OutOfMemoryError("out of memory")
         return forward(self, *arguments)
 

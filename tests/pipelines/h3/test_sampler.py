@@ -9,9 +9,12 @@ from safetensors.torch import save_file
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.weights.checkpoint import Safetensors
 from h3gen.pipelines.h3.adaln import tabulate
+from h3gen.pipelines.h3.layout import H3Layout, Span
 from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
 from h3gen.pipelines.h3.sampler import H3Schedule, denoise
+
+ALL_TYPES = H3Layout(1, 1, (1, 2, 2), conditions=(Span(1, (1, 2, 2)),))
 
 
 @pytest.mark.parametrize("stream", [0, 1])
@@ -52,7 +55,9 @@ def test_hyperflow_blends_the_start_and_the_end_of_each_step(components, tiny_mo
     config, weights = H3Model(str(tiny_model), {}).transformer
     loras = H3Loras.opened([(tmp_path / "a.safetensors", 1.0)], config, weights)
     schedule, _ = loras.schedule(steps=None, shift=1.0, audio_shift=3.0, sampler="euler", default=H3Schedule(9, 9, 9))
-    gates = tabulate(config, weights, schedule, 5, cpu.torch_device, loras).blocks[1, 2, 0, 2]
+    gates = tabulate(config, weights, ALL_TYPES.time_table(schedule.levels()), cpu.torch_device, loras).blocks[
+        1, 2, 0, 2
+    ]
 
     # The second step, for video, text, audio, a given picture and given sound.
     times = torch.tensor([[0.25, 0.25, 0.1, 0.999, 1], [0.5, 0.5, 0.25, 0.999, 1]])
@@ -72,7 +77,8 @@ def test_a_curve_sampled_from_the_time_embedder_gives_its_tables(components, tin
     save_file({f"blocks.1.adaln_proj.linear.{key}": x for key, x in change.items()}, tmp_path / "a.safetensors")
 
     def tables(model, files):
-        return tabulate(*model, H3Schedule(7, 12.0, 3.0), 5, cpu.torch_device, H3Loras.opened(files, *model))
+        table = ALL_TYPES.time_table(H3Schedule(7, 12.0, 3.0).levels())
+        return tabulate(*model, table, cpu.torch_device, H3Loras.opened(files, *model))
 
     for files in ([], [(tmp_path / "a.safetensors", 1.0)]):
         found, expected = tables(pruned, files), tables((config, weights), files)
