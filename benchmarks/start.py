@@ -2,7 +2,7 @@
 
 Flags that are not listed here go to the command, after those of the headline clip. The first run fills the page cache,
 and the caches of kernels and prompts. An item's seconds leave out those of the items inside it, and the device is not
-waited for beyond what the stages do. To time another checkout, put it on PYTHONPATH.
+waited for beyond what the stages do. To time another checkout, run its own copy of this script.
 """
 
 import argparse

@@ -5,6 +5,7 @@ The arguments are the log, the card to pose as or an empty word, and the command
 
 import functools
 import importlib._bootstrap
+import importlib.util
 import json
 import runpy
 import sys
@@ -13,7 +14,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-ITEMS = {  # by module and function; those that a checkout lacks are left out
+ITEMS = {  # labels, by module and function; a name that is gone is an error
     "h3gen.pipelines.pipeline": {"load": "open"},
     "h3gen.engine.runtime.device": {"_gpu": "device and its self-test"},
     "h3gen.engine.runtime.memory": {"Memory.__init__": "cuBLAS"},
@@ -22,14 +23,16 @@ ITEMS = {  # by module and function; those that a checkout lacks are left out
     "h3gen.vae.decoder": {"Decoder.tested_scheme": "self-test of the decoder"},
     "h3gen.pipelines.h3.adaln": {"cached_tables": "tables", "tabulate": "tables"},
     "h3gen.pipelines.decoding": {"Decoders.audio": "sound", "Decoders.kept": "video decoder"},
-    "h3gen.pipelines.outputs.result": {"Rescue.finished": "write"},
+    "h3gen.pipelines.outputs.result": {"LatentsRescue.finish": "write"},
 }
+TIMING = "h3gen.engine.measure.timing"  # its phases are items too
 LIBRARIES = ("torch", "triton", "diffusers", "transformers", "av")  # shown even within another import
 opened = []
 
 
 @contextmanager
 def item(name):
+    """Log that the main thread enters the named item, and then that it leaves."""
     if threading.current_thread() is not threading.main_thread() or name in opened:
         yield
         return
@@ -43,13 +46,16 @@ def item(name):
 
 
 def instrument(name, module):
+    """Wrap the functions that ITEMS lists for a module which has just been imported."""
     for path, label in ITEMS.get(name, {}).items():
         *owners, function = path.split(".")
         owner = functools.reduce(getattr, owners, module)
-        if found := vars(owner).get(function):
-            bound = isinstance(found, classmethod)
-            setattr(owner, function, classmethod(item(label)(found.__func__)) if bound else item(label)(found))
-    if name == "h3gen.engine.measure.timing":
+        if function not in vars(owner):
+            raise SystemExit(f"{name} has no {path}; correct ITEMS in {__file__}")
+        found = vars(owner)[function]
+        bound = isinstance(found, classmethod)
+        setattr(owner, function, classmethod(item(label)(found.__func__)) if bound else item(label)(found))
+    if name == TIMING:
         stage = module.StageTimer.stage
 
         @contextmanager
@@ -60,8 +66,15 @@ def instrument(name, module):
         module.StageTimer.stage = marked
 
 
+def require_modules():
+    """Refuse a module in ITEMS that the checkout lacks. It would never be imported, so nothing else would tell."""
+    for name in (*ITEMS, TIMING):
+        if importlib.util.find_spec(name) is None:
+            raise SystemExit(f"there is no module {name}; correct ITEMS in {__file__}")
+
+
 def importing(name, *rest, plain=importlib._bootstrap._find_and_load):
-    """Every way of importing ends in that function, and none of the public hooks sees an import finish."""
+    """Stands in for `_find_and_load`, where every import ends. None of the public hooks sees an import finish."""
     if name in sys.modules:
         return plain(name, *rest)
     if name in LIBRARIES or not any(label.startswith("import ") for label in opened):
@@ -84,3 +97,4 @@ if __name__ == "__main__":
             runpy.run_module("h3gen.cli", run_name="__main__")
         finally:
             importlib._bootstrap._find_and_load = importing.__kwdefaults__["plain"]
+            require_modules()  # last, since it may import packages

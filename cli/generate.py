@@ -1,7 +1,7 @@
 """`h3gen generate` and `h3gen decode`."""
 
 from ..pipelines import Request
-from ..pipelines.batch import BatchJob, checked_outputs, planned, run_jobs
+from ..pipelines.batch import BatchJob, check_take, checked_outputs, run_jobs
 from ..pipelines.outputs.destination import Outputs, output_or_default
 from . import flags
 from .batch import Tally
@@ -37,7 +37,7 @@ def _make(clip: Seeded, loading: flags.Loading, output: str, save_latents: str |
     runner = loading.open()
     for take in takes:
         checked_outputs(runner, take)
-    planned(runner, takes[0])  # they differ only in their seeds
+    check_take(runner, takes[0])  # they differ only in their seeds
     tally, jobs = Tally(), [BatchJob(f"seed {take.request.seed}", take) for take in dealt(takes)]
     run_jobs(runner, jobs, len(jobs), tally, tally.made)
     tally.finish()

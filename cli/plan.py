@@ -34,7 +34,7 @@ def plan(
     runner = loading.open()
     Outputs.checked(output, save_latents, preview, inputs=runner.input_files(request))
     json = checked_output("--json", json, [*runner.input_files(request), *filter(None, [clip.prompt_file])])
-    report = runner.forecast(request, preview=bool(preview))
+    report = runner.plan_report(request, preview=bool(preview))
     if clip.unprompted:
         del report["request"]["prompt"]
     _show(report)

@@ -14,7 +14,7 @@ from .takes import Record, Take, Turn, run_turns
 
 if TYPE_CHECKING:
     from ..engine.measure.record import Progress
-    from .runner import Runner
+    from .runner import CheckedRequest, Runner
 
 MAX_QUIET_JOBS = 20  # checking more shows its progress
 MAX_MEDIA_TOGETHER = 16  # files whose decoded pixels are in host memory at once, while prompts are encoded
@@ -64,7 +64,7 @@ def checked_outputs(runner: "Runner", take: Take) -> Outputs:
     return Outputs.checked(take.output, take.save_latents, take.preview, inputs=runner.input_files(take.request))
 
 
-def planned(runner: "Runner", take: Take) -> Record:
+def check_take(runner: "Runner", take: Take) -> "CheckedRequest":
     return runner.check(take.request, Destination.named(take.output), preview=bool(take.preview))
 
 
@@ -119,7 +119,7 @@ class _Batch:
         runner, take = self._runner, job.take
         if not (exists := holds_clip(Destination.named(take.output))):
             checked_outputs(runner, take)  # first, because planning may start a download
-        self._identities[job.name] = self._receipts.identity(take.request, planned(runner, take))
+        self._identities[job.name] = self._receipts.identity(take.request, check_take(runner, take))
         verdict = self._verdict(job)
         # A clip that its job names has the same name in 0.1.0, but its latents file may have another.
         if job.former and (verdict == Verdict("due") or (verdict.fate == "kept" and not job.automatic)):

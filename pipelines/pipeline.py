@@ -108,7 +108,7 @@ class Pipeline:
 
     def plan(self, request: Request, *, preview: bool = False) -> dict[str, Any]:
         """What `generate` would do in a new process, from headers alone. It is what `h3gen plan --json` writes."""
-        return self._runner.forecast(request, preview=preview)
+        return self._runner.plan_report(request, preview=preview)
 
     def decode(
         self,

@@ -21,7 +21,7 @@ from .request import Request, files_read, flag, parse_lora
 from .takes import Record, Take
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from .runner import CheckedRequest, Runner
 
 PLACEMENT = "device", "max_vram"  # the options of `load` that say where a job runs, and not what it makes
 MAX_HASHED_BYTES = 2**26  # a larger file is known by its size, its date and samples of its bytes
@@ -56,8 +56,8 @@ class Receipts:
         self._sources: dict[Hashable, Sources] = {}
         self._stamp = cache(_stamp)
 
-    def identity(self, request: Request, planned: Record) -> Identity:
-        model, (own, snapshot) = self._runner.model, self._model_sources(request, planned)
+    def identity(self, request: Request, checked: "CheckedRequest") -> Identity:
+        model, (own, snapshot) = self._runner.model, self._model_sources(request, checked)
         read = {str(file): self._stamp(file) for file in own if not (snapshot and file.is_relative_to(snapshot))}
         # An input counts with the name that the job gives it: two may trade contents, and the model's LoRAs may move.
         places = zip(files_read(request), files_read(model.with_own_loras(request)), strict=True)
@@ -68,8 +68,8 @@ class Receipts:
         locations = {*PLACEMENT, *model.overrides}
         if not model.name.lower().startswith("synthetic"):  # that has no files to stand for it
             locations.add("model")
-        seed = None if request.seed in (None, -1) else planned["request"]["seed"]
-        settings = planned["request"] | {"seed": seed}
+        seed = None if request.seed in (None, -1) else checked.plan.clip.seed
+        settings = checked.settings | {"seed": seed}
         loras = {"lora": request.loras, "distilled_lora": filter(None, [request.distilled_lora])}
         named = settings | {key: [str(parse_lora(spec)) for spec in specs] for key, specs in loras.items()}
         deciding = {key: value for key, value in named.items() if value not in (None, []) and key not in locations}
@@ -144,13 +144,15 @@ class Receipts:
             return Verdict("finished")
         return Verdict("finished", "its receipt is from h3gen 0.1.0, and none of the files that it reads is newer")
 
-    def _model_sources(self, request: Request, planned: Record) -> Sources:
+    def _model_sources(self, request: Request, checked: "CheckedRequest") -> Sources:
         """Plan on a newly opened model, which then holds what this job reads and nothing of an earlier job's."""
         from .runner import Runner
 
         runner, model = self._runner, self._runner.model
-        choices = (planned["request"].get(name) for name in ("lora", "distilled_lora", "recipe", "stages", "decoder"))
-        kind = repr((*choices, list(planned.get("tags", ())), bool(request.references), bool(request.first_frame)))
+        choices = (checked.settings.get(name) for name in ("lora", "distilled_lora", "recipe", "stages", "decoder"))
+        kind = repr(
+            (*choices, list(checked.record.get("tags", ())), bool(request.references), bool(request.first_frame))
+        )
         if kind not in self._sources:
             options = replace(runner.options, model=model.name if model.named else None, overrides=model.overrides)
             fresh = runner.family.open(options)

@@ -132,8 +132,9 @@ class Admission:
         self._defaults, self._media_folder = defaults, media_folder
         self._readers = [(most, _Lane()) for most in _LANE_BYTES]
         self._checkers = [(most, _Lane(), open_model()) for most in _LANE_PIXELS]
-        self._usual = self._checkers[0][2].check(defaults)  # this also runs the self-tests, while the device is idle
-        self.model: str = self._usual["model"]["name"]
+        checker = self._checkers[0][2]
+        self._default_clip = checker.check(defaults).plan.clip  # this runs the self-tests too, while the device is idle
+        self.model, self._family = checker.model.name, checker.family.name
 
     async def __call__(self, upload: Upload, jobs: Jobs) -> StoredJob:
         """Check the request, and queue its job."""
@@ -157,27 +158,27 @@ class Admission:
         for file in request.references:
             require_decodable(Path(file))
         request = self._with_settings(body, request)
-        planned = checker.check(request, Destination(folder / "clip.mp4", ".mp4"))
-        settled, warnings = planned["request"], [self._reworded(text, folder) for text in planned["warnings"]]
+        checked = checker.check(request, Destination(folder / "clip.mp4", ".mp4"))
+        clip, warnings = checked.plan.clip, [self._reworded(text, folder) for text in checked.warnings]
         if body.model not in (None, self.model, Path(self.model).name):
             warnings.append(f"this server has one model, so {self.model} runs in place of {body.model}")
         facts = {
             "model": self.model,
-            **{name: settled[name] for name in ("prompt", "size", "seed")},
-            "seconds": f"{settled['frames'] / planned['fps']:.5g}",
-            "num_frames": settled["frames"],
-            "fps": planned["fps"],
-            "forwards": planned["forwards"],
+            **{name: checked.settings[name] for name in ("prompt", "size", "seed")},
+            "seconds": f"{clip.frames / clip.fps:.5g}",
+            "num_frames": clip.frames,
+            "fps": clip.fps,
+            "forwards": checked.plan.forwards,
             "n": body.n,
             "warnings": warnings,
         }
-        job = StoredJob.queued(folder, replace(request, seed=settled["seed"]), facts)
+        job = StoredJob.queued(folder, replace(request, seed=clip.seed), facts)
         jobs.add(job)
         return job
 
     def _with_settings(self, body: Body, request: Request) -> Request:
         extra, steps = body.extra_params, body.num_inference_steps
-        if steps is not None and self._usual["model"]["family"] == "h3":
+        if steps is not None and self._family == "h3":
             if steps < 2:
                 raise InputError(
                     "num_inference_steps counts H3's sigma points, one more than its forwards; give 2 or more"
@@ -187,7 +188,7 @@ class Admission:
             "seed": body.seed,
             "size": self._size(body, request.first_frame or request.last_frame),
             "steps": steps,
-            "fps": None if body.fps == self._usual["fps"] else body.fps,
+            "fps": None if body.fps == self._default_clip.fps else body.fps,
             "shift": body.flow_shift,
             "audio_shift": _agreed("audio_flow_shift", body.audio_flow_shift, extra.audio_flow_shift),
         }
@@ -215,7 +216,7 @@ class Admission:
             raise InputError("width and height go together; give both, or size")
         sides = None if body.width is None or body.height is None else (body.width, body.height)
         named = None if body.size in (None, "auto") else parse_size(str(body.size))
-        usual, edge = parse_size(self._usual["request"]["size"]), body.target.short_edge
+        usual, edge = self._default_clip.size, body.target.short_edge
         shape, target = _aspect(body.target.aspect_ratio), None
         if shape or edge:
             picture = probe_image(Path(keyframe), still=True) if keyframe else None

@@ -21,7 +21,7 @@ from ..outputs.latents import Latents
 from ..outputs.result import Result
 from ..pipeline import load, runner_of
 from ..request import MAX_REPEAT, Request, require_count
-from ..runner import Runner
+from ..runner import CheckedRequest, Runner
 from .compare import audio_distance, latent_distance, video_distance
 from .configurations import Configuration
 from .readers import Recording
@@ -156,7 +156,8 @@ class Study:
         self._first_decodes: dict[tuple[str | None, bool], Stages] = {}  # and of each decoder
         self._sound_load = 0.0
         self._baseline: tuple[ProfileRow, Latents, Result | None] | None = None
-        self._request, self._planned = request, dict[str, Any]()
+        self._request = request
+        self._checked: CheckedRequest | None = None  # the request, in the first configuration that can run it
         self._progress: Progress | None = None
         self._plan()
 
@@ -180,11 +181,11 @@ class Study:
         """A fault of the request itself, which no configuration escapes, is bad input."""
         for row, outputs in zip(self._rows, self._wishes.outputs, strict=True):
             with _failing(row):
-                planned = self._runner(row).check(row.configuration.applied(self._request), outputs.clip)
-                row.add_warm_up(planned["stages"])  # the self-tests compile here
-                if not self._planned:
-                    self._planned, self._request = planned, replace(self._request, seed=planned["request"]["seed"])
-        if not self._planned:
+                checked = self._runner(row).check(row.configuration.applied(self._request), outputs.clip)
+                row.add_warm_up(checked.record["stages"])  # the self-tests compile here
+                if not self._checked:
+                    self._checked, self._request = checked, replace(self._request, seed=checked.plan.clip.seed)
+        if not self._checked:
             try:
                 self._opened.check(self._request, self._wishes.outputs[0].clip)
             except InputError as error:
@@ -278,7 +279,8 @@ class Study:
 
     def _denoise(self, row: ProfileRow, probe: Probe) -> tuple[Latents, Record, list[Hashable]]:
         """With the names of what it keeps on the device."""
-        request, planned = row.configuration.applied(self._request), self._planned["request"]
+        assert self._checked
+        request, planned = row.configuration.applied(self._request), self._checked.settings
         if probe.one_step and planned["dense_steps"] < self._steps():  # it stands for sparse and for dense steps
             dense_layers = planned["dense_layers"] or int(planned["dense_steps"] > 0 and not row.records)
             request = replace(request, dense_steps=0, dense_layers=dense_layers)
@@ -287,14 +289,16 @@ class Study:
 
     def _steps(self) -> int:
         """Of all stages."""
-        later = self._planned.get("sampling", [])[1:]
-        return int(self._planned["request"]["steps"]) + sum(len(stage["sigmas"]) - 1 for stage in later)
+        assert self._checked
+        later = self._checked.record.get("sampling", [])[1:]
+        return self._checked.plan.clip.steps + sum(len(stage["sigmas"]) - 1 for stage in later)
 
     def _decode(
         self, row: ProfileRow, latents: Latents, clip: Destination | None = None, keep_frames: bool = False
     ) -> Result:
         request = row.configuration.applied(self._request)
-        even = all(int(side) % 2 == 0 for side in self._planned["request"]["size"].split("x"))
+        assert self._checked
+        even = all(side % 2 == 0 for side in self._checked.plan.clip.size)
         with tempfile.TemporaryDirectory() as folder, self._ledger.turn():
             return self._runner(row).decode_saved(
                 latents,
@@ -314,13 +318,14 @@ class Study:
     def results(self) -> dict[str, Any]:
         baseline = self._baseline[0] if self._baseline else None
         warnings = (warning for row in self._rows for record in row.records for warning in record["warnings"])
+        settings, model = (self._checked.settings, self._checked.record["model"]) if self._checked else ({}, {})
         listed = ("attention", "tau", "step_cache", "precision", "decoder")
         return {
             "format": PROFILE_FORMAT,
             "repeat": self._wishes.repeat,
             "latent_only": self._rows[0].configuration.decoder is None,
-            "request": {name: value for name, value in self._planned.get("request", {}).items() if name not in listed},
-            "model": self._planned.get("model", {}),
+            "request": {name: value for name, value in settings.items() if name not in listed},
+            "model": model,
             "environment": environment(self._opened.device),
             "warnings": list(dict.fromkeys(warnings)),
             "baseline": baseline and baseline.configuration.name,

@@ -73,7 +73,7 @@ def decoding_seed(latents: Latents) -> int:
     return seed if isinstance(seed, int) and 0 <= seed <= MAX_SEED else 0
 
 
-def delivered_size(latents: Latents, cell: int) -> tuple[int, int]:
+def output_size(latents: Latents, cell: int) -> tuple[int, int]:
     """The size that was asked for, if the latents still have the canvas that it was rounded up to."""
     canvas = latents.video.shape[3] * cell, latents.video.shape[2] * cell
     asked = parse_size(str(latents.request["size"])) if "size" in latents.request else canvas

@@ -33,7 +33,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ClipOutput:
     size: tuple[int, int]  # frames are centre-cropped to it
     frames: int
     fps: float
@@ -44,7 +44,7 @@ class Delivery:
         if self.destination:
             self.destination.require_fit(*self.size)
 
-    def __call__(
+    def stream(
         self, latents: Latents, video: Decoder, sound: tuple[Waveform, int] | None, run: Run
     ) -> Callable[[], Result]:
         """The encoder works beside the decoder. What is returned waits for it, and needs no device."""
@@ -64,7 +64,7 @@ class Delivery:
             with run.stage("write"):
                 writer = self.destination and open_writer(self.destination, clip, final_record)
                 write = stack.enter_context(writer) if writer else None
-            frames = self._stream(latents, video, clip, write, run)
+            frames = self._decode(latents, video, clip, write, run)
             run.warn(video.notice())
             run.record.decoder = video.report()
             record, writing = run.as_json(), stack.pop_all()
@@ -79,7 +79,7 @@ class Delivery:
 
         return finish
 
-    def _stream(
+    def _decode(
         self, latents: Latents, decoder: Decoder, clip: Clip, write: Callable[[Frames], None] | None, run: Run
     ) -> Frames | None:
         # Filled now, so that the decode stage is not charged for the first touch of each page.
@@ -110,7 +110,7 @@ _DECODE_FLAGS = {  # and their defaults
 }
 
 
-class Rescue:
+class LatentsRescue:
     def __init__(self, latents: Latents, outputs: Outputs, run: Run, *, shared: bool) -> None:
         """Saves the latents now if that was asked for, or if `shared`: waiting on a failed rank ends in a kill."""
         self._latents, self._destination = latents, outputs.clip
@@ -124,7 +124,7 @@ class Rescue:
             with self.guarding(), run.stage("write"):
                 self._saved = self._spare = _save_somewhere(latents, outputs.clip)
 
-    def finished(self, finish: Callable[[], Result]) -> Result:
+    def finish(self, finish: Callable[[], Result]) -> Result:
         with self.guarding():
             result = finish()
         if self._spare:

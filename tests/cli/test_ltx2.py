@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from h3gen.engine.runtime.memory import Footprint
 from h3gen.engine.weights.checkpoint import Safetensors
 from h3gen.pipelines import Latents, Request, load
-from h3gen.pipelines.outputs.result import Delivery
+from h3gen.pipelines.outputs.result import ClipOutput
 from h3gen.vae.decoder import Chunk
 from h3gen.vae.ltx2.conv import ConvDecoder
 from h3gen.vae.ltx2.preview import ltx2_preview_shapes
@@ -100,7 +100,7 @@ def test_the_diffusion_decoder_takes_the_seed_of_the_latents(model, made):
 
 def test_a_failed_decode_leaves_a_command_that_finishes_the_clip(h3gen, model, made, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Delivery, "_stream", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        patch.setattr(ClipOutput, "_decode", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         run = h3gen("--model", model, *WORDS, "-o", "clip.npy")
     assert run.code == 130 and not Path("clip.npy").exists()
     assert h3gen(*shlex.split(run.err.partition("finish with: h3gen")[2])).code == 0

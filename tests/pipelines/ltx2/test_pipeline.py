@@ -174,13 +174,13 @@ def test_previews_follow_both_stages_and_end_at_the_clip(ltx2_folder, monkeypatc
 
 def test_the_dev_recipe_says_when_it_overrules_the_folders_scheduler(runner, ltx2_folder):
     dev, notice = load(ltx2_folder(distilled=False), device="cpu")._runner, "scheduler has no shift"
-    said = [str(x.check(replace(ONE, recipe=recipe))["warnings"]) for x in (runner, dev) for recipe in ("dev", None)]
+    said = [str(x.check(replace(ONE, recipe=recipe)).warnings) for x in (runner, dev) for recipe in ("dev", None)]
     assert [notice in warnings for warnings in said] == [True, False, False, False]
 
 
 def test_compat_leaves_out_the_stg_pass_that_diffusers_wastes_on_2_0(ltx2_folder):
     old = load(ltx2_folder("2.0", distilled=False), device="cpu")._runner
-    own, theirs = (old.check(replace(ONE, compat=compat)) for compat in (None, "diffusers"))
+    own, theirs = (old.check(replace(ONE, compat=compat)).record for compat in (None, "diffusers"))
     assert [x["sampling"][0]["passes"] for x in (own, theirs)] == [4, 3] and "STG does nothing" in str(
         theirs["warnings"]
     )
@@ -188,19 +188,19 @@ def test_compat_leaves_out_the_stg_pass_that_diffusers_wastes_on_2_0(ltx2_folder
 
 def test_fewer_rows_than_ranks_are_refused_by_the_plan(runner):
     shared = Runner(runner.family, runner.model, runner.options, replace(runner.device, ranks=Ranks(size=5)))
-    assert shared.check(ONE)["ranks"] == 5
+    assert shared.check(ONE).record["ranks"] == 5
     with pytest.raises(InputError, match="5 processes cannot share 4 rows"):
         shared.check(TWO)
 
 
 def test_a_large_clip_takes_two_stages_unless_told(runner):
     asked = [{"size": (1280, 720)}, {"size": (1920, 1080)}, {"size": (1920, 1080), "stages": 1}]
-    assert [runner.check(replace(ONE, **fields))["request"]["stages"] for fields in asked] == [1, 2, 1]
+    assert [runner.check(replace(ONE, **fields)).settings["stages"] for fields in asked] == [1, 2, 1]
 
 
 def test_sizes_and_frames_round_up_with_a_notice(runner):
     for stages, grid, canvas in ((1, [3, 3, 5], "160x96"), (2, [3, 4, 6], "192x128")):
-        record = runner.check(replace(ONE, stages=stages, size=(150, 90), frames=None, seconds=0.4, fps=30))
+        record = runner.check(replace(ONE, stages=stages, size=(150, 90), frames=None, seconds=0.4, fps=30)).record
         assert record["sampling"][-1]["grid"] == grid and record["request"]["size"] == "150x90"
         assert f"computing {canvas}" in str(record["warnings"]) and "rounding 12 up to 17" in str(record["warnings"])
 
@@ -241,5 +241,5 @@ def test_refusals(runner, fields, cause):
     ],
 )
 def test_notices(runner, fields, notice):
-    assert notice in str(runner.check(replace(ONE, **fields))["warnings"])
-    assert notice not in str(runner.check(ONE)["warnings"])
+    assert notice in str(runner.check(replace(ONE, **fields)).warnings)
+    assert notice not in str(runner.check(ONE).warnings)
