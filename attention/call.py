@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.runtime.device import Device
+from .blocks import Selector
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,15 @@ class HeadTransform:
         if device.kernels:
             from .kernels.heads import transform_heads
 
-            transform_heads(x, self, out, places)
+            transform_heads(x, self.kernel_arguments(), out, places)
         else:
             out[:, slice(None) if places is None else places] = self(x).to(x.dtype)
         return out
+
+    def kernel_arguments(self) -> tuple[object, ...]:
+        """This transform as every kernel takes it: `eps, weight, cos, sin, PAIRS`."""
+        rope = self.rope
+        return self.eps, self.weight, *((rope.cos, rope.sin, rope.pairs) if rope else (None, None, 0))
 
 
 UNCHANGED = HeadTransform()
@@ -78,7 +84,7 @@ class AttentionCall:
     v: Tensor
     q_transform: HeadTransform = UNCHANGED
     k_transform: HeadTransform = UNCHANGED
-    tau: float | None = None  # None attends to every block
+    selector: Selector | None = None  # picks the key blocks to read; None reads them all
     prefix: int = 0  # leading rows that stay exact, as queries and as keys
 
 

@@ -78,7 +78,9 @@ def attend(
     if provider(device, q.shape[2], q.dtype) == "h3gen":
         from .kernels.grouped import attend as kernel
 
-        return kernel(q, q_transform, k, v, groups, device, totals)
+        return kernel(
+            q, q_transform, k, v, groups.indices, groups.tiles, device, totals, query_tile=QUERY_TILE, run=RUN
+        )
     return reference(q, q_transform, k, v, groups, totals)
 
 

@@ -10,6 +10,7 @@ from ..engine.errors import InputError
 from ..engine.measure.record import log
 from ..engine.runtime.device import Device, find_device
 from . import autotune, sol
+from .blocks import Selector
 from .call import UNCHANGED, AttentionCall, AttentionOutput, HeadTransform
 from .libraries import ANY_BACKEND, attend_by
 from .methods import SparsePolicy, parse_attention
@@ -66,18 +67,22 @@ class Attention:
 
         For `sparse`, the first `prefix` rows stay exact, and the policy may send this `step` and `layer` to `sage`.
         """
-        tau = self.policy.tau_at(step) if self.policy.method_at(self.method, step, layer) == "sparse" else None
-        return self._answer(AttentionCall(q, k, v, q_transform, k_transform, tau, prefix)).out
+        method = self.policy.method_at(self.method, step, layer)
+        call = AttentionCall(q, k, v, q_transform, k_transform, self._selector(method, step), prefix)
+        return self._answer(method, call).out
 
     @property
     def density(self) -> float | None:
         """The share of block pairs that the sparse calls computed exactly, or None if there were none."""
         return float(self._density_sum) / self._sparse_calls if self._sparse_calls else None
 
-    def _answer(self, call: AttentionCall) -> AttentionOutput:
+    def _selector(self, method: str, step: int) -> Selector | None:
+        return sol.Sol(self.policy.tau_at(step)) if method == "sparse" else None
+
+    def _answer(self, method: str, call: AttentionCall) -> AttentionOutput:
+        """Run the call on the provider of `method`, and count it."""
         _require_valid(call, self._device.torch_device)
         with self._device.current():
-            method = "sage" if self.method == "sparse" and call.tau is None else self.method
             provider = self._sage_provider(call) if method == "sage" else self.provider
             attend = self._attend if provider == self.provider else provider_function(method, provider)
             out, density = attend(call, self._device)

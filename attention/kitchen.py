@@ -6,38 +6,51 @@ Its sparse kernel picks the blocks that ours picks, but is another approximation
 import torch
 from torch import Tensor
 
+from ..engine.errors import InputError
 from ..engine.runtime.device import Device
-from . import sol
+from .blocks import BLOCK, block_count, block_lengths, block_means
 from .call import AttentionCall, AttentionOutput
 from .libraries import through_in_groups
-from .sol import BLOCK
+from .sol import Sol
 
 ALIGNMENT = 16  # bytes; the kernels load so many at once
 
 
 def attend(call: AttentionCall, device: Device) -> AttentionOutput:
-    """Both kernels are given torch's current stream. Neither reports a density, so the routes are counted here."""
+    """Run comfy-kitchen's dense or sparse kernel, on torch's current stream."""
+    if call.selector is None:
+        return _attend_dense(call, device)
+    if not isinstance(call.selector, Sol):
+        raise InputError("comfy-kitchen's kernel picks its own blocks, so it takes only Sol; use sparse:h3gen")
+    return _attend_sparse(call, call.selector, device)
+
+
+def _attend_dense(call: AttentionCall, device: Device) -> AttentionOutput:
     import comfy_kitchen
 
-    def dense(*qkv: Tensor) -> Tensor:
+    def kernel(*qkv: Tensor) -> Tensor:
         return comfy_kitchen.int8_attention(*(_aligned(x).transpose(1, 2) for x in qkv)).transpose(1, 2)
 
-    if (tau := call.tau) is None:
-        return AttentionOutput(
-            through_in_groups(dense, call, device).contiguous()
-        )  # its output has the heads outermost
+    out = through_in_groups(kernel, call, device)
+    return AttentionOutput(out.contiguous())  # the kernel's output has the heads outermost
 
-    size, prefix, shares = call.q.shape[3], sol.block_count(call.prefix), []
+
+def _attend_sparse(call: AttentionCall, sol: Sol, device: Device) -> AttentionOutput:
+    """The kernel reports no density, so the exact blocks are counted here."""
+    import comfy_kitchen
+
+    size, prefix, shares = call.q.shape[3], block_count(call.prefix), []
     if not comfy_kitchen.sol_attn_is_available(device.torch_device, size):  # `sol_attn` would run its slow reference
         raise RuntimeError(f"comfy-kitchen has no sparse kernel for this GPU at head size {size}")
 
-    def sparse(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        exact = sol.select_blocks(_block_means(q), _block_means(k), tau, prefix, range(prefix))
+    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        exact = sol.mask(_block_means(q), _block_means(k), prefix)
         shares.append(exact.count_nonzero() / (exact[0].numel() * len(q) * call.q.shape[2]))
         del exact
-        return comfy_kitchen.sol_attn(*map(_aligned, (q, k, v)), tau=tau, sink_blocks=[0, prefix], sink_q=[0, prefix])
+        q, k, v = map(_aligned, (q, k, v))
+        return comfy_kitchen.sol_attn(q, k, v, tau=sol.tau, sink_blocks=[0, prefix], sink_q=[0, prefix])
 
-    return AttentionOutput(through_in_groups(sparse, call, device), torch.stack(shares).sum())
+    return AttentionOutput(through_in_groups(kernel, call, device), torch.stack(shares).sum())
 
 
 def sparse_reference(q: Tensor, k: Tensor, v: Tensor, exact: Tensor) -> Tensor:
@@ -47,9 +60,9 @@ def sparse_reference(q: Tensor, k: Tensor, v: Tensor, exact: Tensor) -> Tensor:
     all 64 queries, so the result depends on how the keys are centred.
     """
     tokens = q.shape[1]
-    q, k = q * q.shape[2] ** -0.5, k - sol.block_means(k).mean(1, keepdim=True)
-    pooled = sol.block_means(q) @ sol.block_means(k).mT + sol.block_lengths(tokens, q.device).log()
-    pooled, values = pooled.masked_fill(exact, -torch.inf), torch.cat([v, sol.block_means(v)], 1)
+    q, k = q * q.shape[2] ** -0.5, k - block_means(k).mean(1, keepdim=True)
+    pooled = block_means(q) @ block_means(k).mT + block_lengths(tokens, q.device).log()
+    pooled, values = pooled.masked_fill(exact, -torch.inf), torch.cat([v, block_means(v)], 1)
     out = []
     for i, queries in enumerate(q.split(BLOCK, 1)):
         skipped = ~exact[:, i, None].repeat_interleave(BLOCK, 2)[..., :tokens]

@@ -21,10 +21,12 @@ from ..engine.runtime.device import AOTRITON_VARIABLE, Device
 from ..engine.runtime.graphs import NO_CAPTURE
 from ..engine.selftest import self_test
 from ..engine.tensor_cache import trim
-from . import kitchen, sol
+from . import kitchen
+from .blocks import block_means
 from .call import AttentionCall, HeadTransform, Provider, Rope
 from .methods import PACKAGES, PROVIDERS
 from .reference import block_attention
+from .sol import Sol
 
 KERNEL_HEAD_SIZES = (32, 64, 128)
 
@@ -94,15 +96,13 @@ def trial(method: str, rows: int, heads: int, size: int, device: Device, dtype: 
     q, k, v = torch.randn(3, 1, rows, heads, size, generator=generator).to(device.torch_device, dtype)
     rope = Rope.from_angles(torch.randn(rows, size // 4, generator=generator).to(device.torch_device), size, dtype)
     transform = HeadTransform(1e-5, torch.full((size,), 0.5, device=device.torch_device), rope)
-    return AttentionCall(q, k, v, transform, transform, tau=0.0 if method == "sparse" else None, prefix=1)
+    return AttentionCall(q, k, v, transform, transform, selector=Sol(0.0) if method == "sparse" else None, prefix=1)
 
 
 def expected_output(provider: str, call: AttentionCall) -> Tensor:
     """The answer to a `trial` in plain fp32, on the CPU. For `sparse` it is the provider's approximation, unrounded."""
     q, k, v = (x[0].transpose(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v.float()))
-    exact = (
-        None if call.tau is None else sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, 1, range(1))
-    )
+    exact = None if call.selector is None else call.selector.mask(block_means(q), block_means(k), 1)
     if exact is not None and provider == "kitchen":
         out = kitchen.sparse_reference(q, k, v, exact)
     else:

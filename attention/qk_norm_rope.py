@@ -30,7 +30,8 @@ def normalise(x: Tensor, gains: Tensor, eps: float, rotary: Rotary | None, devic
     if device.kernels:
         from .kernels.qk_norm_rope import normalise as kernel
 
-        kernel(x, gains, eps, rotary)
+        positions, frequencies = (rotary.positions, rotary.frequencies) if rotary else (None, None)
+        kernel(x, gains, eps, positions, frequencies)
     else:
         x.copy_(normalised(x, gains, eps, rotary))
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ..engine.ops.formats import FP8_MAX, INT8_MAX, TINY
 from ..engine.runtime.device import Device
-from . import sol
+from .blocks import BLOCK, block_count, block_lengths, block_means, log2_scale, to_blocks
 from .call import AttentionCall, AttentionOutput
-from .sol import BLOCK, to_blocks
 
 
 def centre_stride(rows: int) -> int:
@@ -122,9 +121,8 @@ def attend(call: AttentionCall, device: Device, rounding: Rounding | None = None
         x.transpose(1, 2).flatten(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v.float())
     )
     exact = None
-    if call.tau is not None:
-        prefix = sol.block_count(call.prefix)
-        exact = sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, prefix, range(prefix))
+    if call.selector is not None:
+        exact = call.selector.mask(block_means(q), block_means(k), block_count(call.prefix))
     out = block_attention(q, k, v, exact, rounding or rounding_for(device))
     out = out.unflatten(0, (len(call.q), -1)).transpose(1, 2).to(call.q.dtype).contiguous()
     return AttentionOutput(out, None if exact is None else exact.float().mean())
@@ -137,17 +135,17 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, exact: Tensor | None, round
     """
     heads, rows, size = q.shape
     # Softmax ignores a shared offset, and INT8 gains its range.
-    k = k - sol.block_means(k[:, centre_tokens(rows, k.device)]).mean(1, keepdim=True)
-    tail_k, tail_v = sol.block_means(k), sol.block_means(v)
+    k = k - block_means(k[:, centre_tokens(rows, k.device)]).mean(1, keepdim=True)
+    tail_k, tail_v = block_means(k), block_means(v)
     if rounding:
         q, k, tail_k = rounding.queries(q), rounding.keys(k), rounding.keys(tail_k)
         v, tail_v = rounding.values(v, tail_v)
-    k_blocks, v_blocks, counts = sol.to_blocks(k), sol.to_blocks(v), sol.block_lengths(rows, q.device)
+    k_blocks, v_blocks, counts = to_blocks(k), to_blocks(v), block_lengths(rows, q.device)
     live = torch.arange(BLOCK, device=q.device) < counts[:, None]
     head = torch.arange(heads, device=q.device)[:, None]
 
     out = []
-    for i, queries in enumerate((q * sol.log2_scale(size)).split(BLOCK, dim=1)):
+    for i, queries in enumerate((q * log2_scale(size)).split(BLOCK, dim=1)):
         if exact is None:
             scores, values = queries @ k.mT, v
             tail = scores.new_full((heads, 1, len(counts)), -torch.inf)

@@ -1,36 +1,32 @@
 """Sol attention (arXiv 2607.24027): which pairs of 64-token blocks are computed exactly, and the work that leaves."""
 
-import math
+from dataclasses import dataclass
 from statistics import NormalDist
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 64
-SPREAD_FLOOR = 1e-6
+from .blocks import BLOCK, BlockLists, block_count, log2_scale
+
+SPREAD_FLOOR = 1e-6  # added to the variance of a query block's scores
+TRAINED_TAU = 0.88  # released H3 weights keep about as many blocks as random ones do at this share of tau
 
 
-def block_count(rows: int) -> int:
-    return -(-rows // BLOCK)
+@dataclass(frozen=True)
+class Sol:
+    """The selector that keeps a pair of blocks if their means score well above the query block's average."""
 
+    tau: float  # in standard deviations; higher skips more
 
-def log2_scale(head_size: int) -> float:
-    """Turns q . k into a softmax exponent in base 2."""
-    return math.log2(math.e) / math.sqrt(head_size)
+    def mask(self, q_means: Tensor, k_means: Tensor, prefix_blocks: int) -> Tensor:
+        return select_blocks(q_means, k_means, self.tau, prefix_blocks, range(prefix_blocks))
 
+    def block_lists(
+        self, q_means: Tensor, k_means: Tensor, tokens: int, prefix_blocks: int, in_twos: bool
+    ) -> BlockLists:
+        from .kernels.sol import select_block_lists
 
-def to_blocks(x: Tensor) -> Tensor:
-    """[heads, rows, size] as [heads, blocks, 64, size], the last block padded with zeros."""
-    return F.pad(x, (0, 0, 0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
-
-
-def block_lengths(rows: int, device: torch.device) -> Tensor:
-    return (rows - BLOCK * torch.arange(block_count(rows), device=device)).clamp_max(BLOCK)
-
-
-def block_means(x: Tensor) -> Tensor:
-    return to_blocks(x).sum(2) / block_lengths(x.shape[1], x.device)[:, None]
+        return select_block_lists(q_means, k_means, tokens, prefix_blocks, in_twos, self.tau, SPREAD_FLOOR)
 
 
 def select_blocks(q_means: Tensor, k_means: Tensor, tau: float, sinks: int, dense_queries: range) -> Tensor:
@@ -48,9 +44,6 @@ def select_blocks(q_means: Tensor, k_means: Tensor, tau: float, sinks: int, dens
     exact[:, :, :sinks] = True
     exact[:, dense_queries.start : dense_queries.stop] = True
     return exact
-
-
-TRAINED_TAU = 0.88  # released H3 weights keep about as many blocks as random ones do at this share of tau
 
 
 def expected_density(rows: int, prefix: int, tau: float, *, trained: bool) -> float:

@@ -204,7 +204,7 @@ _SERIALS = itertools.count()
 
 
 def switch_attention(
-    model: nn.Module, spec: str, *, tau: float = 1.0, prefix: int = 64, min_rows: int = 512
+    model: nn.Module, spec: str, *, tau: float = SparsePolicy.tau, prefix: int = 64, min_rows: int = 512
 ) -> Counter[str]:
     """Make `model` attend with `spec`, such as `sage` or `dense:cudnn`, and return counts that grow as it runs.
 

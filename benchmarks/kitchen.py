@@ -12,7 +12,7 @@ from common import Report, argument_parser, measure
 
 from attention import OUTLIERS, PREFIX, standard_input
 from h3gen.attention import Attention
-from h3gen.attention.sol import block_count
+from h3gen.attention.blocks import block_count
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.runtime.device import find_device
 

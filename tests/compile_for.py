@@ -21,6 +21,7 @@ from h3gen.attention.call import AttentionCall, HeadTransform, Rope
 from h3gen.attention.kernels import cuda_loops, triton_loop
 from h3gen.attention.kernels.operands import make_operands
 from h3gen.attention.qk_norm_rope import Rotary, normalise
+from h3gen.attention.sol import Sol
 from h3gen.engine.kernels.gemm import matmul
 from h3gen.engine.kernels.gemm_tuning import candidates
 from h3gen.engine.ops.formats import Format, Operand
@@ -99,8 +100,8 @@ def transformer_block(device, rows):
     q, k, v = empty(1, rows, 3, config.heads, config.head_size, dtype=torch.bfloat16).unbind(2)
     transform = HeadTransform(1e-5, empty(config.head_size), Rope.from_angles(empty(rows, 48), 128, q.dtype))
     transform.applied(q, device)
-    for tau in (None, 1.0):
-        call = AttentionCall(q, k, v, transform, transform, tau, prefix=rows // 40)
+    for selector in (None, Sol(1.0)):
+        call = AttentionCall(q, k, v, transform, transform, selector, prefix=rows // 40)
         fused.attend_portable(call, device)
         if device.capability:
             make_operands(call, (cuda_loops.HOPPER if device.capability == 90 else cuda_loops.MMA_SYNC).form)

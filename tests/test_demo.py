@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from h3gen.attention import reference, sol
+from h3gen.attention.blocks import block_means
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3.model import DEMO
 from training import world
@@ -84,7 +85,7 @@ def test_training_meets_the_engines_sparse_attention():
     from training.sol import attend
 
     q, k, v = torch.randn(3, 2, 900, 64) + torch.randn(3, 2, 15, 64).repeat_interleave(60, 2)
-    exact = sol.select_blocks(sol.block_means(q), sol.block_means(k), 1.0, 2, range(2))
+    exact = sol.select_blocks(block_means(q), block_means(k), 1.0, 2, range(2))
     assert exact.float().mean() < 0.6
     expected = reference.block_attention(q, k, v, exact, None)
     torch.testing.assert_close(attend(q[None], k[None], v[None], prefix=79)[0], expected, atol=1e-4, rtol=0)

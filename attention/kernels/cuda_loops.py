@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine.kernels.nvrtc import Kernel
 from ...engine.runtime.device import Device
-from .. import sol
+from ..blocks import BLOCK, log2_scale
 from .operands import Loop, Operands
 from .prepare import Form
 
@@ -34,17 +34,17 @@ def _packed(out: Tensor, operands: Operands) -> _Operands:
     sparse = (*operands.tail, *operands.block_lists) if operands.tail and operands.block_lists else (None,) * 8
     tensors = *operands.queries, *operands.exact, *sparse, operands.tops, operands.starts, out
     sizes = rows, len(operands.starts) - 1, batch * heads, heads, operands.prefix_blocks
-    return _Operands(tuple(None if x is None else x.data_ptr() for x in tensors), sizes, sol.log2_scale(size))
+    return _Operands(tuple(None if x is None else x.data_ptr() for x in tensors), sizes, log2_scale(size))
 
 
 @functools.cache
 def _edge_bias(last_rows: int, device: torch.device) -> Tensor:
-    live = torch.arange(sol.BLOCK) < torch.tensor([[sol.BLOCK], [last_rows], [0]])
+    live = torch.arange(BLOCK) < torch.tensor([[BLOCK], [last_rows], [0]])
     return torch.where(live, 0.0, -torch.inf).to(device, torch.float16)
 
 
 def _hopper(out: Tensor, operands: Operands, device: Device) -> None:
-    edge_bias, jobs_taken = _edge_bias(out.shape[1] % sol.BLOCK, out.device), out.new_zeros(1, dtype=torch.int32)
+    edge_bias, jobs_taken = _edge_bias(out.shape[1] % BLOCK, out.device), out.new_zeros(1, dtype=torch.int32)
     built_with = options("sm_90a", out.shape[3], out.dtype)
     kernel = Kernel(SOURCES / "hopper.cu", "attend_hopper", built_with, 227 * 1024, out.device)
     kernel(device.processors, 384, _HopperProblem(_packed(out, operands), edge_bias.data_ptr(), jobs_taken.data_ptr()))
@@ -56,7 +56,7 @@ def _mma_sync(out: Tensor, operands: Operands, device: Device) -> None:
     group = 1 if sparse else 2  # query blocks in a program
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability(out.device))  # `device` may pose as another
     built_with = options(arch, size, out.dtype, SPARSE=int(sparse))
-    kernel = Kernel(SOURCES / "mma_sync.cu", "attend_mma_sync", built_with, (group + 2) * sol.BLOCK * size, out.device)
+    kernel = Kernel(SOURCES / "mma_sync.cu", "attend_mma_sync", built_with, (group + 2) * BLOCK * size, out.device)
     kernel(batch * heads * -(-(len(operands.starts) - 1) // group), 64 * group, _packed(out, operands))
 
 

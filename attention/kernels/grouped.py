@@ -8,11 +8,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...engine.kernels.casts import dot, narrow
 from ...engine.kernels.launch import launch
 from ...engine.runtime.device import Device
-from .. import grouped
+from ..blocks import log2_scale
 from ..call import HeadTransform
-from ..grouped import Groups
-from ..sol import log2_scale
-from .heads import load_head, transform_arguments
+from .heads import load_head
 
 
 @triton.jit
@@ -85,20 +83,30 @@ def _attend_groups(
 
 
 def attend(
-    q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, device: Device, totals: Tensor | None
+    q: Tensor,
+    q_transform: HeadTransform,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    tiles: Tensor,
+    device: Device,
+    totals: Tensor | None,
+    *,
+    query_tile: int,
+    run: int,
 ) -> Tensor:
     _, heads, size = q.shape
     if any(x.stride()[1:] != (size, 1) for x in (q, k, v)):
         raise ValueError("each row's heads must be contiguous")
     hopper = device.capability == 90
     out = q.new_empty(q.shape)
-    runs = [TensorDescriptor.from_tensor(x.flatten(1), [grouped.RUN, size]) for x in (k, v) if hopper]
+    runs = [TensorDescriptor.from_tensor(x.flatten(1), [run, size]) for x in (k, v) if hopper]
     launch(
         _attend_groups,
-        (len(groups.tiles) * heads,),
-        *(q, *transform_arguments(q_transform), k, v, *(runs or (None, None))),
-        *(out, totals, 0 if totals is None else len(totals), groups.indices, groups.tiles, log2_scale(size)),
-        *(q.stride(0), k.stride(0), v.stride(0), heads, size, grouped.QUERY_TILE, grouped.RUN),
+        (len(tiles) * heads,),
+        *(q, *q_transform.kernel_arguments(), k, v, *(runs or (None, None))),
+        *(out, totals, 0 if totals is None else len(totals), indices, tiles, log2_scale(size)),
+        *(q.stride(0), k.stride(0), v.stride(0), heads, size, query_tile, run),
         amd_warps=8,
         num_warps=4,
         num_stages=3 if hopper else 2,

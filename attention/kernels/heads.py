@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ...engine.kernels.casts import INTERPRETED, narrow
 from ...engine.kernels.launch import launch
-from .. import sol
-from ..call import HeadTransform
+from .. import blocks
 
-BLOCK = tl.constexpr(sol.BLOCK)
+BLOCK = tl.constexpr(blocks.BLOCK)
 CHANNELS_A_PROGRAM = 16384 if INTERPRETED else 256  # of each head; the interpreter's cost is by the program
 HEADS_A_PROGRAM = 8
 
@@ -19,12 +18,6 @@ HEADS_A_PROGRAM = 8
 def strided(x: Tensor) -> tuple[object, ...]:
     """`x, batch_stride, row_stride, head_stride, rows`, as kernels take them."""
     return x, *x.stride()[:3], x.shape[1]
-
-
-def transform_arguments(transform: HeadTransform) -> tuple[object, ...]:
-    """`eps, gain, cos, sin, PAIRS`, as kernels take them."""
-    rope = transform.rope
-    return transform.eps, transform.weight, *((rope.cos, rope.sin, rope.pairs) if rope else (None, None, 0))
 
 
 def head_group(heads: int) -> int:
@@ -98,7 +91,7 @@ def _transform_heads(
     tl.store(out, narrow(y, out.dtype.element_ty), mask=(row < rows) & (channel < SIZE))
 
 
-def transform_heads(x: Tensor, transform: HeadTransform, out: Tensor, places: Tensor | None = None) -> None:
+def transform_heads(x: Tensor, transform: tuple[object, ...], out: Tensor, places: Tensor | None = None) -> None:
     """Into a contiguous `out`; with `places`, row r goes to row places[r]."""
     batch, rows, heads, size = x.shape
     group, span = head_group(heads), triton.next_power_of_2(size)
@@ -106,6 +99,6 @@ def transform_heads(x: Tensor, transform: HeadTransform, out: Tensor, places: Te
     launch(
         _transform_heads,
         (triton.cdiv(rows, step) * heads // group, batch),
-        *(*strided(x), *transform_arguments(transform), out, places),
+        *(*strided(x), *transform, out, places),
         *(heads, group, step, size, span),
     )

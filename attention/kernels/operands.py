@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ...engine.runtime.device import Device
-from .. import sol
+from ..blocks import BLOCK, BlockLists, block_count
 from ..call import AttentionCall, HeadTransform
 from . import prepare
 from .prepare import Form, Rounded, key_centre, survey_values
-from .sol import BlockLists, select_block_lists
 
 
 class Keys(NamedTuple):
@@ -42,7 +41,7 @@ def make_operands(call: AttentionCall, form: Form) -> Operands:
     batch, rows = call.q.shape[:2]
     centre = key_centre(call.k, call.k_transform)
     v_means, tops = survey_values(call.v)
-    starts = torch.arange(0, rows + sol.BLOCK, sol.BLOCK, dtype=torch.int32, device=tops.device).clamp_max_(rows)
+    starts = torch.arange(0, rows + BLOCK, BLOCK, dtype=torch.int32, device=tops.device).clamp_max_(rows)
 
     def keys(rounded: Rounded, v: Tensor) -> Keys:
         return Keys(*rounded, *prepare.round_values(v, tops, form))
@@ -50,15 +49,15 @@ def make_operands(call: AttentionCall, form: Form) -> Operands:
     def as_rows(means: Tensor) -> Tensor:
         return means.unflatten(0, (batch, -1)).transpose(1, 2)
 
-    q_means, k_means = (None, None) if call.tau is None else (torch.empty_like(v_means), torch.empty_like(v_means))
+    q_means, k_means = (None, None) if call.selector is None else (torch.empty_like(v_means), torch.empty_like(v_means))
     queries = prepare.round_heads(call.q, call.q_transform, None, form, q_means)
     exact = keys(prepare.round_heads(call.k, call.k_transform, centre, form, k_means), call.v)
-    if call.tau is None:
+    if call.selector is None:
         return Operands(queries, exact, tops, starts)
     assert q_means is not None and k_means is not None
     # The tail is one more short sequence, of block means. Its keys are centred already.
     tail_keys = prepare.round_heads(as_rows(k_means), HeadTransform(), torch.zeros_like(centre), form)
     tail = keys(tail_keys, as_rows(v_means))
-    prefix = min(sol.block_count(call.prefix), k_means.shape[1])
-    block_lists = select_block_lists(q_means, k_means, rows, call.tau, prefix, form.in_twos)
+    prefix = min(block_count(call.prefix), k_means.shape[1])
+    block_lists = call.selector.block_lists(q_means, k_means, rows, prefix, form.in_twos)
     return Operands(queries, exact, tops, starts, tail, block_lists, prefix)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ...engine.kernels.casts import FP8_MAX, INT8_MAX, INTERPRETED, absmax, dot, narrow
 from ...engine.kernels.launch import launch
-from .. import sol
+from ..blocks import block_count
 from ..call import HeadTransform
 from ..reference import centre_stride, hadamard
-from .heads import BLOCK, HEADS_A_PROGRAM, head_group, load_head, strided, transform_arguments
+from .heads import BLOCK, HEADS_A_PROGRAM, head_group, load_head, strided
 
 
 class Form(NamedTuple):
@@ -183,14 +183,14 @@ def round_heads(
 ) -> Rounded:
     """Queries, or with their `centre` [lanes, size], keys. `means` is given each block's, less that centre."""
     batch, rows, heads, size = x.shape
-    blocks = sol.block_count(rows)
+    blocks = block_count(rows)
     most = HEADS_A_PROGRAM if x.itemsize == 2 else 1  # the fp32 tail has too few blocks to fill a GPU otherwise
     group = max(n for n in range(1, most + 1) if heads % n == 0)
     rounded = Rounded(
-        x.new_empty((batch * heads, blocks * sol.BLOCK, size), dtype=torch.int8),
-        x.new_empty((batch * heads, blocks * (sol.BLOCK if centre is None else 1)), dtype=torch.float32),
+        x.new_empty((batch * heads, blocks * BLOCK.value, size), dtype=torch.int8),
+        x.new_empty((batch * heads, blocks * (BLOCK.value if centre is None else 1)), dtype=torch.float32),
     )
-    arguments = (*strided(x), *transform_arguments(transform), centre, hadamard(size, x.device), *rounded, means)
+    arguments = (*strided(x), *transform.kernel_arguments(), centre, hadamard(size, x.device), *rounded, means)
     launch(
         _round_heads,
         (blocks * heads // group, batch),
@@ -211,9 +211,9 @@ def round_values(v: Tensor, tops: Tensor, form: Form) -> Rounded:
     In FP8 the top is 448. Integer tiles have a scale each.
     """
     batch, rows, heads, size = v.shape
-    tiles = batch * heads, sol.block_count(rows)
+    tiles = batch * heads, block_count(rows)
     scales = None if form.values.is_floating_point else v.new_empty(tiles, dtype=torch.float32)
-    rounded = Rounded(v.new_empty((*tiles, size, sol.BLOCK), dtype=form.values), scales)
+    rounded = Rounded(v.new_empty((*tiles, size, BLOCK.value), dtype=form.values), scales)
     constants = heads, size, form.swizzled, form.interleaved
     launch(_round_values, (tiles[1] * heads, batch), *strided(v), tops, *rounded, *constants)
     return rounded
@@ -266,9 +266,9 @@ def _survey_blocks(x: Tensor, transform: HeadTransform, every: int | None, tops:
     """The means [lanes, blocks, size] of blocks of all rows, or of `centre_rows`. `tops` gets their magnitudes."""
     sample = x[:, : x.shape[1] // (every or 1)]
     batch, rows, heads, size = sample.shape
-    blocks, group = sol.block_count(rows), head_group(heads)
+    blocks, group = block_count(rows), head_group(heads)
     means = x.new_empty((batch * heads, blocks, size), dtype=torch.float32)
-    arguments = (*strided(sample), *transform_arguments(transform), means, tops, every)
+    arguments = (*strided(sample), *transform.kernel_arguments(), means, tops, every)
     launch(_survey, (blocks * heads // group, batch), *arguments, heads, group, size, SURVEY_ROWS)
     return means
 
@@ -281,5 +281,5 @@ def key_centre(k: Tensor, transform: HeadTransform) -> Tensor:
 def survey_values(v: Tensor) -> tuple[Tensor, Tensor]:
     """Block means, and each channel's largest magnitude [lanes, size]."""
     batch, rows, heads, size = v.shape
-    tops = v.new_empty((batch * heads, sol.block_count(rows), size), dtype=torch.float32)
+    tops = v.new_empty((batch * heads, block_count(rows), size), dtype=torch.float32)
     return _survey_blocks(v, HeadTransform(), None, tops), tops.amax(1)

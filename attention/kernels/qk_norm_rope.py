@@ -6,7 +6,6 @@ from torch import Tensor
 
 from ...engine.kernels.casts import narrow
 from ...engine.kernels.launch import launch
-from ..qk_norm_rope import Rotary
 
 
 @triton.jit
@@ -46,12 +45,12 @@ def _normalise_across(
         tl.store(place + HALF, narrow(second, x.dtype.element_ty), mask=live)
 
 
-def normalise(x: Tensor, gains: Tensor, eps: float, rotary: Rotary | None) -> None:
+def normalise(x: Tensor, gains: Tensor, eps: float, positions: Tensor | None, frequencies: Tensor | None) -> None:
     rows, parts, heads, size = x.shape
     if not x[:1].is_contiguous():
         raise ValueError(f"each row's parts and heads must lie together, not at strides {x.stride()}")
     pairs = heads * size // 2
     span = triton.next_power_of_2(pairs)
-    turning = (rotary.positions, rotary.frequencies, rotary.positions.shape[1]) if rotary else (None, None, 0)
-    arguments = (x, x.stride(0), gains, eps, *turning, parts, pairs, size // 2, span)
+    axes = 0 if positions is None else positions.shape[1]
+    arguments = (x, x.stride(0), gains, eps, positions, frequencies, axes, parts, pairs, size // 2, span)
     launch(_normalise_across, (rows,), *arguments, num_warps=min(max(span // 256, 1), 8))

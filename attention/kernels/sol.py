@@ -1,7 +1,5 @@
 """Sol routing as lists of key blocks, which the attention loop can prefetch from. The twin is `sol.route`."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -9,22 +7,10 @@ from torch import Tensor
 
 from ...engine.kernels.casts import dot, narrow
 from ...engine.kernels.launch import launch
-from .. import sol
+from ..blocks import BlockLists, block_count, log2_scale
 from .heads import BLOCK
 
-SPREAD_FLOOR = tl.constexpr(sol.SPREAD_FLOOR)
 LISTED = tl.constexpr(256)  # key blocks at a time
-
-
-class BlockLists(NamedTuple):
-    """Each [batch x heads, query blocks, ...], with key blocks padded to a multiple of 64."""
-
-    lists: Tensor  # int16: the exact key blocks, ascending; the rest of a line is unwritten
-    counts: Tensor  # int32
-    tail_bias: Tensor  # fp16: log2 of the rows that a skipped block stands for, and -inf for every other block
-    # Only if query blocks are taken in twos. A list then starts with this many blocks that its partner has too, and
-    # the others run backwards from the end of its line.
-    shared_counts: Tensor | None
 
 
 @triton.jit(do_not_specialize=["rows", "prefix"])
@@ -39,6 +25,7 @@ def _route(
     tau: float,
     scale: float,
     SIZE: tl.constexpr,
+    SPREAD_FLOOR: tl.constexpr,
 ) -> None:
     lane, channel, blocks = tl.program_id(1).to(tl.int64), tl.arange(0, SIZE)[None, :], tl.cdiv(rows, BLOCK)
     i, length = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.cdiv(blocks, BLOCK) * BLOCK
@@ -92,10 +79,10 @@ def _list_exact(
 
 
 def select_block_lists(
-    q_means: Tensor, k_means: Tensor, rows: int, tau: float, prefix_blocks: int, in_twos: bool
+    q_means: Tensor, k_means: Tensor, rows: int, prefix_blocks: int, in_twos: bool, tau: float, spread_floor: float
 ) -> BlockLists:
     lanes, blocks, size = q_means.shape
-    padded = (lanes, blocks, sol.block_count(blocks) * sol.BLOCK)
+    padded = (lanes, blocks, block_count(blocks) * BLOCK.value)
     block_lists = BlockLists(
         q_means.new_empty(padded, dtype=torch.int16),
         q_means.new_empty(padded[:2], dtype=torch.int32),
@@ -103,8 +90,8 @@ def select_block_lists(
         q_means.new_empty(padded[:2], dtype=torch.int32) if in_twos else None,
     )
     variance, centre = torch.var_mean(k_means, 1, correction=0)
-    numbers = rows, prefix_blocks, float(tau), sol.log2_scale(size), size
+    numbers = rows, prefix_blocks, float(tau), log2_scale(size), size, spread_floor
     tensors = q_means, k_means, centre, variance, block_lists.tail_bias
-    launch(_route, (sol.block_count(blocks), lanes), *tensors, *numbers, amd_warps=16, num_stages=1)
+    launch(_route, (block_count(blocks), lanes), *tensors, *numbers, amd_warps=16, num_stages=1)
     launch(_list_exact, (blocks, lanes), *block_lists, blocks, num_warps=1)
     return block_lists

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...engine.kernels.casts import dot, fma, narrow, round_even
 from ...engine.kernels.launch import launch
 from ...engine.runtime.device import Device
-from .. import sol
+from ..blocks import log2_scale
 from .heads import BLOCK
 from .operands import Keys, Loop, Operands
 from .prepare import Form, interleave_keys
@@ -170,7 +170,7 @@ def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interle
 
     def attend(source: Keys, *sparse: Tensor | None) -> None:
         tensors = *operands.queries, tuple(source), *sparse, operands.tops, operands.starts, out
-        numbers = rows, blocks, operands.prefix_blocks, sol.log2_scale(size), heads, size, min(depth, size), interleaved
+        numbers = rows, blocks, operands.prefix_blocks, log2_scale(size), heads, size, min(depth, size), interleaved
         launch(_attend, (batch * heads * blocks,), *tensors, *numbers, **options)
 
     if operands.tail is None or block_lists is None:

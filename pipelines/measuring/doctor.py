@@ -22,7 +22,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ...attention import autotune, providers, sol
 from ...attention.call import AttentionCall, HeadTransform, Rope
-from ...attention.methods import PACKAGES, PROVIDERS
+from ...attention.methods import PACKAGES, PROVIDERS, SparsePolicy
 from ...attention.providers import choose_provider, not_installed, obstacle, providers_to_time
 from ...engine.errors import InputError, RunError, brief
 from ...engine.measure import rates
@@ -40,7 +40,6 @@ from ..request import PRECISIONS
 
 # H3's default clip.
 TOKENS, PREFIX, HEADS, HEAD_SIZE = 38_222, 926, 56, 128
-TAU = 1.0
 DRIFT_TOKENS = 48  # tokens this far apart have unrelated content
 Figures = dict[str, Any]
 
@@ -91,7 +90,8 @@ def video_call(method: str, device: Device, *, short: bool = False) -> Attention
         places[:, None] * torch.logspace(-2, -6, HEAD_SIZE // 4, device=torch_device), HEAD_SIZE, dtype
     )
     transform = HeadTransform(1e-5, torch.ones(HEAD_SIZE, device=torch_device), rope)
-    return AttentionCall(q, k, v, transform, transform, TAU if method == "sparse" else None, PREFIX * tokens // TOKENS)
+    selector = sol.Sol(SparsePolicy.tau) if method == "sparse" else None
+    return AttentionCall(q, k, v, transform, transform, selector, PREFIX * tokens // TOKENS)
 
 
 def _linear(scheme: LinearScheme, device: Device) -> tuple[Figures, float]:

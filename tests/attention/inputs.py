@@ -2,6 +2,7 @@ import torch
 import torch.nn.functional as F
 
 from h3gen.attention.call import AttentionCall, HeadTransform, Rope
+from h3gen.attention.sol import Sol
 
 
 def model_call(rows, where, *, batch=1, heads=2, size=128, outliers=False, tau=None, prefix=0):
@@ -16,7 +17,7 @@ def model_call(rows, where, *, batch=1, heads=2, size=128, outliers=False, tau=N
     speeds = 0.02 * torch.rand(size * 3 // 8, device=where) ** 4
     rope = Rope.from_angles(torch.arange(rows, device=where)[:, None] * speeds, size, torch.bfloat16)
     transforms = HeadTransform(1e-5, q_gain, rope), HeadTransform(1e-5, k_gain, rope)
-    return AttentionCall(*qkv.bfloat16().unbind(2), *transforms, tau, prefix)
+    return AttentionCall(*qkv.bfloat16().unbind(2), *transforms, None if tau is None else Sol(tau), prefix)
 
 
 def exact(call, rows=slice(None)):

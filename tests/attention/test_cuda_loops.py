@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from h3gen.attention import sol
+from h3gen.attention.blocks import block_count
 
 from .inputs import model_call
 
@@ -54,7 +54,7 @@ def test_hoppers_operands_are_the_plain_ones_rearranged(fp8_device, size):
     wanted = [set(line[:count]) for line, count in zip(plain.block_lists.lists[0].tolist(), counts, strict=True)] + [
         set()
     ]
-    assert len(counts) == sol.block_count(700) == 11 and 0 < shared_counts[4] < counts[4]
+    assert len(counts) == block_count(700) == 11 and 0 < shared_counts[4] < counts[4]
     for i, (line, count, shared) in enumerate(zip(lists, counts, shared_counts, strict=True)):
         assert line[:shared] == sorted(wanted[i] & wanted[i ^ 1])
         assert line[::-1][: count - shared] == sorted(wanted[i] - wanted[i ^ 1])

@@ -83,7 +83,7 @@ def test_sparse_also_tests_the_kernel_of_its_dense_steps(cpu, monkeypatch):
     attend = reference.attend
 
     def wrong_when_dense(call, device):
-        return AttentionOutput(torch.randn_like(call.q)) if call.tau is None else attend(call, device)
+        return AttentionOutput(torch.randn_like(call.q)) if call.selector is None else attend(call, device)
 
     monkeypatch.setattr(reference, "attend", wrong_when_dense)
     with pytest.raises(InputError, match="self-test was wrong"):

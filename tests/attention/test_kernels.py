@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from h3gen.attention import reference, sol
+from h3gen.attention import reference
+from h3gen.attention.blocks import BLOCK, block_means
 from h3gen.attention.call import AttentionCall, HeadTransform
 from h3gen.attention.reference import Int8Rounding, Rounding
+from h3gen.attention.sol import Sol
 from h3gen.engine.measure.compiling import compile_clock
 from h3gen.engine.numerics import relative_error
 
@@ -92,7 +94,7 @@ def test_block_means_come_with_the_rounding_for_one_head_or_several(fp8_device, 
     call = model_call(70, fp8_device.torch_device, heads=heads, size=size)
     keys = call.k_transform(call.k)[0].transpose(0, 1)
     for centre in (None, keys.mean(1)):
-        want = sol.block_means(keys if centre is None else keys - centre[:, None])
+        want = block_means(keys if centre is None else keys - centre[:, None])
         got = torch.full_like(want, torch.nan)
         round_heads(call.k, call.k_transform, centre, Form(torch.int8, swizzled=True, stages=3), got)
         assert relative_error(got, want) < 2e-3  # each row is rounded to bf16
@@ -177,8 +179,8 @@ def test_logits_that_rise_and_fall_past_the_range_of_fp32(loop):
         assert relative_error(out[:, rows], v[:, keys].mean(1, keepdim=True).expand(1, 256, 1, 128)) < 0.05
 
 
-@pytest.mark.parametrize("tau", [None, -1e9])
-def test_blocks_of_any_length_anywhere(loop, tau):
+@pytest.mark.parametrize("selector", [None, Sol(-1e9)])
+def test_blocks_of_any_length_anywhere(loop, selector):
     """Operands are made from blocks padded with zeros, and the loop is told their lengths."""
     if loop.fp8:
         pytest.skip("the Hopper loop takes a short block only as the last")
@@ -189,7 +191,9 @@ def test_blocks_of_any_length_anywhere(loop, tau):
     chosen = fused.choose_loop(loop.device, 128) if loop._attend is fused.attend else fused.triton_for(loop.device)
     starts = F.pad(lengths.cumsum(0), (1, 0)).int()
     out = torch.full_like(q[:, live], torch.nan)
-    chosen.run(out, make_operands(AttentionCall(q, k, v, tau=tau), chosen.form)._replace(starts=starts), loop.device)
+    chosen.run(
+        out, make_operands(AttentionCall(q, k, v, selector=selector), chosen.form)._replace(starts=starts), loop.device
+    )
     assert relative_error(out, exact(AttentionCall(*padded[:, :, live]))) < 0.02
 
 
@@ -204,7 +208,7 @@ def test_a_nan_reaches_the_output(loop, name):
 def test_golden_route_and_output(loop, test_data):
     golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors", device=str(loop.where))
     plain = HeadTransform()
-    call = AttentionCall(golden["q"], golden["k"], golden["v"], plain, plain, 1.0, 100)
+    call = AttentionCall(golden["q"], golden["k"], golden["v"], plain, plain, Sol(1.0), 100)
     block_lists = make_operands(call, Form(torch.int8)).block_lists
     # Our prefix is exact as query too, and the golden's first block is not.
     assert torch.equal(block_lists.tail_bias[:, 1:, :18].isinf(), golden["route"][:, 1:].bool())
@@ -223,8 +227,8 @@ def test_norm_and_rope_for_dense_providers(fp8_device, size):
 @pytest.mark.parametrize("tau", [None, 1.0])
 def test_last_rows_of_a_110000_row_call(loop, tau, much_gpu_memory):
     call = model_call(110_000, loop.where, heads=56, tau=tau, prefix=1000)
-    got = loop.attend(call).out[:, -2 * sol.BLOCK :, -1:]
+    got = loop.attend(call).out[:, -2 * BLOCK :, -1:]
     last_head = replace(call, q=call.q[:, :, -1:], k=call.k[:, :, -1:], v=call.v[:, :, -1:])
-    assert relative_error(got, loop.twin(last_head).out[:, -2 * sol.BLOCK :]) < 0.02
+    assert relative_error(got, loop.twin(last_head).out[:, -2 * BLOCK :]) < 0.02
     dense = call.k_transform.applied(call.k, loop.device)
     assert relative_error(dense[:, -99:, -1:], call.k_transform(last_head.k)[:, -99:]) < 2e-3

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from h3gen.attention import Attention, SparsePolicy, kitchen, providers, sol
+from h3gen.attention import Attention, SparsePolicy, kitchen, providers
 from h3gen.attention import reference as twin
+from h3gen.attention.blocks import block_count, block_means
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
 
@@ -31,9 +32,8 @@ def run(attention, call, **options):
 
 def reference(call):
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v))
-    prefix = sol.block_count(call.prefix)
-    block_lists = sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, prefix, range(prefix))
-    return kitchen.sparse_reference(q, k, v.float(), block_lists).unflatten(0, (len(call.q), -1)).transpose(1, 2)
+    mask = call.selector.mask(block_means(q), block_means(k), block_count(call.prefix))
+    return kitchen.sparse_reference(q, k, v.float(), mask).unflatten(0, (len(call.q), -1)).transpose(1, 2)
 
 
 @pytest.mark.parametrize("tokens", [40, 640, 700])

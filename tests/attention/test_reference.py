@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from h3gen.attention import reference, sol
+from h3gen.attention.blocks import block_means
 from h3gen.engine.numerics import relative_error
 
 from .inputs import exact, model_call
@@ -18,7 +19,7 @@ def lanes(x):
 def test_sol_reproduces_the_golden(test_data):
     golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors")
     q, k, v = (lanes(golden[name]) for name in "qkv")
-    route = sol.select_blocks(sol.block_means(q), sol.block_means(k), 1.0, sinks=2, dense_queries=range(1, 2))
+    route = sol.select_blocks(block_means(q), block_means(k), 1.0, sinks=2, dense_queries=range(1, 2))
     assert torch.equal(route, golden["route"].bool())
     assert relative_error(reference.block_attention(q, k, v, route, None), lanes(golden["out_row_tail"])) < 5e-4
 
@@ -26,24 +27,24 @@ def test_sol_reproduces_the_golden(test_data):
 def test_a_very_negative_tau_is_dense(cpu):
     call = model_call(700, "cpu", tau=-1e9)
     q, k, v = lanes(call.q_transform(call.q)), lanes(call.k_transform(call.k)), lanes(call.v)
-    route = sol.select_blocks(sol.block_means(q), sol.block_means(k), call.tau, 0, range(0))
+    route = call.selector.mask(block_means(q), block_means(k), 0)
     assert relative_error(reference.block_attention(q, k, v, route, None), lanes(exact(call))) < 1e-5
-    sparse, sage = reference.attend(call, cpu), reference.attend(replace(call, tau=None), cpu)
+    sparse, sage = reference.attend(call, cpu), reference.attend(replace(call, selector=None), cpu)
     assert sparse.density == 1 and relative_error(sparse.out, sage.out) < 1e-3
 
 
 def test_prefix_rows_see_every_key(cpu):
     call = model_call(900, "cpu", tau=2.0, prefix=70)
-    sparse, sage = reference.attend(call, cpu).out, reference.attend(replace(call, tau=None), cpu).out
+    sparse, sage = reference.attend(call, cpu).out, reference.attend(replace(call, selector=None), cpu).out
     assert relative_error(sparse[:, :70], sage[:, :70]) < 1e-3
     assert relative_error(sparse[:, 128:], sage[:, 128:]) > 0.01
 
 
 def test_the_work_is_skipped_not_masked(cpu):
     call, work = model_call(3000, "cpu", tau=1.5), []
-    for tau in (1.5, None):
+    for selector in (call.selector, None):
         with FlopCounterMode(display=False) as counter:
-            reference.attend(replace(call, tau=tau), cpu)
+            reference.attend(replace(call, selector=selector), cpu)
         work.append(counter.get_total_flops())
     assert work[0] < 0.3 * work[1]
 
@@ -74,4 +75,4 @@ def test_a_sample_of_the_keys_centres_them_as_well_as_all_do(width):
         keys = k[:rows]
         sample = keys[reference.centre_tokens(len(keys), k.device)]
         assert len(sample) < len(keys) / 15
-        assert (keys - sol.block_means(sample[None])[0].mean(0)).norm() < 1.005 * (keys - keys.mean(0)).norm()
+        assert (keys - block_means(sample[None])[0].mean(0)).norm() < 1.005 * (keys - keys.mean(0)).norm()

@@ -36,7 +36,7 @@ def test_a_provider_that_fails_only_at_a_videos_length_is_reported(h3gen, monkey
 
     def short_only(call, device):
         out, density = attend(call, device)
-        if call.q.shape[1] > 1000 and call.tau is None:
+        if call.q.shape[1] > 1000 and call.selector is None:
             raise torch.OutOfMemoryError("out of memory")
         return AttentionOutput(out * torch.nan if call.q.shape[1] > 1000 else out, density)
 

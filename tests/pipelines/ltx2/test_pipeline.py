@@ -57,7 +57,12 @@ def watch(monkeypatch, owner, name, note):
 )
 def test_the_sparse_policy_of_each_stage(runner, monkeypatch, fields, sage, taus):
     seen = Counter()
-    watch(monkeypatch, Attention, "_answer", lambda self, call: seen.update([call.tau] * (self.method == "sparse")))
+
+    def count(attention, method, call):
+        if attention.method == "sparse":
+            seen[call.selector.tau if method == "sparse" else None] += 1
+
+    watch(monkeypatch, Attention, "_answer", count)
     _, record = denoised(runner, replace(ONE, attention="sparse", **fields))
     assert seen == {None: sage, **taus}
     assert Counter(record["attention"]["calls"]) == Counter({"sage:torch": sage, "sparse:torch": sum(taus.values())})
