@@ -46,7 +46,9 @@ def commands(page):
         yield "generate" if words[0].startswith("-") else words[0], words
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "training/README.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_lead_somewhere(page):
     broken = [(path, name) for path, name in links(page) if not path.exists() or (name and name not in anchors(path))]
     assert broken == []
