@@ -24,13 +24,13 @@ from training.reading import read
 
 def configurations(device):
     """Name -> precision, the decoder's precision, and the request's options."""
-    wide = "bf16" if device.is_gpu else "fp32"  # the attention kernels take 16 bits
+    compute = "bf16" if device.is_gpu else "fp32"  # the attention kernels take 16 bits
     rows = {"exact": ("fp32", "fp32", {})}
     rows |= {name: (name, "fp32", {}) for name in ("bf16", "fp8", "int8", "mxfp8", "mxfp8-emulated")}
-    rows["sage"] = wide, "fp32", {"attention": "sage"}
-    rows |= {f"sparse-{tau:g}": (wide, "fp32", {"attention": "sparse", "tau": tau}) for tau in (0, 0.5, 1, 2, 4)}
-    rows["sparse-everywhere"] = wide, "fp32", {"attention": "sparse", "dense_steps": 0, "dense_layers": 0}
-    rows["step-cache"] = wide, "fp32", {"step_cache": 0.3}
+    rows["sage"] = compute, "fp32", {"attention": "sage"}
+    rows |= {f"sparse-{tau:g}": (compute, "fp32", {"attention": "sparse", "tau": tau}) for tau in (0, 0.5, 1, 2, 4)}
+    rows["sparse-everywhere"] = compute, "fp32", {"attention": "sparse", "dense_steps": 0, "dense_layers": 0}
+    rows["step-cache"] = compute, "fp32", {"step_cache": 0.3}
     fast = [("fast", precision) for precision in ("fp32", "bf16", "int8", "fp8")]
     for decoder, precision in ("full", "fp16"), ("full", "fp8"), ("fast-ref", "fp32"), *fast:
         rows[f"{decoder}-{precision}"] = "fp32", precision, {"decoder": decoder}
@@ -38,10 +38,10 @@ def configurations(device):
     return rows
 
 
-def score(scene, result, exact, where):
-    frames, expected = (torch.from_numpy(clip.frames).to(where) for clip in (result, exact))
+def score(scene, result, exact, device):
+    frames, expected = (torch.from_numpy(clip.frames).to(device) for clip in (result, exact))
     return {
-        "followed": read(frames, torch.from_numpy(result.sound).to(where)).follows(scene),
+        "followed": read(frames, torch.from_numpy(result.sound).to(device)).follows(scene),
         "psnr": psnr((frames.float() - expected).square().mean().item()),
         "sound": compare_audio(result.sound, exact.sound).spectral_distance,
         "density": result.record.get("attention", {}).get("density"),

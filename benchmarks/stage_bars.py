@@ -1,4 +1,4 @@
-"""One picture of the stage times in files from `clip.py` or `h3gen profile --json`. Each file is a group of bars."""
+"""One chart of the times by phase in files from `clip.py` or `h3gen profile --json`. Each file is a group of bars."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""diffusers' own H3 modules on a random model's weights, and a clip from its own pipeline blocks."""
+"""diffusers' own H3 modules on a synthetic model's weights, and a clip from its own pipeline blocks."""
 
 import gc
 from functools import partial
@@ -16,11 +16,11 @@ def _stored(weight, names, reorder):
     return zip(names, (reorder(weight) if reorder else weight).chunk(len(names)), strict=True)
 
 
-def transformer(random, where):
-    """In the types that `from_pretrained` gives it for bf16."""
+def transformer(synthetic, device):
+    """Diffusers' transformer, in the types that `from_pretrained` gives it for bf16."""
     from diffusers import MiniMaxH3Transformer3DModel
 
-    config = random.transformer
+    config = synthetic.transformer
     with torch.device("meta"):
         model = MiniMaxH3Transformer3DModel(
             num_layers=config.layers,
@@ -32,20 +32,20 @@ def transformer(random, where):
             time_embed_hidden_dim=config.time_hidden,
             time_embed_dim=config.time_width,
         )
-    source, state = random.transformer_file().weights, {}
+    source, state = synthetic.transformer_file().weights, {}
     for name in source.shapes:
-        state |= _stored(source.read(name, where), *checkpoint.in_diffusers(name))
+        state |= _stored(source.read(name, device), *checkpoint.in_diffusers(name))
     state |= {key: x.float() for key, x in state.items() if key.split(".")[0] in model._keep_in_fp32_modules}
     model.load_state_dict(state, assign=True)
-    model.rope = type(model.rope)().to(where)
+    model.rope = type(model.rope)().to(device)
     return model.eval().requires_grad_(False)
 
 
-def vae(random, where):
-    """The decoding half, in the types that `from_pretrained` gives it for fp16."""
+def vae(synthetic, device):
+    """The decoding half of diffusers' VAE, in the types that `from_pretrained` gives it for fp16."""
     from diffusers import AutoencoderKLMiniMaxH3
 
-    source, state = random.decoder("vae"), {}
+    source, state = synthetic.decoder("vae"), {}
     config = source.config
     with torch.device("meta"):
         model = AutoencoderKLMiniMaxH3(
@@ -56,24 +56,27 @@ def vae(random, where):
         )
     del model.encoder, model.quant_conv
     for name in source.weights.shapes:
-        weight = source.weights.read(name, where)
+        weight = source.weights.read(name, device)
         weight = weight.float() if set(name.split(".")) & set(model._keep_in_fp32_modules) else weight.half()
         state |= _stored(weight, *in_diffusers(name))
     model.load_state_dict(state, assign=True)
-    model.decoder.rope.inv_freq = (config.rope_theta ** (-torch.arange(8) / 8)).to(where)
+    model.decoder.rope.inv_freq = (config.rope_theta ** (-torch.arange(8) / 8)).to(device)
     return model.eval().requires_grad_(False)
 
 
-def audio_vae(random, where):
+def audio_vae(synthetic, device):
     from diffusers import AutoencoderKLMiniMaxH3Audio
 
-    model, source = AutoencoderKLMiniMaxH3Audio(**random.audio_vae), random.weights(audio_shapes(random.audio_vae))
-    model.load_state_dict({key: source.read(key, where) for key in source.shapes}, strict=False)
-    return model.to(where).eval().requires_grad_(False)
+    model, source = (
+        AutoencoderKLMiniMaxH3Audio(**synthetic.audio_vae),
+        synthetic.weights(audio_shapes(synthetic.audio_vae)),
+    )
+    model.load_state_dict({key: source.read(key, device) for key in source.shapes}, strict=False)
+    return model.to(device).eval().requires_grad_(False)
 
 
-def clip(random, device, plan, text_tokens, shifts, path):
-    """One clip to an MP4, and its stages as a run record has them. Each module is warmed up, and then freed.
+def clip(synthetic, device, plan, text_tokens, shifts, path):
+    """One clip to an MP4, and its phases as a run record has them. Each module is warmed up, and then freed.
 
     A LoRA would be fused into the weights, so there is none. Frames become bytes on the device, which is the quickest
     way into `encode_video`.
@@ -92,13 +95,15 @@ def clip(random, device, plan, text_tokens, shifts, path):
 
     def denoised():
         schedulers = dict(zip(("scheduler", "audio_scheduler"), map(MiniMaxH3Scheduler, shifts), strict=True))
-        pipeline = loaded(blocks.MiniMaxH3CoreDenoiseStep, transformer=transformer(random, torch_device), **schedulers)
+        pipeline = loaded(
+            blocks.MiniMaxH3CoreDenoiseStep, transformer=transformer(synthetic, torch_device), **schedulers
+        )
         generator = torch.Generator().manual_seed(plan.seed)
-        text = torch.randn(1, text_tokens, random.transformer.text_width, generator=generator).to(
+        text = torch.randn(1, text_tokens, synthetic.transformer.text_width, generator=generator).to(
             torch_device, torch.bfloat16
         )
-        given = {"prompt_embeds": text, "text_token_tags": torch.full((text_tokens,), pipeline.text_tag)}
-        denoise = partial(pipeline, **given, width=width, height=height, num_frames=plan.frames, generator=generator)
+        prompt = {"prompt_embeds": text, "text_token_tags": torch.full((text_tokens,), pipeline.text_tag)}
+        denoise = partial(pipeline, **prompt, width=width, height=height, num_frames=plan.frames, generator=generator)
         denoise(num_inference_steps=2)  # it counts noise levels, so this is one forward
         with timer.stage("denoise"):
             state = denoise(num_inference_steps=plan.steps + 1)
@@ -106,7 +111,7 @@ def clip(random, device, plan, text_tokens, shifts, path):
 
     def decoded(video, audio):
         pipeline = loaded(
-            blocks.MiniMaxH3DecodeStep, vae=vae(random, torch_device), audio_vae=audio_vae(random, torch_device)
+            blocks.MiniMaxH3DecodeStep, vae=vae(synthetic, torch_device), audio_vae=audio_vae(synthetic, torch_device)
         )
         decode = partial(pipeline, audio_latents=audio, output_type="pt")
         decode(latents=video[:, :, :7])
@@ -115,9 +120,9 @@ def clip(random, device, plan, text_tokens, shifts, path):
             frames = (state.get("videos")[0] * 255).round().byte().movedim(1, 3).contiguous().cpu()
         return frames, state.get("audio")[0], state.get("sampling_rate")
 
-    frames, sound, rate = decoded(*_freeing(denoised))
+    frames, waveform, rate = decoded(*_freeing(denoised))
     with timer.stage("write"):
-        encode_video(frames, FPS, str(path), sound, rate)
+        encode_video(frames, FPS, str(path), waveform, rate)
     return timer.report()
 
 

@@ -40,17 +40,20 @@ def test_the_reader_reads_the_generators_own_clips(scene):
 
 
 def test_the_reader_refuses_spoilt_clips():
-    frames, sound = world.clip(SCENE, 9)
+    frames, waveform = world.clip(SCENE, 9)
     speck, tinted, gap = frames.clone(), frames.clone(), frames.clone()
     speck[:, 5, 5, 0], tinted[..., 2], gap[4] = 255, frames[..., 0], 0
-    assert read(frames.flip(0), sound).direction == "left"
-    assert read(frames[:1].expand_as(frames), sound).direction is None
-    assert read(torch.cat([frames, frames.flip(0)]), sound).direction is None
-    assert read(frames | frames.flip(2), sound).shape is None and read(speck, sound).shape is None
-    assert read(tinted, sound).colour is None and read(gap, sound)[:3] == (None, None, None)
-    assert not read(torch.randint_like(frames, 256), sound).follows(SCENE)
+    assert read(frames.flip(0), waveform).direction == "left"
+    assert read(frames[:1].expand_as(frames), waveform).direction is None
+    assert read(torch.cat([frames, frames.flip(0)]), waveform).direction is None
+    assert read(frames | frames.flip(2), waveform).shape is None and read(speck, waveform).shape is None
+    assert read(tinted, waveform).colour is None and read(gap, waveform)[:3] == (None, None, None)
+    assert not read(torch.randint_like(frames, 256), waveform).follows(SCENE)
     other = world.clip(SCENE._replace(colour="blue"), 9)[1]
-    pitches = [read(frames, x).pitch for x in (other, sound + other, sound / 100, 0 * sound, torch.randn_like(sound))]
+    pitches = [
+        read(frames, x).pitch
+        for x in (other, waveform + other, waveform / 100, 0 * waveform, torch.randn_like(waveform))
+    ]
     assert pitches == [480, None, None, None, None]
 
 

@@ -24,7 +24,7 @@ LATENT_STD = 2.0
 
 
 def codes() -> Tensor:
-    """[colours, CHANNELS]: orthogonal square waves."""
+    """Each colour's audio latent [colours, CHANNELS]. They are orthogonal square waves."""
     return 1.0 - 2 * (torch.arange(CHANNELS) >> torch.arange(len(world.PITCHES))[:, None] & 1)
 
 
@@ -50,14 +50,14 @@ def train(run: Run) -> None:
             one_each[torch.arange(run.batch, device=device) % 4] * 1.2 * torch.rand(run.batch, 1, device=device).sqrt()
         )
         levels = levels + 0.05 * torch.randn_like(levels)
-        sound, latents = (levels @ tones)[:, None], (levels @ code)[..., None].expand(-1, -1, LATENTS)
+        waveform, latents = (levels @ tones)[:, None], (levels @ code)[..., None].expand(-1, -1, LATENTS)
         noise = 0.2 * torch.rand(run.batch, 1, 1, device=device) * torch.randn_like(latents)
-        played = F.mse_loss(vae.decode(latents + noise).sample, sound) / sound.square().mean()
-        heard = F.mse_loss(vae.encode(sound).latent_dist.mode(), latents) / latents.square().mean()
+        decoder_loss = F.mse_loss(vae.decode(latents + noise).sample, waveform) / waveform.square().mean()
+        encoder_loss = F.mse_loss(vae.encode(waveform).latent_dist.mode(), latents) / latents.square().mean()
         return {
-            "loss": played.sqrt() + heard.sqrt(),
-            "decoder dB": -10 * played.log10(),
-            "encoder dB": -10 * heard.log10(),
+            "loss": decoder_loss.sqrt() + encoder_loss.sqrt(),
+            "decoder dB": -10 * decoder_loss.log10(),
+            "encoder dB": -10 * encoder_loss.log10(),
         }
 
     fit(run, vae, [loss])

@@ -25,7 +25,7 @@ class FastDecoder(nn.Module):
         self._layers = [self._windows(shift, vae.device) for shift in SHIFTS]
 
     def _windows(self, shift: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """Who sees whom, and the rotation's cosines and sines."""
+        """The attention mask, and RoPE's cosines and sines."""
         cells, size = torch.cartesian_prod(*map(torch.arange, self._grid)), torch.tensor(WINDOW)
         shifted, owners = cells + torch.tensor(shift), torch.arange(self._blocks).repeat_interleave(TOKENS)
         window = (shifted // size).unique(dim=0, return_inverse=True)[1]
@@ -52,7 +52,7 @@ class FastDecoder(nn.Module):
         return patches.permute(0, 4, 1, 5, 2, 6, 3, 7).flatten(6, 7).flatten(4, 5).flatten(2, 3)
 
     def released_state(self) -> dict[str, Tensor]:
-        """Under the released file's names: q, k and v interleaved by head, and SwiGLU's gate first."""
+        """The weights under the released file's names: q, k and v interleaved by head, and SwiGLU's gate first."""
         state = self.decoder.state_dict() | self.post_quant_conv.state_dict(prefix="post_quant_conv.")
         for n, block in enumerate(self.decoder.transformer_blocks):
             for part in ("weight", "bias"):

@@ -61,7 +61,7 @@ class Muon:
 
 
 def fit(run: Run, model: nn.Module, losses: Sequence[Loss]) -> None:
-    """Takes the losses in turn, at a rate that rises briefly and then falls to zero."""
+    """Train on the losses in turn, at a learning rate that rises briefly and then falls to zero."""
     named = {name: x for name, x in model.named_parameters() if x.requires_grad}
     parameters, rate = [*named.values()], torch.zeros((), device=run.device)
     matrices = {name: x for name, x in named.items() if x.ndim == 2 and "blocks" in name and "adaln" not in name}
@@ -106,7 +106,7 @@ def fit(run: Run, model: nn.Module, losses: Sequence[Loss]) -> None:
 
 
 def _captured(steps: list[Callable[[], None]]) -> list[Callable[[], None]]:
-    """The rate is still zero, so warming up changes no weight. The graphs run one at a time, and share their memory."""
+    """Capture each step as a CUDA Graph, in one memory pool. The rate is still zero, so no weight changes."""
     stream, pool, graphs = torch.cuda.Stream(), torch.cuda.graph_pool_handle(), []
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -121,7 +121,7 @@ def _captured(steps: list[Callable[[], None]]) -> list[Callable[[], None]]:
 
 
 def save(model: nn.Module, folder: Path) -> None:
-    """In fp16, which halves the size and keeps three more bits than bf16."""
+    """Save a model in fp16, which halves the size and keeps three more bits than bf16."""
     nn.Module.to(model, "cpu", torch.float16).save_pretrained(folder)
 
 

@@ -21,24 +21,24 @@ class Reading(NamedTuple):
         return self == (*scene, PITCHES[scene.colour])
 
 
-def read(frames: Tensor, sound: Tensor) -> Reading:
-    """uint8 frames [F, H, W, 3], and sound [channels, samples]."""
+def read(frames: Tensor, waveform: Tensor) -> Reading:
+    """The scene in uint8 frames [F, H, W, 3] and a waveform [channels, samples]."""
     lit = frames.amax(3) > 127
     if not lit.flatten(1).any(1).all():
-        return Reading(None, None, None, _pitch(sound))
+        return Reading(None, None, None, _pitch(waveform))
     columns, rows = lit.sum(1), lit.sum(2)
-    return Reading(_colour(frames[lit]), _shape(columns, rows), _direction(columns, rows), _pitch(sound))
+    return Reading(_colour(frames[lit]), _shape(columns, rows), _direction(columns, rows), _pitch(waveform))
 
 
 def _colour(pixels: Tensor) -> str | None:
-    """That of nine lit pixels in ten."""
+    """The colour of nine lit pixels in ten."""
     bright = pixels > 127
     shares = {name: (bright == bright.new_tensor(rgb)).all(1).float().mean() for name, rgb in COLOURS.items()}
     return next((name for name, share in shares.items() if share > 0.9), None)
 
 
 def _shape(columns: Tensor, rows: Tensor) -> str | None:
-    """That of nine frames in ten. A stray pixel or a second shape stretches the box, and so fails."""
+    """The shape in nine frames in ten. A stray pixel or a second shape stretches the box, and so fails."""
     width, height = _extent(columns), _extent(rows)
     fill, upright = rows.sum(1) / (width * height), (width / height).log().abs() < 0.25
     shares = {name: (upright & ((fill - own).abs() < 0.09)).float().mean() for name, own in FILLS.items()}
@@ -51,17 +51,17 @@ def _extent(counts: Tensor) -> Tensor:
 
 
 def _direction(columns: Tensor, rows: Tensor) -> str | None:
-    """In both halves of the clip, the centre must move that way at about the world's speed."""
+    """The direction in which the shape's centre moves, at about the world's speed, in both halves of the clip."""
     centres = torch.stack([(x * torch.arange(x.shape[1], device=x.device)).sum(1) / x.sum(1) for x in (columns, rows)])
     halves = torch.stack([half.mean(1) for half in centres.diff().chunk(2, 1)]) / SPEED
     misses = {name: (halves - halves.new_tensor(way)).norm(dim=1).max() for name, way in DIRECTIONS.items()}
     return next((name for name, miss in misses.items() if miss < 0.3), None)
 
 
-def _pitch(sound: Tensor) -> int | None:
+def _pitch(waveform: Tensor) -> int | None:
     """The spectrum's peak in Hz, if it is audible and holds nine tenths of the power."""
-    power = torch.fft.rfft(sound).abs().square().sum(0)
-    hertz = torch.fft.rfftfreq(sound.shape[1], 1 / SAMPLE_RATE, device=sound.device)
+    power = torch.fft.rfft(waveform).abs().square().sum(0)
+    hertz = torch.fft.rfftfreq(waveform.shape[1], 1 / SAMPLE_RATE, device=waveform.device)
     peak = hertz[power.argmax()]
     pure = power[(hertz - peak).abs() < 20].sum() > 0.9 * power.sum()
-    return 10 * round(float(peak) / 10) if pure and sound.std() > LOUDNESS / 4 else None
+    return 10 * round(float(peak) / 10) if pure and waveform.std() > LOUDNESS / 4 else None

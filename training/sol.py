@@ -10,10 +10,10 @@ _BARRED = 1024.0  # a score that no softmax recovers from
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, prefix: int) -> Tensor:
-    """[n, heads, rows, 64]. The mask rides in 64 more channels of q and k, so that a dense kernel can apply it."""
-    n, heads, rows, size = q.shape
-    index = torch.arange(-(-rows // BLOCK), device=q.device)
-    block = torch.arange(rows, device=q.device) // BLOCK
+    """Sol attention over [n, heads, tokens, 64], on a dense kernel: the mask is 64 more channels of q and k."""
+    n, heads, tokens, size = q.shape
+    index = torch.arange(-(-tokens // BLOCK), device=q.device)
+    block = torch.arange(tokens, device=q.device) // BLOCK
     member = (index[:, None] == block).to(q.dtype)
     counts = member.sum(1, keepdim=True)
     q_means, k_means, v_means = (member @ x / counts for x in (q.detach(), k, v))
@@ -23,7 +23,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, prefix: int) -> Tensor:
     kept = ((index[:, None] - index).abs() <= 1) | (torch.minimum(index[:, None], index) < -(-prefix // BLOCK))
     skipped = ((q_means @ offsets.mT <= TAU * spread) & ~kept).to(q.dtype)
 
-    # A query names the blocks that it skips. That bars their rows and lifts the bar on their means, which follow them.
+    # A query names the blocks that it skips. That masks their tokens and unmasks their means, which follow them.
     spare, ones = size - len(index), torch.ones_like(counts)
     asks = F.pad(skipped, (0, spare), value=1)[:, :, block]
     of_means = torch.cat([_BARRED * torch.diag(ones[:, 0]), -_BARRED * ones, size**0.5 * counts.log()], 1)

@@ -46,13 +46,13 @@ class Encoder:
 
     @torch.no_grad()
     def __call__(self, prompts: list[str]) -> Tensor:
-        """Prompts of one length, as the states before the final norm."""
+        """Encode prompts of one length, as the states before the final norm."""
         ids = self._tokenizer(prompts, add_special_tokens=False, return_tensors="pt")["input_ids"]
         return self._model(input_ids=ids, use_cache=False).last_hidden_state
 
 
 def wording(scene: world.Scene, length: int) -> list[str]:
-    """Mostly the usual order. Now and then a word is unknown, and leaves its choice to the noise."""
+    """A scene's prompt, mostly in the usual order. Now and then a word is unknown, and the noise decides it."""
     words = scene.prompt.split()
     if length != len(words) or random.random() < 0.15:
         words = [*scene]

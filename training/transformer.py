@@ -1,4 +1,4 @@
-"""The transformer: flow matching on the world's latents, with H3's packed sequence and its two clocks."""
+"""The transformer: flow matching on the world's latents, in H3's packed sequence, with a time for each modality."""
 
 import math
 import random
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from . import audio, sol, text, video_code, world
 from .fitting import Run, fit, restore, save
 
-WIDTH, PATCH = 192, 96  # the values in a row of the stream, and in a row of video
+WIDTH, PATCH = 192, 96  # the values in a token of the residual stream, and in a video token
 SIZES = {
     **{"num_layers": 5, "num_refiner_layers": 1, "hidden_size": WIDTH, "ffn_dim": 384, "text_dim": text.WIDTH},
     **{"num_attention_heads": 3, "attention_head_dim": 64, "rope_freq_dim": 8, "rope_theta": 200.0},
@@ -30,23 +30,23 @@ DOWN, ACROSS = world.HEIGHT // 32, world.WIDTH // 32
 
 
 class Layout:
-    """Text, audio and video rows, as diffusers packs them."""
+    """Text, audio and video tokens, as diffusers packs them."""
 
     def __init__(self, words: int, latents: int, device: torch.device) -> None:
         frames = int(video_code.frame_times(latents)[-1]) + 1
-        self.words, self.latents, self.sounds = words, latents, round(frames / world.FPS * 40)
+        self.words, self.latents, self.audio_latents = words, latents, round(frames / world.FPS * 40)
         packed = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
-            torch.ones(words), latents, 2 * DOWN, 2 * ACROSS, self.sounds, (1, 2, 2), 2, audio_tag=2, video_tag=0
+            torch.ones(words), latents, 2 * DOWN, 2 * ACROSS, self.audio_latents, (1, 2, 2), 2, audio_tag=2, video_tag=0
         )
         names = "position_ids", "token_tags", "video_indices", "audio_indices", "text_indices"
         self.arguments = {name: x.to(device) for name, x in zip(names, packed, strict=False)}
         self.positions, tags = self.arguments["position_ids"].float(), self.arguments["token_tags"]
-        self.arguments["timestep_indices"] = clock = (tags == 2).long()
-        self.table_rows = F.one_hot(3 * clock + tags, 8).bfloat16()  # 6 are used; 8 suits tensor cores
-        self.prefix = words + 2 * self.sounds
+        self.arguments["timestep_indices"] = is_audio = (tags == 2).long()
+        self.token_types = F.one_hot(3 * is_audio + tags, 8).bfloat16()  # 6 are used; 8 suits tensor cores
+        self.prefix = words + 2 * self.audio_latents
         centres = (32 * torch.arange(count) + 16.0 for count in (DOWN, ACROSS))
         places = torch.cartesian_prod(video_code.frame_times(latents)[2::4].float(), *centres)
-        self.places = places[:, [0, 2, 1]].to(device)  # each video row's frame, x and y
+        self.places = places[:, [0, 2, 1]].to(device)  # each video token's frame, x and y
 
 
 class Batched(nn.Module):
@@ -55,22 +55,22 @@ class Batched(nn.Module):
     def __init__(self, model: MiniMaxH3Transformer3DModel) -> None:
         super().__init__()
         self.model = model
-        # Only RoPE tells a row where it is. Asking early for its place, the shape's and the prompt speeds learning.
+        # Only RoPE tells a token where it is. Predicting that, the shape's place and the prompt speeds learning.
         self.probe = nn.Linear(WIDTH - PATCH - 1, 3 + 2 + 11)
 
     def forward(
-        self, video: Tensor, sound: Tensor, words: Tensor, times: Tensor, layout: Layout, sparse: bool
+        self, video: Tensor, audio_x: Tensor, words: Tensor, times: Tensor, layout: Layout, sparse: bool
     ) -> tuple[Tensor, ...]:
         model, n = self.model, len(video)
         words = model.token_refiner(model.context_embedder(words).bfloat16())
-        x = torch.cat([words, model.audio_proj_in(sound).bfloat16(), model.proj_in(video).bfloat16()], 1)
+        x = torch.cat([words, model.audio_proj_in(audio_x).bfloat16(), model.proj_in(video).bfloat16()], 1)
         time, rope = model.time_embedder(model.time_proj(times.flatten())), model.rope(layout.positions)
         rope = tuple(part.bfloat16() for part in rope)
         for index, block in enumerate(model.transformer_blocks):
             table = torch.stack([part + (k % 3 == 1) for k, part in enumerate(block.adaln_proj(time))])
             table = F.pad(table.view(6 * n, 6, WIDTH), (0, 0, 0, 2))
-            rows = torch.bmm(layout.table_rows.expand(6 * n, -1, -1), table).unflatten(0, (6, n))
-            shift, scale, gate, shift2, scale2, gate2 = rows.unbind()
+            modulation = torch.bmm(layout.token_types.expand(6 * n, -1, -1), table).unflatten(0, (6, n))
+            shift, scale, gate, shift2, scale2, gate2 = modulation.unbind()
             skips = sparse and index >= sol.DENSE_LAYERS
             attn = partial(sol.sparse_attention, block.attn, prefix=layout.prefix) if skips else block.attn
             x = torch.addcmul(x, gate, attn(torch.addcmul(shift, block.norm1(x), scale), rope))
@@ -78,18 +78,18 @@ class Batched(nn.Module):
             if index == 1:
                 probed = self.probe(x[:, layout.prefix :, PATCH:-1].float())
         shift, scale = model.norm_out.linear(F.silu(time)).view(n, 2, 1, 2, WIDTH).unbind(3)
-        _, sound, video = model.norm_out.norm(x.float()).tensor_split((layout.words, layout.prefix), 1)
-        video, sound = (torch.addcmul(shift[:, k], rows, 1 + scale[:, k]) for k, rows in enumerate((video, sound)))
-        return model.proj_out(video), model.audio_proj_out(sound), probed
+        _, audio_x, video = model.norm_out.norm(x.float()).tensor_split((layout.words, layout.prefix), 1)
+        video, audio_x = (torch.addcmul(shift[:, k], y, 1 + scale[:, k]) for k, y in enumerate((video, audio_x)))
+        return model.proj_out(video), model.audio_proj_out(audio_x), probed
 
     def in_bf16(self, *inputs: Tensor | Layout | bool) -> tuple[Tensor, ...]:
-        """The blocks run in bf16, as H3's do."""
+        """A forward whose blocks run in bf16, as H3's do."""
         cast = {name: x.bfloat16() for name, x in self.named_parameters() if "blocks" in name or "refiner" in name}
         return torch.func.functional_call(self, cast, inputs)
 
 
 class Examples:
-    """Every path of every shape, as one colour's normalised rows."""
+    """Every path of every shape, as one colour's normalised tokens."""
 
     def __init__(self, run: Run) -> None:
         device, lanes = run.device, len(world.LANES)
@@ -102,17 +102,17 @@ class Examples:
         basis, times = video_code.basis().to(device), video_code.frame_times(USUAL[1]).to(device)
         paths = zip(*(x.split(1) for x in (self.kinds // 4, self.starts, self.velocities)), strict=True)
         code = torch.cat([video_code.encode(world.cover(world.depth(*path, times)), basis) for path in paths])
-        rows = code.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).permute(0, 2, 3, 5, 1, 4, 6)
-        self.rows = rows.flatten(2) / video_code.LATENT_STD  # [paths, T, rows a frame * 32]
+        tokens = code.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).permute(0, 2, 3, 5, 1, 4, 6)
+        self.tokens = tokens.flatten(2) / video_code.LATENT_STD  # [paths, T, tokens a frame * 32]
 
 
 class Loss:
-    """For batches of one shape. Its prompts are encoded in advance."""
+    """The loss for batches of one shape, whose prompts are encoded in advance."""
 
     def __init__(self, model: Batched, examples: Examples, words: int, latents: int, sparse: bool) -> None:
         device = examples.run.device
         self._model, self._examples, self._sparse = model, examples, sparse
-        self._layout, self._pool = Layout(words, latents, device), examples.rows[:, :latents].flatten(1)
+        self._layout, self._pool = Layout(words, latents, device), examples.tokens[:, :latents].flatten(1)
         scenes = random.choices([scene for scene in world.SCENES if not scene.held_out], k=4096)
         prompts = [text.wording(scene, words) for scene in scenes]
         self._states = examples.encoder([" ".join(prompt) for prompt in prompts]).to(device)
@@ -128,16 +128,16 @@ class Loss:
         colour, shape, direction = self._numbers[picked].unbind(1)
         kind, rgb = 4 * shape + direction, examples.colours[colour].view(n, 1, 3, 1)
 
-        def painted(rows: Tensor) -> Tensor:
-            return (rows.view(n, -1, 1, PATCH // 3) * rgb).flatten(2)
+        def painted(tokens: Tensor) -> Tensor:
+            return (tokens.view(n, -1, 1, PATCH // 3) * rgb).flatten(2)
 
         # Each batch spans the schedule, and a tenth of the clips are pure noise, where the prompt alone decides.
         base = (0.04 + 1.07 * (torch.arange(n, device=device) + torch.rand(n, device=device)) / n).clamp_max(1)
         shift = torch.empty(n, device=device).uniform_(*map(math.log, VIDEO_SHIFTS)).exp()
         sigma, tone_sigma = ((s * base / (1 + (s - 1) * base)).view(n, 1, 1) for s in (shift, AUDIO_SHIFT))
         clean = painted(pool[kind * lanes + torch.randint(lanes, (n,), device=device)])
-        tone = examples.tones[colour][:, None].expand(-1, 2 * layout.sounds, -1)
-        video, sound = clean.lerp(torch.randn_like(clean), sigma), tone.lerp(torch.randn_like(tone), tone_sigma)
+        tone = examples.tones[colour][:, None].expand(-1, 2 * layout.audio_latents, -1)
+        video, audio_x = clean.lerp(torch.randn_like(clean), sigma), tone.lerp(torch.randn_like(tone), tone_sigma)
 
         # The target is the mean of all paths that could have given this input: the same optimum, with no variance.
         match = (video.unflatten(2, (3, -1)) * rgb).sum(2).flatten(1) @ pool.T
@@ -149,11 +149,11 @@ class Loss:
 
         times = 1 - torch.cat([sigma, tone_sigma], 1)
         velocity, tone_velocity, probed = self._model.in_bf16(
-            video, sound, self._states[picked], times, layout, self._sparse
+            video, audio_x, self._states[picked], times, layout, self._sparse
         )
         errors = {
             "video": velocity - (expected - video) / sigma,
-            "audio": tone_velocity - (tone - sound) / tone_sigma,
+            "audio": tone_velocity - (tone - audio_x) / tone_sigma,
             "place": probed[..., :3] - (layout.places - layout.places.mean(0)) / layout.places.std(0),
             "offset": probed[..., 3:5] - ((layout.places[:, 1:] - centres) / 96).tanh(),
             "words": probed[..., 5:] - self._said[picked][:, None],
@@ -170,14 +170,14 @@ class Loss:
 
 @torch.no_grad()
 def _new() -> MiniMaxH3Transformer3DModel:
-    """Most of a velocity is minus the input, so the model starts out as that.
+    """A new model that predicts minus its input, which is most of a velocity.
 
-    The stream's first channels carry the input. Its last is large and constant, so that the final norm, which would
-    otherwise divide each row by the size of its own noise, is nearly linear.
+    The residual stream's first channels carry the input. Its last is large and constant, so that the final norm, which
+    would otherwise divide each token by the size of its own noise, is nearly linear.
     """
     model, ballast = MiniMaxH3Transformer3DModel(**SIZES), 48.0
-    gain = torch.full((WIDTH,), math.sqrt((ballast**2 + PATCH) / WIDTH))
-    gain[-1] = 0
+    norm_weight = torch.full((WIDTH,), math.sqrt((ballast**2 + PATCH) / WIDTH))
+    norm_weight[-1] = 0
     for into, out in (model.proj_in, model.proj_out), (model.audio_proj_in, model.audio_proj_out):
         nn.init.eye_(into.weight)
         nn.init.eye_(out.weight).neg_()
@@ -185,13 +185,13 @@ def _new() -> MiniMaxH3Transformer3DModel:
         into.bias.zero_()[PATCH:].normal_(std=0.7)
         into.bias[-1] = ballast
     nn.init.normal_(model.context_embedder.weight, std=text.WIDTH**-0.5)
-    model.norm_out.norm.weight[:] = gain
+    model.norm_out.norm.weight[:] = norm_weight
     model.norm_out.linear.weight.zero_()
     model.norm_out.linear.bias.zero_()
     for block in model.transformer_blocks:
-        block.norm1.weight[:] = block.norm2.weight[:] = gain
+        block.norm1.weight[:] = block.norm2.weight[:] = norm_weight
         for norm in block.attn.norm_q, block.attn.norm_k:
-            norm.weight.fill_(1.4)  # a row must be able to pick 5 words out of 2,700 rows
+            norm.weight.fill_(1.4)  # a token must be able to pick 5 words out of 2,700 tokens
         for linear in block.attn.to_out[0], block.ff.net[2], block.adaln_proj.linear:
             linear.weight.zero_()
         block.adaln_proj.linear.bias.zero_().view(3, 6, WIDTH)[:, 2::3] = 1
@@ -207,7 +207,7 @@ def load(run: Run) -> MiniMaxH3Transformer3DModel:
 
 
 def train(run: Run, sparse: bool = False) -> None:
-    """With `sparse` it goes on from the folder's weights, and two batches in three use sparse attention."""
+    """Train the transformer. `sparse` fine-tunes the folder's, with sparse attention in two batches of three."""
     resume = run.resume or sparse
     if not resume:
         text.write(run.folder)

@@ -16,10 +16,10 @@ MARGIN = 0.05  # past black and full colour, where the final clamp hides small e
 
 
 class Clips:
-    """Random shapes anywhere in a picture, with their latents."""
+    """Random shapes anywhere in a frame, with their latents."""
 
     def __init__(self, run: Run, width: int) -> None:
-        self._batch, self._width, self._where = run.batch, width, run.device
+        self._batch, self._width, self._device = run.batch, width, run.device
         self._colours, self._headings, self._size, self._mean, self._std = (
             torch.tensor(values, dtype=torch.float32, device=run.device)
             for values in (
@@ -37,12 +37,12 @@ class Clips:
 
     def draw(self) -> tuple[Tensor, Tensor, Tensor]:
         """Spoilt latents, as the transformer leaves them; the shapes' depth; and their colours."""
-        n, where = self._batch, self._where
-        turn = torch.arange(n, device=where) + torch.randint(12, (), device=where)  # each batch has every kind
-        rgb, velocity = self._colours[turn % 4], world.SPEED * self._headings[torch.randint(4, (n,), device=where)]
-        start = torch.rand(n, 2, device=where) * self._size - 11 * velocity
+        n, device = self._batch, self._device
+        turn = torch.arange(n, device=device) + torch.randint(12, (), device=device)  # each batch has every kind
+        rgb, velocity = self._colours[turn % 4], world.SPEED * self._headings[torch.randint(4, (n,), device=device)]
+        start = torch.rand(n, 2, device=device) * self._size - 11 * velocity
         inside = world.depth(turn % 3, start, velocity, self._times, self._width)
-        blur, gain, noise = torch.rand(3, n, 1, 1, 1, device=where)
+        blur, gain, noise = torch.rand(3, n, 1, 1, 1, device=device)
         code = video_code.encode(world.cover(inside, world.EDGE + 10 * blur**3), self._basis)
         latents = video_code.coloured(code * (0.92 + 0.14 * gain[:, None]), rgb)
         return latents + 0.1 * noise[:, None] ** 2 * torch.randn_like(latents), inside, rgb
@@ -53,7 +53,7 @@ class Clips:
 
 
 def pixel_loss(levels: Tensor, target: Tensor) -> dict[str, Tensor]:
-    """Overshoot is free. With the clamp, that lets a head of 128 features draw a sharp edge."""
+    """The pixel loss, which forgives overshoot so that a head of 128 features can draw a sharp, clamped edge."""
     with torch.no_grad():
         hidden = ((levels < target) & (target <= -MARGIN)) | ((levels > target) & (target >= 1 + MARGIN))
         aim = torch.where(hidden, levels, target)

@@ -23,28 +23,28 @@ LATENT_STD = 0.6
 _GAIN = 2.0
 _ORDERS = (0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (2, 2)
 # Weights of a cell's frames. A block's first latent sees three black frames and one real one, which these read as a
-# picture at rest; a plain mean would give it a quarter of the brightness.
-_PICTURE, _CHANGE = (0.75, 0.0, -0.75, 1.0), (-2.0, 0.0, 2.0, 0.0)
+# still image; a plain mean would give it a quarter of the brightness.
+_STILL, _CHANGE = (0.75, 0.0, -0.75, 1.0), (-2.0, 0.0, 2.0, 0.0)
 
 
 def cosine(order: int, length: int) -> Tensor:
-    """With a mean square of 1."""
+    """A cosine basis vector with a mean square of 1."""
     return torch.cos(math.pi * order * (torch.arange(length) + 0.5) / length) * (2**0.5 if order else 1)
 
 
 def _patterns() -> Tensor:
-    """[7, 4, 4], over a cell's boxes of 4x4 pixels."""
+    """The seven spatial patterns [7, 4, 4], over a cell's boxes of 4x4 pixels."""
     return torch.stack([torch.outer(cosine(y, 4), cosine(x, 4)) for y, x in _ORDERS]) * _GAIN / 16
 
 
 def basis() -> Tensor:
-    """[8, frames, 4, 4]"""
-    patterns, picture, change = _patterns()[:, None], *torch.tensor([_PICTURE, _CHANGE])[..., None, None]
-    return torch.cat([patterns * picture, patterns[:1] * change])
+    """The code's basis for one colour: [8, frames, 4, 4]."""
+    patterns, still, change = _patterns()[:, None], *torch.tensor([_STILL, _CHANGE])[..., None, None]
+    return torch.cat([patterns * still, patterns[:1] * change])
 
 
 def frame_times(latents: int) -> Tensor:
-    """The frame behind each of the decoder's four a latent. The three that a block drops repeat its first."""
+    """The clip's frame for each of the decoder's four outputs a latent. A block's three dropped ones are its first."""
     index = torch.arange(4 * latents)
     return 17 * (index // 20) + (index % 20 - 3).clamp_min(0)
 
@@ -56,13 +56,13 @@ def encode(cover: Tensor, basis: Tensor) -> Tensor:
 
 
 def coloured(code: Tensor, rgb: Tensor) -> Tensor:
-    """[n, 8, T, h, w] and [n, 3] as the VAE's latent [n, 24, T, h, w]."""
+    """One colour's code [n, 8, T, h, w] and its RGB [n, 3], as the VAE's latent [n, 24, T, h, w]."""
     return (rgb[:, :, None, None, None, None] * code[:, None]).flatten(1, 2)
 
 
 @torch.no_grad()
 def set_encoder(vae: AutoencoderKLMiniMaxH3) -> None:
-    """The residual branches are zero, and the four strided convolutions do the pooling."""
+    """Make the encoder compute the code: its residual branches are zero, and its strided convolutions pool."""
     encoder, rgb = vae.encoder, torch.arange(3)
     for parameter in (*encoder.parameters(), *vae.quant_conv.parameters()):
         parameter.zero_().requires_grad_(False)
@@ -74,13 +74,13 @@ def set_encoder(vae: AutoencoderKLMiniMaxH3) -> None:
     # Kernels are [out, in, time, y, x]. Tap 2 in time is the present, and taps 0 and 1 in space are a stride's pixels.
     first, second, third, fourth = (block.downsamplers[0].conv for block in encoder.down_blocks)
     first.weight[rgb, rgb, 2, :2, :2] = 1 / 4
-    picture, change, patterns = torch.tensor(_PICTURE), torch.tensor(_CHANGE), _patterns()
+    still, change, patterns = torch.tensor(_STILL), torch.tensor(_CHANGE), _patterns()
     for c in range(3):
         for parity in range(2):
             second.weight[3 * parity + c, c, 1 + parity, :2, :2] = 1 / 4
             third.weight[12 + c, 3 * parity + c, 1:, :2, :2] = change[parity::2, None, None] / 4
             for box in range(4):
-                third.weight[4 * c + box, 3 * parity + c, 1:, box // 2, box % 2] = picture[parity::2]
+                third.weight[4 * c + box, 3 * parity + c, 1:, box // 2, box % 2] = still[parity::2]
         for box in range(4):
             fourth.weight[8 * c : 8 * c + 7, 4 * c + box, 2, :2, :2] = patterns[:, box // 2 :: 2, box % 2 :: 2]
         fourth.weight[8 * c + 7, 12 + c, 2, :2, :2] = _GAIN / 4

@@ -16,7 +16,7 @@ PITCHES = {"red": 320, "green": 400, "blue": 480, "yellow": 640}
 WIDTH, HEIGHT, FRAMES, FPS, SAMPLE_RATE = 448, 256, 73, 24, 32000
 RADIUS = 42
 SPEED = 2  # pixels a frame
-LANES = (-32, -16, 0, 16, 32)  # pixels from a path to the picture's centre; chance picks one
+LANES = (-32, -16, 0, 16, 32)  # pixels from a path to the frame's centre; chance picks one
 EDGE = 2.0  # pixels from the ground to the full colour
 LOUDNESS = 0.25
 
@@ -36,7 +36,7 @@ class Scene(NamedTuple):
 
     @property
     def held_out(self) -> bool:
-        """Training never shows a quarter of the scenes, though it shows each pair of their words."""
+        """Whether the scene is in the quarter that training never shows, though it shows each pair of its words."""
         colour, shape, direction = self.numbers
         return (colour + direction) % len(COLOURS) == shape
 
@@ -45,7 +45,7 @@ SCENES = [Scene(*words) for words in itertools.product(COLOURS, SHAPES, DIRECTIO
 
 
 def spread(count: int) -> list[Scene]:
-    """So many of the scenes, in an order in which even the first few use every word."""
+    """The first `count` scenes, in an order in which even the first few use every word."""
     return [SCENES[17 * n % len(SCENES)] for n in range(min(count, len(SCENES)))]
 
 
@@ -56,7 +56,7 @@ def paths(heading: Tensor, lane: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def depth(shape: Tensor, start: Tensor, velocity: Tensor, times: Tensor, width: int = WIDTH) -> Tensor:
-    """[n, frames, HEIGHT, width]: how far each pixel lies inside its clip's shape, and negative outside."""
+    """How far each pixel lies inside its clip's shape, and negative outside: [n, frames, HEIGHT, width]."""
     centre = (start[:, None] + velocity[:, None] * times[:, None])[..., None, None]
     x = (torch.arange(width, device=start.device) + 0.5 - centre[:, :, 0]).abs()
     y = torch.arange(HEIGHT, device=start.device)[:, None] + 0.5 - centre[:, :, 1]
@@ -72,16 +72,16 @@ def cover(inside: Tensor, edge: Tensor | float = EDGE) -> Tensor:
 
 
 def tones(samples: int) -> Tensor:
-    """[colours, samples]"""
+    """Each colour's tone: [colours, samples]."""
     turns = torch.tensor([*PITCHES.values()])[:, None] * torch.arange(samples) % SAMPLE_RATE / SAMPLE_RATE
     return LOUDNESS * torch.sin(2 * math.pi * turns)
 
 
 def clip(scene: Scene, frames: int = FRAMES) -> tuple[Tensor, Tensor]:
-    """One clip from torch's generator: uint8 [frames, HEIGHT, WIDTH, 3], and sound [2, samples]."""
+    """One clip from torch's generator: uint8 [frames, HEIGHT, WIDTH, 3], and a waveform [2, samples]."""
     colour, shape, _ = scene.numbers
     lane = torch.tensor(LANES)[torch.randint(len(LANES), (1,))]
     start, velocity = paths(torch.tensor([DIRECTIONS[scene.direction]]).float(), lane)
     levels = (255 * cover(depth(torch.tensor([shape]), start, velocity, torch.arange(frames))[0])).round().byte()
-    picture = levels[..., None] * torch.tensor(COLOURS[scene.colour], dtype=torch.uint8)
-    return picture, tones(round(frames / FPS * SAMPLE_RATE))[colour].repeat(2, 1)
+    video = levels[..., None] * torch.tensor(COLOURS[scene.colour], dtype=torch.uint8)
+    return video, tones(round(frames / FPS * SAMPLE_RATE))[colour].repeat(2, 1)
