@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from common import Report, argument_parser
 
-from h3gen.engine.measure.timing import compile_clock
+from h3gen.engine.measure.compiling import compile_clock
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.batch import BatchJob, run_batch
 from h3gen.pipelines.pipeline import runner_of

@@ -19,7 +19,7 @@ from .interrupts import signals_interrupt
 from .measure import compare, doctor, validate_vae
 from .plan import plan
 from .profile import profile
-from .ranks import require_shareable, speaker
+from .ranks import rank_prefix, require_shareable
 from .serve import serve
 
 _PRINT_RESULTS = "compare", "plan", "profile", "doctor", "validate-vae"  # the others' results are files
@@ -35,6 +35,7 @@ for _command in generate, batch, serve, decode, validate_vae, compare, plan, pro
 
 
 def run(arguments: Sequence[str] | None) -> int:
+    """Run a command line, and return its exit code. Without `arguments`, they are the process's own."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0].startswith("-") and words[0] not in ("-h", "--help"):
         words.insert(0, "generate")
@@ -53,6 +54,7 @@ def run(arguments: Sequence[str] | None) -> int:
 
 
 def _invoke(words: list[str]) -> int:
+    """Run one command, and turn each kind of failure into a line on stderr and an exit code."""
     command = typer.main.get_command(app)
     try:
         require_shareable(words[0])
@@ -87,6 +89,7 @@ def _invoke(words: list[str]) -> int:
 
 
 def _misuse(error: typer.TyperException) -> str:
+    """Reword the parser's complaint about a command line as one line that names the fix."""
     message = getattr(error, "format_message", error.__str__)().rstrip(".")
     if re.match(r"Got unexpected extra|No such command '[^']* ", message):
         return f'{message}; put quotes around what has spaces, as in --prompt "a fox in the snow", or see --help'
@@ -94,5 +97,5 @@ def _misuse(error: typer.TyperException) -> str:
 
 
 def _fail(code: int, message: str, error: BaseException) -> int:
-    say(speaker() + "; ".join([message, *getattr(error, "__notes__", [])]))
+    say(rank_prefix() + "; ".join([message, *getattr(error, "__notes__", [])]))
     return code

@@ -16,12 +16,12 @@ from ..pipelines.batch import BatchJob, run_batch
 from ..pipelines.takes import DeviceLost, Record
 from . import flags
 from .console import print_name, progress_bars, say
-from .flags import Seeded
-from .ranks import dealt, leads, total
+from .flags import SeedListFlags
+from .ranks import is_first_rank, share_of_rank, total
 
 
-class Tally:
-    """Tells of each job, and counts them."""
+class BatchReporter:
+    """Prints how each job ends, and counts them."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter(made=0, skipped=0, failed=0)
@@ -29,7 +29,7 @@ class Tally:
     @contextmanager
     def watching(self, what: str) -> Iterator[Callable[[str, int, int], None]]:
         say(what)
-        with progress_bars(shown=leads()) as progress:
+        with progress_bars(shown=is_first_rank()) as progress:
             yield progress
 
     def skipped(self, job: BatchJob, reason: str | None) -> None:
@@ -49,16 +49,19 @@ class Tally:
         say(f"note: {message}")
 
     def finish(self) -> None:
-        """Under torchrun this waits for every rank, because one that exits with an error ends them all."""
+        """Print the counts, and exit with 1 if any job failed.
+
+        Under torchrun this waits for every rank, because one that exits with an error ends them all.
+        """
         counts = dict(zip(self.counts, total(list(self.counts.values())), strict=True))
-        if leads():
-            say(", ".join(f"{count} {fate}" for fate, count in counts.items()))
+        if is_first_rank():
+            say(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
         if counts["failed"]:
             raise Exit(1)
 
-    def _tell(self, fate: str, job: BatchJob, detail: str) -> None:
-        self.counts[fate] += 1
-        say(f"{job.name}: {fate} {job.take.output}, {detail}")
+    def _tell(self, outcome: str, job: BatchJob, detail: str) -> None:
+        self.counts[outcome] += 1
+        say(f"{job.name}: {outcome} {job.take.output}, {detail}")
         if not sys.stdout.isatty():  # there it would repeat that line, across the next job's bars
             print_name(os.fspath(job.take.output))
 
@@ -67,7 +70,7 @@ class Tally:
 def batch(
     context: Context,
     jobs: Annotated[str, Argument(metavar="JOBS", help="JSON Lines: generate's long flags, with underscores.")],
-    clip: Seeded,
+    clip: SeedListFlags,
     loading: flags.Loading,
     output: flags.Output = None,
     preview: flags.Preview = None,
@@ -78,18 +81,18 @@ def batch(
 
     defaults = replace(clip, prompt="any") if clip.unprompted else clip
     defaults.takes("any", None, None)  # a bad flag is refused now, as it is no one line's fault
-    tally = Tally()
+    reporter = BatchReporter()
     by_model: dict[flags.Loading, list[BatchJob]] = {}
-    told = (tally.failed, say) if leads() else (lambda name, fault: None, lambda message: None)
-    for own, job in dealt(JobFile(jobs, context).read(*told)):
-        by_model.setdefault(own, []).append(job)
-    for own, share in by_model.items():
+    callbacks = (reporter.failed, say) if is_first_rank() else (lambda name, fault: None, lambda message: None)
+    for job_loading, job in share_of_rank(JobFile(jobs, context).read(*callbacks)):
+        by_model.setdefault(job_loading, []).append(job)
+    for job_loading, group in by_model.items():
         try:
-            run_batch(own.open(), share, tally)
+            run_batch(job_loading.open(), group, reporter)
         except Exception as error:
-            if isinstance(error, DeviceLost) or (own == loading and len(by_model) == 1):  # nothing can run
+            if isinstance(error, DeviceLost) or (job_loading == loading and len(by_model) == 1):  # nothing can run
                 raise
-            for job in share:
-                tally.failed(job.name, explained(error))
+            for job in group:
+                reporter.failed(job.name, explained(error))
         gc.collect()  # the next model's budget is what is free
-    tally.finish()
+    reporter.finish()

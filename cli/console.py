@@ -21,6 +21,7 @@ CHECKS_A_LINE = 500  # of a batch's jobs, in a log
 
 
 def say(message: str) -> None:
+    """Print one line on stderr, with its control characters spelt out."""
     sys.stderr.write(f"{_escaped(message, sys.stderr)}\n")
 
 
@@ -34,7 +35,7 @@ def _escaped(text: str, stream: TextIO) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-class Forgiving:
+class ForgivingStream:
     """A stream that notes a failure to write instead of raising it."""
 
     def __init__(self, stream: TextIO | None) -> None:
@@ -52,7 +53,7 @@ class Forgiving:
         self._attempt(self._stream.flush)
 
     def drop_unwritten(self) -> None:
-        """Python would try the buffer again as it exits, and turn the exit code into 120."""
+        """Discard output that cannot be written. Python would try it again as it exits, and exit with 120."""
         try:
             self._stream.flush()
         except OSError:
@@ -67,9 +68,9 @@ class Forgiving:
 
 
 @contextmanager
-def forgiving_streams() -> Iterator[Forgiving]:
+def forgiving_streams() -> Iterator[ForgivingStream]:
     """Keep a full disk, a closed pipe or a closed terminal from ending the work that prints to it. Yields stdout."""
-    stdout, stderr = Forgiving(sys.stdout), Forgiving(sys.stderr)
+    stdout, stderr = ForgivingStream(sys.stdout), ForgivingStream(sys.stderr)
     try:
         with redirect_stdout(cast(TextIO, stdout)), redirect_stderr(cast(TextIO, stderr)):
             yield stdout
@@ -78,8 +79,8 @@ def forgiving_streams() -> Iterator[Forgiving]:
         stderr.drop_unwritten()
 
 
-class _Warnings(logging.Handler):
-    """Each is shown once, however many of a command's runs raise it."""
+class _WarningHandler(logging.Handler):
+    """Shows each warning once, however many of a command's runs raise it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,7 +94,8 @@ class _Warnings(logging.Handler):
 
 @contextmanager
 def showing_warnings() -> Iterator[None]:
-    log, handler = logging.getLogger("h3gen"), _Warnings()
+    """Show the engine's warnings on stderr while the block runs."""
+    log, handler = logging.getLogger("h3gen"), _WarningHandler()
     log.addHandler(handler)
     try:
         yield
@@ -103,27 +105,27 @@ def showing_warnings() -> Iterator[None]:
 
 @contextmanager
 def progress_bars(*, shown: bool = True) -> Iterator[Callable[[str, int, int], None]]:
-    """A bar for each stage on a terminal. In a log, a line as each stage starts and for each denoising step."""
+    """Yield a progress callback. A terminal gets a bar for each phase; a log, a line for each phase and step."""
     console = Console(stderr=True)
     columns = "{task.description:8}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     bars = Progress(*columns, console=console, redirect_stdout=False, disable=not console.is_terminal)
     tasks: dict[str, TaskID] = {}
 
-    def report(stage: str, done: int, total: int) -> None:
-        if stage == "denoise" and done == total:  # by the next report, the latents are saved if the run ends
+    def report(phase: str, done: int, total: int) -> None:
+        if phase == "denoise" and done == total:  # by the next report, the latents are saved if the run ends
             defer_interrupt()
         else:
             allow_interrupt()
         if not shown:
             return
         if bars.disable and (
-            stage not in tasks or stage == "denoise" or (stage == "check" and not done % CHECKS_A_LINE)
+            phase not in tasks or phase == "denoise" or (phase == "check" and not done % CHECKS_A_LINE)
         ):
-            say(f"{stage} {done}/{total}")
-        if stage not in tasks:
+            say(f"{phase} {done}/{total}")
+        if phase not in tasks:
             bars.start()
-            tasks[stage] = bars.add_task(stage, total=total)
-        bars.update(tasks[stage], completed=done, total=total)
+            tasks[phase] = bars.add_task(phase, total=total)
+        bars.update(tasks[phase], completed=done, total=total)
 
     try:
         yield report
@@ -134,11 +136,12 @@ def progress_bars(*, shown: bool = True) -> Iterator[Callable[[str, int, int], N
 
 
 def counts(calls: dict[str, int]) -> str:
+    """Format counts of calls by name, as in "sage:h3gen x12, sparse:h3gen x8"."""
     return ", ".join(f"{name} x{count}" for name, count in calls.items())
 
 
 def summarise(record: dict[str, Any], output: str) -> None:
-    """What ran and where the time went, and on stdout the output's name."""
+    """Print what ran and where the time went, and on stdout the output's name."""
     attention, decoder = record["attention"], record["decoder"]
     if attention["calls"]:
         density = f" (density {attention['density']:.1%})" if "density" in attention else ""
@@ -151,9 +154,9 @@ def summarise(record: dict[str, Any], output: str) -> None:
     print_name(output)
 
 
-def _seconds(stages: dict[str, Any]) -> str:
-    def said(name: str, stage: dict[str, Any]) -> str:
-        parts = f" ({_seconds(stage['parts'])})" if "parts" in stage else ""
-        return f"{name.replace('_', ' ')} {stage['seconds']:.1f}{parts}"
+def _seconds(phases: dict[str, Any]) -> str:
+    def described(name: str, phase: dict[str, Any]) -> str:
+        parts = f" ({_seconds(phase['parts'])})" if "parts" in phase else ""
+        return f"{name.replace('_', ' ')} {phase['seconds']:.1f}{parts}"
 
-    return ", ".join(said(name, stage) for name, stage in stages.items() if stage["seconds"])
+    return ", ".join(described(name, phase) for name, phase in phases.items() if phase["seconds"])

@@ -21,10 +21,12 @@ from ..vae.options import DECODER_PRECISIONS, DECODERS
 if TYPE_CHECKING:
     from ..pipelines.runner import Runner
 
+MAX_SEEDS = 1000
 _ATTENTION = ", ".join(f"{method}[:{'|'.join(providers)}]" for method, providers in PROVIDERS.items())
 
 
 def _component(what: str, family: str = "") -> Any:
+    """The option that takes one of a model's components from another file."""
     take = f"{family}: take" if family else "Take"
     return Option(metavar="PATH", help=f"{take} the {what} from this file or folder.")
 
@@ -50,6 +52,10 @@ SaveLatents = Annotated[str | None, Option(metavar="FILE", help="Keep the latent
 Output = Annotated[
     str | None,
     Option("-o", "--output", metavar="FILE", help=".mp4, .mkv, .gif, .npy or a folder for PNGs. Default: a new name."),
+]
+Seeds = Annotated[
+    str | None,
+    Option(metavar="N[,N...]", help="Equal seeds give equal clips. Default, or -1: random. Several: a take of each."),
 ]
 
 
@@ -121,12 +127,36 @@ class ClipFlags:
 
     @property
     def unprompted(self) -> bool:
+        """Whether neither flag gives a prompt."""
         return self.prompt is None and self.prompt_file is None
 
     def request(self) -> Request:
         given = {name: value for name, value in asdict(self).items() if value is not None and name != "prompt_file"}
         given["prompt"] = _read_prompt(self.prompt, self.prompt_file)
         return Request(**given)
+
+
+@dataclass(frozen=True)
+class SeedListFlags(ClipFlags):
+    """A clip's flags, where `--seed` may be a list."""
+
+    seed: Seeds = None  # type: ignore[assignment]
+
+    def takes(self, output: str, save_latents: str | None, preview: str | None) -> list[Take]:
+        """One take for each seed. If there are several, each one's files have its seed in their names."""
+        request = replace(self, seed=None).request()
+        seeds = [None] if self.seed is None else _parse_seeds(self.seed)
+        if len(seeds) == 1:
+            return [Take(replace(request, seed=seeds[0]), output, save_latents, preview)]
+        return [
+            Take(
+                replace(request, seed=seed),
+                tagged(output, seed),
+                save_latents and tagged(save_latents, seed),
+                preview and tagged(preview, seed),
+            )
+            for seed in seeds
+        ]
 
 
 @dataclass(frozen=True)
@@ -147,7 +177,7 @@ class Decoding:
     audio_vae: Annotated[str | None, _component("audio VAE")] = None
 
     def open(self, *, distributed: bool = False) -> "Runner":
-        """The first thing to import torch, so check what can be checked before calling it."""
+        """Load the model. This is the first thing to import torch, so check what can be checked before calling it."""
         from ..pipelines.pipeline import load, runner_of
 
         return runner_of(load(**asdict(self), distributed=distributed))
@@ -166,9 +196,9 @@ class Loading(Decoding):
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer each group's fields as flags, and hand the command the group."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    """Decorate a command so that typer sees each dataclass parameter as its fields' flags."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
@@ -177,7 +207,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
     flat = [
         flag.replace(kind=flag.KEYWORD_ONLY)
-        for name, parameter in own.items()
+        for name, parameter in parameters.items()
         for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
     ]
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
@@ -200,36 +230,7 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
     return content if len(content) == 2 * MAX_PROMPT_CHARACTERS else content.strip()
 
 
-MAX_SEEDS = 1000
-Seeds = Annotated[
-    str | None,
-    Option(metavar="N[,N...]", help="Equal seeds give equal clips. Default, or -1: random. Several: a take of each."),
-]
-
-
-@dataclass(frozen=True)
-class Seeded(ClipFlags):
-    """A clip's flags, where `--seed` may be a list."""
-
-    seed: Seeds = None  # type: ignore[assignment]
-
-    def takes(self, output: str, save_latents: str | None, preview: str | None) -> list[Take]:
-        request = replace(self, seed=None).request()
-        seeds = [None] if self.seed is None else _seeds(self.seed)
-        if len(seeds) == 1:
-            return [Take(replace(request, seed=seeds[0]), output, save_latents, preview)]
-        return [
-            Take(
-                replace(request, seed=seed),
-                tagged(output, seed),
-                save_latents and tagged(save_latents, seed),
-                preview and tagged(preview, seed),
-            )
-            for seed in seeds
-        ]
-
-
-def _seeds(text: str) -> list[int]:
+def _parse_seeds(text: str) -> list[int]:
     words = [word.strip() for word in text.split(",")]
     if len(words) > MAX_SEEDS:
         raise InputError(f"--seed lists {len(words):,} seeds, over the limit of {MAX_SEEDS:,}")

@@ -4,15 +4,15 @@ from ..pipelines import Request
 from ..pipelines.batch import BatchJob, check_take, checked_outputs, run_jobs
 from ..pipelines.outputs.destination import Outputs, output_or_default
 from . import flags
-from .batch import Tally
+from .batch import BatchReporter
 from .console import summarise
-from .flags import Seeded
-from .ranks import dealt, leads, one_clip
+from .flags import SeedListFlags
+from .ranks import is_first_rank, share_of_rank, sharing_clip
 
 
 @flags.grouped
 def generate(
-    clip: Seeded,
+    clip: SeedListFlags,
     loading: flags.Loading,
     output: flags.Output = None,
     preview: flags.Preview = None,
@@ -23,24 +23,27 @@ def generate(
         _make(clip, loading, output, save_latents, preview)
 
 
-def _make(clip: Seeded, loading: flags.Loading, output: str, save_latents: str | None, preview: str | None) -> None:
+def _make(
+    clip: SeedListFlags, loading: flags.Loading, output: str, save_latents: str | None, preview: str | None
+) -> None:
+    """Make one clip, which ranks may share, or a take of each seed, which they divide among themselves."""
     takes = clip.takes(output, save_latents, preview)
     for take in takes:
         Outputs.checked(take.output, take.save_latents, take.preview, inputs=filter(None, [clip.prompt_file]))
     if len(takes) == 1:
-        with one_clip() as (distributed, progress):
+        with sharing_clip() as (distributed, progress):
             runner = loading.open(distributed=distributed)
             finish = runner.start(takes[0].request, output, save_latents, preview, keep_frames=False, progress=progress)
-        if leads():
+        if is_first_rank():
             summarise(finish().record, output)
         return
     runner = loading.open()
     for take in takes:
         checked_outputs(runner, take)
     check_take(runner, takes[0])  # they differ only in their seeds
-    tally, jobs = Tally(), [BatchJob(f"seed {take.request.seed}", take) for take in dealt(takes)]
-    run_jobs(runner, jobs, len(jobs), tally, tally.made)
-    tally.finish()
+    reporter, jobs = BatchReporter(), [BatchJob(f"seed {take.request.seed}", take) for take in share_of_rank(takes)]
+    run_jobs(runner, jobs, len(jobs), reporter, reporter.made)
+    reporter.finish()
 
 
 @flags.grouped
@@ -52,10 +55,10 @@ def decode(
     min_psnr_full: flags.MinPsnrFull = Request.min_psnr_full,
 ) -> None:
     """Turn saved latents into a clip."""
-    with output_or_default(output) as output, one_clip() as (distributed, progress):
+    with output_or_default(output) as output, sharing_clip() as (distributed, progress):
         Outputs.checked(output)
         result = loading.open(distributed=distributed).decode_saved(
             latents, decoder=decoder, min_psnr_full=min_psnr_full, output=output, keep_frames=False, progress=progress
         )
-    if leads():
+    if is_first_rank():
         summarise(result.record, output)

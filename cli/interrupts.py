@@ -49,6 +49,7 @@ def defer_interrupt() -> None:
 
 
 def allow_interrupt() -> None:
+    """Stop holding interruptions back, and raise the one that was held, if any."""
     _state.deferring = False
     if _state.pending:
         _state.pending = False
@@ -66,7 +67,10 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 @contextmanager
 def _closed_console_interrupts() -> Iterator[None]:
-    """Windows ends the process when this handler returns, or after five seconds, so the handler waits for the block."""
+    """Make a closed Windows console interrupt the block.
+
+    Windows ends the process when the handler returns, or after five seconds, so the handler waits for the block.
+    """
     ended = threading.Event()
 
     def closing(event: int) -> bool:

@@ -1,4 +1,4 @@
-"""A batch's JSON Lines, whose keys are the command's own long flags."""
+"""Reading a batch's JSON Lines file, whose keys are the command's own long flags."""
 
 import difflib
 import hashlib
@@ -21,23 +21,30 @@ from ..pipelines.outputs.destination import Outputs, tagged
 from ..pipelines.receipts import PLACEMENT
 from ..pipelines.request import files_read
 from . import flags
-from .flags import Seeded
+from .flags import SeedListFlags
 
 MAX_BYTES = 64 * 2**20
 MAX_JOBS = 10_000
-_RIVALS = ({"prompt", "prompt_file"}, {"frames", "seconds"})  # a job's own puts the command line's other one aside
+_ALTERNATIVES = (
+    {"prompt", "prompt_file"},
+    {"frames", "seconds"},
+)  # a job's own puts the command line's other one aside
 _SYNTAX = "write one whole object on a line, in straight double quotes, with commas only between its keys"
 _BACKSLASH = "write a backslash as \\\\"
 _FILES = "output", "save_latents", "preview"
 _TYPES: dict[str, TypeAdapter[Any]] = {
     name: TypeAdapter(kind)
-    for name, kind in (get_type_hints(Seeded) | get_type_hints(flags.Loading) | dict.fromkeys(_FILES, str)).items()
+    for name, kind in (
+        get_type_hints(SeedListFlags) | get_type_hints(flags.Loading) | dict.fromkeys(_FILES, str)
+    ).items()
 }
 
 Group = TypeVar("Group")
 
 
 class JobFile:
+    """A batch file, read against the flags of the command line."""
+
     def __init__(self, name: str, context: typer.Context) -> None:
         """`context` is the command's: it has the flags' names, and the defaults."""
         self._path, self._context = user_path(name), context
@@ -47,23 +54,23 @@ class JobFile:
             for spelling in flag.opts
             if spelling.startswith("--")
         }
-        self._claims = _Claims(self._path)
+        self._claims = _PathClaims(self._path)
         self._tags: Counter[str] = Counter()
-        self._former_tags: Counter[str] = Counter()
+        self._legacy_tags: Counter[str] = Counter()
 
     def read(
         self, refuse: Callable[[str, str], None], announce: Callable[[str], None]
     ) -> list[tuple[flags.Loading, BatchJob]]:
-        """The jobs of the good lines. `refuse` is given each other line's name and fault."""
+        """Read the jobs of the good lines. `refuse` is given each other line's name and fault."""
         jobs: list[tuple[flags.Loading, BatchJob]] = []
         lines: dict[str, dict[str, Any] | str] = {}  # the values, or the fault
         for name, line in self._lines():
             try:
-                lines[name] = self._values(_parsed(line))
+                lines[name] = self._values(_parse_line(line))
             except InputError as error:
                 lines[name] = str(error)
         seeds = (own.get("seed", self._context.params["seed"]) for own in lines.values() if isinstance(own, dict))
-        _require_few(count := sum(str(listed).count(",") + 1 for listed in seeds))
+        _require_job_count(count := sum(str(listed).count(",") + 1 for listed in seeds))
         if count > MAX_QUIET_JOBS:
             announce(f"reading {count:,} jobs")
         for name, own in lines.items():
@@ -77,6 +84,7 @@ class JobFile:
         return jobs
 
     def _lines(self) -> list[tuple[str, str]]:
+        """The file's lines that hold a job, each with its name in messages."""
         try:
             with self._path.open("rb") as file:
                 content = file.read(MAX_BYTES + 1)
@@ -92,11 +100,11 @@ class JobFile:
             raise InputError(f"{self._path} holds no jobs; {example}")
         if lines[0][1] in ("{", "[") or (len(lines) == 1 and lines[0][1].startswith("[")):
             raise InputError(f"{self._path} is a JSON list or is indented, and so is not JSON Lines; {example}")
-        _require_few(len(lines))
+        _require_job_count(len(lines))
         return lines
 
     def _values(self, given: list[tuple[str, Any]]) -> dict[str, Any]:
-        """By parameter, as the command line would give them."""
+        """Convert a line's keys and values to the command's parameters, as the command line would give them."""
         own: dict[str, Any] = {}
         for spelled, value in given:
             key = re.sub(r"[- ]", "_", spelled.strip().lstrip("-").lower())
@@ -124,18 +132,19 @@ class JobFile:
             raise InputError(f"{key} {','.join(words)[:80]!r}: {error.errors()[0]['msg']}") from error
 
     def _jobs(self, name: str, own: dict[str, Any]) -> list[tuple[flags.Loading, BatchJob]]:
-        aside = {key: None for rivals in _RIVALS if rivals & own.keys() for key in rivals}
-        values = self._context.params | aside | own
-        clip, loading = _group(Seeded, values), _group(flags.Loading, values)
+        """The jobs of one line, one for each seed, with the flags that load their model."""
+        unset = {key: None for alternatives in _ALTERNATIVES if alternatives & own.keys() for key in alternatives}
+        values = self._context.params | unset | own
+        clip, loading = _flag_group(SeedListFlags, values), _flag_group(flags.Loading, values)
         settings = vars(clip) | {"output": own.get("output")}
         # Release 0.1.0 took the loading flags from the line alone. Its finished clips are found by that tag.
         of_line = {key: own.get(key) for key in vars(loading)} | {"model": loading.model}
-        tags = _tag(settings | _naming(loading), self._tags), _tag(settings | of_line, self._former_tags)
+        tags = _tag(settings | _naming(loading), self._tags), _tag(settings | of_line, self._legacy_tags)
         values["output"] = values["output"] or f"{self._path.stem}.mp4"
         files: list[list[Any]] = [
             [own.get(key, values[key] and tagged(str(values[key]), tag)) for key in _FILES] for tag in tags
         ]
-        takes, formers = (clip.takes(*names) for names in files)
+        takes, legacy_takes = (clip.takes(*names) for names in files)
         read = [*files_read(takes[0].request), *filter(None, [clip.prompt_file])]
         named = [Outputs.named(take.output, take.save_latents, take.preview) for take in takes]
         written = [path.resolve() for outputs in named for path in outputs.paths]
@@ -143,13 +152,15 @@ class JobFile:
         return [
             (
                 loading,
-                BatchJob(f"{name}, seed {take.request.seed}" if takes[1:] else name, take, former, "output" not in own),
+                BatchJob(
+                    f"{name}, seed {take.request.seed}" if takes[1:] else name, take, legacy_take, "output" not in own
+                ),
             )
-            for take, former in zip(takes, formers, strict=True)
+            for take, legacy_take in zip(takes, legacy_takes, strict=True)
         ]
 
 
-class _Claims:
+class _PathClaims:
     """Which job reads and which writes each path. Writing a folder replaces the files in it."""
 
     def __init__(self, job_file: Path) -> None:
@@ -159,6 +170,7 @@ class _Claims:
         self.add("the list of jobs", [job_file.resolve()], [])
 
     def add(self, name: str, read: list[Path], written: list[Path]) -> None:
+        """Claim a job's paths, and refuse it if it would write what another job uses, or read what another writes."""
         own = {place: "this job" for path in read for place in (path, path.parent)}
         for path in written:
             if other := self._writer(path) or self._readers.get(path) or self._around.get(path) or own.get(path):
@@ -191,7 +203,8 @@ def _tag(settings: dict[str, Any], seen: Counter[str]) -> str:
     return tag if seen[tag] == 1 else f"{tag}-take{seen[tag]}"
 
 
-def _parsed(line: str) -> list[tuple[str, Any]]:
+def _parse_line(line: str) -> list[tuple[str, Any]]:
+    """Parse a line into its keys and values. They stay pairs, so that a repeated key can be refused."""
     if re.search("[\udc80-\udcff]", line):
         raise InputError("it is not UTF-8 text; save the file as UTF-8")
     try:
@@ -208,10 +221,10 @@ def _parsed(line: str) -> list[tuple[str, Any]]:
     return list(pairs)
 
 
-def _group(kind: type[Group], values: dict[str, Any]) -> Group:
+def _flag_group(kind: type[Group], values: dict[str, Any]) -> Group:
     return kind(**{field.name: values[field.name] for field in fields(kind)})  # type: ignore[arg-type]
 
 
-def _require_few(count: int) -> None:
+def _require_job_count(count: int) -> None:
     if count > MAX_JOBS:
         raise InputError(f"there are more jobs than the limit of {MAX_JOBS:,}; split the file")

@@ -76,6 +76,7 @@ def doctor(device: flags.Device = "auto", json: flags.Json = None) -> None:
 
 
 def _table(title: str, rows: list[dict[str, Any]]) -> Table:
+    """Tabulate `doctor`'s tests of attention providers, or of precisions."""
     lines = []
     for row in rows:
         video = row.get("video", {})

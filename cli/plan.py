@@ -12,7 +12,7 @@ from .report.tables import Table, show
 from .result_files import checked_output
 
 GIB = 2**30
-USUAL_PROMPT = "a " * 256  # stands in for one of a few sentences
+STAND_IN_PROMPT = "a " * 256  # as long as a prompt of a few sentences
 _RATES = {"benchmarks": "h3gen's benchmarks of this GPU", "doctor": "the timings of `h3gen doctor`"}
 
 
@@ -26,7 +26,7 @@ def plan(
     json: flags.Json = None,
 ) -> None:
     """Show what `generate` would run with these flags, its memory and time, and whether it fits. Reads no weights."""
-    request = (replace(clip, prompt=USUAL_PROMPT) if clip.unprompted else clip).request()
+    request = (replace(clip, prompt=STAND_IN_PROMPT) if clip.unprompted else clip).request()
     outputs = Outputs.checked(output, save_latents, preview)
     if outputs.clip and (size := asked_size(request)):
         outputs.clip.require_fit(*size)
@@ -43,15 +43,16 @@ def plan(
 
 
 def _show(report: dict[str, Any]) -> None:
-    stages = []
-    for name, stage in [*report["stages"].items(), ("overall", report)]:
-        reading = f"reads {stage['read_bytes'] / 1e9:.1f} GB" if stage.get("read_bytes") else ""
-        seconds = reading if stage["seconds"] is None else f"{stage['seconds']:,.1f}"
-        stages.append([name, f"{stage['peak_bytes'] / GIB:.2f}", seconds])
-        timed = {part: own["seconds"] for part, own in stage.get("parts", {}).items() if own["seconds"] is not None}
-        stages += [[f"- {part.replace('_', ' ')}", "", f"{own:,.1f}"] for part, own in timed.items()]
-    head, *facts = map(list, _facts(report).items())
-    show(Table(head, facts, numeric=False), Table(["estimate", "peak GiB", "seconds"], stages))
+    """Print a plan: what would run, then each phase's estimate, then whether it fits."""
+    phases = []
+    for name, phase in [*report["stages"].items(), ("overall", report)]:
+        reading = f"reads {phase['read_bytes'] / 1e9:.1f} GB" if phase.get("read_bytes") else ""
+        seconds = reading if phase["seconds"] is None else f"{phase['seconds']:,.1f}"
+        phases.append([name, f"{phase['peak_bytes'] / GIB:.2f}", seconds])
+        timed = {part: own["seconds"] for part, own in phase.get("parts", {}).items() if own["seconds"] is not None}
+        phases += [[f"- {part.replace('_', ' ')}", "", f"{own:,.1f}"] for part, own in timed.items()]
+    head, *facts = map(list, _summary(report).items())
+    show(Table(head, facts, numeric=False), Table(["estimate", "peak GiB", "seconds"], phases))
     if report["rates"]:
         print(f"Times are estimates from {_RATES[report['rates']]}, without reading weights, compiling or writing.")
         if report["request"]["step_cache"]:
@@ -59,26 +60,27 @@ def _show(report: dict[str, Any]) -> None:
     print("It fits." if report["fits"] else f"It does not fit: {report['reason']}.")
 
 
-def _facts(report: dict[str, Any]) -> dict[str, str]:
+def _summary(report: dict[str, Any]) -> dict[str, str]:
+    """The lines of a plan's first table, by their titles."""
     request, attention, decoder, memory = (report[key] for key in ("request", "attention", "decoder", "memory"))
-    cropped = f", cropped from {report['canvas']}" * (report["canvas"] != request["size"])
-    shares = ", ".join(f"{count:,} {kind}" for kind, count in report["rows"].items() if count)
+    cropped = f", cropped from {report['canvas']}" if report["canvas"] != request["size"] else ""
+    tokens = ", ".join(f"{count:,} {name}" for name, count in report["rows"].items() if count)
     density = f", at an assumed density of {attention['density']:.1%}" if "density" in attention else ""
     placement = f"{memory['blocks'] - memory['streamed_blocks']} of {memory['blocks']} blocks stay on the device"
     if memory["streamed_blocks"]:
         placement += (
             f", and {memory['streamed_blocks']} stream from {memory['host_bytes'] / GIB:.1f} GiB of host memory"
         )
-    streamed = f", {decoder['streamed_layers']} layers streamed" * bool(decoder["streamed_layers"])
+    offloaded = f", {decoder['streamed_layers']} layers streamed" if decoder["streamed_layers"] else ""
     usable = f", {memory['budget_bytes'] / GIB:.1f} GiB usable" if memory["budget_bytes"] else ""
     return {
         "device": report["environment"]["device"] + usable,
         "clip": f"{request['size']}{cropped}, {request['frames']} frames at {report['fps']:g} a second",
         **{name: str(request[name]) for name in ("recipe", "stages") if name in request},
-        "rows": f"{sum(report['rows'].values()):,} ({shares})",
+        "rows": f"{sum(report['rows'].values()):,} ({tokens})",
         "forwards": str(report["forwards"]),
         "attention": counts(attention["calls"]) + density,
         "linears": ", ".join(f"{count} {scheme}" for scheme, count in report["routes"].items()),
         "weights": placement,
-        "decoder": f"{decoder['name']}, {decoder['precision']}{streamed}",
+        "decoder": f"{decoder['name']}, {decoder['precision']}{offloaded}",
     }

@@ -24,7 +24,9 @@ def _list(of: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Clips(flags.ClipFlags):
+class ProfileClipFlags(flags.ClipFlags):
+    """A clip's flags, where those that a profile compares are comma lists."""
+
     attention: Annotated[str, _list(f"{', '.join(PROVIDERS)}, each with or without a :PROVIDER")] = Request.attention
     tau: Annotated[str | None, _list("sparse attention's thresholds")] = None  # type: ignore[assignment]
     step_cache: Annotated[str, _list("the step cache's thresholds")] = "0"  # type: ignore[assignment]
@@ -32,14 +34,16 @@ class Clips(flags.ClipFlags):
 
 
 @dataclass(frozen=True)
-class Loadings(flags.Loading):
+class ProfileLoading(flags.Loading):
+    """The options of `load`, where `--precision` is a comma list."""
+
     precision: Annotated[str, _list(", ".join(PRECISIONS))] = "auto"
 
 
 @flags.grouped
 def profile(
-    clip: Clips,
-    loading: Loadings,
+    clip: ProfileClipFlags,
+    loading: ProfileLoading,
     repeat: Annotated[int, Option(help="Timed runs of each configuration, after its warm-up.")] = 3,
     latent_only: Annotated[bool, Option("--latent-only", help="Stop before decoding.")] = False,
     kernels: Annotated[bool, Option("--kernels", help="Split a forward into GEMM, attention and row work.")] = False,
@@ -57,37 +61,37 @@ def profile(
         clip.attention, clip.tau, clip.step_cache, loading.precision, clip.decoder, latent_only=latent_only
     )
     decoder = clip.decoder.strip(", ") if latent_only else Request.decoder
-    usual: dict[str, Any] = {"attention": Request.attention, "tau": None, "step_cache": 0.0, "decoder": decoder}
-    request = replace(clip, **usual).request()
+    defaults: dict[str, Any] = {"attention": Request.attention, "tau": None, "step_cache": 0.0, "decoder": decoder}
+    request = replace(clip, **defaults).request()
     if layers and all(row.attention.startswith("dense") for row in rows):
         raise InputError("--layers measures sage and sparse attention against dense; add one of them to --attention")
     if latent_only and output is not None:
         raise InputError("--latent-only makes no clip for --output; use --save-latents")
-    files = _Files(len(rows), output, save_latents, trace, json, report)
+    files = _ProfileFiles(len(rows), output, save_latents, trace, json, report)
     outputs, trace, json, report = files.checked([clip.prompt_file] if clip.prompt_file else [])
 
-    from ..pipelines.measuring.profile import ProfileOptions, Study
+    from ..pipelines.measuring.profile import ProfileOptions, Profiler
 
-    wishes = ProfileOptions(
+    options = ProfileOptions(
         repeat=repeat, kernels=kernels, trace=bool(trace), layers=layers, keep_clips=bool(report), outputs=outputs
     )
-    study = Study(asdict(loading), request, rows, wishes)
-    files.checked(study.input_files)
+    profiler = Profiler(asdict(loading), request, rows, options)
+    files.checked(profiler.input_files)
     try:
         with progress_bars() as progress:
-            for _ in study.run(say, progress):
+            for _ in profiler.run(say, progress):
                 if json:
-                    write_json(json, study.results())
-    finally:  # a study that is interrupted still shows what it has measured
-        results = study.results()
+                    write_json(json, profiler.results())
+    finally:  # a profile that is interrupted still shows what it has measured
+        results = profiler.results()
         tables = profile_tables(results)
         _print(results, tables)
-        if trace and study.events:
-            write_json(trace, {"traceEvents": study.events})
+        if trace and profiler.events:
+            write_json(trace, {"traceEvents": profiler.events})
         if report:
             from .report.pages import profile_page
 
-            profile_page(report, results, study.clips, tables)
+            profile_page(report, results, profiler.clips, tables)
     if any(row["error"] for row in results["rows"]):
         raise Exit(1)
 
@@ -103,7 +107,9 @@ def _print(results: Results, tables: list[Table]) -> None:
 
 
 @dataclass(frozen=True)
-class _Files:
+class _ProfileFiles:
+    """The names of all that a profile writes."""
+
     rows: int
     clip: str | None
     latents: str | None
@@ -112,7 +118,7 @@ class _Files:
     report: Path | None
 
     def checked(self, inputs: list[PathLike]) -> tuple[list[Outputs], Path | None, Path | None, Path | None]:
-        """Each row's outputs, then the trace, the JSON and the report. None may replace an input or another."""
+        """Check each row's outputs, then the trace, the JSON and the report. None may replace an input or another."""
         outputs, taken = [], list(inputs)
         for number in range(1, self.rows + 1):
             clip, latents = (name and tagged(name, number) for name in (self.clip, self.latents))

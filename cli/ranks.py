@@ -14,27 +14,31 @@ T = TypeVar("T")
 SHAREABLE = ("generate", "decode", "batch")
 
 
-def leads() -> bool:
-    return not (own := place()) or own.rank == 0
+def is_first_rank() -> bool:
+    """Whether this process is rank 0, or runs without torchrun."""
+    return not (process := place()) or process.rank == 0
 
 
-def speaker() -> str:
-    """What an error begins with."""
-    return f"rank {own.rank}: " if (own := place()) and own.size > 1 else ""
+def rank_prefix() -> str:
+    """The words that begin an error, to say which of several ranks it comes from."""
+    return f"rank {process.rank}: " if (process := place()) and process.size > 1 else ""
 
 
 def require_shareable(command: str) -> None:
-    if (own := place()) and own.size > 1 and command not in (*SHAREABLE, "-h", "--help"):
+    if (process := place()) and process.size > 1 and command not in (*SHAREABLE, "-h", "--help"):
         raise InputError(f"only {', '.join(SHAREABLE)} use several processes; run {command} without torchrun")
 
 
 @contextmanager
-def one_clip() -> Iterator[tuple[bool, Callable[[str, int, int], None]]]:
-    """Whether it is shared, and where its progress goes. All ranks have the same to say, so only the first does."""
-    if not leads():
+def sharing_clip() -> Iterator[tuple[bool, Callable[[str, int, int], None]]]:
+    """Run one clip on all ranks. Yield whether torchrun started this process, and the progress callback.
+
+    All ranks have the same to say, so only the first shows progress and warnings.
+    """
+    if not is_first_rank():
         logging.getLogger("h3gen").setLevel(logging.ERROR)
     try:
-        with progress_bars(shown=leads()) as progress:
+        with progress_bars(shown=is_first_rank()) as progress:
             yield place() is not None, progress
     except BaseException:
         if place():
@@ -44,14 +48,14 @@ def one_clip() -> Iterator[tuple[bool, Callable[[str, int, int], None]]]:
         raise
 
 
-def dealt(jobs: list[T]) -> list[T]:
-    """This rank's."""
-    return jobs[own.rank :: own.size] if (own := place()) else jobs
+def share_of_rank(jobs: list[T]) -> list[T]:
+    """The jobs that this rank makes."""
+    return jobs[process.rank :: process.size] if (process := place()) else jobs
 
 
 def total(counts: list[int]) -> list[int]:
-    """Summed over the ranks, once they all have theirs."""
-    if (own := place()) is None or own.size == 1:
+    """Sum counts over the ranks, waiting until each has given its own."""
+    if (process := place()) is None or process.size == 1:
         return counts
     from ..engine.runtime.ranks import summed
 

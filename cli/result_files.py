@@ -25,6 +25,7 @@ def checked_outputs(
 
 
 def checked_output(flag: str, path: Path | None, taken: Iterable[PathLike] = ()) -> Path | None:
+    """The file of one flag, once it is known to be writable and to be none of `taken`, nor a file of another kind."""
     if path is None:
         return None
     if str(path) == "-":

@@ -13,9 +13,9 @@ from ..pipelines.request import require_count
 from . import flags
 from .console import say
 
-_OF_ONE_CLIP = ("prompt", "prompt_file", "first_frame", "last_frame", "references", "seed")
-Defaults = make_dataclass(
-    "Defaults",
+_OF_ONE_CLIP = ("prompt", "prompt_file", "first_frame", "last_frame", "references", "seed")  # no default for these
+ServerDefaults = make_dataclass(
+    "ServerDefaults",
     [(flag.name, flag.type, flag.default) for flag in fields(flags.ClipFlags) if flag.name not in _OF_ONE_CLIP],
 )
 
@@ -32,7 +32,7 @@ def serve(
     max_queue: Annotated[int, Option(help="Jobs that may wait; one more gets 429.")] = 64,
     max_body: Annotated[int, Option(metavar="MIB", help="Of a request, with its media; more gets 413.")] = 64,
     *,
-    defaults: Defaults,  # type: ignore[valid-type]
+    defaults: ServerDefaults,  # type: ignore[valid-type]
     loading: flags.Loading,
 ) -> None:
     """Serve the /v1/videos API from one warm model. The flags of `generate` set what a request leaves out."""

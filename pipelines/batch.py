@@ -1,4 +1,4 @@
-"""Many jobs on one model: all checked first, the finished ones skipped, and the prompts encoded together."""
+"""Running many jobs on one model: all are checked first, finished ones skipped, and prompts encoded together."""
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..engine.errors import explained
 from .outputs.destination import Destination, Outputs
-from .receipts import Identity, Receipts, Verdict, holds_clip
+from .receipts import JobIdentity, Receipts, Verdict, holds_clip
 from .request import Request, asked_loras
-from .takes import Record, Take, Turn, run_turns
+from .takes import QueuedTake, Record, Take, run_takes
 
 if TYPE_CHECKING:
     from ..engine.measure.record import Progress
@@ -23,55 +23,67 @@ MAX_JOBS_TOGETHER, MAX_CHARACTERS_TOGETHER = 64, 200_000
 
 
 class BatchJob(NamedTuple):
+    """A line of a batch file, or one of that line's seeds."""
+
     name: str  # in messages; no two are the same
     take: Take
-    former: Take | None = None  # the take with the automatic names that release 0.1.0 gave it
+    legacy_take: Take | None = None  # the take with the automatic names that release 0.1.0 gave it
     automatic: bool = False  # whether the batch named the clip
 
 
-class Listener(Protocol):
-    """Each job is `skipped`, `made` or `failed`. The last two may be called on the writing thread."""
+class BatchListener(Protocol):
+    """Hears how each job ends: `skipped`, `made` or `failed`. The last two may be called on the writing thread."""
 
     def watching(self, what: str) -> AbstractContextManager["Progress"]: ...
     def skipped(self, job: BatchJob, reason: str | None) -> None:
-        """Without a reason, the clip is finished and unchanged."""
+        """The job's clip stays as it is. Without a reason, that is because it is finished and unchanged."""
 
     def made(self, job: BatchJob, record: Record) -> None: ...
     def failed(self, name: str, message: str) -> None: ...
     def warn(self, message: str) -> None: ...
 
 
-def run_batch(runner: "Runner", jobs: Sequence[BatchJob], listener: Listener) -> None:
-    """Jobs share nothing but the text cache, so several processes may each run a part of one list."""
+def run_batch(runner: "Runner", jobs: Sequence[BatchJob], listener: BatchListener) -> None:
+    """Make the jobs that are due. They share only the text cache, so several processes may each run part of a list."""
     batch = _Batch(runner, listener)
     due = batch.due(jobs)
     run_jobs(runner, batch.prepared(due), len(due), listener, batch.made)
 
 
 def run_jobs(
-    runner: "Runner", jobs: Iterable[BatchJob], count: int, listener: Listener, made: Callable[[BatchJob, Record], None]
+    runner: "Runner",
+    jobs: Iterable[BatchJob],
+    count: int,
+    listener: BatchListener,
+    made: Callable[[BatchJob, Record], None],
 ) -> None:
-    def turns() -> Generator[Turn, None, None]:
+    """Make all `count` jobs, without consulting receipts. `made` is given each finished job and its record."""
+
+    def queue() -> Generator[QueuedTake, None, None]:
         for number, job in enumerate(jobs, 1):
             with listener.watching(f"{job.name}: making {job.take.output} ({number} of {count})") as progress:
-                yield Turn(job.take, progress, partial(made, job), partial(listener.failed, job.name))
+                yield QueuedTake(job.take, progress, partial(made, job), partial(listener.failed, job.name))
 
-    with closing(turns()) as each:
-        run_turns(runner, each)
+    with closing(queue()) as takes:
+        run_takes(runner, takes)
 
 
 def checked_outputs(runner: "Runner", take: Take) -> Outputs:
+    """Check that a take's files can be written, and that they replace no input."""
     return Outputs.checked(take.output, take.save_latents, take.preview, inputs=runner.input_files(take.request))
 
 
 def check_take(runner: "Runner", take: Take) -> "CheckedRequest":
+    """Plan a take, and refuse it if it cannot run."""
     return runner.check(take.request, Destination.named(take.output), preview=bool(take.preview))
 
 
 class _Batch:
-    def __init__(self, runner: "Runner", listener: Listener) -> None:
+    """Decides from receipts which jobs of a batch are due, and writes a receipt for each that is made."""
+
+    def __init__(self, runner: "Runner", listener: BatchListener) -> None:
         self._runner, self._listener, self._receipts = runner, listener, Receipts(runner)
-        self._identities: dict[str, Identity] = {}  # by job
+        self._identities: dict[str, JobIdentity] = {}  # by job
 
     def due(self, jobs: Sequence[BatchJob]) -> list[BatchJob]:
         """Check every job, and order those that must be made so that each set of weights loads once."""
@@ -83,7 +95,7 @@ class _Batch:
                     progress("check", done, len(jobs))
                 try:
                     if self._is_due(job):
-                        groups.setdefault(_weights_for(job.take.request), []).append(job)
+                        groups.setdefault(_weights_key(job.take.request), []).append(job)
                 except Exception as error:
                     self._listener.failed(job.name, explained(error))
             if progress:
@@ -92,7 +104,7 @@ class _Batch:
 
     def prepared(self, jobs: Sequence[BatchJob]) -> Iterator[BatchJob]:
         """Yield each job with its prompt encoded, and with its recorded seed if it was made before."""
-        for together in _encoder_passes(jobs):
+        for together in _encoder_groups(jobs):
             if len(together) > 1:
                 _encode_together(self._runner, together, self._listener)
             for job in together:
@@ -101,7 +113,7 @@ class _Batch:
                 except Exception as error:
                     self._listener.failed(job.name, explained(error))
                     continue
-                if verdict.fate != "due":
+                if verdict.status != "due":
                     self._listener.skipped(job, verdict.reason)
                 elif verdict.seed is None:
                     yield job
@@ -115,48 +127,49 @@ class _Batch:
         self._listener.made(job, record)
 
     def _is_due(self, job: BatchJob) -> bool:
-        """Refuse what `generate` would refuse, but let a clip that stays be write-protected."""
+        """Whether a job must be made. It is refused as `generate` would refuse it, but a kept clip may be read-only."""
         runner, take = self._runner, job.take
         if not (exists := holds_clip(Destination.named(take.output))):
             checked_outputs(runner, take)  # first, because planning may start a download
         self._identities[job.name] = self._receipts.identity(take.request, check_take(runner, take))
         verdict = self._verdict(job)
         # A clip that its job names has the same name in 0.1.0, but its latents file may have another.
-        if job.former and (verdict == Verdict("due") or (verdict.fate == "kept" and not job.automatic)):
-            earlier = job._replace(take=job.former)
-            if (found := self._verdict(earlier)).fate == "finished":
+        if job.legacy_take and (verdict == Verdict("due") or (verdict.status == "kept" and not job.automatic)):
+            earlier = job._replace(take=job.legacy_take)
+            if (found := self._verdict(earlier)).status == "finished":
                 job, verdict = earlier, found
-        if verdict.fate != "due":
+        if verdict.status != "due":
             self._listener.skipped(job, verdict.reason)
         elif exists:
             checked_outputs(runner, take)
-        return verdict.fate == "due"
+        return verdict.status == "due"
 
     def _verdict(self, job: BatchJob) -> Verdict:
         return self._receipts.verdict(job.take, self._identities[job.name], automatic=job.automatic)
 
 
-def _weights_for(request: Request) -> Hashable:
-    """References choose between H3's two transformers, and the recipe between LTX-2's."""
+def _weights_key(request: Request) -> Hashable:
+    """A key that jobs on the same weights share. References choose H3's transformer, and the recipe LTX-2's."""
     return tuple(asked_loras(request)), str(request.distilled_lora), bool(request.references), request.recipe
 
 
-def _encoder_passes(jobs: Sequence[BatchJob]) -> Iterator[list[BatchJob]]:
+def _encoder_groups(jobs: Sequence[BatchJob]) -> Iterator[list[BatchJob]]:
+    """Split jobs, in order, into groups whose prompts can be encoded in one pass."""
     together: list[BatchJob] = []
     media = characters = 0
     for job in jobs:
         request = job.take.request
-        own = len(request.references) + bool(request.first_frame) + bool(request.last_frame)
+        files = len(request.references) + bool(request.first_frame) + bool(request.last_frame)
         too_long = characters + len(request.prompt) > MAX_CHARACTERS_TOGETHER
-        if too_long or len(together) == MAX_JOBS_TOGETHER or media + own > MAX_MEDIA_TOGETHER:
+        if too_long or len(together) == MAX_JOBS_TOGETHER or media + files > MAX_MEDIA_TOGETHER:
             yield together
             together, media, characters = [], 0, 0
         together.append(job)
-        media, characters = media + own, characters + len(request.prompt)
+        media, characters = media + files, characters + len(request.prompt)
     yield together
 
 
-def _encode_together(runner: "Runner", jobs: Sequence[BatchJob], listener: Listener) -> None:
+def _encode_together(runner: "Runner", jobs: Sequence[BatchJob], listener: BatchListener) -> None:
     try:
         with listener.watching(f"encoding the prompts of {len(jobs)} jobs") as progress:
             runner.encode_ahead([job.take.request for job in jobs], progress)

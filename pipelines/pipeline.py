@@ -1,4 +1,4 @@
-"""The public face: `load` opens a model, and a `Pipeline` takes a request through plan, encode, denoise and decode."""
+"""The public API: `load` opens a model, and its `Pipeline` turns requests into clips."""
 
 import math
 import os
@@ -83,11 +83,12 @@ def load(
 
 
 def runner_of(pipeline: "Pipeline") -> Runner:
+    """The runner behind a pipeline, for the commands and benchmarks. It is not public API."""
     return pipeline._runner
 
 
 class Pipeline:
-    """Made by `load`. It serves one request at a time."""
+    """A model on a device, as `load` returns it. It serves one request at a time."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -107,7 +108,7 @@ class Pipeline:
         return finish()
 
     def plan(self, request: Request, *, preview: bool = False) -> dict[str, Any]:
-        """What `generate` would do in a new process, from headers alone. It is what `h3gen plan --json` writes."""
+        """Describe what `generate` would do in a new process, from headers alone, as `h3gen plan --json` does."""
         return self._runner.plan_report(request, preview=preview)
 
     def decode(
@@ -120,7 +121,7 @@ class Pipeline:
         keep_frames: bool = True,
         progress: Progress | None = None,
     ) -> Result:
-        """Latents, or their file, to the clip that `generate` would have made of them."""
+        """Decode latents, or a file of them, into the clip that `generate` would have made."""
         return self._runner.decode_saved(
             latents,
             decoder=decoder,

@@ -1,4 +1,4 @@
-"""What a batch job is, and whether the clip under its name is finished, out of date, or not the batch's to replace.
+"""Receipts, which tell a batch whether the clip under a job's name is finished, out of date, or not its to replace.
 
 A receipt is the `batch` entry of a run record. It has hashes of the `job` (its settings and sources), of its `files`
 (the clip and the saved latents) and of the `clip` alone, and a hash for each source that the job `read`.
@@ -30,14 +30,16 @@ _COMMIT = "the model's commit"
 
 
 class Verdict(NamedTuple):
-    fate: Literal["finished", "kept", "due"]
+    """What to do about a job: its clip is `finished`, is `kept` because it is not the batch's own, or is `due`."""
+
+    status: Literal["finished", "kept", "due"]
     reason: str | None = None  # for the user; a first making and a plainly finished clip need none
     seed: int | None = None  # with which a clip that is due was made before
 
 
 @dataclass(frozen=True)
-class Identity:
-    """All that decides a job's files."""
+class JobIdentity:
+    """The settings and sources that decide a job's files."""
 
     settings: dict[str, Any]  # as the record's `request` has them, with None for a random seed
     deciding: dict[str, Any]  # the same, without where the job runs and where the model's files are
@@ -45,7 +47,7 @@ class Identity:
     files: list[Path]
 
     def digest(self, seed: int) -> str:
-        return _hash(json.dumps([self.deciding | {"seed": seed}, sorted(self.read.values())], sort_keys=True))
+        return _hash_text(json.dumps([self.deciding | {"seed": seed}, sorted(self.read.values())], sort_keys=True))
 
 
 class Receipts:
@@ -54,15 +56,20 @@ class Receipts:
     def __init__(self, runner: "Runner") -> None:
         self._runner = runner
         self._sources: dict[Hashable, Sources] = {}
-        self._stamp = cache(_stamp)
+        self._hash_source = cache(_hash_source)
 
-    def identity(self, request: Request, checked: "CheckedRequest") -> Identity:
-        model, (own, snapshot) = self._runner.model, self._model_sources(request, checked)
-        read = {str(file): self._stamp(file) for file in own if not (snapshot and file.is_relative_to(snapshot))}
+    def identity(self, request: Request, checked: "CheckedRequest") -> JobIdentity:
+        """Gather a checked request's settings, and hash the files that it reads."""
+        model, (model_files, snapshot) = self._runner.model, self._model_sources(request, checked)
+        read = {
+            str(file): self._hash_source(file)
+            for file in model_files
+            if not (snapshot and file.is_relative_to(snapshot))
+        }
         # An input counts with the name that the job gives it: two may trade contents, and the model's LoRAs may move.
-        places = zip(files_read(request), files_read(model.with_own_loras(request)), strict=True)
-        inputs = {file: str(given) for given, place in places for file in _input_files(user_path(place))}
-        read |= {str(file): _hash(ascii((given, self._stamp(file)))) for file, given in inputs.items()}
+        paths = zip(files_read(request), files_read(model.with_own_loras(request)), strict=True)
+        inputs = {file: str(given) for given, path in paths for file in _input_files(user_path(path))}
+        read |= {str(file): _hash_text(ascii((given, self._hash_source(file)))) for file, given in inputs.items()}
         if snapshot:
             read[_COMMIT] = snapshot.name
         locations = {*PLACEMENT, *model.overrides}
@@ -73,32 +80,35 @@ class Receipts:
         loras = {"lora": request.loras, "distilled_lora": filter(None, [request.distilled_lora])}
         named = settings | {key: [str(parse_lora(spec)) for spec in specs] for key, specs in loras.items()}
         deciding = {key: value for key, value in named.items() if value not in (None, []) and key not in locations}
-        return Identity(settings, deciding, read, [*own, *inputs])
+        return JobIdentity(settings, deciding, read, [*model_files, *inputs])
 
-    def write(self, take: Take, identity: Identity, record: Record) -> None:
+    def write(self, take: Take, identity: JobIdentity, record: Record) -> None:
+        """Add a receipt to the run record of a clip that has just been made."""
         clip = Destination.named(take.output)
         with exclusively(clip.path.resolve()):
             if clip.record.read_text() != json_text(record):  # another process has replaced the clip already
                 return
             receipt = {
                 "job": identity.digest(record["request"]["seed"]),
-                "files": _contents(take.output, take.save_latents),
-                "clip": _contents(take.output),
+                "files": _hash_files(take.output, take.save_latents),
+                "clip": _hash_files(take.output),
                 "read": identity.read,
             }
             write_json(clip.record, record | {"batch": receipt})
 
-    def verdict(self, take: Take, identity: Identity, *, automatic: bool) -> Verdict:
+    def verdict(self, take: Take, identity: JobIdentity, *, automatic: bool) -> Verdict:
         """Decide what to do about a job's output. `automatic` says that the batch chose its name."""
         clip = Destination.named(take.output)
-        record = _with_receipt(clip.record)
+        record = _read_record(clip.record)
         if not holds_clip(clip):
             return Verdict("due", "its clip is missing", _seed(identity, record)) if record else Verdict("due")
         if not record:
             return Verdict("kept", "no record shows that a batch made it")
-        receipt, seed, alone = record["batch"], _seed(identity, record), _contents(take.output)
-        whole = (_contents(take.output, take.save_latents) if take.save_latents else alone) == receipt.get("files")
-        if not whole and alone != receipt.get("clip", receipt.get("files")):
+        receipt, seed, clip_hash = record["batch"], _seed(identity, record), _hash_files(take.output)
+        files_match = (_hash_files(take.output, take.save_latents) if take.save_latents else clip_hash) == receipt.get(
+            "files"
+        )
+        if not files_match and clip_hash != receipt.get("clip", receipt.get("files")):
             what = "it" if "clip" in receipt or not take.save_latents else "it or its latents file"
             return Verdict("kept", f"{what} has changed since the batch made it")
 
@@ -109,16 +119,16 @@ class Receipts:
             verdict = Verdict("finished")
         else:
             verdict = _changed([*changes, *_changed_sources(receipt["read"], identity.read)], seed)
-        if verdict.fate != "finished" or whole or not take.save_latents:
+        if verdict.status != "finished" or files_match or not take.save_latents:
             return verdict
         if has_content(user_path(take.save_latents)):
             return Verdict("kept", f"{take.save_latents} is not the latents file that the batch saved with it")
         return Verdict("due", "its latents file is missing", seed)
 
     def _verdict_of_0_1(
-        self, take: Take, identity: Identity, record: Record, changes: list[str], automatic: bool
+        self, take: Take, identity: JobIdentity, record: Record, changes: list[str], automatic: bool
     ) -> Verdict:
-        """Release 0.1.0 hashed the paths and dates of every file that the model might have used, as one."""
+        """Judge a receipt of release 0.1.0, which is one hash of the paths and dates of all the model's files."""
         seed, written = _seed(identity, record), Destination.named(take.output).record.stat().st_mtime_ns
         # A later release may fill in other defaults, and that record does not say which settings were given.
         unset = {name for name, value in vars(take.request).items() if value is None and name in identity.settings}
@@ -130,7 +140,7 @@ class Receipts:
             return Verdict("kept", f"it was made with another {' and '.join(changes[:3])}")
         candidates = sorted(filter(Path.is_file, map(user_path, self._runner.input_files(take.request))))
         settings = (sorted((record["request"] | {"seed": asked, "max_vram": None}).items()) for asked in (None, seed))
-        valid = record["batch"].get("job") in (_hash(repr((each, fingerprint(candidates)))) for each in settings)
+        valid = record["batch"].get("job") in (_hash_text(repr((each, fingerprint(candidates)))) for each in settings)
         # Dates decide only for files that the hash does not vouch for, since a camera's or a server's clock may be off.
         unproven = (file for file in identity.files if not (valid and file in candidates))
         users = (file for file in unproven if not file.is_relative_to(Path(__file__).parent))  # not the demo's
@@ -145,27 +155,28 @@ class Receipts:
         return Verdict("finished", "its receipt is from h3gen 0.1.0, and none of the files that it reads is newer")
 
     def _model_sources(self, request: Request, checked: "CheckedRequest") -> Sources:
-        """Plan on a newly opened model, which then holds what this job reads and nothing of an earlier job's."""
+        """The model's files that a job reads. A newly opened model plans it, so that no earlier job's are counted."""
         from .runner import Runner
 
         runner, model = self._runner, self._runner.model
         choices = (checked.settings.get(name) for name in ("lora", "distilled_lora", "recipe", "stages", "decoder"))
-        kind = repr(
+        key = repr(
             (*choices, list(checked.record.get("tags", ())), bool(request.references), bool(request.first_frame))
         )
-        if kind not in self._sources:
+        if key not in self._sources:
             options = replace(runner.options, model=model.name if model.named else None, overrides=model.overrides)
             fresh = runner.family.open(options)
             Runner(runner.family, fresh, runner.options, runner.device).check(request)
-            self._sources[kind] = fresh.sources()
-        return self._sources[kind]
+            self._sources[key] = fresh.sources()
+        return self._sources[key]
 
 
 def holds_clip(clip: Destination) -> bool:
-    return any(clip.path.glob("h3gen-*.png")) if clip.kind == FOLDER else has_content(clip.path)
+    """Whether a destination already has frames or a file with content."""
+    return any(clip.path.glob("h3gen-*.png")) if clip.key == FOLDER else has_content(clip.path)
 
 
-def _with_receipt(path: Path) -> Record | None:
+def _read_record(path: Path) -> Record | None:
     """Read a run record, if it is whole and has a receipt."""
     with suppress(InputError, KeyError, TypeError, AttributeError):
         record = read_json(path)
@@ -174,8 +185,8 @@ def _with_receipt(path: Path) -> Record | None:
     return None
 
 
-def _seed(identity: Identity, record: Record) -> int:
-    """A job that asks for a random seed keeps the one that it drew."""
+def _seed(identity: JobIdentity, record: Record) -> int:
+    """The seed that a job runs with. One that asks for a random seed keeps the seed in its record."""
     return int(record["request"]["seed"] if identity.settings["seed"] is None else identity.settings["seed"])
 
 
@@ -194,18 +205,18 @@ def _changed_sources(then: dict[str, str], now: dict[str, str]) -> list[str]:
 
 
 def _input_files(path: Path) -> list[Path]:
-    """A LoRA may be a folder, and PEFT keeps a LoRA's alpha in a config beside it."""
+    """The files behind one input. A LoRA may be a folder, and PEFT keeps its alpha in a config beside it."""
     if path.is_dir():
         return files_of(path)
     config = path.with_name("adapter_config.json")
     return [path, config] if path.name.lower().startswith("adapter_model") and config.is_file() else [path]
 
 
-def _stamp(path: Path) -> str:
+def _hash_source(path: Path) -> str:
     """Hash a source without its path, so that it may move."""
     status = path.stat()
     if status.st_size <= MAX_HASHED_BYTES:
-        return _contents(path)
+        return _hash_files(path)
     digest = hashlib.sha256(repr((status.st_size, status.st_mtime_ns)).encode())
     with path.open("rb") as file:  # an archive or an image may give two checkpoints of one size the same date
         for start in range(0, status.st_size, status.st_size // SAMPLES):
@@ -214,11 +225,11 @@ def _stamp(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _contents(*paths: PathLike | None) -> str:
+def _hash_files(*paths: PathLike | None) -> str:
     """Hash files, and the files of folders. The hash is empty if one cannot be read."""
     digest = hashlib.sha256()
     try:
-        for file in _expanded(map(user_path, filter(None, paths))):
+        for file in _files_in(map(user_path, filter(None, paths))):
             with file.open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
     except OSError:
@@ -226,9 +237,9 @@ def _contents(*paths: PathLike | None) -> str:
     return digest.hexdigest()
 
 
-def _expanded(paths: Iterable[Path]) -> list[Path]:
+def _files_in(paths: Iterable[Path]) -> list[Path]:
     return [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
 
 
-def _hash(text: str) -> str:
+def _hash_text(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""What a user asks for, checked as far as it can be without a model, and a model's defaults. Imports no torch."""
+"""A request, the options of `load` and a model's defaults, each checked as far as it can be alone. Imports no torch."""
 
 import json
 import math
@@ -22,46 +22,6 @@ QKV_ORDERS = "stacked", "interleaved"
 MAX_STRENGTH = 1000
 
 
-class LoraSpec(NamedTuple):
-    path: Path
-    strength: float = 1.0
-    qkv_layout: str | None = None  # the order of the rows of a fused q, k and v, if the user states it
-
-    def __str__(self) -> str:
-        """The text that `parse_lora` reads as this LoRA."""
-        return ":".join(str(part) for part in self if part is not None)
-
-
-def parse_lora(spec: PathLike) -> LoraSpec:
-    """The LoRA that a `--lora` names. A colon is part of the path if a file has that name, or no setting follows."""
-    text = name = os.fspath(spec)
-    strength: float | None = None
-    order: str | None = None
-    while ":" in name and not user_path(name).exists():
-        before, _, tail = name.rpartition(":")
-        if order is None and tail.lower() in QKV_ORDERS:
-            order = tail.lower()
-        elif strength is None and (number := _number(tail)) is not None:
-            strength = number
-        elif not before or user_path(before).is_file():
-            raise InputError(f"cannot use {tail!r} in --lora {text}; write {LORA_SYNTAX}")
-        else:
-            break
-        name = before
-    if not name:  # as an unset shell variable leaves it, and it would mean this folder's file
-        raise InputError("a LoRA's name is empty; give its file, or leave the flag out")
-    if strength is not None and not abs(strength) <= MAX_STRENGTH:
-        raise InputError(f"the strength of --lora {text} must be a number from -{MAX_STRENGTH} to {MAX_STRENGTH}")
-    return LoraSpec(user_path(name), 1.0 if strength is None else strength, order)
-
-
-def _number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
-
-
 PRECISIONS = ("auto", "mxfp8", "mxfp8-emulated", "nvfp4", "nvfp4-emulated", "fp8", "int8", "bf16", "fp32")
 SAMPLERS = ("euler", "res_multistep")
 RECIPES = ("distilled", "dev")
@@ -83,26 +43,20 @@ RANGES = {
 }
 
 
-def flag(name: str) -> str:
-    """The flag of a field of `Request`, an option of `load`, or a component."""
-    return "--" + {"references": "reference", "loras": "lora", "vocoder": "audio_vae"}.get(name, name).replace("_", "-")
-
-
-def parse_size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d{1,9})\s*[xX\u00d7]\s*(\d{1,9})\s*", text)
-    if not match:
-        raise InputError(f"--size {text!r} is not a size; write WIDTHxHEIGHT, such as 1344x768")
-    return int(match[1]), int(match[2])
-
-
-def require_count(what: str, value: int | None, most: int, least: int = 1) -> None:
-    if value is not None and not (isinstance(value, Integral) and least <= value <= most):
-        raise InputError(f"{what} must be a whole number from {least} to {most}, not {value}")
+_DEFAULTS_RANGES = {  # of the numbers in an h3gen.json
+    "size": (1, MAX_SIDE),
+    "frames": (1, MAX_FRAMES),
+    "steps": (1, MAX_STEPS),
+    "trained_frames": (0, math.inf),
+    "trained_pixels": (0, math.inf),
+    "reference_edge": (32, MAX_SIDE),
+    "text_length": (1, 8192),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One clip. What is left as None is the model's own default; the seed is then random."""
+    """One clip to make. A field that is left as None takes the model's default, and the seed is then random."""
 
     prompt: str
     first_frame: PathLike | None = None
@@ -200,7 +154,50 @@ class LoadOptions:
         return {name: value for name, value in flags.items() if value is not None}
 
 
+class LoraSpec(NamedTuple):
+    """One `--lora`, parsed."""
+
+    path: Path
+    strength: float = 1.0
+    qkv_layout: str | None = None  # the order of the rows of a fused qkv weight, if the user states it
+
+    def __str__(self) -> str:
+        """The text that `parse_lora` reads as this LoRA."""
+        return ":".join(str(part) for part in self if part is not None)
+
+
+def parse_lora(spec: PathLike) -> LoraSpec:
+    """Parse a `--lora`. A colon is part of the path if a file has that name, or if no setting follows it."""
+    text = name = os.fspath(spec)
+    strength: float | None = None
+    order: str | None = None
+    while ":" in name and not user_path(name).exists():
+        before, _, tail = name.rpartition(":")
+        if order is None and tail.lower() in QKV_ORDERS:
+            order = tail.lower()
+        elif strength is None and (number := _parse_float(tail)) is not None:
+            strength = number
+        elif not before or user_path(before).is_file():
+            raise InputError(f"cannot use {tail!r} in --lora {text}; write {LORA_SYNTAX}")
+        else:
+            break
+        name = before
+    if not name:  # as an unset shell variable leaves it, and it would mean this folder's file
+        raise InputError("a LoRA's name is empty; give its file, or leave the flag out")
+    if strength is not None and not abs(strength) <= MAX_STRENGTH:
+        raise InputError(f"the strength of --lora {text} must be a number from -{MAX_STRENGTH} to {MAX_STRENGTH}")
+    return LoraSpec(user_path(name), 1.0 if strength is None else strength, order)
+
+
+def _parse_float(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
 def asked_size(request: Request) -> tuple[int, int] | None:
+    """The request's width and height, if it states them."""
     return parse_size(request.size) if isinstance(request.size, str) else request.size
 
 
@@ -208,18 +205,37 @@ def asked_loras(request: Request) -> list[LoraSpec]:
     return [parse_lora(spec) for spec in request.loras]
 
 
-def asked_policy(request: Request, usual: SparsePolicy) -> SparsePolicy:
-    """`usual` gives what the request leaves out."""
+def asked_policy(request: Request, default: SparsePolicy) -> SparsePolicy:
+    """The request's settings for sparse attention, with `default` giving those that it leaves out."""
     return SparsePolicy(
-        tau=float(usual.tau if request.tau is None else request.tau),
-        dense_steps=int(usual.dense_steps if request.dense_steps is None else request.dense_steps),
-        dense_layers=int(usual.dense_layers if request.dense_layers is None else request.dense_layers),
+        tau=float(default.tau if request.tau is None else request.tau),
+        dense_steps=int(default.dense_steps if request.dense_steps is None else request.dense_steps),
+        dense_layers=int(default.dense_layers if request.dense_layers is None else request.dense_layers),
     )
 
 
 def files_read(request: Request) -> list[PathLike]:
+    """The request's keyframes, references and LoRAs."""
     loras = [parse_lora(spec).path for spec in (*request.loras, request.distilled_lora) if spec is not None]
     return [file for file in (request.first_frame, request.last_frame, *request.references, *loras) if file is not None]
+
+
+def flag(name: str) -> str:
+    """The flag of a field of `Request`, an option of `load`, or a component."""
+    return "--" + {"references": "reference", "loras": "lora", "vocoder": "audio_vae"}.get(name, name).replace("_", "-")
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*[xX\u00d7]\s*(\d{1,9})\s*", text)
+    if not match:
+        raise InputError(f"--size {text!r} is not a size; write WIDTHxHEIGHT, such as 1344x768")
+    return int(match[1]), int(match[2])
+
+
+def require_count(what: str, value: int | None, most: int, least: int = 1) -> None:
+    """Refuse a value that is neither None nor a whole number in the range. `what` names it in the message."""
+    if value is not None and not (isinstance(value, Integral) and least <= value <= most):
+        raise InputError(f"{what} must be a whole number from {least} to {most}, not {value}")
 
 
 def _check_text(name: str, text: str) -> None:
@@ -231,19 +247,10 @@ def _check_text(name: str, text: str) -> None:
         raise InputError(f"the {name} is not UTF-8 text; save or type it as UTF-8")
 
 
-_LIMITS = {
-    "size": (1, MAX_SIDE),
-    "frames": (1, MAX_FRAMES),
-    "steps": (1, MAX_STEPS),
-    "trained_frames": (0, math.inf),
-    "trained_pixels": (0, math.inf),
-    "reference_edge": (32, MAX_SIDE),
-    "text_length": (1, 8192),
-}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
+    """What a model makes where a request does not say, and the sizes that it was trained on."""
+
     size: tuple[int, int]
     frames: int
     steps: int
@@ -255,6 +262,7 @@ class Defaults:
     vocabulary: tuple[str, ...] = ()  # for a model that knows only a few words
 
     def vocabulary_notices(self, prompt: str) -> list[str]:
+        """A warning about the prompt's first word that the model does not know, if it has a vocabulary."""
         words = re.findall(r"\w+", prompt.lower()) or [prompt.strip()]
         if self.vocabulary and (unknown := [word for word in words if word not in self.vocabulary]):
             return [f"this model does not know {unknown[0][:40]!r}; its only words are {', '.join(self.vocabulary)}"]
@@ -269,7 +277,9 @@ class Defaults:
             known = [each.name for each in fields(self)]
             if unknown := sorted(stated.keys() - known):
                 raise ValueError(f"unknown key {unknown[0][:80]!r}; use {', '.join(known)}")
-            return replace(self, **{key: _converted(key, value) for key, value in stated.items() if value is not None})
+            return replace(
+                self, **{key: _parse_default(key, value) for key, value in stated.items() if value is not None}
+            )
         except OSError as error:
             raise InputError(f"cannot read {path} ({brief(error)}); check its permissions") from error
         except UnicodeError as error:
@@ -290,7 +300,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _converted(key: str, value: Any) -> Any:
+def _parse_default(key: str, value: Any) -> Any:
+    """Check and convert one value of an `h3gen.json`."""
     if key == "notice":
         return str(value or "")
     if key == "vocabulary":
@@ -301,24 +312,24 @@ def _converted(key: str, value: Any) -> Any:
         if isinstance(value, str):
             with suppress(InputError):
                 value = parse_size(value)
-        return _pair(key, value, '"WIDTHxHEIGHT", such as "1344x768"')
+        return _parse_pair(key, value, '"WIDTHxHEIGHT", such as "1344x768"')
     if key.startswith("trained_"):
-        least, most = _pair(key, value, "[least, most]")
+        least, most = _parse_pair(key, value, "[least, most]")
         if least > most:
             raise ValueError(f"{key} must be [least, most], in that order")
         return least, most
-    return _whole(key, value)
+    return _parse_count(key, value)
 
 
-def _pair(key: str, value: Any, form: str) -> tuple[int, int]:
+def _parse_pair(key: str, value: Any, form: str) -> tuple[int, int]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ValueError(f"{key} must be {form}, not {json.dumps(value)[:80]}")
-    return _whole(key, value[0]), _whole(key, value[1])
+    return _parse_count(key, value[0]), _parse_count(key, value[1])
 
 
-def _whole(key: str, value: Any) -> int:
-    """Take 8, 8.0 or "8"."""
-    least, most = _LIMITS[key]
+def _parse_count(key: str, value: Any) -> int:
+    """Parse a whole number in the key's range, written as 8, 8.0 or "8"."""
+    least, most = _DEFAULTS_RANGES[key]
     with suppress(ValueError):
         if (number := float(str(value))).is_integer() and least <= number <= most:
             return int(number)

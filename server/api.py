@@ -24,17 +24,21 @@ from ..engine.files import fingerprint, json_text
 from ..pipelines.family import Model
 from ..pipelines.models.folders import WEIGHT_SUFFIXES
 from ..pipelines.outputs.sharing import without_folders
-from ..pipelines.takes import Turn
+from ..pipelines.takes import QueuedTake
 from .admission import Admission
 from .body import received
 from .jobs import Jobs
 from .stored import StoredJob
 
-_OWN_NAMES = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
+MAX_PAGE = 100  # videos in one reply
+SUSPICIOUS_FAILURES = 3  # in a row, after which the server reports itself as degraded
+_LOCAL_HOSTS = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Access:
+    """Refuses a request that lacks the API key or, if the server has none, that comes from a web page."""
+
     api_key: str | None
     loopback: bool
 
@@ -46,14 +50,13 @@ class Access:
                 advice = "send the server's API key in the header `Authorization: Bearer KEY`"
                 raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
         # Any page that the operator has open can post to this machine, or point its own host name at it.
-        elif "origin" in headers or (self.loopback and not _OWN_NAMES.fullmatch(headers.get("host", ""))):
+        elif "origin" in headers or (self.loopback and not _LOCAL_HOSTS.fullmatch(headers.get("host", ""))):
             raise HTTPException(403, "web pages and other host names need a key; start the server with --api-key")
 
 
-SUSPICIOUS_FAILURES = 3
-
-
 class Health:
+    """Finds what keeps the server from making clips: its folder, its model's files, or a run of failed jobs."""
+
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
         self._opened: dict[Path, str] = {}  # the model's weight files, with their fingerprints when they were opened
@@ -68,22 +71,22 @@ class Health:
         return state | self._jobs.counts()
 
     def fault(self) -> str | None:
-        """What will fail jobs until the operator mends it."""
+        """The fault, if there is one, that will fail jobs until the operator mends it."""
         return self._folder_fault() or self._model_fault()
 
-    def watching(self, model: Model, turns: Iterable[Turn]) -> Iterator[Turn]:
-        """The same turns. Each notes the files that its plan has opened, when it first reports progress."""
+    def watching(self, model: Model, takes: Iterable[QueuedTake]) -> Iterator[QueuedTake]:
+        """Wrap takes so that each, when it first reports progress, notes the files that its plan has opened."""
 
-        def watched(turn: Turn) -> Turn:
+        def watched(take: QueuedTake) -> QueuedTake:
             note_once = cache(partial(self._note_files, model))
 
-            def progress(stage: str, done: int, total: int) -> None:
+            def progress(phase: str, done: int, total: int) -> None:
                 note_once()
-                turn.progress(stage, done, total)
+                take.progress(phase, done, total)
 
-            return turn._replace(progress=progress)
+            return take._replace(progress=progress)
 
-        return map(watched, turns)
+        return map(watched, takes)
 
     def _note_files(self, model: Model) -> None:
         with suppress(OSError):
@@ -105,57 +108,54 @@ class Health:
         return "a file of the model has changed or gone since the server opened it; restart the server"
 
 
-MAX_PAGE = 100
-
-
 def make_app(
     jobs: Jobs,
     admission: Admission,
     access: Access,
-    most_body_bytes: int,
+    max_body_bytes: int,
     health: Health | None = None,
     folders: Sequence[Path] = (),
 ) -> FastAPI:
-    """No reply shows an absolute path. One in a job's folder, or in one of `folders`, is shown relative to that."""
+    """Build the API. No reply shows an absolute path: one in a job's folder or in `folders` is relative to that."""
     app = FastAPI(openapi_url=None)
     videos = APIRouter(prefix="/v1/videos", dependencies=[Depends(access)])
-    checked = health or Health(jobs)
+    health = health or Health(jobs)
 
     def public(content: Any, video_id: str) -> Any:
         return without_folders(content, [jobs.folder / video_id, jobs.folder, *folders])
 
-    def shown(video: dict[str, Any]) -> dict[str, Any]:
+    def public_video(video: dict[str, Any]) -> dict[str, Any]:
         return dict(public(video, video["id"]))
 
     async def submit(request: Request) -> StoredJob:
         jobs.require_room()  # before the upload, and again after it
         try:
-            async with received(request, most_body_bytes, jobs.folder, jobs.require_open) as upload:
+            async with received(request, max_body_bytes, jobs.folder, jobs.require_open) as upload:
                 return await admission(upload, jobs)
         except (OSError, RunError) as error:
-            if fault := await run_in_threadpool(checked.fault):
+            if fault := await run_in_threadpool(health.fault):
                 raise HTTPException(503, fault) from error
             raise
 
     @app.get("/health")
     def report_health() -> JSONResponse:
-        report = checked.report()
+        report = health.report()
         return JSONResponse(report, 503 if report["status"] == "failing" else 200)
 
     @videos.post("")
     async def create(request: Request) -> dict[str, Any]:
-        return shown((await submit(request)).video)
+        return public_video((await submit(request)).video)
 
     @videos.post("/sync")
     async def create_and_wait(request: Request) -> FileResponse:
         job = await submit(request)
         await asyncio.wrap_future(job.ended)
-        video, headers = shown(jobs.get(job.folder.name).video), _naming(job)
+        video, headers = public_video(jobs.get(job.folder.name).video), _id_header(job)
         if video["error"]:
             raise HTTPException(500, video["error"]["message"], headers)
         if video["status"] != "completed":
             raise HTTPException(503, f"the server is stopping; {video['id']} will run when it starts again", headers)
-        return FileResponse(_present(job.clip(0)), media_type="video/mp4", headers=headers)
+        return FileResponse(_existing(job.clip(0)), media_type="video/mp4", headers=headers)
 
     @videos.get("")
     def page(
@@ -166,25 +166,27 @@ def make_app(
         rest = jobs.videos() if order == "asc" else jobs.videos()[::-1]
         if after:  # which may have been deleted since
             rest = [video for video in rest if (video["id"] > after if order == "asc" else video["id"] < after)]
-        data = list(map(shown, rest[:limit]))
+        data = list(map(public_video, rest[:limit]))
         first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
         return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(rest) > limit}
 
     @videos.get("/{video_id}")
     async def retrieve(video_id: str) -> dict[str, Any]:
-        return shown(jobs.get(video_id).video)
+        return public_video(jobs.get(video_id).video)
 
     @videos.get("/{video_id}/content")
     def content(video_id: str, variant: str = "video") -> FileResponse:
         job = jobs.get(video_id)
-        clip = job.clip(_finished_variant(job, shown(job.video), variant))
-        return FileResponse(_present(clip), media_type="video/mp4", headers=_naming(job))
+        clip = job.clip(_finished_variant(job, public_video(job.video), variant))
+        return FileResponse(_existing(clip), media_type="video/mp4", headers=_id_header(job))
 
     @videos.get("/{video_id}/record")
     def record(video_id: str, variant: str = "video") -> Response:
         job = jobs.get(video_id)
-        stored = json.loads(_present(job.record(_finished_variant(job, shown(job.video), variant))).read_bytes())
-        return Response(json_text(public(stored, video_id)), media_type="application/json", headers=_naming(job))
+        stored = json.loads(
+            _existing(job.record(_finished_variant(job, public_video(job.video), variant))).read_bytes()
+        )
+        return Response(json_text(public(stored, video_id)), media_type="application/json", headers=_id_header(job))
 
     @videos.delete("/{video_id}")
     def delete(video_id: str) -> dict[str, Any]:
@@ -198,7 +200,7 @@ def make_app(
 
 
 def _finished_variant(job: StoredJob, video: dict[str, Any], variant: str) -> int:
-    """A job that has failed still gives the clips that it had made."""
+    """The number of the variant asked for, if its clip is ready. A failed job still gives those that it had made."""
     variants = {"video": 0, **{str(n): n for n in range(video["n"])}}
     if variant not in variants:
         raise InputError(f"this video has no variant {variant[:40]!r}; use {', '.join(variants)}")
@@ -209,17 +211,18 @@ def _finished_variant(job: StoredJob, video: dict[str, Any], variant: str) -> in
     return variants[variant]
 
 
-def _present(file: Path) -> Path:
+def _existing(file: Path) -> Path:
     if not file.is_file():
         raise HTTPException(404, f"{file.name} has been removed from the server's folder; submit the job again")
     return file
 
 
-def _naming(job: StoredJob) -> dict[str, str]:
+def _id_header(job: StoredJob) -> dict[str, str]:
     return {"X-Video-Id": job.folder.name}
 
 
 async def _refuse(folders: Sequence[Path], _: Request, error: Exception) -> JSONResponse:
+    """Answer with an error as OpenAI's API would."""
     status = 400 if isinstance(error, InputError | ClientDisconnect) else 500
     message, headers = without_folders(explained(error), folders), None
     if isinstance(error, HTTPException):

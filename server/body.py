@@ -28,9 +28,21 @@ MIB = 2**20
 STALL_SECONDS = 30
 LEAST_BYTES_A_SECOND = 4096  # on average, after the first STALL_SECONDS
 _IN_MEMORY_BYTES = 2**16
+MAX_FILES = 16
+MAX_FIELDS = 64
+# Parsing costs far more for each value than for each byte, so these are counted first.
+MAX_JSON_MARKS = MAX_PROMPT_CHARACTERS + 1000  # commas and opening brackets, in strings too
+MAX_VARIANTS = 10
+
+T = TypeVar("T")
+Nested = Annotated[T, BeforeValidator(lambda value: _from_json(value) if isinstance(value, str) else value)]
+Task = Literal["t2va", "fl2va", "ref2va"]
+MediaSource = str | UploadFile
 
 
 class Upload(NamedTuple):
+    """A request's body as it was received, not yet parsed."""
+
     content_type: str
     file: IO[bytes]
     size: int
@@ -38,11 +50,11 @@ class Upload(NamedTuple):
 
 @asynccontextmanager
 async def received(
-    request: Request, most_bytes: int, folder: Path, require_open: Callable[[], None]
+    request: Request, max_bytes: int, folder: Path, require_open: Callable[[], None]
 ) -> AsyncIterator[Upload]:
-    """The body, in a file of `folder` that has no name. `require_open` raises once the server is stopping."""
-    too_large = HTTPException(413, f"the body is over the limit of {most_bytes / MIB:g} MiB; send smaller media")
-    if int(request.headers.get("content-length", 0)) > most_bytes:
+    """Receive a body into a nameless file in `folder`. `require_open` raises once the server is stopping."""
+    too_large = HTTPException(413, f"the body is over the limit of {max_bytes / MIB:g} MiB; send smaller media")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     size, more = 0, True
     start = last = time.monotonic()
@@ -59,7 +71,7 @@ async def received(
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             chunk, more = message.get("body", b""), message.get("more_body", False)
-            if (size := size + len(chunk)) > most_bytes:
+            if (size := size + len(chunk)) > max_bytes:
                 raise too_large
             await run_in_threadpool(file.write, chunk)
             last = time.monotonic()
@@ -89,18 +101,6 @@ class ImpatientProtocol(H11Protocol):
     def _close_if_idle(self) -> None:
         if self.cycle is None or self.cycle.response_complete:
             self.transport.close()
-
-
-MAX_FILES = 16
-MAX_FIELDS = 64
-# Parsing costs far more for each value than for each byte, so these are counted first.
-MAX_JSON_MARKS = MAX_PROMPT_CHARACTERS + 1000  # commas and opening brackets, in strings too
-MAX_VARIANTS = 10
-
-T = TypeVar("T")
-Nested = Annotated[T, BeforeValidator(lambda value: _from_json(value) if isinstance(value, str) else value)]
-Task = Literal["t2va", "fl2va", "ref2va"]
-Source = str | UploadFile
 
 
 class _Object(BaseModel):
@@ -142,7 +142,7 @@ class ExtraParams(_Object):
 
 
 class Body(_Object):
-    """MiniMax's, SGLang's, vLLM-Omni's and OpenAI's names, some of which mean the same."""
+    """The fields of a request, under MiniMax's, SGLang's, vLLM-Omni's and OpenAI's names. Some mean the same."""
 
     prompt: str
     model: str | None = Field(default=None, max_length=4096)
@@ -160,7 +160,7 @@ class Body(_Object):
     audio_flow_shift: float | None = None
     target: Nested[Target] = Target()
     conditions: Nested[list[Condition]] = Field(default=[], max_length=MAX_FILES)
-    input_reference: list[Source] = Field(default=[], max_length=MAX_FILES)
+    input_reference: list[MediaSource] = Field(default=[], max_length=MAX_FILES)
     extra_params: Nested[ExtraParams] = ExtraParams()
 
     @field_validator("input_reference", mode="before")
@@ -168,16 +168,18 @@ class Body(_Object):
     def _sources(cls, value: object) -> list[object]:
         items = value if isinstance(value, list) else [value]
         sources = [item.get("image_url") if isinstance(item, dict) else item for item in items]
-        if not all(isinstance(source, Source) for source in sources):
+        if not all(isinstance(source, MediaSource) for source in sources):
             raise ValueError("give an uploaded file, a data URI, or an object with image_url")
         return sources
 
 
 @contextmanager
 def parsed_body(upload: Upload) -> Iterator[Body]:
-    """The body's fields. Its uploaded files are open until the block ends."""
+    """Parse an upload into its fields. The files in it are open until the block ends."""
     if not upload.content_type.lower().startswith("multipart/"):
-        yield _validated(_parsed(upload.file.read().removeprefix(codecs.BOM_UTF8), upload.content_type.lower()))
+        yield _validated(
+            _parse_json_or_form(upload.file.read().removeprefix(codecs.BOM_UTF8), upload.content_type.lower())
+        )
         return
     form = asyncio.run(_multipart(upload))  # on this thread, so that the server's event loop stays free
     try:
@@ -199,8 +201,8 @@ async def _multipart(upload: Upload) -> FormData:
         raise InputError(error.message) from error
 
 
-def _parsed(text: bytes, kind: str) -> object:
-    """curl calls its data a form unless it is told otherwise, and escapes none of it."""
+def _parse_json_or_form(text: bytes, kind: str) -> object:
+    """Parse JSON or a form. JSON may come labelled as a form, since curl labels all data so and escapes none of it."""
     try:
         if "urlencoded" not in kind or text.lstrip().startswith((b"{", b"[")):
             return _from_json(text)
@@ -216,12 +218,13 @@ def _parsed(text: bytes, kind: str) -> object:
 
 
 def _unquoted(text: bytes) -> str:
-    """In pieces that split no escape, since `parse_qsl` takes 230 bytes of memory for each one."""
+    """Undo a form's escapes, a slice at a time, since `parse_qsl` takes 230 bytes of memory for each escape."""
     pieces = re.finditer(rb"(?s).{1,65536}[^%]{0,2}", text.replace(b"+", b" "))
     return b"".join(unquote_to_bytes(piece[0]) for piece in pieces).decode()
 
 
 def _from_json(text: str | bytes) -> object:
+    """Parse JSON of a limited size, and refuse a key that is given twice."""
     data = text.encode() if isinstance(text, str) else text
     if sum(map(data.count, b",[{")) > MAX_JSON_MARKS:
         raise InputError(f"the JSON has over {MAX_JSON_MARKS:,} commas and brackets; send only a request's fields")
@@ -238,8 +241,8 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return content
 
 
-def _unflattened(items: Iterable[tuple[str, Source]]) -> dict[str, Any]:
-    """The OpenAI client spells an object's members `name[member]`, and a list's items `name[]`."""
+def _unflattened(items: Iterable[tuple[str, MediaSource]]) -> dict[str, Any]:
+    """Nest a form's fields. The OpenAI client spells an object's members `name[member]`, and a list's `name[]`."""
     content: dict[str, Any] = {}
     for key, value in items:
         parts = re.fullmatch(r"(\w+)((?:\[\w*\]){1,2})", key)
@@ -256,8 +259,8 @@ def _unflattened(items: Iterable[tuple[str, Source]]) -> dict[str, Any]:
     return content
 
 
-def _put(holder: object, path: list[str], value: Source) -> bool:
-    """False if that place is taken. In a list of objects, a member goes to the first one that lacks it."""
+def _put(holder: object, path: list[str], value: MediaSource) -> bool:
+    """Store a value at a path, or return False if it is taken. In a list, it goes to the first object lacking it."""
     name, *rest = path
     if isinstance(holder, list) and not name:
         if not rest:

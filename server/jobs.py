@@ -18,12 +18,12 @@ from ..engine.errors import InputError, RunError
 from ..engine.tensor_cache import reporting_entries
 from ..pipelines.outputs.result import SAVED
 from ..pipelines.request import flag
-from ..pipelines.takes import Take, Turn
+from ..pipelines.takes import QueuedTake, Take
 from .stored import StoredJob
 
 ID = re.compile(r"video_[0-9a-f]{32}")  # the time, so that ids sort by age, then a random part
 MAX_STARTS = 3  # a job that kills the server, say for lack of memory, must not do so at every restart
-_SHARES = {"denoise": (5, 90), "decode": (90, 99)}  # of a clip's progress, in percent
+_PROGRESS_SPANS = {"denoise": (5, 90), "decode": (90, 99)}  # of a clip's progress, in percent
 
 
 class Abandoned(RunError):
@@ -31,13 +31,13 @@ class Abandoned(RunError):
 
 
 class Jobs:
-    """The methods that only read take no lock, so that a slow disk holds up no request."""
+    """The server's jobs and their queue. Methods that only read take no lock, so a slow disk holds up no request."""
 
     def __init__(
-        self, folder: Path, most_waiting: int, log: Callable[[str], None], loading: dict[str, Any] | None = None
+        self, folder: Path, max_waiting: int, log: Callable[[str], None], loading: dict[str, Any] | None = None
     ) -> None:
-        """`loading` holds the options that the model was loaded with."""
-        self.folder, self._most_waiting, self._write_log = folder, most_waiting, log
+        """Restore the jobs in `folder`. `loading` holds the flags that the model was loaded with."""
+        self.folder, self._max_waiting, self._write_log = folder, max_waiting, log
         self._loading = {
             name: _resolved(x) for name, x in (loading or {}).items() if name not in ("device", "max_vram")
         }
@@ -47,9 +47,9 @@ class Jobs:
         self._running: set[StoredJob] = set()  # deleted ones too, until their takes end
         self._closed = False
         self.failed_in_a_row = 0
-        for own in sorted(folder.iterdir()):
-            if ID.fullmatch(own.name):
-                self._restore(own)
+        for job_folder in sorted(folder.iterdir()):
+            if ID.fullmatch(job_folder.name):
+                self._restore(job_folder)
 
     def counts(self) -> dict[str, int]:
         running = sum(job.folder.name in self._jobs for job in self._running.copy())
@@ -61,13 +61,13 @@ class Jobs:
 
     def require_room(self) -> None:
         self.require_open()
-        if len(self._waiting) >= self._most_waiting:
-            message = f"the queue is full, at its limit of {self._most_waiting} jobs; try again when one has finished"
+        if len(self._waiting) >= self._max_waiting:
+            message = f"the queue is full, at its limit of {self._max_waiting} jobs; try again when one has finished"
             raise HTTPException(429, message, {"Retry-After": "5"})
 
     @contextmanager
     def new_folder(self) -> Iterator[Path]:
-        """A folder for a job, which is removed if the block fails."""
+        """Yield a new folder for a job. It is removed if the block fails."""
         folder = self.folder / f"video_{time.time_ns():016x}{secrets.token_hex(8)}"
         folder.mkdir(0o700)
         try:
@@ -92,7 +92,7 @@ class Jobs:
         raise HTTPException(404, f"there is no video {video_id[:80]!r}; GET /v1/videos lists them")
 
     def videos(self) -> list[dict[str, Any]]:
-        """Oldest first."""
+        """The video object of every job, oldest first."""
         return [job.video for _, job in sorted(self._jobs.copy().items())]
 
     def delete(self, video_id: str) -> None:
@@ -107,17 +107,19 @@ class Jobs:
             if job not in self._running:
                 job.erase()
 
-    def turns(self) -> Generator[Turn, None, None]:
-        """For ever."""
+    def takes(self) -> Generator[QueuedTake, None, None]:
+        """Yield a take for each variant of each job, waiting for more when the queue is empty. It never ends."""
         while True:
             job, variants = self._next()
             for variant in variants:
                 report, ended = partial(self._report, job, variant), partial(self._take_ended, job)
                 with reporting_entries(job.note_cached):  # the caller runs the take before it asks for the next
-                    yield Turn(Take(job.requests[variant], job.clip(variant)), report, partial(self._made, job), ended)
+                    yield QueuedTake(
+                        Take(job.requests[variant], job.clip(variant)), report, partial(self._made, job), ended
+                    )
 
     def close(self) -> None:
-        """Unfinished jobs stay queued on the disk, and those who wait for them are let go."""
+        """Stop taking jobs. Unfinished ones stay queued on the disk, and clients that wait for them are let go."""
         with self._changed:
             self._closed = True
             for job in self._running.copy():
@@ -148,11 +150,11 @@ class Jobs:
         with suppress(RunError):  # the job will meet this fault itself, and report it
             job.save_request()
 
-    def _report(self, job: StoredJob, variant: int, stage: str, done: int, total: int) -> None:
+    def _report(self, job: StoredJob, variant: int, phase: str, done: int, total: int) -> None:
         with self._changed:
             if job.ended.done():
                 raise Abandoned("the job has ended")
-            start, stop = _SHARES.get(stage, (0, 0))
+            start, stop = _PROGRESS_SPANS.get(phase, (0, 0))
             percent = (100 * variant + start + (stop - start) * done // total) // len(job.requests)
             job.video = job.video | {"progress": max(percent, job.video["progress"])}
 
@@ -174,7 +176,7 @@ class Jobs:
                 self._end(job, status="completed", progress=100)
 
     def _release(self, job: StoredJob) -> None:
-        """Nothing writes for this job any more."""
+        """Note that nothing writes for a job any more, and erase it if it was deleted meanwhile."""
         self._running.discard(job)
         if job.folder.name not in self._jobs:
             job.erase()
@@ -197,6 +199,7 @@ class Jobs:
             self._write_log(message)
 
     def _restore(self, folder: Path) -> None:
+        """Take up a job that an earlier server left in a folder."""
         if not (folder / "job.json").exists():  # it was being admitted or deleted
             StoredJob(folder, {}).erase()
             return
@@ -225,5 +228,5 @@ class Jobs:
 
 
 def _resolved(option: object) -> object:
-    """An option that names a file or folder, in the one spelling that it has from any working folder."""
+    """Resolve an option that names a file or folder, so that it is spelt alike from any working folder."""
     return str(Path(option).resolve()) if isinstance(option, str) and Path(option).exists() else option

@@ -16,7 +16,7 @@ import uvicorn
 from ..engine.errors import InputError, brief
 from ..engine.files import cache_folder
 from ..pipelines.request import Request, files_read
-from ..pipelines.takes import run_turns
+from ..pipelines.takes import run_takes
 
 if TYPE_CHECKING:
     from ..pipelines.runner import Runner
@@ -28,6 +28,8 @@ _SHARED_IMPORTS = "transformers.modeling_utils", "diffusers.models.modeling_util
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
+    """A server's address, folders and limits."""
+
     host: str
     port: int
     api_key: str | None
@@ -43,7 +45,7 @@ class Service:
         ready: Callable[[str], None],
         log: Callable[[str], None],
     ) -> None:
-        """Until it is interrupted, or the GPU is lost. `ready` is given the address."""
+        """Serve until interrupted, or until the GPU is lost. `ready` is given the address once it answers."""
         with self._listening() as listener, self._owning_folder():
             from .admission import Admission  # these import torch, which a port in use should not wait for
             from .api import Access, Health, make_app
@@ -63,9 +65,9 @@ class Service:
             config = uvicorn.Config(
                 app, http=ImpatientProtocol, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS
             )
-            with _serving(uvicorn.Server(config), listener), closing(jobs), closing(jobs.turns()) as turns:
+            with _serving(uvicorn.Server(config), listener), closing(jobs), closing(jobs.takes()) as takes:
                 ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-                run_turns(runner, health.watching(runner.model, turns))
+                run_takes(runner, health.watching(runner.model, takes))
 
     def _folders(self, runner: "Runner", defaults: Request) -> list[Path]:
         """The folders that messages and records may name, and that clients are not shown."""
@@ -82,6 +84,7 @@ class Service:
             ) from error
 
     def _owning_folder(self) -> filelock.AcquireReturnProxy:
+        """Lock the jobs' folder against other servers."""
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             return filelock.FileLock(self.folder / "server.lock").acquire(blocking=False)
@@ -93,6 +96,7 @@ class Service:
 
 @contextmanager
 def _serving(server: uvicorn.Server, listener: socket.socket) -> Iterator[None]:
+    """Run the HTTP server on its own thread while the block runs."""
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

@@ -29,6 +29,8 @@ _SAVED_STATUSES = ("queued", "completed", "failed")
 
 @dataclass(eq=False)
 class StoredJob:
+    """A job of the server, and its files."""
+
     folder: Path
     video: dict[str, Any]  # as the API shows it; replaced as a whole, so that readers need no lock
     requests: list[Request] = field(default_factory=list)  # one for each variant
@@ -41,14 +43,14 @@ class StoredJob:
         self.ended.set_running_or_notify_cancel()  # so that a waiter who leaves does not cancel it
 
     @classmethod
-    def queued(cls, folder: Path, request: Request, facts: dict[str, Any]) -> Self:
-        """`request` is that of the first variant, with its seed drawn."""
+    def queued(cls, folder: Path, request: Request, fields: dict[str, Any]) -> Self:
+        """Make a new job. `request` is its first variant's, with the seed drawn. `fields` go into its video."""
         state = {"status": "queued", "progress": 0, "created_at": int(time.time()), "completed_at": None, "error": None}
-        return cls(folder, {"id": folder.name, "object": "video", **state, **facts}, _variants(request, facts["n"]))
+        return cls(folder, {"id": folder.name, "object": "video", **state, **fields}, _variants(request, fields["n"]))
 
     @classmethod
     def restored(cls, folder: Path) -> Self:
-        """The job as it was last saved. Damaged files raise an InputError."""
+        """Read a job as it was last saved. Damaged files raise an InputError."""
         try:
             job = cls(folder, read_json(folder / "job.json"))
             if job.video["id"] != folder.name or job.video["status"] not in _SAVED_STATUSES:
@@ -75,13 +77,14 @@ class StoredJob:
         _write_privately(self.folder / "job.json", self.video)
 
     def save_request(self) -> None:
-        """Uploads are named relative to the folder, which may be moved."""
+        """Save what is to run. Uploads are named relative to the job's folder, which may be moved."""
         first = self.requests[0]
         media = _moved(first, lambda file: Path(file).name if Path(file).parent == self.folder else file)
         stored = {"request": asdict(first) | media, "loading": self.loading, "starts": self.starts}
         _write_privately(self.folder / "request.json", stored)
 
     def note_cached(self, entry: Path) -> None:
+        """Note a cache entry that the job has added, for `erase` to remove."""
         with (self.folder / "cached.jsonl").open("a") as file:
             file.write(f"\n{json.dumps(str(entry.absolute()))}")  # on a line of its own, even after a cut-off one
 
@@ -115,7 +118,7 @@ def _write_privately(path: Path, content: dict[str, Any]) -> None:
 
 @contextmanager
 def private_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that only its owner can read. It takes its name once it is whole and on the disk."""
+    """Yield a new file that only its owner can read. It takes its name once it is whole and on the disk."""
     with atomic(path) as partial:
         partial.touch(0o600)
         with partial.open("wb") as file:

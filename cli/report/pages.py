@@ -27,8 +27,15 @@ from . import tables
 from .tables import Results, Table, plain
 
 COLOURS = ("#2a6fbb", "#e08a1e", "#2f9e6e", "#c8483f", "#8662b8", "#8a6d4b", "#d26fae", "#5aa9c9")
-STAGES = {"encode": COLOURS[2], "denoise": COLOURS[0], "decode": COLOURS[1], "write": "#9aa3ad", "other": "#3d4650"}
+PHASE_COLOURS = {
+    "encode": COLOURS[2],
+    "denoise": COLOURS[0],
+    "decode": COLOURS[1],
+    "write": "#9aa3ad",
+    "other": "#3d4650",
+}
 WIDTH = 10.0  # inches
+CLIP_BYTES, ALL_CLIPS_BYTES = 1_000_000, 5_000_000  # the most that a page embeds
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -44,29 +51,104 @@ _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "h3gen",  # equal figures give equal files
 }
 
-Bars = Mapping[str, Mapping[str, float]]  # seconds, by row and then by stage
+Bars = Mapping[str, Mapping[str, float]]  # seconds, by row and then by phase
+Pair = tuple[str, str, Results]  # the names of the expected and the actual clip, and the distance of their videos
+
+
+def comparison_page(path: Path, results: Results, clips: Sequence[Recording]) -> None:
+    """Write the report of `h3gen compare`. Latents have no `clips`."""
+    video = results["picture"]
+    _write_page(
+        path,
+        "Comparison",
+        {"A": results["a"], "B": results["b"], "Size": results["size"], "Frames": results["frames"]},
+        verdict=tables.verdict(results),
+        warnings=results["warnings"],
+        tables=tables.comparison(results) + tables.record_differences(results),
+        charts=_frame_charts({"B against A": video}),
+        clips=dict(zip("AB", clips, strict=False)),
+        pairs=[("A", "B", video)] if clips else [],
+    )
+
+
+def validation_page(path: Path, results: Results, frames: Mapping[str, Frames]) -> None:
+    """Write the report of `h3gen validate-vae`. `frames` are by decoder."""
+    seconds = {name: row["seconds"] for name, row in results["decoders"].items() if "seconds" in row}
+    reference = "full" if "full" in results["decoders"] else "fast-ref"
+    measured = {"{decoder} against {against}".format(**x): x for x in results["comparisons"] if "overall" in x}
+    drawn = {}
+    if seconds:
+        order = sorted(seconds, key=lambda name: name != reference)
+        drawn["Warm decode"] = stage_bars([{name: {"decode": seconds[name]} for name in order}])
+    if measured:
+        points = {name: (seconds[x["decoder"]], x["overall"]["psnr"]) for name, x in measured.items()}
+        drawn["Speed against quality"] = speed_against_quality(points, "seconds", "PSNR, dB")
+    _write_page(
+        path,
+        "Decoder check",
+        {"Model": results["model"].get("name"), "Latent": results["latent"], **_machine(results)},
+        verdict=tables.decoder_faults(results) or ["passed"],
+        warnings=results["warnings"],
+        tables=tables.decoders(results),
+        charts=drawn | _frame_charts(measured),
+        clips={name: Recording(pixels) for name, pixels in frames.items()},
+        pairs=[(x["against"], x["decoder"], x) for x in measured.values()],
+    )
+
+
+def profile_page(path: Path, results: Results, clips: Mapping[str, Recording], figures: Sequence[Table]) -> None:
+    """Write the report of `h3gen profile`. `clips` are by row name."""
+    request, baseline = results["request"], results["baseline"]
+    rows = [row for row in results["rows"] if "stages" in row]
+    others = [row for row in rows if row["distance"]]
+    videos = {row["name"]: row["distance"]["picture"] for row in others if row["distance"]["picture"]}
+    drawn = {"Where the time goes": stage_bars([stage_seconds(results)])} if rows else {}
+    if others:
+        if videos:
+            quality, values = "PSNR, dB", [videos[row["name"]]["overall"]["psnr"] for row in others]
+        else:
+            quality = "latents' error"
+            values = [row["distance"]["latents"]["video"]["relative_error"] for row in others]
+        points = {row["name"]: (row["speedup"], value) for row, value in zip(others, values, strict=True)}
+        drawn["Speed against quality"] = speed_against_quality(points, f"speed-up over {baseline}", quality)
+    names = {row["name"] for row in results["rows"]}
+    summary = [table for table in figures if all(cells[0] in names for cells in table.rows)]
+    facts = {"Prompt": request.get("prompt")}
+    facts |= {name.title(): request.get(name) for name in ("model", "size", "frames", "steps", "seed")}
+    _write_page(
+        path,
+        "Profile",
+        facts | _machine(results),
+        verdict=[f"FAILED {row['name']}: {row['error']}" for row in results["rows"] if row["error"]],
+        warnings=results["warnings"],
+        tables=summary,
+        details=[table for table in figures if table not in summary],
+        charts=drawn | _frame_charts(videos) | _block_charts(rows),
+        clips=clips,
+        pairs=[(baseline, name, video) for name, video in videos.items()],
+    )
 
 
 def stage_seconds(results: dict[str, Any]) -> Bars:
-    """From what `h3gen profile --json` writes. Loading and compiling are paid once, so they are left out."""
+    """The bars of a profile's results. Loading and compiling are paid once, so they are left out."""
     return {
-        row["name"]: {stage: row["stages"][stage]["seconds"] for stage in STAGES if stage in row["stages"]}
+        row["name"]: {phase: row["stages"][phase]["seconds"] for phase in PHASE_COLOURS if phase in row["stages"]}
         for row in results["rows"]
         if "stages" in row
     }
 
 
 def stage_bars(groups: Sequence[Bars], kind: str = "svg", title: str = "") -> bytes:
-    """Each bar's speed-up is over the first of its group."""
-    with _chart(0.9 + 0.3 * bool(title) + 0.36 * (sum(map(len, groups)) + 0.5 * len(groups)), kind) as (axes, file):
+    """Draw a stacked bar of phases for each row, labelled with its speed-up over the first of its group."""
+    with _chart(0.9 + (0.3 if title else 0) + 0.36 * (sum(map(len, groups)) + 0.5 * len(groups)), kind) as (axes, file):
         ticks, place, keys = {}, 0.0, {}
-        longest = max(sum(stages.values()) for group in groups for stages in group.values())
+        longest = max(sum(phases.values()) for group in groups for phases in group.values())
         for group in groups:
             first = sum(next(iter(group.values())).values())
-            for name, stages in group.items():
-                ends = list(itertools.accumulate(stages.values()))
-                for (stage, seconds), end in zip(stages.items(), ends, strict=True):
-                    keys[stage] = axes.barh(place, seconds, 0.7, end - seconds, color=STAGES[stage])
+            for name, phases in group.items():
+                ends = list(itertools.accumulate(phases.values()))
+                for (phase, seconds), end in zip(phases.items(), ends, strict=True):
+                    keys[phase] = axes.barh(place, seconds, 0.7, end - seconds, color=PHASE_COLOURS[phase])
                     if 0.06 * longest < seconds < 0.99 * ends[-1]:
                         axes.text(end - seconds / 2, place, _seconds(seconds), color="white", ha="center", va="center")
                 label = f"{_seconds(ends[-1])} s, {first / ends[-1]:.2f}x"
@@ -78,44 +160,46 @@ def stage_bars(groups: Sequence[Bars], kind: str = "svg", title: str = "") -> by
         axes.set(xlim=(0, 1.2 * longest), ylim=(place - 0.9, -0.6), xlabel="seconds")
         axes.tick_params("y", length=0)
         axes.grid(axis="x")
-        stages_drawn = [stage for stage in STAGES if stage in keys]
-        axes.legend([keys[x] for x in stages_drawn], stages_drawn, loc="lower right", bbox_to_anchor=(1, 1), ncols=5)
+        phases_drawn = [phase for phase in PHASE_COLOURS if phase in keys]
+        axes.legend([keys[x] for x in phases_drawn], phases_drawn, loc="lower right", bbox_to_anchor=(1, 1), ncols=5)
         if title:
             axes.figure.suptitle(plain(title), x=0.01, ha="left", fontweight="bold", fontsize=11.5)
     return file.getvalue()
 
 
 def speed_against_quality(points: Mapping[str, tuple[float, float]], speed: str, quality: str) -> bytes:
+    """Draw a dot for each name. `speed` and `quality` label the axes."""
     with _chart(3.4) as (axes, file):
         markers = itertools.cycle("osD^v")
         dots = [axes.plot(*point, next(markers), markersize=9)[0] for point in points.values()]
         axes.set(xlabel=speed, ylabel=quality)
         axes.margins(y=0.15)
         axes.set_xlim(0, 1.15 * max(x for x, _ in points.values()))
-        _finish(axes, dots, list(points))
+        _add_legend(axes, dots, list(points))
     return file.getvalue()
 
 
 def by_frame(curves: Mapping[str, Sequence[float]], quality: str) -> bytes:
-    """A dot marks each curve's lowest point."""
+    """Draw a curve over the frames for each name, with a dot at its lowest point."""
     with _chart(3.0) as (axes, file):
         lines = [axes.plot(y, marker="o", markevery=[y.index(min(y))], markersize=5)[0] for y in curves.values()]
         axes.set(xlabel="frame", ylabel=quality)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _finish(axes, lines, list(curves))
+        _add_legend(axes, lines, list(curves))
     return file.getvalue()
 
 
 def by_block(curves: Mapping[str, Mapping[int, float]], measure: str) -> bytes:
+    """Draw a curve over the transformer's blocks for each name."""
     with _chart(3.0) as (axes, file):
         lines = [axes.plot(list(y), list(y.values()), marker=".")[0] for y in curves.values()]
         axes.set(xlabel="block", ylabel=measure, ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _finish(axes, lines, list(curves))
+        _add_legend(axes, lines, list(curves))
     return file.getvalue()
 
 
-def _finish(axes: Axes, marks: Sequence[Any], names: Sequence[str]) -> None:
+def _add_legend(axes: Axes, marks: Sequence[Any], names: Sequence[str]) -> None:
     axes.grid()
     axes.legend(marks, map(_label, names), loc="upper left", bbox_to_anchor=(1.01, 1), ncols=1 + len(names) // 13)
 
@@ -130,91 +214,14 @@ def _label(name: str) -> str:
 
 @contextmanager
 def _chart(height: float, kind: str = "svg") -> Iterator[tuple[Axes, io.BytesIO]]:
+    """Yield a chart's axes, and the file into which it is saved when the block ends."""
     with matplotlib.rc_context(_STYLE):
         figure, file = Figure((WIDTH, height), layout="constrained"), io.BytesIO()
         yield figure.subplots(), file
         figure.savefig(file, format=kind, dpi=120, metadata={"Date": None})
 
 
-CLIP_BYTES = 1_000_000
-ALL_CLIPS_BYTES = 5_000_000
-
-Pair = tuple[str, str, Results]  # the names of the expected and the actual clip, and the distance of their pictures
-
-
-def comparison_page(path: Path, results: Results, clips: Sequence[Recording]) -> None:
-    picture = results["picture"]
-    _write(
-        path,
-        "Comparison",
-        {"A": results["a"], "B": results["b"], "Size": results["size"], "Frames": results["frames"]},
-        verdict=tables.verdict(results),
-        warnings=results["warnings"],
-        tables=tables.comparison(results) + tables.record_differences(results),
-        charts=_by_frame({"B against A": picture}),
-        clips=dict(zip("AB", clips, strict=False)),
-        pairs=[("A", "B", picture)] if clips else [],
-    )
-
-
-def validation_page(path: Path, results: Results, frames: Mapping[str, Frames]) -> None:
-    seconds = {name: row["seconds"] for name, row in results["decoders"].items() if "seconds" in row}
-    reference = "full" if "full" in results["decoders"] else "fast-ref"
-    measured = {"{decoder} against {against}".format(**x): x for x in results["comparisons"] if "overall" in x}
-    drawn = {}
-    if seconds:
-        order = sorted(seconds, key=lambda name: name != reference)
-        drawn["Warm decode"] = stage_bars([{name: {"decode": seconds[name]} for name in order}])
-    if measured:
-        points = {name: (seconds[x["decoder"]], x["overall"]["psnr"]) for name, x in measured.items()}
-        drawn["Speed against quality"] = speed_against_quality(points, "seconds", "PSNR, dB")
-    _write(
-        path,
-        "Decoder check",
-        {"Model": results["model"].get("name"), "Latent": results["latent"], **_machine(results)},
-        verdict=tables.decoder_faults(results) or ["passed"],
-        warnings=results["warnings"],
-        tables=tables.decoders(results),
-        charts=drawn | _by_frame(measured),
-        clips={name: Recording(pixels) for name, pixels in frames.items()},
-        pairs=[(x["against"], x["decoder"], x) for x in measured.values()],
-    )
-
-
-def profile_page(path: Path, results: Results, clips: Mapping[str, Recording], figures: Sequence[Table]) -> None:
-    """`clips` are by row name."""
-    request, baseline = results["request"], results["baseline"]
-    rows = [row for row in results["rows"] if "stages" in row]
-    others = [row for row in rows if row["distance"]]
-    pictures = {row["name"]: row["distance"]["picture"] for row in others if row["distance"]["picture"]}
-    drawn = {"Where the time goes": stage_bars([stage_seconds(results)])} if rows else {}
-    if others:
-        if pictures:
-            quality, values = "PSNR, dB", [pictures[row["name"]]["overall"]["psnr"] for row in others]
-        else:
-            quality = "latents' error"
-            values = [row["distance"]["latents"]["video"]["relative_error"] for row in others]
-        points = {row["name"]: (row["speedup"], value) for row, value in zip(others, values, strict=True)}
-        drawn["Speed against quality"] = speed_against_quality(points, f"speed-up over {baseline}", quality)
-    names = {row["name"] for row in results["rows"]}
-    summary = [table for table in figures if all(cells[0] in names for cells in table.rows)]
-    facts = {"Prompt": request.get("prompt")}
-    facts |= {name.title(): request.get(name) for name in ("model", "size", "frames", "steps", "seed")}
-    _write(
-        path,
-        "Profile",
-        facts | _machine(results),
-        verdict=[f"FAILED {row['name']}: {row['error']}" for row in results["rows"] if row["error"]],
-        warnings=results["warnings"],
-        tables=summary,
-        details=[table for table in figures if table not in summary],
-        charts=drawn | _by_frame(pictures) | _by_block(rows),
-        clips=clips,
-        pairs=[(baseline, name, picture) for name, picture in pictures.items()],
-    )
-
-
-def _by_block(rows: Sequence[Results]) -> dict[str, bytes]:
+def _block_charts(rows: Sequence[Results]) -> dict[str, bytes]:
     drawn = {}
     for key, title in (("error", "Attention error by block"), ("density", "Density by block")):
         curves = {}
@@ -232,16 +239,16 @@ def _machine(results: Results) -> dict[str, Any]:
     return {"Device": environment["device"], "Torch": environment["torch"], "Median of": results["repeat"]}
 
 
-def _by_frame(pictures: Mapping[str, Results]) -> dict[str, bytes]:
+def _frame_charts(videos: Mapping[str, Results]) -> dict[str, bytes]:
     drawn = {}
     for key, title, axis in (("psnr", "PSNR by frame", "PSNR, dB"), ("ssim", "SSIM by frame", "SSIM")):
-        curves = {name: x["by_frame"][key] for name, x in pictures.items() if x["overall"][key] is not None}
+        curves = {name: x["by_frame"][key] for name, x in videos.items() if x["overall"][key] is not None}
         if curves:
             drawn[title] = by_frame(curves, axis)
     return drawn
 
 
-def _write(
+def _write_page(
     path: Path,
     title: str,
     facts: dict[str, Any],
@@ -250,14 +257,16 @@ def _write(
     pairs: Sequence[Pair],
     **parts: Any,
 ) -> None:
-    def worst(expected: str, actual: str, picture: Results) -> Results:
-        score = picture["worst_frame"]
-        stills = None if picture["identical"] else compare.stills(clips[expected], clips[actual], score["frame"])
+    """Fill in the template, with small copies of the clips and stills of each pair's worst frame."""
+
+    def worst(expected: str, actual: str, video: Results) -> Results:
+        score = video["worst_frame"]
+        stills = None if video["identical"] else compare.stills(clips[expected], clips[actual], score["frame"])
         return {"expected": expected, "actual": actual, "score": score, "stills": stills}
 
-    most_bytes = min(CLIP_BYTES, ALL_CLIPS_BYTES // max(len(clips), 1))
+    max_bytes = min(CLIP_BYTES, ALL_CLIPS_BYTES // max(len(clips), 1))
     with ThreadPoolExecutor() as pool:
-        videos = pool.map(lambda clip: compare.small_clip(clip, most_bytes), clips.values())
+        videos = pool.map(lambda clip: compare.small_clip(clip, max_bytes), clips.values())
         frames = pool.map(lambda pair: worst(*pair), pairs)
         parts |= {"clips": dict(zip(clips, videos, strict=True)), "pairs": list(frames)}
     environment = jinja2.Environment(

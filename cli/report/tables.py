@@ -13,7 +13,11 @@ from rich.console import Console
 
 from ..console import counts
 
-Results = dict[str, Any]
+Results = dict[str, Any]  # a command's JSON
+Row = dict[str, Any]  # one of a profile's `rows`
+
+NAMED_KERNELS = 3  # the longest of each kind are listed
+_RATES = {"tflops": "TFLOP/s", "gbps": "GB/s"}
 SCORES = {"overall": "overall", "worst_frame": "worst frame", "worst_region": "worst region"}
 
 
@@ -36,7 +40,7 @@ def show(*tables: Table) -> None:
 
 
 def plain(text: str, encoding: str = "utf-8") -> str:
-    """With control characters, and whatever the encoding lacks, spelt out."""
+    """Spell out a text's control characters, and whatever the encoding lacks."""
     shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -46,17 +50,18 @@ def figure(value: float | None, form: str) -> str:
 
 
 def comparison(results: Results) -> list[Table]:
-    picture, sound, latents = results["picture"], results["sound"], results["latents"]
+    """The tables of `h3gen compare`: for the video, and for the audio or the latents."""
+    video, audio, latents = results["picture"], results["sound"], results["latents"]
     rows = [
         [title, f"{score['psnr']:.2f}", figure(score["ssim"], ".4f"), _place(score)]
-        for title, score in ((title, picture[key]) for key, title in SCORES.items())
+        for title, score in ((title, video[key]) for key, title in SCORES.items())
     ]
     tables = [Table(["video latent" if latents else "picture", "PSNR dB", "SSIM", "where"], rows)]
-    if sound:
+    if audio:
         forms = {"reference_level": "z.1f", "level": "z.1f", "level_change": "+z.2f", "correlation": ".4f"}
         forms |= {"spectral_distance": ".2f", "psnr": ".2f"}
         head = ["sound", "A dBFS", "B dBFS", "level change dB", "correlation", "spectral distance dB", "PSNR dB"]
-        tables.append(Table(head, [["overall", *(format(sound[key], form) for key, form in forms.items())]]))
+        tables.append(Table(head, [["overall", *(format(audio[key], form) for key, form in forms.items())]]))
     if latents:
         forms = {"relative_error": ".3g", "correlation": ".4f", "largest_error": ".3g", "psnr": ".2f"}
         rows = [[name, *(format(x[key], form) for key, form in forms.items())] for name, x in latents.items() if x]
@@ -64,21 +69,24 @@ def comparison(results: Results) -> list[Table]:
     return tables
 
 
-def record_differences(results: Results, most_characters: int | None = None) -> list[Table]:
+def record_differences(results: Results, max_characters: int | None = None) -> list[Table]:
+    """The table of what differs between two run records, if anything does."""
+
     def cells(values: list[Any]) -> list[str]:
-        """Long ones are cut around their first difference."""
+        """Format two values. Long ones are cut around their first difference."""
         texts = ["-" if x is None else x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values]
-        if not most_characters or max(map(len, texts)) <= most_characters:
+        if not max_characters or max(map(len, texts)) <= max_characters:
             return texts
-        start = max(len(os.path.commonprefix(texts)) - most_characters // 2, 0)  # noqa: RUF071 (not paths)
-        end = start + most_characters
-        return ["..." * (start > 0) + text[start:end] + "..." * (end < len(text)) for text in texts]
+        start = max(len(os.path.commonprefix(texts)) - max_characters // 2, 0)  # noqa: RUF071 (not paths)
+        end = start + max_characters
+        return [("..." if start else "") + text[start:end] + ("..." if end < len(text) else "") for text in texts]
 
     rows = [[key, *cells(values)] for key, values in (results["record_differences"] or {}).items()]
     return [Table(["run record", "A", "B"], rows, numeric=False)] if rows else []
 
 
 def verdict(results: Results) -> list[str]:
+    """The last lines of `h3gen compare`: whether the two are identical, and whether they passed."""
     parts = {name: results[name] for name in ("picture", "sound") if results[name] and not results["latents"]}
     states = [f"the {name} {'is identical' if part['identical'] else 'differs'}" for name, part in parts.items()]
     lines = ["identical" if results["identical"] else ": ".join(["different", ", ".join(states)]).rstrip(": ")]
@@ -88,6 +96,7 @@ def verdict(results: Results) -> list[str]:
 
 
 def decoders(results: Results) -> list[Table]:
+    """The tables of `h3gen validate-vae`: each decoder's time, and each pair's distance."""
     times = []
     for label, row in results["decoders"].items():
         figures = (row["seconds"], row["first_seconds"], row["peak_bytes"] / 2**30) if "seconds" in row else [None] * 3
@@ -118,13 +127,8 @@ def _place(score: Results) -> str:
     return f"frame {score['frame']}" + (" at {}, {}".format(*score["corner"]) if score["corner"] else "")
 
 
-Row = dict[str, Any]
-
-NAMED_KERNELS = 3
-_RATES = {"tflops": "TFLOP/s", "gbps": "GB/s"}
-
-
 def profile_tables(results: Results) -> list[Table]:
+    """The tables of `h3gen profile`, for the rows that have been measured."""
     rows = [row for row in results["rows"] if "stages" in row]
     if not rows:
         return []
@@ -141,8 +145,8 @@ def profile_tables(results: Results) -> list[Table]:
 
 
 def _seconds(rows: list[Row]) -> Table:
-    def cell(stage: dict[str, Any]) -> str:
-        return f"{stage['seconds']:.2f}" + (f" ({stage['spread']:.2f})" if len(stage["runs"]) > 1 else "")
+    def cell(phase: dict[str, Any]) -> str:
+        return f"{phase['seconds']:.2f}" + (f" ({phase['spread']:.2f})" if len(phase["runs"]) > 1 else "")
 
     head = ["seconds (spread)", *rows[0]["stages"]]
     return Table(head, [[row["name"], *map(cell, row["stages"].values())] for row in rows])
@@ -155,30 +159,30 @@ def _parts(rows: list[Row]) -> Table:
 
 
 def _speeds(rows: list[Row]) -> Table:
-    stages = {"total": "speed-up", "denoise": "of denoise", "decode": "of decode"}
-    stages = {name: title for name, title in stages.items() if name in rows[0]["stages"]}
+    phases = {"total": "speed-up", "denoise": "of denoise", "decode": "of decode"}
+    phases = {name: title for name, title in phases.items() if name in rows[0]["stages"]}
     cached = any(row["step_cache"] for row in rows)
 
     def cells(row: Row) -> list[str]:
-        speedups = [f"{row['stages'][name]['speedup']:.2f}x" for name in stages]
+        speedups = [f"{row['stages'][name]['speedup']:.2f}x" for name in phases]
         figures = f"{row['forward_seconds']:.3f}", f"{row['peak_bytes'] / 2**30:.1f}", figure(row["density"], ".1%")
-        return [row["name"], *speedups, *figures, *[str(row["hits"])] * cached]
+        return [row["name"], *speedups, *figures, *([str(row["hits"])] if cached else [])]
 
-    head = ["speed", *stages.values(), "s a forward", "peak GiB", "density", *["cache hits"] * cached]
+    head = ["speed", *phases.values(), "s a forward", "peak GiB", "density", *(["cache hits"] if cached else [])]
     return Table(head, [cells(row) for row in rows])
 
 
 def _distances(rows: list[Row]) -> Table:
     def cells(distance: dict[str, Any]) -> dict[str, str]:
-        latents, picture, sound = distance["latents"], distance["picture"], distance["sound"]
+        latents, video, audio = distance["latents"], distance["picture"], distance["sound"]
         found = {f"{name} latent": figure(x["relative_error"], ".4f") for name, x in latents.items() if x}
-        if picture:
-            overall, worst = picture["overall"], picture["worst_frame"]
+        if video:
+            overall, worst = video["overall"], video["worst_frame"]
             found |= {"PSNR dB": f"{overall['psnr']:.2f}", "worst frame": f"{worst['psnr']:.2f}"}
             found["SSIM"] = figure(overall["ssim"], ".4f")
-        if sound:
-            found["sound corr."] = figure(sound["correlation"], ".4f")
-            found["spectral dB"] = figure(sound["spectral_distance"], ".2f")
+        if audio:
+            found["sound corr."] = figure(audio["correlation"], ".4f")
+            found["spectral dB"] = figure(audio["spectral_distance"], ".2f")
         return found
 
     measured = {row["name"]: cells(row["distance"]) for row in rows if row["distance"]}
@@ -208,6 +212,7 @@ def _kernels(row: Row) -> Table:
 
 
 def _layers(row: Row, axis: str, other: str) -> Table:
+    """Tabulate attention's density and error by `axis`, over `other`. They are "block" and "step", either way round."""
     lines = []
     for number in sorted({cell[axis] for cell in row["layers"]}):
         own = [cell for cell in row["layers"] if cell[axis] == number]

@@ -16,6 +16,10 @@ from numpy.typing import NDArray
 REGION = 64  # pixels a side; a remainder joins the last region, so none is a sliver
 WINDOW = 7  # pixels a side, of SSIM
 IDENTICAL_PSNR = 100.0  # stands for infinity, which JSON lacks; one level off in every 100,000 values gives 98
+SILENCE = -120.0  # dB of full scale; stands for minus infinity
+SPECTRUM = 1024  # samples in one window of a spectrogram
+SPECTRUM_FLOOR = -80.0  # dB under the loudest bin; quieter bins count as equal
+
 
 Array = NDArray[Any]
 Frame = Array  # [height, width, channels], in levels from 0 to 255
@@ -23,6 +27,8 @@ Frame = Array  # [height, width, channels], in levels from 0 to 255
 
 @dataclass(frozen=True)
 class Score:
+    """PSNR and SSIM of a video, of one frame, or of one region of a frame."""
+
     psnr: float
     ssim: float | None
     frame: int | None = None
@@ -31,18 +37,45 @@ class Score:
 
 @dataclass(frozen=True)
 class Curves:
+    """PSNR and SSIM for each frame."""
+
     psnr: list[float]
     ssim: list[float | None]
 
 
 @dataclass(frozen=True)
 class Difference:
+    """How two videos differ."""
+
     identical: bool
     overall: Score
     worst_frame: Score
     worst_region: Score
     colour_offset: float  # the largest mean difference of one colour over one frame, in levels
     by_frame: Curves
+
+
+@dataclass(frozen=True)
+class AudioDifference:
+    """How a waveform differs from its reference."""
+
+    identical: bool
+    level: float  # RMS, in dB of full scale
+    reference_level: float
+    level_change: float
+    correlation: float
+    spectral_distance: float  # dB
+    psnr: float
+
+
+@dataclass(frozen=True)
+class TensorDifference:
+    """How a tensor differs from the expected one."""
+
+    relative_error: float
+    correlation: float
+    largest_error: float
+    psnr: float  # against the span of the expected values
 
 
 @dataclass(frozen=True)
@@ -55,7 +88,10 @@ class _FrameDifference:
 
 
 def compare_frames(actual: Iterable[Frame], expected: Iterable[Frame], *, ssim: bool = True) -> Difference:
-    """Pairs must match in size, but one pair may differ from the next. "Worst" is by PSNR. Holds few frames at once."""
+    """Compare two videos, holding few frames at once. The worst frame and region are chosen by PSNR.
+
+    The two frames of a pair must match in size, but one pair may differ from the next.
+    """
     workers = min(os.cpu_count() or 1, 8)
     frames: list[_FrameDifference] = []
     waiting: deque[Future[_FrameDifference]] = deque()
@@ -80,11 +116,12 @@ def compare_frames(actual: Iterable[Frame], expected: Iterable[Frame], *, ssim: 
 
 
 def psnr(squared_error: Any, span: float = 255) -> float:
+    """The PSNR in dB of a mean squared error, for values that cover `span`."""
     return min(10 * math.log10(span**2 / squared_error), IDENTICAL_PSNR) if squared_error else IDENTICAL_PSNR
 
 
 def _compare_frame(number: int, actual: Frame, expected: Frame, ssim: bool) -> _FrameDifference:
-    """A band of regions at a time, so that the work stays in the processor's cache."""
+    """Compare two frames, a band of regions at a time so that the work stays in the processor's cache."""
     height, width, channels = actual.shape
     ssim = ssim and min(height, width) >= WINDOW
     ys, xs = (np.append(np.arange(max(side // REGION, 1)) * REGION, side) for side in (height, width))
@@ -119,9 +156,9 @@ def _compare_frame(number: int, actual: Frame, expected: Frame, ssim: bool) -> _
 
 
 def _local_ssim(total: Array, error: Array) -> Array:
-    """Wang's SSIM in every whole window, as scikit-image defines it, from the pictures' sum and difference.
+    """Wang's SSIM in every whole window, as scikit-image defines it, from the frames' sum and difference.
 
-    That takes four window sums in place of five, and for 8-bit pictures each is exact in fp32.
+    That takes four window sums in place of five, and for 8-bit frames each is exact in fp32.
     """
     n = WINDOW**2
     total_mean, error_mean = np.square(_window_sums(total)), np.square(_window_sums(error))
@@ -133,7 +170,7 @@ def _local_ssim(total: Array, error: Array) -> Array:
 
 
 def _window_sums(x: Array) -> Array:
-    """Seven neighbours are four, two and one."""
+    """Sum each 7x7 window. Along each axis, seven neighbours are added as three pairs and one more."""
     for _ in range(2):
         twos = x[:-1] + x[1:]
         sevens = twos[:-5] + twos[2:-3]
@@ -143,37 +180,13 @@ def _window_sums(x: Array) -> Array:
     return x
 
 
-SILENCE = -120.0  # dB of full scale; stands for minus infinity
-SPECTRUM = 1024  # samples in one window of a spectrogram
-SPECTRUM_FLOOR = -80.0  # dB under the loudest bin; quieter bins count as equal
-
-
-@dataclass(frozen=True)
-class AudioDifference:
-    identical: bool
-    level: float  # RMS, in dB of full scale
-    reference_level: float
-    level_change: float
-    correlation: float
-    spectral_distance: float  # dB
-    psnr: float
-
-
-@dataclass(frozen=True)
-class TensorDifference:
-    relative_error: float
-    correlation: float
-    largest_error: float
-    psnr: float  # against the span of the expected values
-
-
 def compare_audio(actual: Array, expected: Array) -> AudioDifference:
-    """Both are [channels, samples], with full scale at 1."""
+    """Compare two waveforms [channels, samples], with full scale at 1."""
     return compare_audio_blocks(lambda: [(actual, expected)])
 
 
 def compare_audio_blocks(read: Callable[[], Iterable[tuple[Array, Array]]]) -> AudioDifference:
-    """For sounds of any length: `read` gives both, a pair of equally long blocks at a time, and is called thrice."""
+    """Compare waveforms of any length. `read` yields pairs of equally long blocks, and is called up to three times."""
 
     def blocks() -> Iterator[Array]:
         return (np.stack(pair, dtype=np.float64) for pair in read())
@@ -209,7 +222,7 @@ def compare_tensors(actual: Array, expected: Array) -> TensorDifference:
 
 
 def _spectral_distance(blocks: Callable[[], Iterator[Array]]) -> float:
-    """The RMS over frequency, then the mean over time. A block is [2 sounds, channels, samples]."""
+    """The log-spectral distance: RMS over frequency, then mean over time. A block is [2, channels, samples]."""
     loudest = max(run.max() for run in _spectrogram(blocks()))
     floor, total, count = max(loudest * 10 ** (SPECTRUM_FLOOR / 20), 1e-30), 0.0, 0
     for x, y in _spectrogram(blocks()):
@@ -219,7 +232,7 @@ def _spectral_distance(blocks: Callable[[], Iterator[Array]]) -> float:
 
 
 def _spectrogram(blocks: Iterator[Array]) -> Iterator[Array]:
-    """Magnitudes [..., windows, bins], a run of windows at a time. Windows overlap by half, across blocks too."""
+    """Yield magnitudes [..., windows, bins], some windows at a time. Windows overlap by half, across blocks too."""
 
     def padded() -> Iterator[Array]:
         samples = 0
@@ -239,7 +252,7 @@ def _spectrogram(blocks: Iterator[Array]) -> Iterator[Array]:
 
 
 def _correlation(a: Array, b: Array) -> float:
-    """Pearson's. A constant correlates with itself alone."""
+    """Pearson's correlation. A constant correlates with itself alone."""
     if np.array_equal(a, b):
         return 1.0
     a, b = a - a.mean(), b - b.mean()

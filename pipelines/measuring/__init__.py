@@ -1,1 +1,1 @@
-"""Checks of results and of the machine: `compare`, `validate-vae` and `doctor`."""
+"""Measuring results and the machine: `compare`, `profile`, `validate-vae` and `doctor`."""

@@ -30,35 +30,21 @@ from ..outputs.destination import SILENT_KINDS
 from ..outputs.latents import Latents
 from ..outputs.sharing import PROMPTS, without_folders
 from ..outputs.writers import Clip, encoding
-from .readers import Recording, Track, read_clip
+from .readers import AudioSource, Recording, read_clip
 
 COMPARISON_FORMAT = 1
 MAX_LEVEL_CHANGE = 1.0  # dB, about the least that a listener notices
 MIN_CORRELATION = 0.9
 
-
-def latent_distance(actual: Latents, expected: Latents) -> dict[str, Any]:
-    pairs = {"video": (actual.video, expected.video), "audio": (actual.audio, expected.audio)}
-    return {
-        name: None if a is None or b is None else asdict(compare_tensors(a.numpy(), b.numpy()))
-        for name, (a, b) in pairs.items()
-    }
-
-
-def video_distance(actual: Iterable[Frame], expected: Iterable[Frame]) -> dict[str, Any]:
-    return asdict(compare_frames(actual, expected))
-
-
-def audio_distance(actual: Waveform, expected: Waveform) -> dict[str, Any]:
-    return asdict(compare_audio(actual, expected))
-
-
-def _track_distance(actual: Track, expected: Track, samples: int) -> dict[str, Any]:
-    return asdict(compare_audio_blocks(lambda: zip(actual.blocks(samples), expected.blocks(samples), strict=True)))
+# The clips and stills in a report.
+SIDE = 672  # the longest, in pixels
+MAX_SECONDS = 16  # H3's longest clip
+SAMPLE_RATE = 32_000
+MAX_GAIN = 32  # by which a difference image is amplified
 
 
 class Comparison:
-    """`b` measured against `a`: two clips, or two latent files."""
+    """The distance of `b` from `a`, which are two clips or two latent files."""
 
     def __init__(self, a: Path, b: Path) -> None:
         for path in (a, b):
@@ -71,12 +57,12 @@ class Comparison:
         self._paths = a, b
         self._warnings: list[str] = []
         self._mismatches: list[str] = []  # differences that no distance shows
-        self._figures = self._of_latents(a, b) if _holds_latents(a) else self._of_clips(a, b)
+        self._figures = self._compare_latents(a, b) if _holds_latents(a) else self._compare_clips(a, b)
 
     def results(self, min_psnr: float | None) -> dict[str, Any]:
-        """What `h3gen compare --json` writes."""
-        picture, sound, latents = (self._figures.get(part) for part in ("picture", "sound", "latents"))
-        same = [part["identical"] for part in (picture, sound) if part]
+        """The results as `h3gen compare --json` writes them. Under `min_psnr`, the comparison has failed."""
+        video, audio, latents = (self._figures.get(part) for part in ("picture", "sound", "latents"))
+        same = [part["identical"] for part in (video, audio) if part]
         same += [not part["largest_error"] for part in (latents or {}).values() if part]
         faults = [] if min_psnr is None else [*self._faults(min_psnr), *self._mismatches]
         return {
@@ -93,7 +79,7 @@ class Comparison:
             "warnings": self._mismatches + self._warnings,
         }
 
-    def _of_clips(self, a: Path, b: Path) -> dict[str, Any]:
+    def _compare_clips(self, a: Path, b: Path) -> dict[str, Any]:
         first = read_clip(a)
         second = read_clip(b, first.sample_rate)
         self.clips = [first, second]
@@ -103,12 +89,12 @@ class Comparison:
             self._warnings.append(f"{a} has {first.fps:.4g} frames a second and {b} has {second.fps:.4g}")
         figures: dict[str, Any] = {"size": "{}x{}".format(*first.size), "frames": len(first.frames)}
         figures["picture"] = video_distance(second.frames, first.frames)
-        if isinstance(first.sound, Track) and isinstance(second.sound, Track):
+        if isinstance(first.sound, AudioSource) and isinstance(second.sound, AudioSource):
             lengths = first.sound.samples, second.sound.samples
             if abs(lengths[0] - lengths[1]) > (rate := first.sample_rate or 1) / first.fps:
                 seconds = f"{lengths[0] / rate:.2f} s in {a} and {lengths[1] / rate:.2f} s in {b}"
                 self._mismatches.append(f"the sound lasts {seconds}; only the shared part is measured")
-            figures["sound"] = _track_distance(second.sound, first.sound, min(lengths))
+            figures["sound"] = _audio_source_distance(second.sound, first.sound, min(lengths))
             figures["sound"]["identical"] &= lengths[0] == lengths[1]
         elif first.sound is not None or second.sound is not None:
             silent = a if first.sound is None else b
@@ -116,9 +102,9 @@ class Comparison:
                 self._warnings.append(f"{silent} cannot hold sound, so only the picture is compared")
             else:
                 self._mismatches.append(f"{silent} has no sound, and the other clip has")
-        return figures | _runs(self._record(a), self._record(b))
+        return figures | _record_differences(self._read_record(a), self._read_record(b))
 
-    def _of_latents(self, a: Path, b: Path) -> dict[str, Any]:
+    def _compare_latents(self, a: Path, b: Path) -> dict[str, Any]:
         first, second = Latents.load(a), Latents.load(b)
         for path, latents in ((a, first), (b, second)):
             if latents.video.ndim != 4 or not all(x is None or x.numel() for x in (latents.video, latents.audio)):
@@ -128,7 +114,7 @@ class Comparison:
             self._require_equal(f"audio {list(first.audio.shape)}", f"audio {list(second.audio.shape)}")
         elif first.audio is not None or second.audio is not None:
             self._mismatches.append(f"{a if first.audio is None else b} has no audio latent, and the other file has")
-        # For PSNR and SSIM, the span of the first latent's values stands for the 255 levels of a picture.
+        # For PSNR and SSIM, the span of the first latent's values stands for the 255 levels of a frame.
         videos = [x.video.permute(1, 2, 3, 0).double().numpy() for x in (first, second)]
         low, span = videos[0].min(), np.ptp(videos[0]) or 1
         levels = [((video - low) * (255 / span)).clip(-1e4, 1e4) for video in videos]
@@ -137,7 +123,9 @@ class Comparison:
             "frames": len(videos[0]),
             "picture": video_distance(levels[1], levels[0]),
             "latents": latent_distance(second, first),
-            **_runs(*({"family": x.family, "request": x.request} if x.request else None for x in (first, second))),
+            **_record_differences(
+                *({"family": x.family, "request": x.request} if x.request else None for x in (first, second))
+            ),
         }
 
     def _require_equal(self, first: str, second: str) -> None:
@@ -145,8 +133,9 @@ class Comparison:
             a, b = self._paths
             raise InputError(f"{a} is {first}, but {b} is {second}; give two of one size and length")
 
-    def _record(self, clip: Path) -> dict[str, Any] | None:
-        path = _record_of(clip)
+    def _read_record(self, clip: Path) -> dict[str, Any] | None:
+        """Read the run record beside a clip, if there is one that this release understands."""
+        path = _record_path(clip)
         if not path.is_file():
             return None
         try:
@@ -160,22 +149,43 @@ class Comparison:
             return None
         return record
 
-    def _faults(self, least: float) -> Iterator[str]:
-        if (psnr := self._figures["picture"]["overall"]["psnr"]) < least:
-            yield f"the picture is at {psnr:.2f} dB, under {least:g}"
-        if sound := self._figures.get("sound"):
-            if sound["psnr"] < least:
-                yield f"the sound is at {sound['psnr']:.2f} dB, under {least:g}"
-            if abs(sound["level_change"]) > MAX_LEVEL_CHANGE:
-                yield f"the sound's level changes by {sound['level_change']:+.1f} dB, more than {MAX_LEVEL_CHANGE:g}"
-            if sound["correlation"] < MIN_CORRELATION and sound["psnr"] < IDENTICAL_PSNR:
-                yield f"the sound's correlation is {sound['correlation']:.2f}, under {MIN_CORRELATION:g}"
-        if (audio := self._figures.get("latents", {}).get("audio")) and audio["psnr"] < least:
-            yield f"the audio latent is at {audio['psnr']:.2f} dB, under {least:g}"
+    def _faults(self, min_psnr: float) -> Iterator[str]:
+        if (psnr := self._figures["picture"]["overall"]["psnr"]) < min_psnr:
+            yield f"the picture is at {psnr:.2f} dB, under {min_psnr:g}"
+        if audio := self._figures.get("sound"):
+            if audio["psnr"] < min_psnr:
+                yield f"the sound is at {audio['psnr']:.2f} dB, under {min_psnr:g}"
+            if abs(audio["level_change"]) > MAX_LEVEL_CHANGE:
+                yield f"the sound's level changes by {audio['level_change']:+.1f} dB, more than {MAX_LEVEL_CHANGE:g}"
+            if audio["correlation"] < MIN_CORRELATION and audio["psnr"] < IDENTICAL_PSNR:
+                yield f"the sound's correlation is {audio['correlation']:.2f}, under {MIN_CORRELATION:g}"
+        if (latent := self._figures.get("latents", {}).get("audio")) and latent["psnr"] < min_psnr:
+            yield f"the audio latent is at {latent['psnr']:.2f} dB, under {min_psnr:g}"
+
+
+def latent_distance(actual: Latents, expected: Latents) -> dict[str, Any]:
+    """The distance between two latents, for the video and for the audio."""
+    pairs = {"video": (actual.video, expected.video), "audio": (actual.audio, expected.audio)}
+    return {
+        name: None if a is None or b is None else asdict(compare_tensors(a.numpy(), b.numpy()))
+        for name, (a, b) in pairs.items()
+    }
+
+
+def video_distance(actual: Iterable[Frame], expected: Iterable[Frame]) -> dict[str, Any]:
+    return asdict(compare_frames(actual, expected))
+
+
+def audio_distance(actual: Waveform, expected: Waveform) -> dict[str, Any]:
+    return asdict(compare_audio(actual, expected))
+
+
+def _audio_source_distance(actual: AudioSource, expected: AudioSource, samples: int) -> dict[str, Any]:
+    return asdict(compare_audio_blocks(lambda: zip(actual.blocks(samples), expected.blocks(samples), strict=True)))
 
 
 def shareable(results: dict[str, Any]) -> dict[str, Any]:
-    """A comparison's results for a page that may be mailed: with no prompt, and no absolute path."""
+    """Prepare a comparison's results for a page that may be mailed: with no prompt, and no absolute path."""
     if differences := results["record_differences"]:
         hidden = {key: ["(not shown)"] * 2 for key in differences if key.rpartition(".")[2] in PROMPTS}
         results = results | {"record_differences": differences | hidden}
@@ -183,17 +193,17 @@ def shareable(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def files_of(clip: Path) -> list[Path]:
-    """All that a comparison reads."""
+    """The files that comparing a clip reads."""
     inside = [file for file in clip.glob("*") if file.suffix.lower() in (".png", ".wav")]
-    return [file for file in (clip, _record_of(clip), *inside) if file.exists()]
+    return [file for file in (clip, _record_path(clip), *inside) if file.exists()]
 
 
-def _record_of(clip: Path) -> Path:
+def _record_path(clip: Path) -> Path:
     return Path(f"{clip if clip.name not in ('', '..') else clip.resolve()}.json")
 
 
 def _holds_latents(path: Path) -> bool:
-    """--save-latents takes any name, so the header tells: a length in eight bytes, then JSON."""
+    """Whether a file is safetensors. `--save-latents` takes any name, so the header tells: a length, then JSON."""
     if path.is_dir():
         return False
     try:
@@ -203,7 +213,8 @@ def _holds_latents(path: Path) -> bool:
         raise InputError(f"cannot read {path} ({brief(error)}); check its permissions") from error
 
 
-def _runs(a: dict[str, Any] | None, b: dict[str, Any] | None) -> dict[str, Any]:
+def _record_differences(a: dict[str, Any] | None, b: dict[str, Any] | None) -> dict[str, Any]:
+    """The values that differ between two run records, by dotted key."""
     if a is None or b is None:
         return {"record_differences": None}
     first, second = (dict(_leaves(_settings(x))) for x in (a, b))
@@ -212,7 +223,7 @@ def _runs(a: dict[str, Any] | None, b: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _settings(record: dict[str, Any]) -> dict[str, Any]:
-    """Without times and memory. A decoded clip's request is completed by the one that made its latents."""
+    """A run record without its times and memory. A decoded clip's request is completed by that of its latents."""
     kept = {key: value for key, value in record.items() if key not in ("stages", "memory", "text", "latents_request")}
     if isinstance(earlier := record.get("latents_request"), dict) and isinstance(record.get("request"), dict):
         kept["request"] = earlier | record["request"]
@@ -224,62 +235,62 @@ def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
         yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-SIDE = 672  # the longest, in pixels
-MAX_SECONDS = 16  # H3's longest clip
-SAMPLE_RATE = 32_000
-MAX_GAIN = 32
-
-
 @dataclass(frozen=True)
 class Stills:
     """The expected frame, the actual one and their difference."""
 
     whole: list[bytes]  # JPEG
     region: list[bytes]  # PNG, with every pixel as it is
-    gain: int  # of the difference
+    gain: int  # by which the difference is amplified
 
 
-def small_clip(clip: Recording, most_bytes: int) -> bytes:
-    """An MP4 of the first `MAX_SECONDS`."""
+def small_clip(clip: Recording, max_bytes: int) -> bytes:
+    """Encode the first `MAX_SECONDS` of a clip as a small MP4 of about `max_bytes` at most."""
     fps = max(round(clip.fps), 1)
     count = min(len(clip.frames), MAX_SECONDS * fps)
     width, height = (max(side - side % 2, 2) for side in _fitted(*clip.size))
-    sound = None
+    waveform = None
     if clip.sound is not None and clip.sample_rate:
-        most = MAX_SECONDS * clip.sample_rate
-        shown = np.hstack(list(clip.sound.blocks(most))) if isinstance(clip.sound, Track) else clip.sound[:, :most]
-        sound = resample(torch.tensor(shown), clip.sample_rate, SAMPLE_RATE).numpy()
+        samples = MAX_SECONDS * clip.sample_rate
+        shown = (
+            np.hstack(list(clip.sound.blocks(samples)))
+            if isinstance(clip.sound, AudioSource)
+            else clip.sound[:, :samples]
+        )
+        waveform = resample(torch.tensor(shown), clip.sample_rate, SAMPLE_RATE).numpy()
     file = io.BytesIO()
-    rate = int(8 * most_bytes / (count / fps + 1))  # the encoder's buffer holds one second more
-    with encoding(file, Clip(count, width, height, fps, sound, SAMPLE_RATE), most_bits=rate) as add:
+    rate = int(8 * max_bytes / (count / fps + 1))  # the encoder's buffer holds one second more
+    with encoding(file, Clip(count, width, height, fps, waveform, SAMPLE_RATE), max_bit_rate=rate) as add:
         for frame in itertools.islice(clip.frames, count):
             add(frame[None])
     return file.getvalue()
 
 
 def stills(expected: Recording, actual: Recording, number: int) -> Stills:
+    """Make a report's images of one frame of two clips: whole, and in detail where they differ most."""
     a, b = (next(itertools.islice(clip.frames, number, None)) for clip in (expected, actual))
     error = np.maximum(a, b) - np.minimum(a, b)
     gain = 2 ** int(np.log2(np.clip(192 / max(np.percentile(error, 99), 1), 1, MAX_GAIN)))
-    pictures = a, b, (error * np.uint16(gain)).clip(0, 255).astype(np.uint8)
+    images = a, b, (error * np.uint16(gain)).clip(0, 255).astype(np.uint8)
     sizes = (REGION, 2 * REGION)
     # The detail is centred, as far as the frame allows, on the region with the largest error.
     regions = np.asarray(Image.fromarray(np.square(error, dtype=np.float32).sum(2)).reduce(REGION))
     centre = (np.array(np.unravel_index(regions.argmax(), regions.shape)) + 0.5) * REGION
     top, left = np.maximum(np.minimum(centre - np.divide(sizes, 2), np.subtract(a.shape[:2], sizes)), 0).astype(int)
     return Stills(
-        [_saved(x, "JPEG") for x in pictures],
-        [_saved(x[top : top + sizes[0], left : left + sizes[1]], "PNG") for x in pictures],
+        [_encoded(x, "JPEG") for x in images],
+        [_encoded(x[top : top + sizes[0], left : left + sizes[1]], "PNG") for x in images],
         gain,
     )
 
 
-def _saved(picture: Frame, kind: str) -> bytes:
-    image, file = Image.fromarray(picture), io.BytesIO()
+def _encoded(frame: Frame, kind: str) -> bytes:
+    image, file = Image.fromarray(frame), io.BytesIO()
     image.resize(_fitted(*image.size), Image.Resampling.BOX).save(file, kind, quality=80)
     return file.getvalue()
 
 
 def _fitted(width: int, height: int) -> tuple[int, int]:
+    """Shrink a size until no side is over `SIDE`."""
     scale = min(SIDE / max(width, height), 1)
     return max(round(width * scale), 1), max(round(height * scale), 1)

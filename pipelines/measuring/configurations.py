@@ -1,4 +1,4 @@
-"""Comma lists as the rows of a profile. Imports no torch."""
+"""The configurations that a profile compares, from its flags' comma lists. Imports no torch."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -17,6 +17,8 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Configuration:
+    """The settings of one row of a profile."""
+
     name: str
     attention: str
     tau: float | None  # of sparse attention alone, where None is the family's own
@@ -25,6 +27,7 @@ class Configuration:
     decoder: str | None  # None stops at the latents
 
     def applied(self, request: Request) -> Request:
+        """The request with these settings in place of its own."""
         tau = request.tau if self.tau is None else self.tau
         decoder = self.decoder or request.decoder
         return replace(request, attention=self.attention, tau=tau, step_cache=self.step_cache, decoder=decoder)
@@ -33,25 +36,31 @@ class Configuration:
 def configurations(
     attention: str, tau: str | None, step_cache: str, precision: str, decoder: str, *, latent_only: bool
 ) -> list[Configuration]:
-    """Every combination, with those that share weights, and then those that share latents, side by side."""
-    methods = _listed("--attention", attention, _attention)
-    taus: list[float | None] = [None] if tau is None else _listed("--tau", tau, _tau)
-    caches = _listed("--step-cache", step_cache, _step_cache)
-    precisions = _listed("--precision", precision, lambda word: choice("--precision", word, PRECISIONS))
-    decoders = _listed("--decoder", decoder, lambda word: choice("--decoder", word, DECODERS))
+    """Combine the lists in every way. Rows that share weights are adjacent, and among them those that share latents."""
+    methods = _parse_list("--attention", attention, _attention)
+    taus: list[float | None] = [None] if tau is None else _parse_list("--tau", tau, _tau)
+    caches = _parse_list("--step-cache", step_cache, _step_cache)
+    precisions = _parse_list("--precision", precision, lambda word: choice("--precision", word, PRECISIONS))
+    decoders = _parse_list("--decoder", decoder, lambda word: choice("--decoder", word, DECODERS))
     if latent_only and len(decoders) > 1:
         raise InputError("--latent-only runs no decoder; leave it out to compare decoders")
     if len(taus) > 1 and not any(map(_is_sparse, methods)):
         raise InputError("--tau changes sparse attention alone; add sparse to --attention")
 
     def combined() -> Iterator[Configuration]:
-        for rounding, method in itertools.product(precisions, methods):
+        for precision_name, method in itertools.product(precisions, methods):
             thresholds = taus if _is_sparse(method) else [None]
-            for threshold, cache, name in itertools.product(thresholds, caches, decoders):
-                words = [method] + [f"tau {threshold}"] * (len(thresholds) > 1)
-                words += [f"cache {cache}"] * (len(caches) > 1)
-                words += [rounding] * (len(precisions) > 1) + [name] * (len(decoders) > 1)
-                yield Configuration(" ".join(words), method, threshold, cache, rounding, None if latent_only else name)
+            for threshold, cache, decoder_name in itertools.product(thresholds, caches, decoders):
+                labels = (
+                    (f"tau {threshold}", thresholds),
+                    (f"cache {cache}", caches),
+                    (precision_name, precisions),
+                    (decoder_name, decoders),
+                )
+                name = " ".join([method, *(label for label, choices in labels if len(choices) > 1)])
+                yield Configuration(
+                    name, method, threshold, cache, precision_name, None if latent_only else decoder_name
+                )
 
     rows = list(itertools.islice(combined(), MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
@@ -59,7 +68,7 @@ def configurations(
     return rows
 
 
-def _listed(flag: str, text: str, parse: Callable[[str], Value]) -> list[Value]:
+def _parse_list(flag: str, text: str, parse: Callable[[str], Value]) -> list[Value]:
     words = [word.strip() for word in text.split(",") if word.strip()]
     if not words:
         raise InputError(f"{flag} is empty; give one value, or several with commas between")

@@ -1,4 +1,4 @@
-"""Each kind of output, read back a frame, or a few seconds of sound, at a time."""
+"""Reading a clip back from each kind of output, a frame or a few seconds of audio at a time."""
 
 import itertools
 import re
@@ -24,9 +24,9 @@ FPS = 24  # where a file states none
 class Recording:
     """A whole clip. Its frames can be counted, and gone through more than once."""
 
-    frames: "Frame | Replay"
+    frames: "Frame | FrameSource"
     fps: float = FPS
-    sound: "Waveform | Track | None" = None
+    sound: "Waveform | AudioSource | None" = None
     sample_rate: int | None = None
 
     @property
@@ -36,7 +36,7 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Replay:
+class FrameSource:
     """Frames that are read afresh on each pass."""
 
     count: int
@@ -50,15 +50,15 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Track:
-    """Sound that is read afresh on each pass. Tracks of one sample rate come in blocks of one length."""
+class AudioSource:
+    """A waveform that is read afresh on each pass. Those of one sample rate come in blocks of one length."""
 
     samples: int
     read: Callable[[], Iterable[Waveform]]
 
-    def blocks(self, most: int) -> Iterator[Waveform]:
-        """The first `most` samples."""
-        left = min(most, self.samples)
+    def blocks(self, limit: int) -> Iterator[Waveform]:
+        """Yield the first `limit` samples, a block at a time."""
+        left = min(limit, self.samples)
         for block in self.read():
             yield block[:, :left]
             if (left := left - block.shape[1]) <= 0:
@@ -66,14 +66,18 @@ class Track:
 
 
 def read_clip(path: Path, sample_rate: int | None = None) -> Recording:
-    """Its sound is resampled if `sample_rate` is given."""
+    """Open a clip in any format that `-o` writes. Its audio is resampled if `sample_rate` is given."""
     if path.is_dir():
-        return _folder(path, sample_rate)
+        return _read_folder(path, sample_rate)
     kind = path.suffix.lower()
-    return _npy(path) if kind == ".npy" else _gif(path) if kind == ".gif" else _container(path, sample_rate)
+    if kind == ".npy":
+        return _read_npy(path)
+    if kind == ".gif":
+        return _read_gif(path)
+    return _read_container(path, sample_rate)
 
 
-def _container(path: Path, sample_rate: int | None) -> Recording:
+def _read_container(path: Path, sample_rate: int | None) -> Recording:
     if probe_image(path, still=False):
         raise InputError(f"{path} is a single picture; give a clip, or a folder of PNG frames")
     media = probe_footage(path)
@@ -99,12 +103,12 @@ def _container(path: Path, sample_rate: int | None) -> Recording:
             if done < count:
                 raise ValueError(f"only {done} of its {count} frames decode")
 
-    sound = _sound(path, sample_rate, count / fps) if media.has_audio else ()
-    return Recording(Replay(count, read), fps, *sound)
+    audio = _read_audio(path, sample_rate, count / fps) if media.has_audio else ()
+    return Recording(FrameSource(count, read), fps, *audio)
 
 
-def _sound(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) -> tuple[Track, int]:
-    """`seconds` cuts off what AAC adds to fill its last packet."""
+def _read_audio(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) -> tuple[AudioSource, int]:
+    """Open a file's audio, and give its sample rate. `seconds` cuts off what AAC adds to fill its last packet."""
     with opened(path) as container:
         if not container.streams.audio:
             raise ValueError("it holds no sound")
@@ -113,10 +117,10 @@ def _sound(path: Path, sample_rate: int | None, seconds: float = MAX_SECONDS) ->
     def read() -> Iterator[Waveform]:
         return (block.numpy() for block in audio_blocks(path, rate, seconds + 1))
 
-    return Track(min(sum(block.shape[1] for block in read()), round(seconds * rate)), read), rate
+    return AudioSource(min(sum(block.shape[1] for block in read()), round(seconds * rate)), read), rate
 
 
-def _gif(path: Path) -> Recording:
+def _read_gif(path: Path) -> Recording:
     with reading(path), Image.open(path, formats=["GIF"]) as image:
         require_pixels(path, image.size, MAX_VIDEO_PIXELS)
         ends = np.cumsum([frame.info.get("duration", 0) for frame in ImageSequence.Iterator(image)])
@@ -134,10 +138,10 @@ def _gif(path: Path) -> Recording:
                     pixels = np.asarray(over_white(image))
                 yield from itertools.repeat(pixels, times)
 
-    return Recording(Replay(int(repeats.sum()), read), fps)
+    return Recording(FrameSource(int(repeats.sum()), read), fps)
 
 
-def _npy(path: Path) -> Recording:
+def _read_npy(path: Path) -> Recording:
     advice = "give uint8 [frames, height, width, 3], as -o clip.npy writes"
     try:
         frames = np.lib.format.open_memmap(path, "r")
@@ -146,29 +150,29 @@ def _npy(path: Path) -> Recording:
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
         raise InputError(f"{path} holds {frames.dtype} {list(frames.shape)}; {advice}")
     # Pages of a mapping count as the process's own until it is closed, so each frame gets a new one.
-    return Recording(Replay(len(frames), lambda: (np.array(np.load(path, "r")[n]) for n in range(len(frames)))))
+    return Recording(FrameSource(len(frames), lambda: (np.array(np.load(path, "r")[n]) for n in range(len(frames)))))
 
 
-def _folder(path: Path, sample_rate: int | None) -> Recording:
+def _read_folder(path: Path, sample_rate: int | None) -> Recording:
     def in_order(suffix: str) -> list[Path]:
         files = [x for x in path.iterdir() if x.suffix.lower() == suffix and not x.name.startswith(".")]
         return sorted(files, key=lambda x: re.sub(r"\d+", lambda digits: digits[0].zfill(20), x.stem.lower()))
 
     try:
-        pictures, sounds = in_order(".png"), in_order(".wav")
+        pngs, wavs = in_order(".png"), in_order(".wav")
     except OSError as error:
         raise InputError(f"cannot read the folder {path} ({brief(error)}); check its permissions") from error
-    if not pictures:
+    if not pngs:
         raise InputError(f"{path} holds no PNG frames; give a clip, or a folder that -o wrote")
-    if len(sounds) > 1:
-        raise InputError(f"{path} holds {len(sounds)} WAV files; leave only the clip's own")
+    if len(wavs) > 1:
+        raise InputError(f"{path} holds {len(wavs)} WAV files; leave only the clip's own")
     sizes = {}
-    for picture in pictures:
-        if (media := probe_image(picture, still=True)) is None:
-            raise InputError(f"{picture} is not an image; write the clip again")
-        sizes["{}x{}".format(*media.size)] = picture.name
+    for png in pngs:
+        if (media := probe_image(png, still=True)) is None:
+            raise InputError(f"{png} is not an image; write the clip again")
+        sizes["{}x{}".format(*media.size)] = png.name
     if len(sizes) > 1:
         found = ", ".join(f"{name} is {size}" for size, name in list(sizes.items())[:2])
         raise InputError(f"the frames in {path} differ in size ({found}); leave only one clip's")
-    frames = Replay(len(pictures), lambda: (np.asarray(read_image(picture)) for picture in pictures))
-    return Recording(frames, FPS, *(_sound(sounds[0], sample_rate) if sounds else ()))
+    frames = FrameSource(len(pngs), lambda: (np.asarray(read_image(png)) for png in pngs))
+    return Recording(frames, FPS, *(_read_audio(wavs[0], sample_rate) if wavs else ()))

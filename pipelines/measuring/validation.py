@@ -1,4 +1,4 @@
-"""Every decoder that a model has, timed and compared on one latent."""
+"""`h3gen validate-vae`: every decoder that a model has, timed and compared on one latent."""
 
 import gc
 import statistics
@@ -30,7 +30,7 @@ def validate(
     min_psnr_full: float,
     progress: Progress | None,
 ) -> tuple[dict[str, Any], dict[str, Frames]]:
-    """The results, and the frames of each decoder that gave any."""
+    """Time and compare the decoders. Return the results, and the frames of each decoder that gave any."""
     require_count("--repeat", repeat, MAX_REPEAT)
     min_psnr = runner.decoders.min_psnr if min_psnr is None else min_psnr
     require_limit("--min-psnr", min_psnr)
@@ -51,11 +51,11 @@ def _compare(
         decoders.require_decodable(latents, decoders.plan(list(choices.values()), run))
         decoders.require_room(choices.values(), latents)
 
-    rows, clips = {}, {}
+    reports, clips = {}, {}
     for done, (label, choice) in enumerate(choices.items()):
         run.progress("decode", done, len(choices))
-        rows[label], frames = _measure(decoders, choice, latents, repeat)
-        rows[label]["weights"] = decoders.model.decoder(choice[0]).weights.name
+        reports[label], frames = _measure(decoders, choice, latents, repeat)
+        reports[label]["weights"] = decoders.model.decoder(choice[0]).weights.name
         if frames is not None:
             clips[label] = frames
     run.progress("decode", len(choices), len(choices))
@@ -78,7 +78,7 @@ def _compare(
         "model": run.record.model,
         "latent": list(latents.video.shape),
         "repeat": repeat,
-        "decoders": rows,
+        "decoders": reports,
         "comparisons": comparisons,
         "environment": environment(decoders.device),
         "warnings": run.warnings,
@@ -86,7 +86,7 @@ def _compare(
 
 
 def _measure(decoders: Decoders, choice: Choice, latents: Latents, repeat: int) -> tuple[dict[str, Any], Frames | None]:
-    """The decoder is loaded for this alone, so that its peak memory is its own."""
+    """Time one decoder, and return its report and frames. It is loaded afresh, so that its peak memory is its own."""
     latent = latents.video
     decoders.memory.make_room(decoders.footprint(choice, latent.shape[1:]))
     gc.collect()

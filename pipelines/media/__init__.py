@@ -1,1 +1,1 @@
-"""Pictures, videos and sound as people have them, read from local files. Knows no model."""
+"""Reading images, video and audio from the local files that people have. Nothing here knows a model."""

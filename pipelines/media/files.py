@@ -1,4 +1,4 @@
-"""What a media file is, from its contents and without decoding it, and the limits on it."""
+"""The description of a media file, and the limits on its size."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +14,16 @@ MAX_SAMPLE_RATE = 768_000
 
 @dataclass(frozen=True)
 class Media:
+    """What a file holds, as its contents and not its name tell."""
+
     path: Path
     kind: Literal["image", "video", "audio"]
     size: tuple[int, int] = (0, 0)  # width and height, as a viewer shows it
-    seconds: float | None = None  # if the file states them
+    seconds: float | None = None  # if the file states its length
     has_audio: bool = False
     notice: str | None = None
 
 
-def require_pixels(path: Path, size: tuple[int, int], most: int) -> None:
-    if size[0] * size[1] > most:
-        raise InputError(f"{path} is {size[0]}x{size[1]}, over the limit of {most:,} pixels; scale it down")
+def require_pixels(path: Path, size: tuple[int, int], limit: int) -> None:
+    if size[0] * size[1] > limit:
+        raise InputError(f"{path} is {size[0]}x{size[1]}, over the limit of {limit:,} pixels; scale it down")

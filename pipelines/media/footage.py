@@ -25,71 +25,28 @@ from ...engine.errors import InputError, brief
 from .files import MAX_SAMPLE_RATE, MAX_SECONDS, MAX_VIDEO_PIXELS, Media, require_pixels
 from .images import over_white
 
-ZERO_CROSSINGS, ROLLOFF = 6, 0.99  # the filter that H3's reference pipeline uses
-BLOCK_SECONDS = 8
-
-
-def resample(wave: Tensor, rate: int, new_rate: int) -> Tensor:
-    """[channels, samples], through a sinc under a Hann window."""
-    if rate == new_rate:
-        return wave
-    cutoff = ROLLOFF * min(new_rate / rate, 1)
-    reach = math.ceil(ZERO_CROSSINGS / cutoff)
-    places = torch.arange(-(-wave.shape[1] * new_rate // rate)) * rate  # in old samples, times the new rate
-    before = places // new_rate
-    fractions, phases = (places % new_rate).unique(return_inverse=True)
-    padded, out = F.pad(wave, (reach, reach)), wave.new_zeros(len(wave), len(places))
-    for tap in range(-reach, reach + 1):
-        distance = (cutoff * (tap - fractions.double() / new_rate)).clamp(-ZERO_CROSSINGS, ZERO_CROSSINGS)
-        weights = cutoff * distance.sinc() * (distance * math.pi / (2 * ZERO_CROSSINGS)).cos() ** 2
-        out += padded[:, before + tap + reach] * weights.float()[phases]
-    return out
-
-
-def resampled_blocks(runs: Iterable[Tensor], rate: int, new_rate: int) -> Iterator[Tensor]:
-    """What `resample` makes of the runs joined together, `BLOCK_SECONDS` at a time."""
-    before = None
-    for block, after in itertools.pairwise(itertools.chain(_blocks(runs, BLOCK_SECONDS * rate), [None])):
-        assert block is not None
-        # The filter sees a whole second on each side, since samples of both rates coincide at whole seconds.
-        before = block.new_zeros(len(block), rate) if before is None else before
-        wave = torch.cat([before, block] if after is None else [before, block, after[:, :rate]], 1)
-        yield resample(wave, rate, new_rate)[:, new_rate : (1 + BLOCK_SECONDS) * new_rate]
-        before = block[:, -rate:]
-
-
-def _blocks(runs: Iterable[Tensor], samples: int) -> Iterator[Tensor]:
-    held, count = [], 0
-    for run in runs:
-        held.append(run)
-        count += run.shape[1]
-        while count >= samples:
-            joined = torch.cat(held, 1)
-            yield joined[:, :samples]
-            held, count = [joined[:, samples:]], count - samples
-    if count:
-        yield torch.cat(held, 1)
-
-
 # No playlist is among these, and with no protocol allowed FFmpeg can read nothing but the file that it is handed.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,gif,apng,wav,w64,mp3,flac,aac,ac3,aiff,caf,amr"
 HEIF_BRANDS = (b"heic", b"heix", b"mif1", b"msf1", b"avif")  # FFmpeg would give one tile of such a photo
 MIXED_CHANNELS = range(3, 9)  # FFmpeg knows where up to eight channels stand. More are averaged.
 MAX_THREADED_PIXELS = 4096 * 2304  # each of up to 16 decoding threads holds frames of its own
+ZERO_CROSSINGS, ROLLOFF = 6, 0.99  # the filter that H3's reference pipeline uses
+BLOCK_SECONDS = 8  # of audio, resampled at a time
 
 
 def probe_footage(path: Path) -> Media:
+    """Describe a video or audio file from its header and first frame, and refuse one that is over the limits."""
     with opened(path) as container:
         seconds = container.duration / av.time_base if container.duration else None
         if seconds and seconds > MAX_SECONDS:
             raise InputError(
                 f"{path} lasts {seconds:,.0f} s, over the limit of {MAX_SECONDS:,}; cut out the part that you need"
             )
-        sounds, video = container.streams.audio, video_stream(container)
-        if sounds and not 0 < sounds[0].sample_rate <= MAX_SAMPLE_RATE:
+        audio, video = container.streams.audio, video_stream(container)
+        if audio and not 0 < audio[0].sample_rate <= MAX_SAMPLE_RATE:
             raise InputError(f"the sound of {path} is not at 1 to {MAX_SAMPLE_RATE:,} Hz; convert it to 48,000")
         if video is None:
-            if not sounds:
+            if not audio:
                 raise ValueError("it holds neither picture nor sound")
             return Media(path, "audio", seconds=seconds, has_audio=True)
 
@@ -103,85 +60,88 @@ def probe_footage(path: Path) -> Media:
         notice = None
         if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
             notice = f"{path} is HDR, and is read without tone mapping, so it looks pale; export it as SDR"
-        return Media(path, "video", size, seconds, bool(sounds), notice)
+        return Media(path, "video", size, seconds, bool(audio), notice)
 
 
-def count_frames(path: Path, fps: int, most: int) -> int:
-    """How many frames `read_frames` gives. They are decoded, so damage is found, but none is kept."""
+def count_frames(path: Path, fps: int, limit: int) -> int:
+    """Count the frames that `read_frames` would give. They are decoded, so damage is found, but none is kept."""
     with opened(path) as container:
-        return sum(len(places) for _, places in _placed_frames(container, fps, most))
+        return sum(len(positions) for _, positions in _resampled_frames(container, fps, limit))
 
 
-def read_frames(path: Path, size: tuple[int, int], fps: int, most: int) -> Tensor:
-    """uint8 [F, H, W, 3], upright. Frames are repeated or dropped by their own times, so their rate may vary."""
-    frames = np.empty((most, size[1], size[0], 3), np.uint8)
+def read_frames(path: Path, size: tuple[int, int], fps: int, limit: int) -> Tensor:
+    """Read up to `limit` frames at `fps`, upright and resized, as uint8 [F, H, W, 3].
+
+    Frames are repeated or dropped by their own timestamps, so the file's frame rate may vary.
+    """
+    frames = np.empty((limit, size[1], size[0], 3), np.uint8)
     count = 0
     with opened(path) as container:
-        for frame, places in _placed_frames(container, fps, most):
+        for frame, positions in _resampled_frames(container, fps, limit):
             image = over_white(Image.fromarray(_upright(frame))).resize(size, Image.Resampling.LANCZOS)
-            frames[places.start : places.stop] = np.asarray(image)
-            count = places.stop
+            frames[positions.start : positions.stop] = np.asarray(image)
+            count = positions.stop
     return torch.from_numpy(frames[:count])
 
 
-def read_audio(path: Path, sample_rate: int, most_seconds: float) -> Tensor:
-    """fp32 [2, samples]. Mono goes to both sides, and more channels are mixed down. It starts with the picture."""
-    return torch.cat(list(audio_blocks(path, sample_rate, most_seconds)), 1)
+def read_audio(path: Path, sample_rate: int, max_seconds: float) -> Tensor:
+    """Read a waveform, fp32 [2, samples], from the first video frame on. Mono is doubled, and surround mixed down."""
+    return torch.cat(list(audio_blocks(path, sample_rate, max_seconds)), 1)
 
 
-def audio_blocks(path: Path, sample_rate: int, most_seconds: float) -> Iterator[Tensor]:
-    """What `read_sound` gives, a fixed number of seconds at a time."""
+def audio_blocks(path: Path, sample_rate: int, max_seconds: float) -> Iterator[Tensor]:
+    """Read the waveform of `read_audio`, `BLOCK_SECONDS` at a time."""
     with opened(path) as container:
         rate, channels = container.streams.audio[0].sample_rate, container.streams.audio[0].channels
-    runs = partial(_sound_runs, path, int(most_seconds * rate))
-    peak = max(1, *(float(run.abs().max()) for run in runs())) if channels in MIXED_CHANNELS else 1
-    return resampled_blocks((run / peak for run in runs()), rate, sample_rate)
+    chunks = partial(_audio_chunks, path, int(max_seconds * rate))
+    peak = max(1, *(float(chunk.abs().max()) for chunk in chunks())) if channels in MIXED_CHANNELS else 1
+    return resampled_blocks((chunk / peak for chunk in chunks()), rate, sample_rate)
 
 
-def _sound_runs(path: Path, most: int) -> Iterator[Tensor]:
-    """The first `most` samples from the first picture on, as runs [2, samples] at the file's own rate."""
+def _audio_chunks(path: Path, limit: int) -> Iterator[Tensor]:
+    """Decode `limit` samples from the first video frame on, as chunks [2, samples] at the file's own rate."""
     with opened(path) as container:
         stream, video = container.streams.audio[0], video_stream(container)
         rate, channels = stream.sample_rate, stream.channels
         converter = av.AudioResampler("flt", "stereo" if channels in MIXED_CHANNELS else None, rate)
-        place = round(rate * (_start(stream) - _start(video))) if video else 0  # of the next run
-        silence, empty = min(place, most), True
+        position = round(rate * (_start_seconds(stream) - _start_seconds(video))) if video else 0  # of the next chunk
+        silence, empty = min(position, limit), True
         for start in range(0, silence, rate):
             yield torch.zeros(2, min(rate, silence - start))
         for frame in itertools.chain(container.decode(stream), [None]):
-            for run in converter.resample(frame):
-                samples = torch.from_numpy(run.to_ndarray()).view(run.samples, -1)
+            for chunk in converter.resample(frame):
+                samples = torch.from_numpy(chunk.to_ndarray()).view(chunk.samples, -1)
                 samples = samples.mean(1, keepdim=True) if channels >= MIXED_CHANNELS.stop else samples
-                used = samples[max(-place, 0) : max(most - place, 0)]
+                used = samples[max(-position, 0) : max(limit - position, 0)]
                 if not used.isfinite().all():
                     raise ValueError("some samples are not numbers")
                 if len(used):
                     yield used.T.expand(2, -1)
-                place += run.samples
-                empty = min(place, most) <= 0
-            if place >= most and not empty:
+                position += chunk.samples
+                empty = min(position, limit) <= 0
+            if position >= limit and not empty:
                 break
         if empty:
             raise ValueError("its sound is empty")
 
 
-def _start(stream: av.stream.Stream) -> float:
+def _start_seconds(stream: av.stream.Stream) -> float:
     return float((stream.start_time or 0) * (stream.time_base or 0))
 
 
-def _placed_frames(container: InputContainer, fps: int, most: int) -> Iterator[tuple[av.VideoFrame, range]]:
-    """Each frame that is shown at `fps`, and its places among the first `most`."""
+def _resampled_frames(container: InputContainer, fps: int, limit: int) -> Iterator[tuple[av.VideoFrame, range]]:
+    """Yield each frame that is shown at `fps`, with the positions that it fills among the first `limit`."""
     count = 0
     for frame, end in _timed_frames(container, fps):
-        if (stop := min(math.floor(end + 0.5), most)) > count:
+        if (stop := min(math.floor(end + 0.5), limit)) > count:
             yield frame, range(count, stop)
             count = stop
-        if count == most:
+        if count == limit:
             break
 
 
 def _timed_frames(container: InputContainer, fps: int) -> Iterator[tuple[av.VideoFrame, float]]:
-    """Each frame, and when it ends, counted in frames at `fps`."""
+    """Yield each decoded frame with the time at which it ends, counted in frames at `fps`."""
     stream = video_stream(container)
     assert stream is not None
     stream.thread_type = "AUTO" if stream.width * stream.height <= MAX_THREADED_PIXELS else "SLICE"
@@ -201,12 +161,12 @@ def _timed_frames(container: InputContainer, fps: int) -> Iterator[tuple[av.Vide
 
 
 def video_stream(container: InputContainer) -> av.VideoStream | None:
-    """A song's cover is not one."""
+    """The container's first video stream. A song's cover art does not count."""
     return next((x for x in container.streams.video if not x.disposition & Disposition.attached_pic), None)
 
 
 def _upright(frame: av.VideoFrame) -> NDArray[Any]:
-    """Its pixels, turned and mirrored as its display matrix says: (x, y) goes to (ax + cy, bx + dy)."""
+    """A frame's pixels, turned and mirrored as its display matrix says: (x, y) goes to (ax + cy, bx + dy)."""
     alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     pixels = frame.to_ndarray(format="rgba" if alpha else "rgb24")
     a, b, _, c, d = _display_matrix(frame)
@@ -223,6 +183,7 @@ def _display_matrix(frame: av.VideoFrame) -> tuple[int, ...]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[InputContainer]:
+    """Open a file with PyAV, and turn any failure to read it within the block into an InputError."""
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
     try:
         with path.open("rb") as file:
@@ -239,3 +200,46 @@ def opened(path: Path) -> Iterator[InputContainer]:
             f"cannot read {path} as an image, a video or sound ({brief(error)}); "
             "give a whole file in a usual format, such as JPEG, PNG, MP4 or WAV"
         ) from error
+
+
+def resample(waveform: Tensor, rate: int, new_rate: int) -> Tensor:
+    """Resample a waveform [channels, samples] through a sinc filter under a Hann window."""
+    if rate == new_rate:
+        return waveform
+    cutoff = ROLLOFF * min(new_rate / rate, 1)
+    reach = math.ceil(ZERO_CROSSINGS / cutoff)
+    positions = torch.arange(-(-waveform.shape[1] * new_rate // rate)) * rate  # in old samples, times the new rate
+    before = positions // new_rate
+    fractions, phases = (positions % new_rate).unique(return_inverse=True)
+    padded, out = F.pad(waveform, (reach, reach)), waveform.new_zeros(len(waveform), len(positions))
+    for tap in range(-reach, reach + 1):
+        distance = (cutoff * (tap - fractions.double() / new_rate)).clamp(-ZERO_CROSSINGS, ZERO_CROSSINGS)
+        weights = cutoff * distance.sinc() * (distance * math.pi / (2 * ZERO_CROSSINGS)).cos() ** 2
+        out += padded[:, before + tap + reach] * weights.float()[phases]
+    return out
+
+
+def resampled_blocks(chunks: Iterable[Tensor], rate: int, new_rate: int) -> Iterator[Tensor]:
+    """Resample consecutive chunks as `resample` would their concatenation, `BLOCK_SECONDS` at a time."""
+    before = None
+    for block, after in itertools.pairwise(itertools.chain(_equal_blocks(chunks, BLOCK_SECONDS * rate), [None])):
+        assert block is not None
+        # The filter sees a whole second on each side, since samples of both rates coincide at whole seconds.
+        before = block.new_zeros(len(block), rate) if before is None else before
+        waveform = torch.cat([before, block] if after is None else [before, block, after[:, :rate]], 1)
+        yield resample(waveform, rate, new_rate)[:, new_rate : (1 + BLOCK_SECONDS) * new_rate]
+        before = block[:, -rate:]
+
+
+def _equal_blocks(chunks: Iterable[Tensor], samples: int) -> Iterator[Tensor]:
+    """Regroup chunks of audio into blocks of `samples`. The last may be shorter."""
+    held, count = [], 0
+    for chunk in chunks:
+        held.append(chunk)
+        count += chunk.shape[1]
+        while count >= samples:
+            joined = torch.cat(held, 1)
+            yield joined[:, :samples]
+            held, count = [joined[:, samples:]], count - samples
+    if count:
+        yield torch.cat(held, 1)

@@ -22,19 +22,21 @@ STRIP_PIXELS = 2**22  # converted at a time, since each step of a conversion mak
 
 
 class ImageHeader(NamedTuple):
+    """What an image's header says about the cost of decoding it."""
+
     format: str
     size: tuple[int, int]  # as stored
-    multi_scan: bool  # a JPEG whose decoder holds every coefficient, even to give a smaller picture
+    multi_scan: bool  # a JPEG whose decoder holds every coefficient, even to give a smaller image
     moving: bool  # as a reference, it is read as a video
 
 
 def read_header(path: Path) -> ImageHeader | None:
-    """None if the file is no image. Nothing is decoded, whereas finding a PNG's rotation decodes it."""
+    """Read an image's header, or return None if the file is no image. Unlike `probe_image`, it never decodes a PNG."""
     with reading(path):
         try:
             with Image.open(path, formats=FORMATS) as image:
                 multi_scan = isinstance(image, JpegImageFile) and _has_several_scans(path)
-                return ImageHeader(str(image.format), image.size, multi_scan, _moves(image))
+                return ImageHeader(str(image.format), image.size, multi_scan, _is_animation(image))
         except UnidentifiedImageError:
             return None
 
@@ -49,7 +51,7 @@ def _has_several_scans(path: Path) -> bool:
 
 
 def probe_image(path: Path, *, still: bool) -> Media | None:
-    """None if it is no image, or is an animation that need not be taken as a `still`."""
+    """Describe an image. Return None for any other file, and for an animation unless it is wanted as a `still`."""
     with reading(path):
         try:
             image = Image.open(path, formats=FORMATS)
@@ -58,7 +60,7 @@ def probe_image(path: Path, *, still: bool) -> Media | None:
         with image:
             require_pixels(path, image.size, MAX_IMAGE_PIXELS)
             several = getattr(image, "is_animated", False) and image.format != "MPO"  # a phone's JPEG, with extras
-            if not still and _moves(image):
+            if not still and _is_animation(image):
                 return None
             width, height = image.size
             # Pillow turns a TIFF itself.
@@ -68,7 +70,7 @@ def probe_image(path: Path, *, still: bool) -> Media | None:
             return Media(path, "image", (width, height), notice=notice)
 
 
-def _moves(image: Image.Image) -> bool:
+def _is_animation(image: Image.Image) -> bool:
     return image.format in MOVING_FORMATS and getattr(image, "is_animated", False)
 
 
@@ -80,17 +82,17 @@ def check_image(path: Path) -> None:
 
 
 def read_image(path: Path, needed_pixels: float = math.inf) -> Image.Image:
-    """To save memory, a huge image comes at half its width and height, if that leaves it `needed_pixels`."""
+    """Read an image as upright RGB. To save memory a huge one is halved, if that leaves it `needed_pixels`."""
     with _opened(path) as stored:
         halved_above = max(MAX_VIDEO_PIXELS, 4 * needed_pixels)
         if stored.width * stored.height > halved_above:
             stored.draft(None, (max(stored.width // 2, 1), max(stored.height // 2, 1)))  # a JPEG decodes at that size
         stored.load()
         width, height = stored.size
-        factor, rows = 2 if width * height > halved_above else 1, 2 * max(STRIP_PIXELS // (2 * width), 1)
+        factor, strip_height = 2 if width * height > halved_above else 1, 2 * max(STRIP_PIXELS // (2 * width), 1)
         image = Image.new("RGB", (-(-width // factor), -(-height // factor)))
-        for top in range(0, height, rows):
-            strip = _rgb(stored.crop((0, top, width, min(top + rows, height))))
+        for top in range(0, height, strip_height):
+            strip = _rgb(stored.crop((0, top, width, min(top + strip_height, height))))
             image.paste(strip.reduce(factor), (0, top // factor))
         image.getexif()[ExifTags.Base.Orientation] = stored.getexif().get(ExifTags.Base.Orientation, 1)
     ImageOps.exif_transpose(image, in_place=True)
@@ -106,6 +108,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _rgb(image: Image.Image) -> Image.Image:
+    """Convert an image of any mode to 8-bit RGB."""
     profile = image.info.get("icc_profile") or b""
     if image.mode == "CMYK" and profile[16:20] == b"CMYK":  # some editors leave the RGB original's in place
         srgb = ImageCms.createProfile("sRGB")
@@ -120,13 +123,14 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def over_white(image: Image.Image) -> Image.Image:
+    """Convert an image to RGB, with white behind whatever is transparent."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 class _PillowSettings:
-    """Pillow's limit and the warning filters belong to the process: they are set while any thread reads."""
+    """Lifts Pillow's pixel limit and silences its warnings while any thread reads. Both belong to the process."""
 
     def __init__(self) -> None:
         self._lock, self._readers, self._undo = threading.Lock(), 0, ExitStack()
@@ -152,7 +156,10 @@ _SETTINGS = _PillowSettings()
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Under our limit on pixels, since Pillow's own refuses a large photo, and without its remarks on metadata."""
+    """Read an image within the block, and turn any failure into an InputError.
+
+    Pillow's limit on pixels is lifted, since it refuses a large photo, and its remarks on metadata are silenced.
+    """
     with _SETTINGS:
         try:
             yield

@@ -15,7 +15,7 @@ NOTICED_STRETCH = 1.06  # more than rounding to the grid brings
 
 
 def probe_input(given: PathLike, flag: str) -> Media:
-    """From its header. Every flag but `--reference` takes a keyframe."""
+    """Describe and check the file that a flag names. Every flag but `--reference` takes a keyframe."""
     path, keyframe = user_path(given), flag != "--reference"
     if not path.is_file():
         advice = "download it first" if "://" in os.fspath(given) else "check the path"
@@ -23,26 +23,27 @@ def probe_input(given: PathLike, flag: str) -> Media:
     media = probe_image(path, still=keyframe) or probe_footage(path)
     if keyframe and media.kind != "image":
         raise InputError(f"{flag} takes an image, and {path} is {media.kind}; give a still, or with H3 a --reference")
-    most = MAX_KEYFRAME_ASPECT if keyframe else MAX_REFERENCE_ASPECT
-    if max(media.size) > most * min(media.size):
-        raise InputError(f"{path} is {media.size[0]}x{media.size[1]}, and {flag} takes 1:{most} to {most}:1; crop it")
+    limit = MAX_KEYFRAME_ASPECT if keyframe else MAX_REFERENCE_ASPECT
+    if max(media.size) > limit * min(media.size):
+        raise InputError(f"{path} is {media.size[0]}x{media.size[1]}, and {flag} takes 1:{limit} to {limit}:1; crop it")
     return media
 
 
-def canvas_like(size: Size, usual: Size, step: int) -> Size:
-    """That shape, with the short edge of the model's usual canvas, and no more than about its area."""
-    scale = min(min(usual) / min(size), math.sqrt(math.prod(usual) / math.prod(size)))
+def canvas_like(size: Size, default: Size, step: int) -> Size:
+    """A canvas in the shape of `size`, with the default canvas's short edge, and no more than about its area."""
+    scale = min(min(default) / min(size), math.sqrt(math.prod(default) / math.prod(size)))
     return on_grid(size, scale, step)
 
 
 def on_grid(size: Size, scale: float, step: int) -> Size:
+    """Scale a size, and round each side to a multiple of `step`."""
     width, height = (max(round(side * scale / step), 1) * step for side in size)
     return width, height
 
 
-def misfit(media: Media, canvas: Size, fate: str) -> str | None:
+def misfit(media: Media, canvas: Size, treatment: str) -> str | None:
     """The notice for a keyframe that has another shape than the canvas."""
     shapes = media.size[0] * canvas[1], media.size[1] * canvas[0]
     if max(shapes) <= NOTICED_STRETCH * min(shapes):
         return None
-    return "{} is {}x{}, and is {} to {}x{}".format(media.path, *media.size, fate, *canvas)
+    return "{} is {}x{}, and is {} to {}x{}".format(media.path, *media.size, treatment, *canvas)

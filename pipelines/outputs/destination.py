@@ -28,10 +28,13 @@ FILE_KINDS = (".mp4", ".mkv", ".gif", ".npy")
 SILENT_KINDS = (".gif", ".npy")
 FOLDER = "folder"
 MAX_HEADER_BYTES = 2**24  # of a latents file, whose metadata holds the prompts
+MAX_WAIT_SECONDS = 10  # for another process to finish with a clip's name
 
 
 @dataclass(frozen=True)
 class Destination:
+    """Where one clip goes, and in which format."""
+
     path: Path
     kind: str  # one of FILE_KINDS, or FOLDER
 
@@ -51,6 +54,7 @@ class Destination:
 
     @classmethod
     def checked(cls, output: PathLike) -> "Destination":
+        """The destination of this name, once it is known that it can be written."""
         destination = cls.named(output)
         destination.require_replaceable()
         return destination
@@ -71,11 +75,12 @@ class Destination:
 
     @property
     def record(self) -> Path:
+        """The path of the run record beside the clip."""
         return self.path.with_name(f"{self.path.name}.json")
 
     @property
     def as_flag(self) -> str:
-        """What `-o` takes for it, in any working folder. Without the slash, a folder's name may read as a file's."""
+        """The destination as `-o` takes it in any working folder. A folder gets a slash, or it may read as a file."""
         return f"{self.path.absolute()}/" if self.kind == FOLDER else str(self.path.absolute())
 
     @property
@@ -83,12 +88,15 @@ class Destination:
         return self.kind not in SILENT_KINDS
 
     def require_fit(self, width: int, height: int) -> None:
+        """Refuse a frame size that the format cannot hold."""
         if self.kind == ".mp4" and (width % 2 or height % 2):
             raise InputError(f"an MP4 needs even sides, not {width}x{height}; change --size, or write .mkv")
 
 
 @dataclass(frozen=True)
 class Outputs:
+    """All the files that one run writes."""
+
     clip: Destination | None
     latents: Path | None
     preview: Destination | None
@@ -148,7 +156,8 @@ def overwritten_input(outputs: Iterable[Path], inputs: Iterable[PathLike]) -> Pa
 
 
 def require_writable(path: Path) -> None:
-    with _trying(path):
+    """Refuse a path where no file can be written. It is tried in a temporary folder beside the path."""
+    with _refusing_unwritable(path):
         if path.exists() and not path.is_file():
             raise InputError(f"cannot write {path}: it is a folder or a device; choose another name")
         if not path.parent.is_dir():
@@ -159,7 +168,7 @@ def require_writable(path: Path) -> None:
 
 
 def require_no_other_than_latents(path: Path) -> None:
-    """Refuse to replace any other file. Weights have the same extension, so one tab completion could lose a LoRA."""
+    """Refuse to replace a file that is not latents. Weights have the same extension, so a slip could lose a LoRA."""
     if has_content(path) and _tensor_names(path) not in ({"video"}, {"video", "audio"}):
         raise InputError(f"{path} exists and is not a latents file; give --save-latents another name")
 
@@ -176,8 +185,8 @@ def is_record(path: Path) -> bool:
 
 
 def unused_name(folder: Path, stem: str, suffix: str) -> Path:
-    """The first of stem, stem-2, ... that neither a file nor a run record has."""
-    names: Iterator[str] = (f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
+    """The first path of stem, stem-2, ... at which there is neither a file nor a run record."""
+    names = (f"{stem}-{n}{suffix}" if n > 1 else stem + suffix for n in itertools.count(1))
     return next(folder / name for name in names if not any((folder / (name + end)).exists() for end in ("", ".json")))
 
 
@@ -189,14 +198,14 @@ def output_or_default(output: str | None) -> Iterator[str]:
         while output is None:  # a later second, since a number at the end could be another run's seed
             moment = time.strftime("%Y%m%d-%H%M%S", time.localtime(second))
             name, second = f"h3gen-{moment}.mp4", second + 1
-            with _trying(Path(name)), suppress(FileExistsError):
+            with _refusing_unwritable(Path(name)), suppress(FileExistsError):
                 reserved.enter_context(workspace(Path.cwd(), moment))
                 output = None if any(Path().glob(f"h3gen-{moment}*")) else name
         yield output
 
 
 def tagged(name: str, tag: object) -> str:
-    """clip.mp4 as clip-TAG.mp4. What is no name stays as it is, to be refused as the user typed it."""
+    """Turn clip.mp4 into clip-TAG.mp4. Text that is no name is left alone, to be refused as the user typed it."""
     if _is_nameless(Path(name)):
         return name
     if name.endswith(("/", os.sep)):
@@ -205,7 +214,7 @@ def tagged(name: str, tag: object) -> str:
 
 
 @contextmanager
-def _trying(path: Path) -> Iterator[None]:
+def _refusing_unwritable(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -215,7 +224,7 @@ def _trying(path: Path) -> Iterator[None]:
 
 
 def _require_unprotected(path: Path) -> None:
-    """A rename ignores the permissions of the file that it replaces, and so does root."""
+    """Refuse a read-only file. A rename ignores the permissions of the file that it replaces, and so does root."""
     if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise InputError(f"cannot write {path}: it is write-protected; choose another name, or allow writing to it")
 
@@ -235,9 +244,6 @@ def _is_nameless(path: Path) -> bool:
 def _holds_only_our_frames(folder: Path) -> bool:
     ours = re.compile(r"h3gen-\d{5}\.png|h3gen-sound\.wav")
     return folder.is_dir() and all(entry.is_file() and ours.fullmatch(entry.name) for entry in folder.iterdir())
-
-
-MAX_WAIT_SECONDS = 10  # for another process to finish with a clip's name
 
 
 @contextmanager
@@ -284,7 +290,10 @@ def exclusively(clip: Path) -> Iterator[None]:
 
 
 def _replace(target: Destination, clip: Path, records: dict[Path, Path]) -> None:
-    """The earlier record leaves first and the new one comes last, so a kill leaves at worst a clip without one."""
+    """Move a new clip and its records into place.
+
+    The earlier record leaves first and the new one comes last, so a kill leaves at worst a clip without a record.
+    """
     leaving = records | {target.path: clip} if target.kind == FOLDER else records  # no rename replaces a folder
     try:
         for path, new in leaving.items():
@@ -299,6 +308,7 @@ def _replace(target: Destination, clip: Path, records: dict[Path, Path]) -> None
 
 
 def _keep_beside(target: Destination, clip: Path, record: Path) -> Path:
+    """Keep a clip that cannot take its name, and its record, under a free name in the same folder."""
     path = target.path
     stem, suffix = (path.name, "") if target.kind == FOLDER else (path.stem, path.suffix)
     spare = Destination(unused_name(path.parent, f"{stem}-new", suffix), target.kind)

@@ -1,4 +1,4 @@
-"""Latents, and their safetensors file."""
+"""A clip's latents, and the safetensors file that `--save-latents` writes."""
 
 import json
 from dataclasses import dataclass, field
@@ -28,6 +28,7 @@ class Latents:
     request: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: PathLike) -> None:
+        """Write a latents file. An existing file of any other kind is not replaced."""
         tensors = {name: x.contiguous() for name, x in (("video", self.video), ("audio", self.audio)) if x is not None}
         metadata = {"format": str(LATENTS_FORMAT), "request": json.dumps(self.request)}
         metadata |= {name: x for name, x in (("family", self.family), ("version", self.version)) if x}
@@ -37,6 +38,7 @@ class Latents:
 
     @classmethod
     def load(cls, path: PathLike) -> "Latents":
+        """Read a latents file, and refuse one that is damaged or of a later format."""
         path, advice = user_path(path), "give a file written by --save-latents"
         try:
             file = open_safetensors(path)
@@ -68,14 +70,14 @@ class Latents:
 
 
 def decoding_seed(latents: Latents) -> int:
-    """For a decoder that draws noise."""
+    """The seed for a decoder that draws noise: that of the latents' request, or else 0."""
     seed = latents.request.get("seed")
     return seed if isinstance(seed, int) and 0 <= seed <= MAX_SEED else 0
 
 
 def output_size(latents: Latents, cell: int) -> tuple[int, int]:
-    """The size that was asked for, if the latents still have the canvas that it was rounded up to."""
+    """The size to crop decoded frames to: the request's, if the latents are still its canvas, else the whole canvas."""
     canvas = latents.video.shape[3] * cell, latents.video.shape[2] * cell
     asked = parse_size(str(latents.request["size"])) if "size" in latents.request else canvas
-    fits = all(0 <= whole - part < 2 * cell for whole, part in zip(canvas, asked, strict=True))
+    fits = all(0 <= side - asked_side < 2 * cell for side, asked_side in zip(canvas, asked, strict=True))
     return asked if fits else canvas

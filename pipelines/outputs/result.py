@@ -1,4 +1,4 @@
-"""A run's result and its files, and the rescue of its latents when decoding fails or is interrupted."""
+"""A run's result, the streaming of decoded frames into its file, and the rescue of its latents if that fails."""
 
 import hashlib
 import os
@@ -21,9 +21,21 @@ from .destination import Destination, Outputs, has_content, unused_name
 from .latents import Latents
 from .writers import Clip, open_writer
 
+SAVED = "the latents are saved"  # how the note on a failed run begins
+_PATH_FLAGS = ("model", "vae", "fast_vae", "diffusion_vae", "preview_vae", "audio_vae")
+_DECODE_FLAGS = {  # the flags that `h3gen decode` repeats, with their defaults
+    **dict.fromkeys((*_PATH_FLAGS, "max_vram")),
+    "decoder": Request.decoder,
+    "min_psnr_full": Request.min_psnr_full,
+    "decoder_precision": "auto",
+    "device": "auto",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """A finished clip, with the latents that it was decoded from and its run record."""
+
     frames: Frames | None  # uint8 [frames, height, width, 3]; None with `keep_frames=False`
     fps: float
     sound: Waveform | None  # fp32 [2, samples]; None for latents without audio
@@ -34,6 +46,8 @@ class Result:
 
 @dataclass(frozen=True)
 class ClipOutput:
+    """The clip that a run must deliver, and where its frames go: to a file, to memory, or to both."""
+
     size: tuple[int, int]  # frames are centre-cropped to it
     frames: int
     fps: float
@@ -45,18 +59,21 @@ class ClipOutput:
             self.destination.require_fit(*self.size)
 
     def stream(
-        self, latents: Latents, video: Decoder, sound: tuple[Waveform, int] | None, run: Run
+        self, latents: Latents, decoder: Decoder, audio: tuple[Waveform, int] | None, run: Run
     ) -> Callable[[], Result]:
-        """The encoder works beside the decoder. What is returned waits for it, and needs no device."""
+        """Decode the video while the encoder works beside it. `audio` is a waveform and its sample rate.
+
+        The call that is returned waits for the encoder and publishes the file. It needs no device.
+        """
         clip = Clip(self.frames, *self.size, self.fps)
-        if sound:
-            clip = replace(clip, sound=sound[0], sample_rate=sound[1])
+        if audio:
+            clip = replace(clip, sound=audio[0], sample_rate=audio[1])
             if self.destination and not self.destination.holds_audio:
                 run.warn(f"a {self.destination.kind} file holds no sound; write .mp4 or .mkv to keep it")
         closing_since = 0.0
 
         def final_record() -> dict[str, Any]:
-            """The writer asks for it once the encoder has finished."""
+            """The run record with the time spent on closing the file. The writer asks for it last of all."""
             record["stages"]["write"]["seconds"] += time.perf_counter() - closing_since
             return record
 
@@ -64,9 +81,9 @@ class ClipOutput:
             with run.stage("write"):
                 writer = self.destination and open_writer(self.destination, clip, final_record)
                 write = stack.enter_context(writer) if writer else None
-            frames = self._decode(latents, video, clip, write, run)
-            run.warn(video.notice())
-            run.record.decoder = video.report()
+            frames = self._decode(latents, decoder, clip, write, run)
+            run.warn(decoder.notice())
+            run.record.decoder = decoder.report()
             record, writing = run.as_json(), stack.pop_all()
         rate = clip.sample_rate or None
         result = Result(frames=frames, fps=clip.fps, sound=clip.sound, sample_rate=rate, latents=latents, record=record)
@@ -82,7 +99,8 @@ class ClipOutput:
     def _decode(
         self, latents: Latents, decoder: Decoder, clip: Clip, write: Callable[[Frames], None] | None, run: Run
     ) -> Frames | None:
-        # Filled now, so that the decode stage is not charged for the first touch of each page.
+        """Crop each decoded chunk and pass it to `write`. Return all the frames, if they are to be kept."""
+        # Filled now, so that the decode phase is not charged for the first touch of each page.
         frames = np.full((clip.frames, clip.height, clip.width, 3), 0, np.uint8) if self.keep_frames else None
         with run.stage("decode"):
             done = 0
@@ -99,23 +117,14 @@ class ClipOutput:
         return frames
 
 
-SAVED = "the latents are saved"
-_PATH_FLAGS = ("model", "vae", "fast_vae", "diffusion_vae", "preview_vae", "audio_vae")
-_DECODE_FLAGS = {  # and their defaults
-    **dict.fromkeys((*_PATH_FLAGS, "max_vram")),
-    "decoder": Request.decoder,
-    "min_psnr_full": Request.min_psnr_full,
-    "decoder_precision": "auto",
-    "device": "auto",
-}
-
-
 class LatentsRescue:
+    """Saves the latents if decoding or writing fails or is interrupted, so that the denoising is not lost."""
+
     def __init__(self, latents: Latents, outputs: Outputs, run: Run, *, shared: bool) -> None:
-        """Saves the latents now if that was asked for, or if `shared`: waiting on a failed rank ends in a kill."""
+        """Save them at once if that was asked for, or if ranks have `shared` the run: one's failure kills the rest."""
         self._latents, self._destination = latents, outputs.clip
         self._saved: Path | None = None
-        self._spare: Path | None = None
+        self._spare: Path | None = None  # a copy that nobody asked for, removed once the clip is written
         if outputs.latents:
             with self.guarding(), run.stage("write"):
                 latents.save(outputs.latents)
@@ -124,16 +133,17 @@ class LatentsRescue:
             with self.guarding(), run.stage("write"):
                 self._saved = self._spare = _save_somewhere(latents, outputs.clip)
 
-    def finish(self, finish: Callable[[], Result]) -> Result:
+    def finish(self, write: Callable[[], Result]) -> Result:
+        """Finish writing the clip under this guard, and then remove any spare copy of the latents."""
         with self.guarding():
-            result = finish()
+            result = write()
         if self._spare:
             self._spare.unlink(missing_ok=True)
         return result
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """If the block fails, save them anyway and note how to go on."""
+        """If the block fails, save the latents, and add to the error the command that decodes them."""
         try:
             yield
         except BaseException as error:
@@ -147,30 +157,31 @@ class LatentsRescue:
 
 def rescued_elsewhere(folder: Path) -> list[Path]:
     """The latents that were saved in the temporary folder, for outputs in a folder of this name."""
-    return list(Path(tempfile.gettempdir()).glob(f"*-latents-{_tag(folder)}-*.safetensors"))
+    return list(Path(tempfile.gettempdir()).glob(f"*-latents-{_folder_tag(folder)}-*.safetensors"))
 
 
-def _tag(folder: Path) -> str:
+def _folder_tag(folder: Path) -> str:
     return hashlib.sha256(os.fsencode(folder.name)).hexdigest()[:16]
 
 
 def _save_somewhere(latents: Latents, destination: Destination | None) -> Path | None:
+    """Save latents beside the output, or else in the temporary folder. Return None if neither works."""
     output = destination.path if destination else Path("h3gen")
     stem = f"{output.stem[:40]}-latents"
     if destination:
         with suppress(OSError, RunError):  # they hold the prompt, so they are as private as an earlier record
             mode = destination.record.stat().st_mode if destination.record.exists() else 0o666
             (path := unused_name(output.parent, stem, ".safetensors")).touch(mode & 0o666, exist_ok=False)
-            return _filled(path, latents)
+            return _save_into(path, latents)
     # The output's disk may be what failed. Only its owner can read a file from mkstemp.
     with suppress(OSError, RunError):
-        descriptor, name = tempfile.mkstemp(".safetensors", f"{stem}-{_tag(output.parent)}-")
+        descriptor, name = tempfile.mkstemp(".safetensors", f"{stem}-{_folder_tag(output.parent)}-")
         os.close(descriptor)
-        return _filled(Path(name), latents)
+        return _save_into(Path(name), latents)
     return None
 
 
-def _filled(empty: Path, latents: Latents) -> Path:
+def _save_into(empty: Path, latents: Latents) -> Path:
     """Save latents under a name that an empty file reserves, and with that file's permissions."""
     try:
         latents.save(empty)
@@ -181,7 +192,7 @@ def _filled(empty: Path, latents: Latents) -> Path:
 
 
 def _decode_command(latents: Latents, saved: Path, destination: Destination | None) -> str:
-    """A command that works from any folder."""
+    """The `h3gen decode` command that finishes the clip, from any working folder."""
     words, request = ["h3gen", "decode", str(saved.absolute())], dict(latents.request)
     # With no --model, the model has its transformer's name. Only LTX-2's file works as one, and it may hold the VAEs.
     transformer = request.get("transformer")

@@ -13,7 +13,7 @@ _FOLDERS = re.compile(rf"{_START}(?:[A-Za-z]:\\|/)(?:[^\s\\/]+[\\/])*(?=[^\s\\/]
 
 
 def without_folders(tree: Any, known: Iterable[Path] = ()) -> Any:
-    """JSON content in which absolute paths are shortened. Prompts stay as they are.
+    """Shorten the absolute paths in JSON content. Prompts stay as they are.
 
     A path in one of the `known` folders becomes relative to it, and any other becomes its last name. In a sentence, a
     folder whose name has a space is found only if it is known.

@@ -17,7 +17,7 @@ from h3gen.engine.errors import RunError
 from h3gen.pipelines import Latents, Request, load
 from h3gen.pipelines.pipeline import runner_of
 from h3gen.pipelines.runner import Runner
-from h3gen.pipelines.takes import run_turns
+from h3gen.pipelines.takes import run_takes
 from h3gen.server.admission import Admission
 from h3gen.server.api import Access, Health, make_app
 from h3gen.server.jobs import MAX_STARTS, Jobs
@@ -46,8 +46,8 @@ class Server:
         return reply.json()["id"]
 
     def run(self, takes):
-        with closing(self.jobs.turns()) as turns:
-            run_turns(self.runner, self.health.watching(self.runner.model, islice(turns, takes)))
+        with closing(self.jobs.takes()) as queue:
+            run_takes(self.runner, self.health.watching(self.runner.model, islice(queue, takes)))
 
     def get(self, *path):
         return self.http.get("/".join(["/v1/videos", *path]))
@@ -109,7 +109,7 @@ def test_a_job_that_keeps_killing_the_server_is_given_up(folder, orderly, status
     fatal, next_in_line = server.submit(), server.submit()
     for _ in range(MAX_STARTS):
         jobs = Jobs(folder, 9, print, server.runner.options.as_flags())
-        assert next(jobs.turns()).take.output.parent.name == fatal
+        assert next(jobs.takes()).take.output.parent.name == fatal
         if orderly:
             jobs.close()
     jobs = Jobs(folder, 9, print, server.runner.options.as_flags())

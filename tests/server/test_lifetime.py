@@ -87,14 +87,14 @@ def test_a_lost_gpu_fails_its_job_and_ends_the_server(monkeypatch, tmp_path):
         monkeypatch.setattr(Device, "synchronize", fault)
         fault()
 
-    def jobs_once(jobs, turns=Jobs.turns):
-        yield next(turns(jobs))
+    def jobs_once(jobs, takes=Jobs.takes):
+        yield next(takes(jobs))
 
     def ready(url):
         replies.append(client.submit(httpx2.post, f"{url}/v1/videos/sync", json=SMALL, trust_env=False, timeout=60))
 
     monkeypatch.setattr(Runner, "start", start)
-    monkeypatch.setattr(Jobs, "turns", jobs_once)  # a server that carried on would never return
+    monkeypatch.setattr(Jobs, "takes", jobs_once)  # a server that carried on would never return
     limits, replies = {"max_queue": 1, "max_body_bytes": 1000}, []
     service = Service(host="127.0.0.1", port=0, api_key=None, folder=tmp_path, media_folder=None, **limits)
     with ThreadPoolExecutor(1) as client, pytest.raises(RunError, match=r"illegal memory.*start h3gen again"):
