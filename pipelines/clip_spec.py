@@ -17,25 +17,27 @@ MAX_TOKENS = 1_000_000
 class FrameRule(NamedTuple):
     """A clip has `step` * n + `rest` frames."""
 
-    saying: str
+    saying: str  # the rule, for the user
     step: int
     rest: int
-    latents: Callable[[int], int]  # of so many frames
+    latents: Callable[[int], int]  # the latent frames of so many frames
 
 
 @dataclass(frozen=True)
 class ClipSpec:
+    """The clip that a request will get, with the model's defaults filled in and its sizes on the model's grid."""
+
     request: Request
     seed: int
     size: tuple[int, int]  # as delivered: the canvas, centre-cropped
     frames: int
     fps: float
     steps: int
-    grid: tuple[int, int, int]
+    grid: tuple[int, int, int]  # the video latent's T, h, w
     notices: list[str]
 
     def as_flags(self) -> dict[str, Any]:
-        """Under the names of `generate`'s flags."""
+        """The settings that would make this clip again, under the names of `generate`'s flags."""
         request = self.request
         files = {
             "first_frame": request.first_frame and os.fspath(request.first_frame),
@@ -45,7 +47,7 @@ class ClipSpec:
         }
         return {
             "prompt": request.prompt,
-            **{name: given for name, given in files.items() if given},
+            **{name: paths for name, paths in files.items() if paths},
             "seed": self.seed,
             "size": "{}x{}".format(*self.size),
             "frames": self.frames,
@@ -60,7 +62,7 @@ class ClipSpec:
 def make_clip_spec(
     request: Request, defaults: Defaults, *, fps: float, cell: int, multiple: int, frames: FrameRule
 ) -> ClipSpec:
-    """A latent cell is `cell` pixels each way, and the canvas's sides divide by `multiple`."""
+    """A request's clip on a model whose latent cells are `cell` pixels wide, and whose sides divide by `multiple`."""
     notices = [defaults.notice] if defaults.notice else []
     notices += defaults.vocabulary_notices(request.prompt)
 
@@ -87,21 +89,23 @@ def make_clip_spec(
 
 
 def drawn_seed(request: Request) -> int:
+    """The request's seed, or a random one if it leaves that open."""
     return secrets.randbits(32) if request.seed is None or request.seed == -1 else int(request.seed)
 
 
 def plain(fps: float) -> float:
-    """A whole rate is an int, so that 24 reads as 24."""
+    """The frame rate as an int if it is whole, so that 24 reads as 24."""
     return int(fps) if fps == int(fps) else float(fps)
 
 
-def require_tokens(rows: int) -> None:
-    if rows > MAX_TOKENS:
-        raise InputError(f"that clip needs {rows:,} rows, over the limit of {MAX_TOKENS:,}; lower --size or --frames")
+def require_tokens(tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise InputError(f"that clip needs {tokens:,} rows, over the limit of {MAX_TOKENS:,}; lower --size or --frames")
 
 
 def one_stage_policy(request: Request, steps: int) -> SparsePolicy:
-    return asked_policy(request, SparsePolicy(tau=1, dense_steps=math.ceil(steps / 5), dense_layers=2))
+    """The request's sparse policy. By default a fifth of the steps and two layers stay dense."""
+    return asked_policy(request, SparsePolicy(dense_steps=math.ceil(steps / 5), dense_layers=2))
 
 
 def never_sparse(request: Request, policy: SparsePolicy, steps: int, layers: int) -> list[str]:

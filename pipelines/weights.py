@@ -1,4 +1,4 @@
-"""What a transformer is built from: its weights, the route of each large linear, and the request's LoRAs."""
+"""What a transformer is built from: its checkpoint, the scheme of each large linear, and the request's LoRAs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,29 +21,34 @@ from .models.lora import Loras
 
 @dataclass(frozen=True)
 class TransformerWeights:
-    config: Any  # the family's `TransformerConfig`
+    """A transformer's weights as they will be loaded. Making one reads headers, and no tensor."""
+
+    config: Any  # the family's own
     checkpoint: Checkpoint
     schemes: dict[str, LinearScheme]  # of the large linears, by their weights' names
     loras: Loras
     device: Device
 
     @classmethod
-    def planned(cls, config: Any, weights: Checkpoint, precision: str, loras: Loras, device: Device) -> Self:
+    def planned(cls, config: Any, checkpoint: Checkpoint, precision: str, loras: Loras, device: Device) -> Self:
+        """The weights with a self-tested scheme for each large linear, as `--precision` and the LoRAs call for."""
         schemes = {}
-        for key, scheme in choose_schemes(precision, device, weights, cls._large_keys(config)).items():
+        for key, scheme in choose_schemes(precision, device, checkpoint, cls._large_keys(config)).items():
             if loras.merges_into(key):
-                scheme = merging_scheme(scheme, weights.encodings.get(key))
+                scheme = merging_scheme(scheme, checkpoint.encodings.get(key))
             if loras.branch_bytes(key, scheme):
                 scheme = scheme.adapted(partial(beside_lora, device=device))
             schemes[key] = tested(scheme.adapted(partial(cls._tuned, key)), device, with_lora=bool(loras.identity))
-        return cls(config, weights, schemes, loras, device)
+        return cls(config, checkpoint, schemes, loras, device)
 
     @staticmethod
     def _large_keys(config: Any) -> list[str]:
+        """The names of the weights that `--precision` applies to."""
         raise NotImplementedError
 
     @staticmethod
     def _tuned(key: str, scheme: LinearScheme) -> LinearScheme:
+        """The scheme, with whatever a family knows about that linear's shape."""
         return scheme
 
     @property
@@ -59,11 +64,11 @@ class TransformerWeights:
         )
         return any(not scheme.as_stored for scheme in changed)
 
-    def are_of(self, weights: Checkpoint, loras: Loras) -> bool:
-        return self.checkpoint is weights and self.loras.identity == loras.identity
+    def are_of(self, checkpoint: Checkpoint, loras: Loras) -> bool:
+        return self.checkpoint is checkpoint and self.loras.identity == loras.identity
 
     def linear_bytes(self, key: str) -> int:
-        """Of a large linear, with its LoRAs' side branch and whatever they merge at each call."""
+        """The bytes of a large linear, with its LoRAs' side branch and whatever they merge at each call."""
         scheme, loras = self.schemes[key], self.loras
         return (
             weight_bytes(self.checkpoint, key, scheme)

@@ -40,12 +40,15 @@ H100: Rates = {
     "launches": 1.2e4,
 }
 GEMM_RATES = tuple(format.value for format in Format)
-DECODING_BYTES = 25  # of row work for each value of a weight that is decoded at every call
+DECODING_BYTES = 25  # of row-wise work for each value of a weight that is decoded at every call
 
 
 @dataclass
 class Work:
-    """`serial` takes turns on the device. The host's launches and its copies to the device run beside that."""
+    """FLOPs and bytes to be timed, by the name of their rate.
+
+    The `serial` ones take turns on the device. The host's launches and its copies to the device run beside those.
+    """
 
     serial: Counter[str] = field(default_factory=Counter)
     launches: int = 0
@@ -55,7 +58,7 @@ class Work:
         self.serial[rate] += round(amount)
 
     def multiply(self, scheme: LinearScheme, rows: int, weights: int) -> None:
-        """A linear that has so many `weights`."""
+        """Add the GEMM of a linear with so many `weights`, on an operand of so many `rows`."""
         self.add(arithmetic(scheme), 2 * rows * weights)
         self.add("row_bytes", scheme.decodes * DECODING_BYTES * weights)
 
@@ -66,22 +69,25 @@ class Work:
 
 
 def arithmetic(scheme: LinearScheme) -> str:
-    """The rate that a route multiplies at."""
+    """The name of the rate at which a scheme multiplies."""
     format = scheme.outputs if scheme.gemm == "plain" else scheme.inputs
     return (Format.BF16 if format is Format.FP16 else format).value
 
 
 class RateSource(NamedTuple):
+    """A device's rates, from our benchmarks or from `doctor`."""
+
     name: str
     rates: Rates
 
     def lacks(self, works: Iterable[Work]) -> set[str]:
+        """The rates that these works need and this source has not measured."""
         needed = {name for work in works for name in +work.serial}
         return {*needed, "launches", "host_bytes"} - self.rates.keys()
 
 
 def sources(device: Device) -> list[RateSource]:
-    """What is known of this device, the most exact first."""
+    """The rates that are known for this device, the most exact first."""
     known = [RateSource("benchmarks", H100)] if device.name == H100_NAME and device.kernels else []
     try:
         saved = {name: float(rate) for name, rate in json.loads(_file(device).read_bytes()).items()}

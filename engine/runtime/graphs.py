@@ -19,6 +19,8 @@ NO_CAPTURE = threading.Lock()  # another thread holds it to use the device: a wa
 
 
 class Program(Protocol[Output_co]):
+    """What a graph captures."""
+
     def __call__(self, x: Tensor, rehearsal: bool) -> Output_co:
         """A rehearsal may be cut short, but must use each kernel once: nothing can compile during a capture."""
 
@@ -30,7 +32,7 @@ Stages = Callable[[Tensor, bool], Iterator[Output]]  # a program with several ou
 class _Entry(Generic[Output]):
     program: Stages[Output]  # keeps alive the tables that the graphs read
     input: Tensor
-    stages: list[tuple[torch.cuda.CUDAGraph, Output]]
+    graphs: list[tuple[torch.cuda.CUDAGraph, Output]]
     counts: list[Counter[str]]
 
 
@@ -51,7 +53,7 @@ class GraphCache(Generic[Output]):
         self._stream = torch.cuda.Stream(device.torch_device) if self.enabled else None
 
     def run(self, x: Tensor, build: Callable[[], Program[Output]]) -> Output:
-        """`build()(x)`. The output is valid until the next `run`, so copy what must outlive that."""
+        """The output of the program `build()` for `x`. It is valid until the next `run`, so copy what must last."""
 
         def staged() -> Stages[Output]:
             program = build()
@@ -60,7 +62,7 @@ class GraphCache(Generic[Output]):
         return next(self.stream(x, staged))
 
     def stream(self, x: Tensor, build: Callable[[], Stages[Output]]) -> Iterator[Output]:
-        """The same with a graph for each output, so that the caller can act on one before the next is queued."""
+        """A program's outputs, with a graph for each, so that the caller can act on one before the next is queued."""
         if not self.enabled:
             yield from build()(x, False)
             return
@@ -73,7 +75,7 @@ class GraphCache(Generic[Output]):
         self.events["replayed"] += 1
         for counter, counts in zip(self._counters, entry.counts, strict=True):
             counter.update(counts)
-        for graph, output in entry.stages:
+        for graph, output in entry.graphs:
             graph.replay()
             yield output
 
@@ -82,19 +84,19 @@ class GraphCache(Generic[Output]):
         graphs = [torch.cuda.CUDAGraph() for _ in program(x, True)]
         for counter in self._counters:
             counter.clear()
-        pool: Any = next((entry.stages[0][0].pool() for entry in self._entries.values()), None)
-        outputs, stages = program(x, False), []
+        pool: Any = next((entry.graphs[0][0].pool() for entry in self._entries.values()), None)
+        outputs, captured = program(x, False), []
         for graph in graphs:
             capture = torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local")
             with NO_CAPTURE, _collector_paused(), capture:
-                stages.append((graph, next(outputs)))
+                captured.append((graph, next(outputs)))
             pool = graph.pool()
         counts = [counter.copy() for counter in self._counters]
         for counter, earlier in zip(self._counters, before, strict=True):
             counter.clear()
             counter.update(earlier)
         self.events["captured"] += 1
-        return _Entry(program, x, stages, counts)
+        return _Entry(program, x, captured, counts)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The device's memory: what a run may use, how much of a model is offloaded to fit, and what is kept between stages."""
+"""The device's memory: what a run may use, how much of a model is offloaded to fit, and what is kept between uses."""
 
 import gc
 import math
@@ -21,35 +21,41 @@ from .torchrun import processes_here
 GIB = 2**30
 CONTEXT_BYTES = GIB  # what a process holds on a GPU outside torch's allocator: the context, and kernels' code
 SMALL_BYTES = GIB // 4  # inside it, and in no footprint: small layers, tables and libraries' workspaces
-HEADROOM = 1.5  # the allocator reserves more than is in use, and is slow if it must keep giving pieces back
+HEADROOM = 1.5  # the allocator reserves more than is in use, and is slow if it must keep freeing its cache
 LEAST_HEADROOM = 1.3
 HOST_SHARE = 0.9  # of the available host memory, that weights may take
 DESKTOP_BYTES = 2 * GIB  # left free on an AMD GPU, whose driver counts what other programs hold as free
+
+_CAPS: dict[torch.device, list[float]] = {}  # the program's own share of each GPU, then those of the runs under way
+_CAPS_LOCK = threading.Lock()
 
 Kept = TypeVar("Kept")
 
 
 class DoesNotFit(InputError):
-    """A stage needs more memory than there is."""
+    """A phase of a request needs more memory than there is."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """One stage's bytes on the device."""
+    """The bytes that one phase of a request, such as denoising, takes on the device."""
 
     working: int  # activations and other temporaries, at their peak
-    fixed: int = 0  # weights that cannot stream
+    fixed: int = 0  # weights that cannot be offloaded
     layers: tuple[int, ...] = ()  # the weights of each layer that can
-    offloaded: int = 0  # how many of those do
+    offloaded: int = 0  # how many of those layers are
     graphs: bool = False  # CUDA Graphs hold on to the working memory between runs
 
     @property
     def host(self) -> int:
-        return sum(self._passing)
+        """The bytes of the offloaded layers, which wait in host memory."""
+        return sum(self._offloaded_layers)
 
     @property
     def weights(self) -> int:
-        return self.fixed + sum(self.layers) - self.host + min(SLOTS, self.offloaded) * max(self._passing, default=0)
+        """The bytes of weights on the device, with the slots that offloaded layers pass through."""
+        slots = min(SLOTS, self.offloaded) * max(self._offloaded_layers, default=0)
+        return self.fixed + sum(self.layers) - self.host + slots
 
     @property
     def peak(self) -> int:
@@ -57,34 +63,43 @@ class Footprint:
 
     @property
     def idle(self) -> int:
+        """The bytes that stay on the device between uses."""
         return self.reserved() if self.graphs else self.weights
 
     def reserved(self, headroom: float = HEADROOM) -> int:
+        """About what torch's allocator reserves at the peak."""
         return self.weights + int(headroom * self.working)
 
     def within(self, budget: float) -> "Footprint":
-        """With the fewest layers streamed that leave headroom, or else as small as it gets."""
+        """This footprint with the fewest layers offloaded that leave headroom, or else as small as it gets."""
         options = [replace(self, offloaded=count) for count in range(len(self.layers) + 1)]
         return min(options, key=lambda option: max(option.reserved(), budget))
 
     @property
-    def _passing(self) -> list[int]:
+    def _offloaded_layers(self) -> list[int]:
         return [self.layers[n] for n in spread(self.offloaded, len(self.layers))]
 
 
 class Demand(NamedTuple):
+    """A footprint, and the words for refusing it."""
+
     footprint: Footprint
-    what: str
+    what: str  # needs the memory
     advice: str  # how to shrink it
 
 
 class _Tenant(NamedTuple):
-    thing: Any
+    """A model that is kept on the device."""
+
+    model: Any
     footprint: Footprint
 
 
 class Memory:
-    """`budget` is what torch may reserve for us: `max_vram` GiB less the context, and no more than is free now."""
+    """A device's memory budget, and the models that are kept within it. The least recently used one goes first.
+
+    `budget` is what torch may reserve for us: `max_vram` GiB less the context, and no more than is free now.
+    """
 
     def __init__(self, device: Device, max_vram: float | None = None) -> None:
         self._device, self._max_vram = device, math.inf if max_vram is None else max_vram
@@ -104,11 +119,11 @@ class Memory:
         self._room = min(self.budget, device.memory if device.is_gpu else self._host)
 
     def arranged(self, footprint: Footprint) -> Footprint:
-        """The stage with as many layers streamed as the budget needs. Unified memory has nowhere to stream from."""
+        """The footprint with as many layers offloaded as the budget needs. Unified memory cannot offload."""
         return replace(footprint, offloaded=0) if self._device.unified else footprint.within(self.budget)
 
     def fit(self, *demands: Demand) -> list[Footprint]:
-        """Each stage as it will run, by itself. If the largest cannot, it is refused."""
+        """Each demand's footprint as it will run, alone on the device. If the largest cannot run, it is refused."""
         fitted = [self.arranged(demand.footprint) for demand in demands]
         sizes = [footprint.reserved(LEAST_HEADROOM) for footprint in fitted]
         needed, (_, what, advice) = max(sizes), demands[sizes.index(max(sizes))]
@@ -126,7 +141,7 @@ class Memory:
         return fitted
 
     def _require_host(self, fitted: Sequence[Footprint], demands: Sequence[Demand]) -> None:
-        """The host holds the layers that stream. On a CPU it also holds the others, and the working memory."""
+        """The host holds the offloaded layers. On a CPU it also holds the others, and the working memory."""
         on_cpu = not self._device.is_gpu
         spared = f"of host memory, and {self._host / GIB:.1f} can be spared"
         if on_cpu and (reason := why_no_gpu()):
@@ -143,32 +158,31 @@ class Memory:
             raise DoesNotFit(f"{what} needs {max(sizes) / GIB:.1f} GiB {spared}; close other programs, or {advice}")
 
     def enforced(self) -> AbstractContextManager[None]:
-        """Caps torch's allocator for a run. At the cap, torch hands back its cache, and fails if that is not enough.
+        """A cap on torch's allocator for a run. At the cap, torch frees its cache, and fails if that is not enough.
 
         Without a cap it would do so only when the driver refused, and Windows never does: it spills into RAM.
         """
         device = self._device
         if device.torch_device.type != "cuda":
             return nullcontext()
-        cap = max(
-            self._cap, torch.cuda.memory_reserved(device.torch_device) + _free_bytes(device)
-        )  # more may be free by now
+        available_now = torch.cuda.memory_reserved(device.torch_device) + _free_bytes(device)
+        cap = max(self._cap, available_now)
         if (asked := self._max_vram * GIB - CONTEXT_BYTES) > 0:  # a smaller one is left for `fit` to refuse
             cap = min(cap, asked)
         return _capped(device.torch_device, cap / device.memory) if self._free > 0 else nullcontext()
 
     def keep(self, name: Hashable, footprint: Footprint, build: Callable[[], Kept]) -> Kept:
-        """What was kept under that name, or else a new one, with room to run it."""
+        """The model that is kept under `name`, or else a newly built one, with room to run it."""
         if name in self._tenants and self._tenants[name].footprint.offloaded != footprint.offloaded:
             self.drop(name)
         tenant = self._tenants.pop(name, None)
         self.make_room(footprint)
         if tenant is None:
-            torch.cuda.empty_cache()  # whatever lasts, if cut from a large cached piece, would pin all of it
+            torch.cuda.empty_cache()  # whatever lasts, if cut from a large cached segment, would pin all of it
             tenant = _Tenant(build(), footprint)
             torch.cuda.empty_cache()
-        self._tenants[name] = _Tenant(tenant.thing, footprint)
-        return tenant.thing
+        self._tenants[name] = _Tenant(tenant.model, footprint)
+        return tenant.model
 
     def drop(self, name: Hashable) -> None:
         if name in self._tenants:
@@ -177,23 +191,23 @@ class Memory:
             torch.cuda.empty_cache()
 
     def make_room(self, footprint: Footprint) -> None:
-        """Drop what was used longest ago until the stage fits beside the rest."""
+        """Drop what was used longest ago until `footprint` fits beside the rest."""
         kept = [tenant.footprint for tenant in self._tenants.values()]
         for name in list(self._tenants)[: self._surplus(kept, footprint)]:
             self.drop(name)
 
-    def left_beside(self, stages: Sequence[Footprint]) -> list[int]:
-        """If each were kept in turn on an empty device: the weights of earlier ones that are still there beside it."""
+    def left_beside(self, footprints: Sequence[Footprint]) -> list[int]:
+        """The bytes of earlier models' weights that would remain beside each, if they were kept in this order."""
         kept: list[Footprint] = []
         left = []
-        for footprint in stages:
+        for footprint in footprints:
             kept = kept[self._surplus(kept, footprint) :]
             left.append(sum(earlier.weights for earlier in kept))
             kept.append(footprint)
         return left
 
     def _surplus(self, kept: list[Footprint], footprint: Footprint) -> int:
-        """How many of the first must go."""
+        """How many of the `kept` models must go, oldest first, for `footprint` to fit."""
         return sum(footprint.reserved() + sum(k.idle for k in kept[n:]) > self._room for n in range(len(kept)))
 
 
@@ -204,10 +218,6 @@ def _free_bytes(device: Device) -> float:
     else:
         free = torch.cuda.mem_get_info(device.torch_device)[0] - (DESKTOP_BYTES if device.is_amd else 0)
     return free - CONTEXT_BYTES // 4  # for kernels that are not loaded yet
-
-
-_CAPS: dict[torch.device, list[float]] = {}  # the program's own share of each GPU, then those of the runs under way
-_CAPS_LOCK = threading.Lock()
 
 
 @contextmanager
@@ -228,24 +238,27 @@ def _capped(device: torch.device, share: float) -> Iterator[None]:
 
 
 def swiglu_bytes(hidden: int, scheme: LinearScheme, device: Device) -> int:
-    """The temporaries of one row of `Linear.swiglu`."""
-    wide = scheme.outputs.dtype.itemsize
+    """The bytes of temporaries that `Linear.swiglu` needs for each token."""
+    itemsize = scheme.outputs.dtype.itemsize
     in_torch = 20 if scheme.gemm == "int_mm" else 0 if device.kernels else 12  # torch's own steps are fp32 copies
-    return hidden * (scheme.inputs.is_8bit + (wide if scheme.fuses_swiglu else 3 * wide) + in_torch)
+    return hidden * (scheme.inputs.is_8bit + (itemsize if scheme.fuses_swiglu else 3 * itemsize) + in_torch)
 
 
 class SharedMemory(Memory):
-    """What is kept but was not asked for in this turn is foreign. A stage's peak, less that, is its own."""
+    """The memory of a profile, whose configurations take turns on one device.
+
+    A model that is kept, but was not asked for in this turn, is foreign. Peaks leave its bytes out.
+    """
 
     def __init__(self, device: Device, max_vram: float | None = None) -> None:
         super().__init__(device, max_vram)
-        self.held: dict[Hashable, int] = {}  # measured bytes
+        self.held: dict[Hashable, int] = {}  # the measured bytes of each kept model
         self.built: dict[Hashable, float] = {}  # what the last turn had to load, and the seconds that took
         self._own: list[Hashable] = []
 
     @contextmanager
     def turn(self) -> Iterator[list[Hashable]]:
-        """Gives the names asked for. Whatever else stays allocated, such as a graph's output, is the last one's."""
+        """A turn lists the models that it uses. What else it leaves allocated, such as graphs, counts as the last's."""
         own = self._own = []
         self.built = {}
         before = self._unowned()
@@ -259,9 +272,9 @@ class SharedMemory(Memory):
     def keep(self, name: Hashable, footprint: Footprint, build: Callable[[], Kept]) -> Kept:
         def measured() -> Kept:
             before, start = self._allocated(), time.perf_counter()
-            thing = build()
+            model = build()
             self.held[name], self.built[name] = self._allocated() - before, time.perf_counter() - start
-            return thing
+            return model
 
         self._own.append(name)
         return super().keep(name, footprint, measured)

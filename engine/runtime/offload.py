@@ -18,9 +18,13 @@ from ..ops.linear import Linear
 from .device import Device
 from .torchrun import processes_here
 
-PAGE_BYTES = 2**24  # torch rounds pinned allocations up to powers of two: in one piece, 385 MB would take 537
+PAGE_BYTES = 2**24  # torch rounds pinned allocations up to powers of two: in one allocation, 385 MB would take 537
 WINDOWS_SHARE = 0.4  # of all RAM, that we pin there. Windows refuses at about half, and needs some for itself.
 STAGING_PAGES = 2  # one is filled while the other is sent
+SLOTS = 2  # on the device: one block runs while the next arrives
+ALIGNMENT = 512  # as torch allocates, so that a library picks the same kernel wherever a weight lies
+
+Linears = tuple[Linear, ...]  # one block's
 
 _PINNED: weakref.WeakKeyDictionary["HostPages", int] = weakref.WeakKeyDictionary()  # bytes, by their live holder
 
@@ -32,13 +36,13 @@ def pinning_budget() -> float:
 
 
 class HostPages:
-    """Stores buffers in host memory, and copies them back to the device on a stream of its own.
+    """Buffers in host memory, which are copied back to the device on a CUDA stream of their own.
 
     Pageable pages go by way of a small pinned buffer. A thread fills it, so the caller can queue kernels meanwhile.
     """
 
     def __init__(self, device: Device) -> None:
-        self._where = device.torch_device
+        self._torch_device = device.torch_device
         self._copier = torch.cuda.Stream(device.torch_device) if device.torch_device.type == "cuda" else None
         self._buffers: list[list[Tensor]] = []
         self._room = pinning_budget() - sum(_PINNED.values())
@@ -58,7 +62,7 @@ class HostPages:
         if copier is None:
             self._copy(pages, target)
             return lambda: None
-        free = torch.cuda.current_stream(self._where).record_event()
+        free = torch.cuda.current_stream(self._torch_device).record_event()
 
         def queue() -> torch.cuda.Event:
             copier.wait_event(free)
@@ -67,12 +71,12 @@ class HostPages:
 
         if self._filler is None:
             arrival = queue()
-            return lambda: torch.cuda.current_stream(self._where).wait_event(arrival)
+            return lambda: torch.cuda.current_stream(self._torch_device).wait_event(arrival)
         queued = self._filler.submit(queue)
-        return lambda: torch.cuda.current_stream(self._where).wait_event(queued.result())
+        return lambda: torch.cuda.current_stream(self._torch_device).wait_event(queued.result())
 
     def copying(self) -> AbstractContextManager[object]:
-        """Makes the stream of the copies the current one."""
+        """A context in which the CUDA stream of the copies is the current one."""
         return nullcontext() if self._copier is None else torch.cuda.stream(self._copier)
 
     def _copy(self, pages: Sequence[Tensor], target: Tensor) -> None:
@@ -88,7 +92,7 @@ class HostPages:
         if sent is not None:
             sent.synchronize()
         place.copy_(staging[: len(page)].copy_(page), non_blocking=True)
-        self._staging[0] = staging, torch.cuda.current_stream(self._where).record_event()
+        self._staging[0] = staging, torch.cuda.current_stream(self._torch_device).record_event()
         self._staging.rotate(-1)
 
     def _page(self, size: int) -> Tensor:
@@ -109,7 +113,7 @@ class HostPages:
             ) from error
 
     def _pinned(self, size: int) -> Tensor | None:
-        """None past the budget, or once the system has refused: some Windows machines do after 1 to 4 GiB."""
+        """A pinned page, or None past the budget or once the system has refused, as Windows may after 1 to 4 GiB."""
         taken = 1 << (size - 1).bit_length()
         if self._copier is not None and taken <= self._room:
             with suppress(RuntimeError):
@@ -121,88 +125,85 @@ class HostPages:
         return None
 
 
-Linears = tuple[Linear, ...]  # one layer's
-
-SLOTS = 2
-ALIGNMENT = 512  # as torch allocates, so that a library picks the same kernel wherever a weight lies
-
-
 def spread(offloaded: int, count: int) -> list[int]:
-    """Which layers stream. They are evenly spaced, so that each copy has the most compute to hide behind."""
+    """The numbers of the offloaded blocks: evenly spaced, so that each copy has the most compute to hide behind."""
     return [(k + 1) * count // offloaded - 1 for k in range(offloaded)]
 
 
 class OffloadedBlocks:
-    """Iterating gives each layer's linears, ready on the device and valid until the next layer is asked for."""
+    """A network's `count` blocks, of which `offloaded` wait in host memory.
+
+    Iterating gives each block's linears, ready on the device and valid until the next block is asked for.
+    """
 
     def __init__(self, load: Callable[[int], Linears], count: int, offloaded: int, device: Device) -> None:
-        self._device, self._streamed = device, spread(offloaded, count)
+        self._device, self._offloaded = device, spread(offloaded, count)
         self._host = HostPages(device)
         device.synchronize()  # an earlier stack's slots may become our buffers
-        self._layers: list[Linears] = []
+        self._blocks: list[Linears] = []
         for n in range(count):
-            self._layers.append(self._store(load(n), n in self._streamed))
-        largest = max((_size(self._layers[n]) for n in self._streamed), default=0)
+            self._blocks.append(self._store(load(n), n in self._offloaded))
+        largest = max((_block_bytes(self._blocks[n]) for n in self._offloaded), default=0)
         self._slots = [self._lasting(largest) for _ in range(min(SLOTS, offloaded))]
-        for turn, n in enumerate(self._streamed):
-            self._layers[n] = _placed(self._layers[n], self._slots[turn % SLOTS], copy=False)
+        for turn, n in enumerate(self._offloaded):
+            self._blocks[n] = _placed(self._blocks[n], self._slots[turn % SLOTS], copy=False)
 
     def __iter__(self) -> Iterator[Linears]:
         # Each pass starts from empty slots, so one that was cut short leaves nothing stale.
         arrivals = [self._fetch(turn) for turn in range(len(self._slots))]
         turn = 0
-        for n, layer in enumerate(self._layers):
-            if n not in self._streamed:
-                yield layer
+        for n, block in enumerate(self._blocks):
+            if n not in self._offloaded:
+                yield block
                 continue
             arrivals[turn]()
-            yield layer
-            if turn + SLOTS < len(self._streamed):
+            yield block
+            if turn + SLOTS < len(self._offloaded):
                 arrivals.append(self._fetch(turn + SLOTS))
             turn += 1
 
     def _fetch(self, turn: int) -> Callable[[], None]:
-        """Queue a layer's copy behind all work so far, which ends with its slot's last reader."""
+        """Queue a block's copy behind all work so far, which ends with its slot's last reader."""
         return self._host.send(turn, self._slots[turn % SLOTS])
 
-    def _store(self, layer: Linears, streams: bool) -> Linears:
-        if not streams:
-            return _placed(layer, self._lasting(_size(layer)), copy=True)
-        packed = torch.empty(_size(layer), dtype=torch.uint8, device=self._device.torch_device)
-        _placed(layer, packed, copy=True)
+    def _store(self, block: Linears, offloaded: bool) -> Linears:
+        if not offloaded:
+            return _placed(block, self._lasting(_block_bytes(block)), copy=True)
+        packed = torch.empty(_block_bytes(block), dtype=torch.uint8, device=self._device.torch_device)
+        _placed(block, packed, copy=True)
         self._host.store(packed)
-        return tuple(linear.map(lambda x: torch.empty_like(x, device="meta")) for linear in layer)
+        return tuple(linear.map(lambda x: torch.empty_like(x, device="meta")) for linear in block)
 
     def _lasting(self, size: int) -> Tensor:
-        """Torch pools memory by stream. From the compute stream's pool, this would pin down a larger cached piece."""
+        """A long-lived buffer, from the copy stream's pool. In the compute stream's it would pin a larger segment."""
         with self._host.copying():
             return torch.empty(size, dtype=torch.uint8, device=self._device.torch_device)
 
 
-def _room(x: Tensor) -> int:
+def _aligned_bytes(x: Tensor) -> int:
     return x.nbytes + -x.nbytes % ALIGNMENT
 
 
-def _size(layer: Linears) -> int:
+def _block_bytes(block: Linears) -> int:
     sizes = []
 
     def note(x: Tensor) -> Tensor:
-        sizes.append(_room(x))
+        sizes.append(_aligned_bytes(x))
         return x
 
-    for linear in layer:
+    for linear in block:
         linear.map(note)
     return sum(sizes)
 
 
-def _placed(layer: Linears, buffer: Tensor, *, copy: bool) -> Linears:
-    """The layer with its tensors side by side in `buffer`."""
+def _placed(block: Linears, buffer: Tensor, *, copy: bool) -> Linears:
+    """The block with its tensors side by side in `buffer`."""
     start = 0
 
     def place(x: Tensor) -> Tensor:
         nonlocal start
         view = buffer[start : start + x.nbytes].view(x.dtype).view(x.shape)
-        start += _room(x)
+        start += _aligned_bytes(x)
         return view.copy_(x) if copy else view
 
-    return tuple(linear.map(place) for linear in layer)
+    return tuple(linear.map(place) for linear in block)

@@ -19,38 +19,40 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """The default is one process by itself. Every rank must make the same calls in the same order."""
+    """This process's place among those that share a clip. Every rank must make the same calls in the same order."""
 
     rank: int = 0
     size: int = 1
     joined: bool = False
 
     def counts(self, total: int) -> list[int]:
-        """Each rank's share. The first ones take what is left over."""
+        """Each rank's share of `total` tokens. The first ranks take what is left over."""
         return [total // self.size + (rank < total % self.size) for rank in range(self.size)]
 
     def span(self, total: int) -> slice:
+        """Where this rank's share lies among `total` tokens."""
         counts = self.counts(total)
         return slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
-    def require_tokens(self, rows: int) -> None:
-        if rows < self.size:
-            raise InputError(f"{self.size} processes cannot share {rows} rows; start fewer, or raise --size")
+    def require_tokens(self, tokens: int) -> None:
+        if tokens < self.size:
+            raise InputError(f"{self.size} processes cannot share {tokens} rows; start fewer, or raise --size")
 
-    def share(self, rows: Tensor) -> Tensor:
-        self.require_tokens(len(rows))
-        return rows[self.span(len(rows))].clone() if self.joined else rows
+    def share(self, x: Tensor) -> Tensor:
+        """This rank's tokens of the sequence `x`."""
+        self.require_tokens(len(x))
+        return x[self.span(len(x))].clone() if self.joined else x
 
-    def gather(self, rows: Tensor, total: int) -> Tensor:
-        """The inverse of `share`, on every rank."""
+    def gather(self, x: Tensor, total: int) -> Tensor:
+        """The whole sequence of `total` tokens, on every rank, from each rank's share `x`."""
         if not self.joined:
-            return rows
-        received = [count * math.prod(rows.shape[1:]) for count in self.counts(total)]
-        whole = self.exchange(rows.flatten().repeat(self.size), [rows.numel()] * self.size, received)
-        return whole.view(total, *rows.shape[1:])
+            return x
+        received = [count * math.prod(x.shape[1:]) for count in self.counts(total)]
+        whole = self.exchange(x.flatten().repeat(self.size), [x.numel()] * self.size, received)
+        return whole.view(total, *x.shape[1:])
 
     def exchange(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Deal out runs of a flat tensor, one to each rank, and join those that arrive."""
+        """An all-to-all: send a run of a flat tensor to each rank, and join the runs that arrive."""
         arrived = values.new_empty(sum(received))
         torch.distributed.all_to_all_single(arrived, values, received, sent)
         return arrived
@@ -62,7 +64,7 @@ class Ranks:
         return x
 
     def agree(self, value: T) -> T:
-        """The first rank's. Only for plain values that h3gen made itself, since torch pickles them."""
+        """The first rank's `value`. It must be a plain one that h3gen made itself, since torch pickles it."""
         box = [value]
         if self.joined:
             torch.distributed.broadcast_object_list(box)
@@ -70,7 +72,7 @@ class Ranks:
 
 
 def join(device: torch.device) -> Ranks:
-    """The program's own process group if it has one, else the one that torchrun describes."""
+    """Join the program's own process group if it has one, else the one that torchrun describes."""
     distributed = torch.distributed
     if not distributed.is_available():
         raise InputError(f"torch {torch.__version__} was built without torch.distributed; run h3gen without torchrun")
@@ -102,5 +104,5 @@ def _leave() -> None:
 
 
 def summed(counts: list[int]) -> list[int]:
-    """Over the processes of torchrun, where they share nothing else."""
+    """Each count's sum over torchrun's processes, for those that share nothing else."""
     return join(torch.device("cpu")).total(torch.tensor(counts)).tolist()

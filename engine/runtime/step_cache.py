@@ -10,61 +10,65 @@ from .ranks import Ranks
 
 Layer = TypeVar("Layer")
 HiddenStates = Callable[[], Sequence[Tensor]]
-COPIES = 4  # of the rows that it follows, at its peak
+COPIES = 4  # of the hidden states, that the cache holds at its peak
 
 
 class StepCache:
-    """For the steps of one stage. Each part (the picture, the sound) is judged by itself, and any one can refuse."""
+    """What the blocks added to the hidden states in a stage's last whole forward.
+
+    Each of the hidden states (the video's, the audio's) is judged by itself, and any one can prevent a hit.
+    """
 
     def __init__(self, threshold: float, ranks: Ranks) -> None:
         self.threshold, self._ranks = threshold, ranks
         self.hits = 0
-        self._start: list[Tensor] = []  # copies, because blocks update their rows in place
+        self._start: list[Tensor] = []  # copies, because blocks update hidden states in place
         self._first: list[Tensor] = []  # what the first block added in the last whole forward
         self._rest: list[Tensor] = []  # and what the others did
 
-    def before(self, parts: Sequence[Tensor]) -> None:
-        self._start = [x.clone() for x in parts]
+    def before(self, states: Sequence[Tensor]) -> None:
+        self._start = [x.clone() for x in states]
 
-    def skips(self, parts: Sequence[Tensor]) -> list[Tensor] | None:
-        """What the later blocks added last time, if that will do."""
-        first = [start.neg_().add_(x) for start, x in zip(self._start, parts, strict=True)]
+    def skips(self, states: Sequence[Tensor]) -> list[Tensor] | None:
+        """What the later blocks added last time, if the first block's update has barely moved since; else None."""
+        first = [start.neg_().add_(x) for start, x in zip(self._start, states, strict=True)]
         self._start = []
         if self._rest and self._barely_moved(first):
             self.hits += 1
             return self._rest
         self._first, self._rest = first, []
-        self._start = [x.clone() for x in parts]
+        self._start = [x.clone() for x in states]
         return None
 
-    def after(self, parts: Sequence[Tensor]) -> None:
-        self._rest, self._start = [start.neg_().add_(x) for start, x in zip(self._start, parts, strict=True)], []
+    def after(self, states: Sequence[Tensor]) -> None:
+        self._rest, self._start = [start.neg_().add_(x) for start, x in zip(self._start, states, strict=True)], []
 
     def _barely_moved(self, first: list[Tensor]) -> bool:
-        sums = [torch.stack([_size(new - old), _size(old)]) for new, old in zip(first, self._first, strict=True)]
+        sums = [torch.stack([_l1_norm(new - old), _l1_norm(old)]) for new, old in zip(first, self._first, strict=True)]
         moved, size = self._ranks.total(torch.stack(sums)).T
         return bool((moved < self.threshold * size).all())
 
 
 def layers_to_run(
-    layers: Iterable[Layer], cache: StepCache | None, parts: HiddenStates, unshared: HiddenStates | None = None
+    layers: Iterable[Layer], cache: StepCache | None, states: HiddenStates, unshared: HiddenStates | None = None
 ) -> Iterator[tuple[int, Layer]]:
-    """Numbered. A hit ends them after the first, and adds the rest to the `parts`.
+    """The layers that a forward must run, with their numbers.
 
+    A hit ends them after the first, and adds the cached update of the others to the hidden `states`.
     Where several of those are one tensor, `unshared` gives each its own.
     """
     if cache is None:
         yield from enumerate(layers)
         return
-    cache.before(parts())
+    cache.before(states())
     for number, layer in enumerate(layers):
         yield number, layer
-        if number == 0 and (rest := cache.skips(parts())):
-            for x, added in zip((unshared or parts)(), rest, strict=True):
+        if number == 0 and (rest := cache.skips(states())):
+            for x, added in zip((unshared or states)(), rest, strict=True):
                 x.add_(added)
             return
-    cache.after(parts())
+    cache.after(states())
 
 
-def _size(x: Tensor) -> Tensor:
+def _l1_norm(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, 1, dtype=torch.float32)

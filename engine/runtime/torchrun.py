@@ -11,7 +11,7 @@ class Place(NamedTuple):
 
 
 def place() -> Place | None:
-    """None for a process that torchrun did not start."""
+    """This process's place among torchrun's, or None if torchrun did not start it."""
     try:
         return Place(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
     except (KeyError, ValueError):
@@ -19,5 +19,5 @@ def place() -> Place | None:
 
 
 def processes_here() -> int:
-    """Those that share this machine's memory."""
+    """How many of torchrun's processes share this machine's memory."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if place() else 1

@@ -23,12 +23,12 @@ from .cost import audio_footprint
 from .model import H3Model
 from .plan import audio_latents
 
-# Row work is counted in passes: one reads or writes each value of a row once.
+# Row-wise work is counted in passes: a pass reads or writes each value once.
 SWIGLU_PASSES = 1.5  # over the hidden layer, where the GEMM's epilogue cannot finish it
-DECODER_PASSES = 18  # over the stream, for all of a layer
+DECODER_PASSES = 18  # over the residual stream, for all of a layer
 LEVEL_BYTES = 12  # for each colour of a pixel, on its way to a byte
 UNFUSED = 7  # times as many in plain torch as in our kernels
-SOUND_BYTES = 45_000  # for each latent, channel of the decoder and residual unit of a level
+AUDIO_BYTES = 45_000  # for each latent, channel of the decoder and residual unit of a level
 
 
 class H3Decoders(Decoders):
@@ -79,19 +79,19 @@ class H3Decoders(Decoders):
         return Trial(choices, pairs)
 
     def work(self, clip: ClipSpec) -> list[Work]:
-        """The sound, the picture, and `auto`'s check of it."""
-        config, sound = self.model.audio_vae[0], Work()
+        """The work of decoding the audio and the video, and of `auto`'s check against the full decoder."""
+        config, audio = self.model.audio_vae[0], Work()
         units = sum(map(len, config["resblock_dilation_sizes"]))
-        sound.add("row_bytes", SOUND_BYTES * audio_latents(clip.frames / FPS) * config["decoder_dim"] * units)
+        audio.add("row_bytes", AUDIO_BYTES * audio_latents(clip.frames / FPS) * config["decoder_dim"] * units)
         first, *checkers = self.choices(clip.request.decoder)
         checks = [self._work(choice, clip.grid, auto.SAMPLES) for choice in checkers]
-        return [sound, self._work(first, clip.grid), *checks]
+        return [audio, self._work(first, clip.grid), *checks]
 
     def _work(self, choice: Choice, grid: Grid, tiles: int | None = None) -> Work:
-        """`tiles` are those of the full decoder, if not all."""
-        name, source, device = choice[0], self.model.decoder(choice[0]), self.device
-        config, scheme = source.config, self.scheme(choice)
-        footprint, rows, work = self.footprint(choice, grid), math.prod(grid), Work()
+        """The work of one video decoder. The full one decodes so many `tiles`, or by default all."""
+        name, file, device = choice[0], self.model.decoder(choice[0]), self.device
+        config, scheme = file.config, self.scheme(choice)
+        footprint, tokens, work = self.footprint(choice, grid), math.prod(grid), Work()
         itemsize = scheme.outputs.dtype.itemsize
         if name == "preview":
             return self.preview_work(choice, grid, BLOCK_LATENTS)
@@ -101,14 +101,14 @@ class H3Decoders(Decoders):
             down, across = (Axis.of(cells, config.patch) for cells in grid[1:])
             tiles = tiles or len(full.window_starts(grid[0])) * len(down.starts) * len(across.starts)
             keys = full.WINDOW_LATENTS * down.size * across.size
-            rows, sweeps = tiles * keys, math.ceil(tiles / full.MAX_BATCH)
+            tokens, sweeps = tiles * keys, math.ceil(tiles / full.MAX_BATCH)
         width, hidden = config.width, config.expansion * config.width
         levels = 3 * FRAMES_A_LATENT * config.patch**2
-        work.multiply(scheme, rows, width * (config.layers * (4 * width + 3 * hidden) + levels))
-        slow = device.has_bf16 and itemsize == 4
-        work.add("fp32" if slow else "dense:sdpa", config.layers * rows / keys * sol.flops(keys, width))
+        work.multiply(scheme, tokens, width * (config.layers * (4 * width + 3 * hidden) + levels))
+        in_fp32 = device.has_bf16 and itemsize == 4
+        work.add("fp32" if in_fp32 else "dense:sdpa", config.layers * tokens / keys * sol.flops(keys, width))
         passes = DECODER_PASSES * (UNFUSED if name == "fast-ref" and device.kernels else 1)
-        row = passes * width + scheme.inputs.is_8bit * SWIGLU_PASSES * hidden
-        work.add("row_bytes", rows * (config.layers * itemsize * row + LEVEL_BYTES * levels))
+        values = passes * width + (SWIGLU_PASSES * hidden if scheme.inputs.is_8bit else 0)
+        work.add("row_bytes", tokens * (config.layers * itemsize * values + LEVEL_BYTES * levels))
         work.host_bytes = sweeps * footprint.host
         return work

@@ -22,13 +22,16 @@ FEATURE_COPIES = 24  # of the encoder's first features: a convolution repeats th
 
 
 def statistics(vae: Checkpoint, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The mean and the spread of latents [C, T, h, w]."""
+    """The mean and the standard deviation of each latent channel, shaped to normalise [C, T, h, w]."""
     mean, std = (vae.read(key, device).float().view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
     return mean, std
 
 
 class FirstFrame:
-    """Making one checks the image, so that bad input is found before weights load. Only `encode` holds its pixels."""
+    """The image that a clip starts from.
+
+    Making one checks the file, so that bad input is found before weights load. Only `encode` holds its pixels.
+    """
 
     def __init__(self, media: Media, canvases: Sequence[Size], vae: Component, crf: int, *, compat: bool) -> None:
         """There is a canvas for each stage. diffusers encodes only the first, and keeps its upsampled frame."""
@@ -39,45 +42,46 @@ class FirstFrame:
         self.notices = [media.notice, misfit(media, canvases[-1], "stretched" if compat else "cropped")]
 
     def peak_bytes(self, dtype: torch.dtype) -> int:
-        config, weights = self._vae
+        """About the most that `encode` holds on the device."""
+        config, checkpoint = self._vae
         features = math.prod(self._canvases[-1]) // config.get("patch_size", 4) ** 2
-        channels = weights.shapes["encoder.conv_in.conv.weight"][0]
-        return dtype.itemsize * (sum(map(math.prod, weights.shapes.values())) + FEATURE_COPIES * channels * features)
+        channels = checkpoint.shapes["encoder.conv_in.conv.weight"][0]
+        return dtype.itemsize * (sum(map(math.prod, checkpoint.shapes.values())) + FEATURE_COPIES * channels * features)
 
     @torch.no_grad()
     def encode(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """A normalised latent [C, 1, h, w] on the CPU for each canvas."""
         image = read_image(self._path, math.prod(self._canvases[-1]))
         image.thumbnail((MAX_SIDE, MAX_SIDE))  # H.264 cannot hold the largest photos
-        config, weights = self._vae
+        config, checkpoint = self._vae
         vae = empty_module("AutoencoderKLLTX2Video", config)
-        vae = filled(vae, weights, module_shapes(vae, lambda key: key.startswith("encoder.")), device, dtype)
-        mean, std = statistics(weights, device)
+        vae = filled(vae, checkpoint, module_shapes(vae, lambda key: key.startswith("encoder.")), device, dtype)
+        mean, std = statistics(checkpoint, device)
         image, latents = _compressed(image, self._crf), []
         for canvas in self._canvases:
-            levels = _levels(image.resize(canvas, Image.Resampling.BILINEAR)) if self._compat else _cover(image, canvas)
-            latent = vae.encode((levels[:, :, None] / 127.5 - 1).to(device, dtype)).latent_dist.mode()[0].float()
+            pixels = _pixels(image.resize(canvas, Image.Resampling.BILINEAR)) if self._compat else _cover(image, canvas)
+            latent = vae.encode((pixels[:, :, None] / 127.5 - 1).to(device, dtype)).latent_dist.mode()[0].float()
             require_finite(latent, "the encode stage", "check the file of LTX-2's video VAE")
             latents.append(((latent - mean) / std).cpu())
         return latents
 
 
 def _compressed(image: Image.Image, crf: int) -> Image.Image:
-    """Once through H.264. The model knows first frames from videos, and leaves a spotless one standing still."""
+    """The image after H.264. The model knows first frames from videos, and leaves a spotless one standing still."""
     from diffusers.pipelines.ltx2.utils import apply_image_conditioning_crf
 
     return image if min(image.size) < 2 else Image.fromarray(apply_image_conditioning_crf(np.array(image), crf))
 
 
-def _levels(image: Image.Image) -> Tensor:
-    """[1, 3, H, W], from 0 to 255."""
+def _pixels(image: Image.Image) -> Tensor:
+    """The image as floats [1, 3, H, W], from 0 to 255."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()
 
 
 def _cover(image: Image.Image, canvas: Size) -> Tensor:
-    """Scaled until it fills the canvas, and cropped about its centre."""
+    """The image's pixels, scaled until they fill the canvas, and cropped about the centre."""
     scale = max(canvas[0] / image.width, canvas[1] / image.height)
     width, height = (math.ceil(side * scale) for side in image.size)
     left, top = (width - canvas[0]) // 2, (height - canvas[1]) // 2
-    scaled = F.interpolate(_levels(image), (height, width), mode="bilinear")
+    scaled = F.interpolate(_pixels(image), (height, width), mode="bilinear")
     return scaled[..., top : top + canvas[1], left : left + canvas[0]]

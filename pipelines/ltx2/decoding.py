@@ -19,10 +19,10 @@ from .files import VERSIONS
 from .model import Ltx2Model
 from .plan import AUDIO_TOKENS_A_SECOND, FPS
 
-# Row work is counted in passes: one reads or writes each value once.
+# Row-wise work is counted in passes: a pass reads or writes each value once.
 CONVOLUTION_PASSES = 3  # over a convolution's input, for its norm and the residual
-BLOCK_PASSES = 80  # over the stream, for a block of the diffusion decoder in plain torch
-SOUND_PASSES = 100  # over the vocoder's temporaries
+BLOCK_PASSES = 80  # over the residual stream, for a block of the diffusion decoder in plain torch
+AUDIO_PASSES = 100  # over the vocoder's temporaries
 
 
 class Ltx2Decoders(Decoders):
@@ -61,7 +61,7 @@ class Ltx2Decoders(Decoders):
         return AudioChain(self.model.audio_vae, self.model.vocoder, self.device)
 
     def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial:
-        """fp32 runs the torch twins, so it is the reference. If that is the decoder in use, bf16 is held against it."""
+        """fp32 runs in plain torch, so it is the reference. If fp32 is the decoder in use, bf16 is held against it."""
         choices = {"full": ("full", self.precision)}
         other = "bf16" if self.scheme(choices["full"]).name == "fp32" else "fp32"
         choices[f"full-{other}"] = "full", other
@@ -74,12 +74,12 @@ class Ltx2Decoders(Decoders):
         return Trial(choices, pairs)
 
     def work(self, clip: ClipSpec) -> list[Work]:
-        sound = Work()
-        sound.add("row_bytes", SOUND_PASSES * self.audio_footprint(clip.frames / clip.fps).working)
-        return [sound, self._work((clip.request.decoder, self.precision), clip.grid)]
+        audio = Work()
+        audio.add("row_bytes", AUDIO_PASSES * self.audio_footprint(clip.frames / clip.fps).working)
+        return [audio, self._work((clip.request.decoder, self.precision), clip.grid)]
 
     def _work(self, choice: Choice, grid: Grid) -> Work:
-        """Without the overlap of tiles."""
+        """The work of one video decoder, not counting the overlap of its tiles."""
         if choice[0] == "preview":
             return self.preview_work(choice, grid, Ltx2PreviewDecoder.block)
         config, scheme, work = self.model.decoder(choice[0]).config, self.scheme(choice), Work()

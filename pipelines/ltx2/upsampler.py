@@ -22,6 +22,8 @@ ROLE = "LTX-2's latent upsampler"
 STACKS = "res_blocks", "post_upsample_res_blocks"  # before the doubling, and after
 RELEASED_UPSAMPLER: dict[str, Any] = {"in_channels": 128, "mid_channels": 1024, "num_blocks_per_stage": 4}
 RELEASED_UPSAMPLER |= {"use_rational_resampler": False}
+GROUPS = 32  # of each norm
+FEATURE_COPIES = 8  # a residual block's, and those in a convolution library's own layout
 
 
 def open_upsampler(path: Path, model_config: ConfigFinder) -> Component:
@@ -50,33 +52,31 @@ def upsampler_shapes(config: dict[str, Any]) -> Shapes:
     return weights | biases | ({"upsampler.blur_down.kernel": (1, 1, 5, 5)} if rational else {})  # x2 never blurs
 
 
-GROUPS = 32
-FEATURE_COPIES = 8  # a residual block's, and those in a convolution library's own layout
-
-
-def upsampler_footprint(weights: Checkpoint, rows: int, dtype: torch.dtype) -> Footprint:
-    """`rows` are those of its result."""
-    features = rows * weights.shapes["initial_conv.weight"][0]
-    parameters = sum(map(math.prod, weights.shapes.values()))
+def upsampler_footprint(checkpoint: Checkpoint, tokens: int, dtype: torch.dtype) -> Footprint:
+    """The upsampler's memory, for a result of so many `tokens`."""
+    features = tokens * checkpoint.shapes["initial_conv.weight"][0]
+    parameters = sum(map(math.prod, checkpoint.shapes.values()))
     return Footprint(fixed=dtype.itemsize * parameters, working=dtype.itemsize * FEATURE_COPIES * features)
 
 
 class Upsampler:
-    def __init__(self, part: Component, vae: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        config, weights = part
-        self._weights = {key: weights.read(key, device).to(dtype) for key in weights.shapes}
+    """Residual blocks, a pixel shuffle of each frame, and more residual blocks."""
+
+    def __init__(self, component: Component, vae: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        config, checkpoint = component
+        self._weights = {key: checkpoint.read(key, device).to(dtype) for key in checkpoint.shapes}
         self._blocks, self._dtype = config["num_blocks_per_stage"], dtype
         self._doubler = "upsampler.conv" if config["use_rational_resampler"] else "upsampler.0"
         self._mean, self._std = statistics(vae, device)
 
     @torch.no_grad()
     def __call__(self, latent: Tensor) -> Tensor:
-        """Both are normalised [C, T, h, w], though the network's own are not."""
+        """A normalised latent [C, T, h, w] at twice its width and height. The network itself takes raw latents."""
         x = (latent * self._std + self._mean).to(self._dtype)[None]
         x = self._stack(STACKS[0], F.silu(self._normed("initial_conv", "initial_norm", x)))
-        frames = F.conv2d(x[0].transpose(0, 1), *self._pair(self._doubler), padding=1)
+        frames = F.conv2d(x[0].transpose(0, 1), *self._weight_and_bias(self._doubler), padding=1)
         x = self._stack(STACKS[1], F.pixel_shuffle(frames, 2).transpose(0, 1)[None])
-        larger = F.conv3d(x, *self._pair("final_conv"), padding=1)[0].float()
+        larger = F.conv3d(x, *self._weight_and_bias("final_conv"), padding=1)[0].float()
         require_finite(larger, "the denoise stage (upsampling)", "check the upsampler's file")
         return (larger - self._mean) / self._std
 
@@ -87,7 +87,9 @@ class Upsampler:
         return x
 
     def _normed(self, convolution: str, norm: str, x: Tensor) -> Tensor:
-        return F.group_norm(F.conv3d(x, *self._pair(convolution), padding=1), GROUPS, *self._pair(norm))
+        return F.group_norm(
+            F.conv3d(x, *self._weight_and_bias(convolution), padding=1), GROUPS, *self._weight_and_bias(norm)
+        )
 
-    def _pair(self, name: str) -> tuple[Tensor, Tensor]:
+    def _weight_and_bias(self, name: str) -> tuple[Tensor, Tensor]:
         return self._weights[f"{name}.weight"], self._weights[f"{name}.bias"]
