@@ -26,7 +26,7 @@ from h3gen.engine.measure.timing import ATTENTION, seconds_by_kind, traced
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3.cost import forward_work
 from h3gen.pipelines.h3.lora import H3Loras, find_recipe
-from h3gen.pipelines.h3.plan import make_h3_clip_spec
+from h3gen.pipelines.h3.plan import clip_layout, make_h3_clip_spec
 from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.weights import H3Weights
 from h3gen.pipelines.pipeline import runner_of
@@ -52,7 +52,7 @@ class Workload:
 
     def plan(self, frames):
         request = replace(self.request, frames=frames)
-        return make_h3_clip_spec(request, self.random.defaults, self.random.vae.patch, self.random.transformer.layers)
+        return make_h3_clip_spec(request, self.random.defaults, self.random.vae.patch)
 
     def generate(self, frames):
         """The record of a call like the command's, with its wall-clock seconds and the size of its file."""
@@ -67,7 +67,7 @@ class Workload:
         loras = H3Loras.opened([(self.lora, 1.0)], config, weights)
         parts = H3Weights.planned(config, weights, self.runner.options.precision, loras, self.device)
         plan, attention = self.plan(record["request"]["frames"]), record["attention"]
-        forward, calls = forward_work(parts, plan.layout(TEXT_ROWS)), Counter(attention["calls"])
+        forward, calls = forward_work(parts, clip_layout(plan, TEXT_ROWS)), Counter(attention["calls"])
         sparse = sum(count for name, count in calls.items() if name.startswith("sparse")) / calls.total()
         computed = 1 - sparse * (1 - attention["density"])
         return {

@@ -23,7 +23,7 @@ from h3gen.pipelines import Request
 from h3gen.pipelines.h3.layout import AUDIO, VIDEO
 from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
-from h3gen.pipelines.h3.plan import make_h3_clip_spec
+from h3gen.pipelines.h3.plan import clip_layout, make_h3_clip_spec
 from h3gen.pipelines.h3.sampler import H3Schedule, draw_noise
 from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.transformer import H3Transformer
@@ -39,8 +39,8 @@ class Workload:
         model, self.synthetic = H3Model(name, {}), SYNTHETIC_MODELS[name]
         self.device, (self.config, self.checkpoint) = device, model.transformer
         request = Request(prompt="unused", size=size, frames=frames)
-        clip = make_h3_clip_spec(request, model.defaults, self.synthetic.vae.patch, self.config.layers)
-        self.layout = clip.layout(TEXT_TOKENS)
+        clip = make_h3_clip_spec(request, model.defaults, self.synthetic.vae.patch)
+        self.layout = clip_layout(clip, TEXT_TOKENS)
         self.levels = H3Schedule(2, *model.shifts).levels()
         noise = draw_noise(torch.Generator().manual_seed(0), self.layout, self.config)
         self.video, self.audio = (x.to(device.torch_device) for x in noise)

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,11 +11,32 @@ from ..attention import autotune, sol
 from ..attention.interface import Attention
 from ..engine.measure.rates import GEMM_RATES, Work
 from ..engine.ops.precision import LinearScheme
-from ..engine.weights.checkpoint import RandomWeights
-from .denoise import StepCost
+from ..engine.weights.checkpoint import Checkpoint, RandomWeights
 from .weights import TransformerWeights
 
 PREPARING_PASSES = {"dense": 4, "sage": 6, "sparse": 8}  # over the heads; each reads or writes every value once
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A family's arithmetic about a plan's encoding and denoising."""
+
+    tokens: dict[str, int]  # by what they hold: text, video and so on
+    attention: dict[str, Any]  # as in the record
+    steps: dict[str | None, list[Work]]  # by part of the denoise phase, or under None if it has no parts
+    text_bytes: int  # of weights that encoding reads from disk
+    # By phase, the bytes beside the transformer's weights, where they are known better than from its footprint.
+    working: dict[str, int] = field(default_factory=dict)
+    chunking: dict[str, int] = field(default_factory=dict)
+
+
+class StepCost(NamedTuple):
+    """The FLOPs and bytes of one step, by the kind of kernel that runs them."""
+
+    gemm_flops: int
+    attention_flops: int  # if every call were dense
+    cross_flops: int  # of the attentions that always are
+    row_bytes: int  # that fused row-wise kernels must read and write
 
 
 class Steps(NamedTuple):
@@ -32,7 +53,7 @@ class Forward:
 
     weights: TransformerWeights
     work: Work  # all but what follows
-    row_bytes: int  # that fused row kernels must read and write
+    row_bytes: int  # that fused row-wise kernels must read and write
     cross_flops: int = 0  # of the attentions that are always dense
 
     # The attention that `--attention` sets.
@@ -94,3 +115,11 @@ def planned_attention(stages: Sequence[Steps], tokens: int, head_groups: int = 1
     densities = [density for stage in stages for density in stage.densities]
     density = {"density": fmean(densities)} if densities else {}
     return {"calls": {name: count * head_groups for name, count in calls.items()}, "rows": tokens, **density}
+
+
+def file_bytes(checkpoint: Checkpoint, keys: Iterable[str]) -> int:
+    """About what reading these tensors takes from disk. Those that are not quantised are taken to be 16-bit."""
+    if isinstance(checkpoint, RandomWeights):
+        return 0
+    encodings, shapes = checkpoint.encodings, checkpoint.shapes
+    return sum(encodings[key].size if key in encodings else 2 * math.prod(shapes[key]) for key in keys)

@@ -19,7 +19,7 @@ from ..vae.catalog import DecoderSpec
 from ..vae.decoder import Decoder, Geometry, Grid, Waveform
 from ..vae.options import FUSED_PRECISIONS
 from .clip_spec import ClipSpec
-from .family import Model
+from .models.model import ModelBase
 from .models.registry import TITLES
 from .outputs.latents import Latents, decoding_seed
 from .request import flag
@@ -42,7 +42,7 @@ class Decoders(ABC):
     specs: ClassVar[Mapping[str, DecoderSpec]]
     min_psnr: ClassVar[float]  # `validate-vae`'s default
 
-    def __init__(self, model: Model, precision: str, device: Device, memory: Memory) -> None:
+    def __init__(self, model: ModelBase[Any, Any], precision: str, device: Device, memory: Memory) -> None:
         self.model, self.precision, self.device, self.memory = model, precision, device, memory
 
     @abstractmethod

@@ -54,7 +54,7 @@ class Runner:
         self.family, self.model, self.options, self.device = family, model, options, device
         self.memory = shared_memory or Memory(self.device, options.max_vram)
         self._foreign_bytes = shared_memory.foreign_bytes if shared_memory else lambda: 0
-        self._denoiser = family.denoiser(model, options, self.device, self.memory)
+        self._denoiser = family.denoiser(options, self.device, self.memory)
         self.decoders = family.decoders(model, options.decoder_precision, self.device, self.memory)
 
     def start(
@@ -102,7 +102,7 @@ class Runner:
     def plan_report(self, request: Request, *, preview: bool) -> dict[str, Any]:
         """Describe what a request would run, and estimate its memory and time. Nothing is downloaded."""
         with self.running(None) as run, run.planning(), self.model.without_downloads():
-            return forecast(self._plan(request, preview, run), self.family, self.decoders, run, preview=preview)
+            return forecast(self._plan(request, preview, run), self.decoders, run, preview=preview)
 
     def encode_ahead(self, requests: Sequence[Request], progress: Progress | None = None) -> None:
         """Put the requests' prompts into the text cache, in as few passes over the text encoder as memory allows."""
@@ -217,7 +217,7 @@ class Runner:
         decoders.require_channels(
             transformer.video_channels, transformer.audio_channels, config, "the transformer makes"
         )
-        plan = self._denoiser.plan(model.with_own_loras(request), config.patch)
+        plan = self._denoiser.plan(model, model.with_own_loras(request), config.patch)
 
         run.warn(*model.notices, *plan.notices)
         run.record.request, run.record.fps = self._settings(plan), plan.clip.fps
@@ -234,7 +234,7 @@ class Runner:
 
     def _approve_download(self, request: Request, decoders: list[str], preview: bool) -> None:
         """Refuse what this machine cannot run or hold before any weights are fetched, and ask once about them all."""
-        components, generic = self._denoiser.before_download(request)
+        components, generic = self._denoiser.before_download(self.model, request)
         components |= {self.decoders.specs[name].component: bool for name in decoders}
         if download := self.model.download_of(components):
             for lora in map(parse_lora, request.loras):

@@ -1,41 +1,180 @@
-"""H3's grid of frames, and its rows."""
+"""A request to H3 made definite: its clip, its conditions and its stages. No weights are read."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from ...attention.methods import SparsePolicy
+from ...engine.errors import InputError
+from ...engine.measure.record import RunRecord
+from ...engine.runtime.memory import Footprint
 from ...vae.h3.config import BLOCK_FRAMES, BLOCK_LATENTS, frame_count
-from .. import clip_spec as common
-from ..request import Defaults, Request
+from ..clip_spec import ClipSpec, FrameRule, make_clip_spec, never_sparse, one_stage_policy, require_tokens
+from ..cost import Workload, file_bytes, planned_attention
+from ..denoise import Stage, TransformerCache
+from ..family import Plan
+from ..request import Defaults, Request, asked_loras
+from ..text.tokenizers import ByteTokenizer
+from .conditioning import Conditioning, Inputs
 from .config import AUDIO_LATENTS_A_SECOND, FPS, PATCH
+from .cost import choose_chunking, forward_work, loading_bytes, refining_bytes, step_bytes, transformer_footprint
 from .layout import H3Layout, Span
+from .lora import H3Loras, find_time_embedder
+from .model import H3Model
+from .sampler import H3Schedule
+from .text import text_shapes
+from .weights import H3Weights
 
-FRAMES = common.FrameRule(
+FRAMES = FrameRule(
     "H3 makes 17n+5 frames", BLOCK_FRAMES, frame_count(2), lambda frames: 2 + frames // BLOCK_FRAMES * BLOCK_LATENTS
 )
+BYTES_A_TOKEN = 3  # of UTF-8, to plan memory without a tokenizer: English has 4, Chinese about 3
+
+H3Stage = Stage[H3Weights, H3Schedule, H3Layout]
 
 
-@dataclass(frozen=True)
-class H3ClipSpec(common.ClipSpec):
-    policy: SparsePolicy
+@dataclass(frozen=True, kw_only=True)
+class H3Plan(Plan):
+    """H3's plan. Its layouts have an estimate of the text tokens, whose number is known once they are encoded."""
 
-    def layout(self, text_tokens: int, conditions: tuple[Span, ...] = (), pictured: tuple[range, ...] = ()) -> H3Layout:
-        return H3Layout(text_tokens, audio_latents(self.frames / FPS), self.grid, conditions, pictured)
+    model: H3Model
+    stages: tuple[H3Stage, ...]
+    conditioning: Conditioning
+    prompt_tokens: int  # about
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return self.conditioning.tags
 
     def as_flags(self) -> dict[str, Any]:
-        return super().as_flags() | {
-            name: getattr(self.policy, name) for name in ("tau", "dense_steps", "dense_layers")
+        schedule, policy = self.stages[0].schedule, self.stages[0].attention.policy
+        sparsity = {"tau": policy.tau, "dense_steps": policy.dense_steps, "dense_layers": policy.dense_layers}
+        sampling = {"sampler": schedule.sampler, "shift": schedule.video_shift, "audio_shift": schedule.audio_shift}
+        return self.clip.as_flags() | sparsity | sampling
+
+    def write_record(self, record: RunRecord) -> None:
+        record.model["shifts"], record.tags = list(self.model.shifts), self.tags
+
+    def footprints(self) -> tuple[Footprint, Footprint]:
+        encoding = self.conditioning.peak_bytes(self.prompt_tokens, self.weights.compute_format.dtype)
+        return Footprint(working=encoding), self.stage_footprint(self.stages[-1])
+
+    def stage_footprint(self, stage: H3Stage) -> Footprint:
+        layout, cached = stage.layout, self.clip.request.step_cache > 0
+        return transformer_footprint(
+            stage.weights, layout.tokens, layout.text_tokens, layout.audio_start, cached=cached
+        )
+
+    def workload(self, denoising: Footprint) -> Workload:
+        steps = {
+            stage.name: forward_work(stage.weights, stage.layout).steps(
+                stage.attention, stage.schedule.steps, denoising.host
+            )
+            for stage in self.stages
         }
+        weights, layout, text_encoder = self.stages[-1].weights, self.stages[-1].layout, self.model.text_encoder
+        chunking = choose_chunking(weights, layout.tokens)
+        working = {
+            "encode": refining_bytes(weights, layout.text_tokens, layout.audio_start),
+            "load": loading_bytes(weights),
+        }
+        if not self.clip.request.step_cache:  # or else the footprint, which counts the cache
+            working["denoise"] = step_bytes(weights, layout.tokens, layout.audio_start)
+        return Workload(
+            tokens={
+                "text": layout.text_tokens,
+                "conditions": layout.audio_start - layout.text_tokens,
+                "audio": layout.prefix - layout.audio_start,
+                "video": layout.tokens - layout.prefix,
+            },
+            attention=planned_attention(list(steps.values()), layout.tokens, chunking.head_groups),
+            steps={name: stage.works for name, stage in steps.items()},
+            text_bytes=file_bytes(text_encoder.weights, text_shapes(text_encoder.config)),
+            working=working,
+            chunking=chunking._asdict(),
+        )
+
+
+def make_plan(model: H3Model, request: Request, cell: int, transformers: TransformerCache) -> H3Plan:
+    """Plan a request on a model whose latent cells are `cell` pixels wide."""
+    inputs = Inputs.opened(request.first_frame, request.last_frame, request.references)
+    weights = _weights(model, request, transformers)
+    schedule, lora_notices = _schedule(model, request, weights.loras)
+    size = inputs.size(model.defaults, PATCH * cell) or model.defaults.size
+    clip = make_h3_clip_spec(request, replace(model.defaults, size=size, steps=schedule.steps), cell)
+
+    _require_text_width(model)
+    prompt_tokens = _prompt_tokens(model, request.prompt)
+    conditioning = Conditioning(inputs, model, (clip.grid[2] * cell, clip.grid[1] * cell), clip.frames, cell)
+    attention = weights.attention(request.attention, one_stage_policy(request, clip.steps))
+    layout = clip_layout(clip, conditioning.vision_tokens + prompt_tokens, conditioning.spans)
+    require_tokens(layout.tokens)
+    weights.device.ranks.require_tokens(replace(layout, text_tokens=1).tokens)  # a prompt may be one token
+
+    return H3Plan(
+        model=model,
+        clip=clip,
+        stages=(Stage(weights, schedule, attention, layout),),
+        conditioning=conditioning,
+        prompt_tokens=prompt_tokens,
+        notices=[
+            *clip.notices,
+            *never_sparse(request, attention.policy, clip.steps, weights.config.layers),
+            *lora_notices,
+            *(f"{tag} is {file}" for tag, file in conditioning.tags.items()),
+            *conditioning.notices,
+            *(scheme.notice for scheme in weights.schemes.values()),
+            *attention.notices,
+        ],
+    )
+
+
+def make_h3_clip_spec(request: Request, defaults: Defaults, cell: int) -> ClipSpec:
+    """The request's clip on H3's grid of frames and pixels. One with too many tokens is refused."""
+    clip = make_clip_spec(request, defaults, fps=FPS, cell=cell, multiple=PATCH * cell, frames=FRAMES)
+    require_tokens(clip_layout(clip, 0).tokens)
+    return clip
+
+
+def clip_layout(clip: ClipSpec, text_tokens: int, conditions: tuple[Span, ...] = ()) -> H3Layout:
+    return H3Layout(text_tokens, audio_latents(clip.frames / FPS), clip.grid, conditions)
 
 
 def audio_latents(seconds: float) -> int:
+    """The audio latents of so many seconds, in each stereo channel."""
     return round(seconds * AUDIO_LATENTS_A_SECOND)
 
 
-def make_h3_clip_spec(request: Request, defaults: Defaults, cell: int, layers: int) -> H3ClipSpec:
-    clip = common.make_clip_spec(request, defaults, fps=FPS, cell=cell, multiple=PATCH * cell, frames=FRAMES)
-    policy = common.one_stage_policy(request, clip.steps)
-    clip.notices.extend(common.never_sparse(request, policy, clip.steps, layers))
-    planned = H3ClipSpec(**vars(clip), policy=policy)
-    common.require_tokens(planned.layout(0).tokens)
-    return planned
+def _weights(model: H3Model, request: Request, transformers: TransformerCache) -> H3Weights:
+    """The model's transformer with the request's LoRAs."""
+    config, checkpoint = model.transformer
+    partition = model.partition or ("ref2va" if request.references else "fl2va")
+    loras = H3Loras.opened(asked_loras(request), config, checkpoint, partial(find_time_embedder, model, partition))
+    return transformers.weights(H3Weights, config, checkpoint, loras)
+
+
+def _schedule(model: H3Model, request: Request, loras: H3Loras) -> tuple[H3Schedule, list[str]]:
+    """The schedule that the request, its LoRAs and the model give, in that order; and the LoRAs' notices."""
+    schedule, notices = loras.schedule(
+        steps=None if request.steps is None else int(request.steps),
+        shift=None if request.shift is None else float(request.shift),
+        audio_shift=None if request.audio_shift is None else float(request.audio_shift),
+        sampler=request.sampler or "euler",
+        default=H3Schedule(model.defaults.steps, *model.shifts),
+    )
+    return schedule, notices + loras.mismatches(model.partition)
+
+
+def _prompt_tokens(model: H3Model, prompt: str) -> int:
+    """An estimate of the prompt's tokens, since a real tokenizer takes seconds to import."""
+    size = len(prompt.encode())
+    return size if isinstance(model.tokenizer, ByteTokenizer) else math.ceil(size / BYTES_A_TOKEN)
+
+
+def _require_text_width(model: H3Model) -> None:
+    width, wanted = model.text_encoder.config["hidden_size"], model.transformer[0].text_width
+    if width != wanted:
+        raise InputError(
+            f"the text encoder is {width} wide and the transformer takes {wanted}; "
+            "give --text-encoder the one that belongs to it"
+        )

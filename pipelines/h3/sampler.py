@@ -1,22 +1,23 @@
-"""The two noise schedules, the noise, and the samplers."""
+"""H3's sampler, its noise, and its two schedules of noise levels."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from ..denoise import require_finite_step, resampled
+from ..denoise import Streams, Trajectory, resampled
 from .config import H3Config
 from .layout import H3Layout, NoiseLevels, patchify
 
-Velocity = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # video rows, audio rows, step
+Velocity = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # of the video and audio tokens at a step
 
 
 @dataclass(frozen=True)
 class H3Schedule:
-    """Picture and sound share the steps, but each has its own shift. On the picture's clock, sound distorts."""
+    """The noise levels of video and audio. They share the steps, but each has its shift: audio distorts at video's."""
 
     steps: int
     video_shift: float
@@ -24,8 +25,16 @@ class H3Schedule:
     sampler: str = "euler"
     grid: tuple[float, ...] | None = None  # the levels before the shift, if uneven; resampled to fit `steps`
 
+    @property
+    def passes(self) -> int:
+        """One forward a step, since H3 runs without guidance."""
+        return 1
+
+    def one_step(self) -> Self:
+        return replace(self, steps=1)
+
     def sigmas(self) -> tuple[Tensor, Tensor]:
-        """Noise levels of the video and of the audio, from 1 down to 0."""
+        """The noise levels of the video and of the audio, from 1 down to 0."""
         base = resampled(self.grid, self.steps) if self.grid else torch.linspace(1, 0, self.steps + 1)
         video, audio = (shift * base / (1 + (shift - 1) * base) for shift in (self.video_shift, self.audio_shift))
         return video, audio
@@ -36,38 +45,35 @@ class H3Schedule:
         return [NoiseLevels(video[n], audio[n], video[n + 1], audio[n + 1]) for n in range(self.steps)]
 
 
-class _Track:
-    """One stream's rows on their way down its own noise levels."""
+def draw_noise(generator: torch.Generator, layout: H3Layout, config: H3Config) -> Streams:
+    """Tokens of pure noise, in the order and shapes in which diffusers draws them from a CPU generator."""
+    video = torch.randn(config.video_channels, *layout.grid, generator=generator)
+    audio = torch.randn(2 * layout.audio_latents, config.audio_channels, generator=generator)
+    return Streams(patchify(video), audio)
 
-    def __init__(self, rows: Tensor, sigmas: Tensor, multistep: bool) -> None:
-        self.tokens = self.predicted = rows
+
+def sample(velocity: Velocity, start: Streams, schedule: H3Schedule) -> Trajectory:
+    """Step down the schedule. After each step, yield the tokens and the clean video that the step predicts."""
+    multistep = schedule.sampler == "res_multistep"
+    video, audio = (_Solver(x, sigmas, multistep) for x, sigmas in zip(start, schedule.sigmas(), strict=True))
+    for step in range(schedule.steps):
+        for solver, change in zip((video, audio), velocity(video.tokens, audio.tokens, step), strict=True):
+            solver.advance(change, step)
+        yield Streams(video.tokens, audio.tokens), video.predicted
+
+
+class _Solver:
+    """One modality's tokens on their way down its own noise levels, by Euler's method or by RES."""
+
+    def __init__(self, tokens: Tensor, sigmas: Tensor, multistep: bool) -> None:
+        self.tokens = self.predicted = tokens
         self._sigmas, self._multistep = sigmas.tolist(), multistep
 
     def advance(self, velocity: Tensor, step: int) -> None:
-        sigma, following = self._sigmas[step : step + 2]
+        sigma, next_sigma = self._sigmas[step : step + 2]
         earlier, self.predicted = self.predicted, self.tokens + sigma * velocity
-        self.tokens = self.tokens + (sigma - following) * velocity
-        if self._multistep and step and self._sigmas[step - 1] > sigma > following > 0:
+        self.tokens = self.tokens + (sigma - next_sigma) * velocity
+        if self._multistep and step and self._sigmas[step - 1] > sigma > next_sigma > 0:
             # RES (arXiv 2308.02157): Euler holds the prediction still, and this adds its slope in -log(sigma).
-            last, length = math.log(self._sigmas[step - 1] / sigma), math.log(sigma / following)
+            last, length = math.log(self._sigmas[step - 1] / sigma), math.log(sigma / next_sigma)
             self.tokens += (math.expm1(-length) + length) / last * (self.predicted - earlier)
-
-
-def draw_noise(generator: torch.Generator, layout: H3Layout, config: H3Config) -> tuple[Tensor, Tensor]:
-    """Video and audio rows, in the order and shapes in which diffusers draws them from a CPU generator."""
-    video = torch.randn(config.video_channels, *layout.grid, generator=generator)
-    return patchify(video), torch.randn(2 * layout.audio_latents, config.audio_channels, generator=generator)
-
-
-def denoise(
-    velocity: Velocity, video: Tensor, audio: Tensor, schedule: H3Schedule, on_step: Callable[[int, Tensor], None]
-) -> tuple[Tensor, Tensor]:
-    """`on_step` is given the steps done, and the finished video rows as that step predicts them."""
-    multistep = schedule.sampler == "res_multistep"
-    picture, sound = (_Track(*start, multistep) for start in zip((video, audio), schedule.sigmas(), strict=True))
-    for step in range(schedule.steps):
-        for track, change in zip((picture, sound), velocity(picture.tokens, sound.tokens, step), strict=True):
-            track.advance(change, step)
-        require_finite_step(picture.tokens, sound.tokens, step + 1, schedule.steps)
-        on_step(step + 1, picture.predicted)
-    return picture.tokens, sound.tokens

@@ -2,22 +2,29 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...attention.interface import Attention
 from ...attention.methods import SparsePolicy
 from ...engine.files import read_json
+from ...engine.measure.rates import Work
 from ...engine.measure.record import RunRecord
+from ...engine.ops.precision import plain_scheme
 from ...engine.runtime.memory import Footprint
 from ...engine.weights.keymap import Component
 from ..clip_spec import ClipSpec, FrameRule, make_clip_spec, never_sparse, one_stage_policy, require_tokens
+from ..cost import Forward, Workload, file_bytes, planned_attention
+from ..denoise import Stage, TransformerCache
+from ..family import Plan
+from ..media.files import Media
 from ..media.inputs import canvas_like, probe_input
 from ..request import LoraSpec, Request, asked_loras, asked_policy, asked_size, flag, parse_lora
 from .conditioning import FirstFrame
-from .cost import transformer_footprint
+from .cost import forward_work, transformer_footprint
+from .gemma import gemma_shapes
 from .layout import FRAMES_A_LATENT, HOP, MELS_A_LATENT, SAMPLE_RATE, Ltx2Layout
+from .lora import open_loras
 from .model import Ltx2Model
 from .sampler import REFINING, Ltx2Recipe, Ltx2Schedule, choose_recipe
 from .text import TextPath
@@ -30,131 +37,111 @@ AUDIO_TOKENS_A_SECOND = SAMPLE_RATE / HOP / MELS_A_LATENT
 ONE_STAGE_PIXELS = 1280 * 768  # a larger clip is made in two, unless told otherwise
 TAU_RISE = 0.25  # at each step of stage 2
 
-LoraFiles = Sequence[LoraSpec]
+Ltx2Stage = Stage[Ltx2Weights, Ltx2Schedule, Ltx2Layout]
 
 
-@dataclass(frozen=True)
-class Ltx2Stage:
-    layout: Ltx2Layout
-    schedule: Ltx2Schedule
-    weights: Ltx2Weights
-    attention: Attention
+@dataclass(frozen=True, kw_only=True)
+class Ltx2Plan(Plan):
+    """LTX-2's plan: one stage, or a stage at half the size, the upsampler, and a stage that refines."""
 
-    @property
-    def steps(self) -> int:
-        return self.schedule.steps
-
-    @property
-    def passes(self) -> int:
-        """Of each step."""
-        return 1 + len(self.schedule.guides)
-
-
-@dataclass(frozen=True)
-class Ltx2Plan:
-    """A request that has passed every check."""
-
-    clip: ClipSpec
-    recipe: Ltx2Recipe
+    model: Ltx2Model
     stages: tuple[Ltx2Stage, ...]
+    recipe: Ltx2Recipe
     policy: SparsePolicy  # its steps count through both stages
     text: TextPath
-    text_tokens: int
     first_frame: FirstFrame | None
     upsampler: Component | None
-    notices: list[str | None]
-
-    @property
-    def weights(self) -> Ltx2Weights:
-        return self.stages[0].weights
-
-    @property
-    def forwards(self) -> int:
-        return sum(stage.steps * stage.passes for stage in self.stages)
 
     @property
     def prompts(self) -> list[str]:
+        """The prompt, and the negative one if CFG reads it."""
         return [prompt for prompt in (self.clip.request.prompt, self.recipe.negative_prompt) if prompt is not None]
-
-    def write_record(self, record: RunRecord) -> None:
-        record.sampling = [_described(stage) for stage in self.stages]
 
     def as_flags(self) -> dict[str, Any]:
         policy, lora = self.policy, self.clip.request.distilled_lora
         flags = self.clip.as_flags() | self.recipe.as_flags() | {"fps": self.clip.fps}
-        flags |= {} if lora is None else {"distilled_lora": os.fspath(lora)}
+        if lora is not None:
+            flags["distilled_lora"] = os.fspath(lora)
         flags["tau"] = None if policy.tau_rise else policy.tau  # no value of the flag gives a rising one
         return flags | {"dense_steps": policy.dense_steps, "dense_layers": policy.dense_layers}
 
+    def write_record(self, record: RunRecord) -> None:
+        record.sampling = [_stage_record(stage) for stage in self.stages]
+
     def footprints(self) -> tuple[Footprint, Footprint]:
-        """Of encoding, and of denoising. That has room for either stage and the upsampler, so nothing loads twice."""
+        """The memory of encoding, and of denoising with room for either stage or the upsampler: nothing loads twice."""
         dtype = self.weights.compute_format.dtype
-        picturing = Footprint(working=self.first_frame.peak_bytes(dtype) if self.first_frame else 0)
-        encoding = max(self.text.footprint(dtype), picturing, key=Footprint.reserved)
+        first_frame = Footprint(working=self.first_frame.peak_bytes(dtype) if self.first_frame else 0)
+        encoding = max(self.text.footprint(dtype), first_frame, key=Footprint.reserved)
         stages = [self.stage_footprint(stage) for stage in self.stages]
-        working = max(self.upsampling().reserved(), *(stage.working for stage in stages))
+        working = max(self.upsampler_footprint().reserved(), *(stage.working for stage in stages))
         return encoding, replace(stages[-1], working=working)
 
     def stage_footprint(self, stage: Ltx2Stage) -> Footprint:
-        return transformer_footprint(stage.weights, stage.layout, stage.passes, cached=self.clip.request.step_cache > 0)
+        cached = self.clip.request.step_cache > 0
+        return transformer_footprint(stage.weights, stage.layout, stage.schedule.passes, cached=cached)
 
-    def upsampling(self) -> Footprint:
+    def upsampler_footprint(self) -> Footprint:
         if self.upsampler is None:
             return Footprint(working=0)
         return upsampler_footprint(self.upsampler[1], self.stages[-1].layout.tokens, self.weights.compute_format.dtype)
 
+    def stage_work(self, stage: Ltx2Stage) -> Forward:
+        """The work of one of the stage's steps."""
+        return forward_work(stage.weights, stage.layout, self.model.text_length, stage.schedule.guides)
 
-def make_plan(
-    request: Request, model: Ltx2Model, cell: int, parts_for: Callable[[int, LoraFiles], Ltx2Weights]
-) -> Ltx2Plan:
-    """`parts_for` gives a stage's transformer with those LoRAs."""
+    def workload(self, denoising: Footprint) -> Workload:
+        first, last = self.stages[0], self.stages[-1]
+        sampled = [self.stage_work(x).steps(x.attention, x.schedule.steps, denoising.host) for x in self.stages]
+        steps = {first.name: sampled[0].works}
+        if self.upsampler:
+            upsampling, parameters = Work(), sum(map(math.prod, self.upsampler[1].shapes.values()))
+            tokens = (first.layout.tokens + last.layout.tokens) // 2  # half of it runs at each size
+            upsampling.multiply(plain_scheme(self.weights.compute_format), tokens, parameters)
+            steps |= {"upsample": [upsampling], last.name: sampled[-1].works}
+        gemma, connectors = self.model.text_encoder, self.model.connectors[1]
+        text_bytes = file_bytes(gemma.weights, gemma_shapes(gemma.config)) + file_bytes(connectors, connectors.shapes)
+        return Workload(
+            tokens={"video": last.layout.tokens, "audio": last.layout.audio_tokens, "text": self.model.text_length},
+            attention=planned_attention(sampled, last.layout.tokens),
+            steps=steps,
+            text_bytes=text_bytes,
+        )
+
+
+def make_plan(model: Ltx2Model, request: Request, cell: int, transformers: TransformerCache) -> Ltx2Plan:
+    """Plan a request on a model whose latent cells are `cell` pixels wide."""
     image = None if request.first_frame is None else probe_input(request.first_frame, "--first-frame")
     config = model.transformer[0]
     notices: list[str | None] = []
     stage_count = int(request.stages or usual_stages(request, model, notices))
     recipe = choose_recipe(request, model.version, model.recipe, config, stage_count)
-    multiple, defaults = recipe.stages * cell, model.defaults_for(recipe.stages, recipe.usual_steps)
-    size = canvas_like(image.size, defaults.size, multiple) if image else defaults.size
-    defaults = replace(defaults, size=size)
-    clip = make_clip_spec(request, defaults, fps=request.fps or FPS, cell=cell, multiple=multiple, frames=FRAMES)
-    whole = Ltx2Layout(
-        clip.grid, max(round(clip.frames / clip.fps * AUDIO_TOKENS_A_SECOND), 1), clip.fps, image is not None
-    )
-    require_tokens(whole.tokens + whole.audio_tokens)
+    clip, layout = _clip_and_layout(model, request, recipe, image, cell)
     upsampler = model.upsampler if recipe.stages == 2 else None
     if recipe.stages == 1 and "upsampler" in model.overrides:
         notices.append("--upsampler is not used; --stages 2 would use it")
-    weights = parts_for(0, asked_loras(request))
-    notices += [*clip.notices, *recipe.notices, _unshifted(model) if recipe.name == "dev" else None]
+    weights = _weights(model, asked_loras(request), transformers)
+    notices += [*clip.notices, *recipe.notices, _scheduler_notice(model) if recipe.name == "dev" else None]
 
-    def stage(layout: Ltx2Layout, schedule: Ltx2Schedule, weights: Ltx2Weights, policy: SparsePolicy) -> Ltx2Stage:
+    stages: list[Ltx2Stage] = []
+
+    def add_stage(weights: Ltx2Weights, schedule: Ltx2Schedule, policy: SparsePolicy, layout: Ltx2Layout) -> None:
         weights.device.ranks.require_tokens(layout.tokens)
         attention = weights.attention(request.attention, policy)
-        notices.extend(
-            [*weights.loras.notices, *(scheme.notice for scheme in weights.schemes.values()), *attention.notices]
-        )
-        return Ltx2Stage(layout, schedule, weights, attention)
+        stages.append(Stage(weights, schedule, attention, layout, f"stage_{len(stages) + 1}"))
+        notices.extend([*weights.loras.notices, *(x.notice for x in weights.schemes.values()), *attention.notices])
 
-    stages: tuple[Ltx2Stage, ...]
     if recipe.stages == 1:
         policy = one_stage_policy(request, clip.steps)
-        stages = (stage(whole, recipe.schedule(clip.steps, whole.tokens), weights, policy),)
+        add_stage(weights, recipe.schedule(clip.steps, layout.tokens), policy, layout)
     else:
-        policy = asked_policy(request, SparsePolicy(tau=1, dense_steps=clip.steps, dense_layers=1))
+        policy = asked_policy(request, SparsePolicy(dense_steps=clip.steps, dense_layers=1))
         policy = replace(policy, tau_rise=TAU_RISE if request.tau is None else 0)
-        half = replace(whole, grid=(whole.grid[0], whole.grid[1] // 2, whole.grid[2] // 2))
-        refiner = weights
-        if recipe.name == "dev" and (lora := _distilled_lora(request, model, notices)):
-            refiner = parts_for(1, [*asked_loras(request), lora])
-            if refiner.loras.identity_at(keys := model.connectors[1].shapes) != weights.loras.identity_at(keys):
-                notices.append(
-                    f"the prompt is encoded once, so the changes of {lora.path} to the connectors are left out"
-                )
-        stages = (
-            stage(half, recipe.schedule(clip.steps, half.tokens), weights, replace(policy, tau_rise=0)),
-            stage(whole, REFINING, refiner, replace(policy, dense_steps=max(policy.dense_steps - clip.steps, 0))),
-        )
-    notices += never_sparse(request, policy, sum(stage.steps for stage in stages), config.layers)
+        half = replace(layout, grid=(layout.grid[0], layout.grid[1] // 2, layout.grid[2] // 2))
+        refiner = _refiner(model, request, weights, transformers, notices) if recipe.name == "dev" else weights
+        add_stage(weights, recipe.schedule(clip.steps, half.tokens), replace(policy, tau_rise=0), half)
+        add_stage(refiner, REFINING, replace(policy, dense_steps=max(policy.dense_steps - clip.steps, 0)), layout)
+    notices += never_sparse(request, policy, sum(stage.schedule.steps for stage in stages), config.layers)
 
     text, first_frame = TextPath(model, weights.loras, compat=recipe.compat), None
     if image:
@@ -162,16 +149,25 @@ def make_plan(
         first_frame = FirstFrame(image, canvases, model.video_encoder, recipe.settings.crf, compat=recipe.compat)
         notices += first_frame.notices
     return Ltx2Plan(
-        clip, recipe, stages, policy, text, model.text_length, first_frame, upsampler, [*notices, *text.notices]
+        model=model,
+        clip=clip,
+        stages=tuple(stages),
+        recipe=recipe,
+        policy=policy,
+        text=text,
+        first_frame=first_frame,
+        upsampler=upsampler,
+        notices=[*notices, *text.notices],
     )
 
 
 def usual_stages(request: Request, model: Ltx2Model, notices: list[str | None]) -> int:
+    """The stages of a request without `--stages`: two for a large clip, if the model has the files for them."""
     if request.distilled_lora is not None:
         return 2
     if math.prod(asked_size(request) or model.defaults.size) <= ONE_STAGE_PIXELS:
         return 1
-    needed = ["upsampler", *["distilled_lora"] * ((request.recipe or model.recipe) == "dev")]
+    needed = ["upsampler", "distilled_lora"] if (request.recipe or model.recipe) == "dev" else ["upsampler"]
     if missing := [flag(name) for name in needed if not model.has(name)]:
         notices.append(
             f"running one stage, though two are faster at this size; for those, give {' and '.join(missing)}"
@@ -179,33 +175,62 @@ def usual_stages(request: Request, model: Ltx2Model, notices: list[str | None]) 
     return 1 if missing else 2
 
 
-def _unshifted(model: Ltx2Model) -> str | None:
-    """diffusers would follow the folder's scheduler, which in 2.5's is set for the distilled transformer."""
+def _clip_and_layout(
+    model: Ltx2Model, request: Request, recipe: Ltx2Recipe, image: Media | None, cell: int
+) -> tuple[ClipSpec, Ltx2Layout]:
+    """The clip, by default in the shape of its first frame `image`, and the layout of its last stage."""
+    multiple, defaults = recipe.stages * cell, model.defaults_for(recipe.stages, recipe.usual_steps)
+    if image:
+        defaults = replace(defaults, size=canvas_like(image.size, defaults.size, multiple))
+    clip = make_clip_spec(request, defaults, fps=request.fps or FPS, cell=cell, multiple=multiple, frames=FRAMES)
+    audio_tokens = max(round(clip.frames / clip.fps * AUDIO_TOKENS_A_SECOND), 1)
+    layout = Ltx2Layout(clip.grid, audio_tokens, clip.fps, has_first_frame=image is not None)
+    require_tokens(layout.tokens + audio_tokens)
+    return clip, layout
+
+
+def _weights(model: Ltx2Model, loras: Sequence[LoraSpec], transformers: TransformerCache) -> Ltx2Weights:
+    """The model's transformer with these LoRAs."""
+    return transformers.weights(Ltx2Weights, *model.transformer, open_loras(loras, model))
+
+
+def _refiner(
+    model: Ltx2Model, request: Request, first: Ltx2Weights, transformers: TransformerCache, notices: list[str | None]
+) -> Ltx2Weights:
+    """The weights of the dev recipe's second stage: the `first` stage's, with the distilled LoRA if there is one."""
+    if request.distilled_lora is not None:
+        lora = parse_lora(request.distilled_lora)
+    elif model.distilled_lora:
+        lora = LoraSpec(model.distilled_lora)
+    else:
+        notices.append(
+            "stage 2's three steps need the distilled LoRA, and this model has none, so the clip may be blurry; "
+            "give it with --distilled-lora, or use --stages 1"
+        )
+        return first
+    refiner, connectors = _weights(model, [*asked_loras(request), lora], transformers), model.connectors[1].shapes
+    if refiner.loras.identity_at(connectors) != first.loras.identity_at(connectors):
+        notices.append(f"the prompt is encoded once, so the changes of {lora.path} to the connectors are left out")
+    return refiner
+
+
+def _scheduler_notice(model: Ltx2Model) -> str | None:
+    """The notice that the dev recipe overrules the folder's scheduler, which in 2.5 is set for the distilled one."""
     scheduler = model.find("scheduler/scheduler_config.json")
     if scheduler and not read_json(scheduler).get("use_dynamic_shifting"):
         return "the model's scheduler has no shift and is not used: the dev recipe runs its own shifted noise levels"
     return None
 
 
-def _distilled_lora(request: Request, model: Ltx2Model, notices: list[str | None]) -> LoraSpec | None:
-    if request.distilled_lora is not None:
-        return parse_lora(request.distilled_lora)
-    if model.distilled_lora:
-        return LoraSpec(model.distilled_lora)
-    notices.append(
-        "stage 2's three steps need the distilled LoRA, and this model has none, so the clip may be blurry; "
-        "give it with --distilled-lora, or use --stages 1"
-    )
-    return None
-
-
-def _described(stage: Ltx2Stage) -> dict[str, Any]:
-    schedule, attention, policy = stage.schedule, stage.attention, stage.attention.policy
-    taus = [policy.tau_at(step) if step >= policy.dense_steps else None for step in range(stage.steps)]
-    return {
+def _stage_record(stage: Ltx2Stage) -> dict[str, Any]:
+    """A stage's entry in the run record's `sampling`."""
+    schedule, policy = stage.schedule, stage.attention.policy
+    record = {
         "grid": list(stage.layout.grid),
         "sampler": "ancestral" if schedule.ancestral else "euler",
         "sigmas": list(schedule.sigmas),
-        "passes": stage.passes,
-        **({"taus": taus} if attention.method == "sparse" else {}),
+        "passes": schedule.passes,
     }
+    if stage.attention.method == "sparse":
+        record["taus"] = [policy.tau_at(step) if step >= policy.dense_steps else None for step in range(schedule.steps)]
+    return record

@@ -1,42 +1,46 @@
-"""LTX-2's sampler with its guidance, and the noise levels of the distilled and dev recipes."""
+"""LTX-2's sampler with its guidance and its noise, and the schedules of the distilled and dev recipes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ...engine.errors import InputError
-from ..denoise import resampled
+from ..denoise import Streams, Trajectory, resampled
 from ..request import Request, flag
 from .config import Ltx2Config
+from .layout import Ltx2Layout
 
-RESCALE = 0.7  # how far a guided prediction's spread is pulled back to the plain one's
+RESCALE = 0.7  # how far a guided prediction's standard deviation is pulled back to the plain one's
 ANCESTRAL_SEED = 10_000  # added to the request's
+DISTILLED_SIGMAS = 1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0
+DISTILLED_STEPS = len(DISTILLED_SIGMAS) - 1
+GUIDANCE = {"guidance": 3.0, "audio_guidance": 7.0, "stg": 1.0, "modality_guidance": 3.0}
+SHIFT_TOKENS = 4096  # the official shift takes every clip to have so many
+LAST_SIGMA = 0.1  # of the dev recipe
+NEGATIVE_TAGS = "has_subtitles", "has_blurbox", "transition from black", "transition to black", "speech_ending_short"
 
-
-class Streams(NamedTuple):
-    """Rows [N, C] of the picture, by frame, row and column, and rows [L, C] of the sound."""
-
-    video: Tensor
-    audio: Tensor
+Velocities = Callable[[Streams, float, int], Sequence[tuple[Tensor, Tensor]]]  # of the plain pass, then of each guide
 
 
 class Guidance(NamedTuple):
-    """A pass that is worse than the plain one in some way, and how hard each stream is pushed away from it."""
+    """A guidance pass, and the weight with which the video's and the audio's prediction move away from its own."""
 
     video_weight: float
     audio_weight: float
-    negative: bool = False  # it reads the negative prompt
-    perturbed: tuple[int, ...] = ()  # these blocks skip their self-attention
-    isolated: bool = False  # picture and sound do not attend to each other
+    negative: bool = False  # CFG: it reads the negative prompt
+    perturbed: tuple[int, ...] = ()  # STG: these blocks skip their self-attention
+    isolated: bool = False  # modality guidance: video and audio do not attend to each other
 
 
 @dataclass(frozen=True)
 class Ltx2Schedule:
+    """A stage's noise levels, which video and audio share, and the guidance passes of each step."""
+
     sigmas: tuple[float, ...]  # the last is 0
     guides: tuple[Guidance, ...] = ()
     ancestral: bool = False
@@ -45,60 +49,97 @@ class Ltx2Schedule:
     def steps(self) -> int:
         return len(self.sigmas) - 1
 
+    @property
+    def passes(self) -> int:
+        return 1 + len(self.guides)
 
-Velocities = Callable[[Streams, float, int], Sequence[tuple[Tensor, Tensor]]]  # of the plain pass, then of each guide
+    def one_step(self) -> Self:
+        return replace(self, sigmas=(self.sigmas[0], 0.0))
+
+
+REFINING = Ltx2Schedule(DISTILLED_SIGMAS[-4:])  # stage 2 of either recipe
 
 
 def sample(
-    velocities: Velocities, start: Streams, schedule: Ltx2Schedule, seed: int, given: int, *, compat: bool
-) -> Iterator[tuple[Streams, Tensor]]:
-    """After each step: the rows, and the finished picture as it predicts it. The first `given` video rows are clean."""
+    velocities: Velocities, start: Streams, schedule: Ltx2Schedule, seed: int, clean_tokens: int, *, compat: bool
+) -> Trajectory:
+    """Step down the schedule. After each step, yield the tokens and the clean video that the step predicts.
+
+    The first `clean_tokens` of the video stay as they are in `start`.
+    """
     generator = torch.Generator().manual_seed((seed + ANCESTRAL_SEED) % 2**64) if schedule.ancestral else None
-    rows, guides = start, schedule.guides
-    for step, (sigma, following) in enumerate(pairwise(schedule.sigmas)):
-        passes = velocities(rows, sigma, step)
-        pictures, sounds = [rows.video - sigma * v for v, _ in passes], [rows.audio - sigma * v for _, v in passes]
-        if not compat:  # diffusers lets its guesses at the given rows count in the rescaling
-            for picture in pictures:
-                picture[:given] = start.video[:given]
-        picture = _guided(pictures, [guide.video_weight for guide in guides])
-        sound = _guided(sounds, [guide.audio_weight for guide in guides])
-        rows = Streams(
-            _advanced(rows.video, picture, sigma, following, generator),
-            _advanced(rows.audio, sound, sigma, following, generator),
+    tokens, guides, clean = start, schedule.guides, slice(clean_tokens)
+    for step, (sigma, next_sigma) in enumerate(pairwise(schedule.sigmas)):
+        passes = velocities(tokens, sigma, step)
+        videos = [tokens.video - sigma * velocity for velocity, _ in passes]
+        audios = [tokens.audio - sigma * velocity for _, velocity in passes]
+        if not compat:  # diffusers lets its predictions of the clean tokens count in the rescaling
+            for video in videos:
+                video[clean] = start.video[clean]
+        video = _guided(videos, [guide.video_weight for guide in guides])
+        audio = _guided(audios, [guide.audio_weight for guide in guides])
+        tokens = Streams(
+            _advanced(tokens.video, video, sigma, next_sigma, generator),
+            _advanced(tokens.audio, audio, sigma, next_sigma, generator),
         )
-        rows.video[:given] = picture[:given] = start.video[:given]
-        yield rows, picture
+        tokens.video[clean] = video[clean] = start.video[clean]
+        yield tokens, video
 
 
 def _guided(predictions: list[Tensor], weights: list[float]) -> Tensor:
-    plain, *worse = predictions
-    if not worse:
+    """The plain pass's prediction, moved away from that of each guidance pass, and rescaled."""
+    plain, *others = predictions
+    if not others:
         return plain
-    pushed = plain + sum(weight * (plain - other) for weight, other in zip(weights, worse, strict=True))
-    return pushed * (RESCALE * plain.std() / pushed.std() + 1 - RESCALE)
+    guided = plain + sum(weight * (plain - other) for weight, other in zip(weights, others, strict=True))
+    return guided * (RESCALE * plain.std() / guided.std() + 1 - RESCALE)
 
 
-def _advanced(x: Tensor, clean: Tensor, sigma: float, following: float, generator: torch.Generator | None) -> Tensor:
-    """Euler's step. With a generator it is ancestral: it overshoots, and fresh noise brings it back."""
-    if generator is None or following == 0:
-        return torch.lerp(clean, x, following / sigma)
-    lower = following**2 / sigma
-    kept = (1 - following) / (1 - lower)
-    fresh = math.sqrt(following**2 - (kept * lower) ** 2) * torch.randn(x.shape, generator=generator)
+def _advanced(x: Tensor, clean: Tensor, sigma: float, next_sigma: float, generator: torch.Generator | None) -> Tensor:
+    """`x` after Euler's step. With a generator the step is ancestral: it overshoots, and fresh noise brings it back."""
+    if generator is None or next_sigma == 0:
+        return torch.lerp(clean, x, next_sigma / sigma)
+    lower = next_sigma**2 / sigma
+    kept = (1 - next_sigma) / (1 - lower)
+    fresh = math.sqrt(next_sigma**2 - (kept * lower) ** 2) * torch.randn(x.shape, generator=generator)
     return kept * torch.lerp(clean, x, lower / sigma) + fresh.to(x.device)
 
 
-DISTILLED_SIGMAS = 1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0.0
-DISTILLED_STEPS = len(DISTILLED_SIGMAS) - 1
-REFINING = Ltx2Schedule(DISTILLED_SIGMAS[-4:])  # stage 2 of either recipe
-GUIDANCE = {"guidance": 3.0, "audio_guidance": 7.0, "stg": 1.0, "modality_guidance": 3.0}
-SHIFT_TOKENS = 4096  # the official shift takes every clip to have so many
-LAST_SIGMA = 0.1  # of the dev recipe
-NEGATIVE_TAGS = "has_subtitles", "has_blurbox", "transition from black", "transition to black", "speech_ending_short"
+def draw_noise(generator: torch.Generator, layout: Ltx2Layout, config: Ltx2Config, audio_channels: int) -> Streams:
+    """Tokens of pure noise, in the order and shapes in which diffusers draws them. `audio_channels` are the VAE's."""
+    video = torch.randn(config.video_channels, *layout.grid, generator=generator)
+    mel_bins = config.audio_channels // audio_channels
+    audio = torch.randn(audio_channels, layout.audio_tokens, mel_bins, generator=generator)
+    return Streams(video_tokens(video), audio.transpose(0, 1).flatten(1))
+
+
+def add_noise(generator: torch.Generator, latent: Tensor, audio: Tensor, layout: Ltx2Layout, sigma: float) -> Streams:
+    """A video latent and audio tokens, as tokens at noise level `sigma`. A first frame stays clean.
+
+    As in diffusers, the video's noise is drawn in the shape of tokens, or of a latent if there is a first frame.
+    """
+    video = video_tokens(latent)
+    if layout.has_first_frame:
+        noise = video_tokens(torch.randn(latent.shape, generator=generator)).to(video.device)
+        noise[: layout.frame_tokens] = video[: layout.frame_tokens]
+    else:
+        noise = torch.randn(video.shape, generator=generator).to(video.device)
+    return Streams(video.lerp(noise, sigma), audio.lerp(torch.randn(audio.shape, generator=generator).to(audio), sigma))
+
+
+def video_tokens(latent: Tensor) -> Tensor:
+    """A video latent [C, T, h, w] as tokens."""
+    return latent.flatten(1).T
+
+
+def audio_latent(audio: Tensor, channels: int) -> Tensor:
+    """Audio tokens as a latent [channels, length, mel bins]."""
+    return audio.unflatten(1, (channels, -1)).transpose(0, 1)
 
 
 class Settings(NamedTuple):
+    """What differs between the versions of LTX-2."""
+
     dev_steps: int
     stg_block: int  # of the released 48; another depth takes the same share
     crf: int  # of the first frames that it was trained on
@@ -110,9 +151,11 @@ SETTINGS = {"2.0": Settings(40, 29, 33), "2.3": Settings(30, 28, 33), "2.5": Set
 
 @dataclass(frozen=True)
 class Ltx2Recipe:
+    """How a request is sampled: as `distilled`, in a few steps, or as `dev`, in many with guidance."""
+
     name: str
     stages: int
-    compat: bool
+    compat: bool  # follow diffusers where it differs from the official code
     settings: Settings
     guidance: dict[str, float]  # under the request's names
     guides: tuple[Guidance, ...]
@@ -125,13 +168,13 @@ class Ltx2Recipe:
 
     @property
     def refines_audio(self) -> bool:
-        """Whether stage 2's sound replaces stage 1's."""
+        """Whether stage 2's audio replaces stage 1's."""
         return self.name == "distilled" or self.compat
 
-    def schedule(self, steps: int, rows: int) -> Ltx2Schedule:
-        """Of the first stage, whose picture has so many rows."""
+    def schedule(self, steps: int, tokens: int) -> Ltx2Schedule:
+        """The schedule of the first stage, whose video has so many `tokens`."""
         if self.name == "dev":
-            return Ltx2Schedule(dev_sigmas(steps, rows if self.compat else SHIFT_TOKENS), self.guides)
+            return Ltx2Schedule(dev_sigmas(steps, tokens if self.compat else SHIFT_TOKENS), self.guides)
         sigmas = tuple(resampled(DISTILLED_SIGMAS, steps).tolist())
         return Ltx2Schedule(sigmas, ancestral=self.settings.ancestral and not self.compat)
 
@@ -141,9 +184,9 @@ class Ltx2Recipe:
         return {"recipe": self.name, "stages": self.stages, **negative, **self.guidance, **compat}
 
 
-def dev_sigmas(steps: int, rows: int) -> tuple[float, ...]:
-    """Even times, shifted towards noise by the rows, and stretched to end at LAST_SIGMA."""
-    shift = math.exp(0.95 + 1.1 * (rows - 1024) / 3072)
+def dev_sigmas(steps: int, tokens: int) -> tuple[float, ...]:
+    """The dev recipe's noise levels: even, then shifted up by the number of tokens, and stretched to LAST_SIGMA."""
+    shift = math.exp(0.95 + 1.1 * (tokens - 1024) / 3072)
     signals = [step / (step + shift * (steps - step)) for step in range(1, steps)]  # 1 - sigma, which stays precise
     return 1.0, *(1 - (1 - LAST_SIGMA) * signal / signals[-1] for signal in signals), 0.0
 
@@ -151,7 +194,7 @@ def dev_sigmas(steps: int, rows: int) -> tuple[float, ...]:
 def choose_recipe(
     request: Request, version: str, trained_as: str | None, config: Ltx2Config, stages: int
 ) -> Ltx2Recipe:
-    """`trained_as` is the recipe that the transformer's files name, if they name one."""
+    """The request's recipe, by default `trained_as`: the one that the transformer's files name, if they do."""
     name, compat = request.recipe or trained_as, request.compat == "diffusers"
     if name is None:
         raise InputError(
@@ -194,7 +237,7 @@ def choose_recipe(
 def _guides(
     block: int, *, guidance: float, audio_guidance: float, stg: float, modality_guidance: float
 ) -> list[Guidance]:
-    """Those that have any weight."""
+    """The passes of STG at that `block`, of CFG and of modality guidance, less those whose weights are 0."""
     guides = [
         Guidance(stg, stg, perturbed=(block,)),
         Guidance(guidance - 1, audio_guidance - 1, negative=True),
@@ -204,7 +247,7 @@ def _guides(
 
 
 def _usual_negative(compat: bool) -> str:
-    """Lightricks' list of faults. diffusers ships all of it but its start, and its pipelines default to none."""
+    """The default negative prompt: Lightricks'. diffusers ships all but its start, and defaults to an empty one."""
     if compat:
         return ""
     from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT

@@ -15,7 +15,8 @@ from ...engine.files import write_json
 from ...engine.measure.record import Progress, environment
 from ...engine.measure.timing import ATTENTION, Event, seconds_by_kind, traced
 from ...engine.runtime.memory import SharedMemory
-from ..denoise import Probe, StepCost
+from ..cost import StepCost
+from ..denoise import Probe
 from ..outputs.destination import Destination, Outputs
 from ..outputs.latents import Latents
 from ..outputs.result import Result

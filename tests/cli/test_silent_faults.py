@@ -150,8 +150,8 @@ def test_a_batch_stops_only_the_job_with_a_nan_and_names_no_file_after_its_promp
 
         monkeypatch.setattr(owner, "__call__", poisoned)
 
-    for family in h3, ltx2:
-        poison(family.Transformer, family.Transformer.__call__)
+    for transformer in h3.H3Transformer, ltx2.Ltx2Transformer:
+        poison(transformer, transformer.__call__)
     jobs = [{"prompt": "a fox", "steps": 4}, {"prompt": "a *:<>?/ " + "狐" * 300}]
     Path("jobs.jsonl").write_text("\n".join(map(json.dumps, jobs)))
     run = h3gen("batch", "jobs.jsonl", "--model", model, *WORDS)

@@ -8,27 +8,47 @@ from safetensors.torch import save_file
 
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.weights.checkpoint import Safetensors
+from h3gen.pipelines.denoise import Streams
 from h3gen.pipelines.h3.adaln import tabulate
 from h3gen.pipelines.h3.layout import H3Layout, Span
 from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
-from h3gen.pipelines.h3.sampler import H3Schedule, denoise
+from h3gen.pipelines.h3.sampler import H3Schedule, sample
 
 ALL_TYPES = H3Layout(1, 1, (1, 2, 2), conditions=(Span(1, (1, 2, 2)),))
 
 
-@pytest.mark.parametrize("stream", [0, 1])
-def test_res_multistep_is_the_published_formula_on_each_clock(stream):
+def sampled(velocity, start, schedule):
+    *_, (tokens, _) = sample(velocity, Streams(start, start), schedule)
+    return tokens
+
+
+def test_video_and_audio_follow_their_own_noise_levels():
+    levels = []
+
+    def velocity(video, audio, step):
+        levels.append((video.item(), audio.item()))
+        return -torch.ones(1), -torch.ones(1)
+
+    end = sampled(velocity, torch.ones(1), H3Schedule(4, 12.0, 3.0))
+    video, audio = zip(*levels, strict=True)
+    assert video == pytest.approx([1, 0.973, 0.9231, 0.8], abs=1e-4)
+    assert audio == pytest.approx([1, 0.9, 0.75, 0.5], abs=1e-4)
+    assert torch.cat(end).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("modality", [0, 1], ids=["video", "audio"])
+def test_res_multistep_is_the_published_formula(modality):
     def prediction(x, sigma):
         return torch.sin(x) * (1 - sigma)
 
     schedule, start = H3Schedule(6, 12.0, 3.0, "res_multistep"), torch.randn(50)
-    clocks = schedule.sigmas()
+    levels = schedule.sigmas()
 
     def velocity(video, audio, step):
-        return [(prediction(x, s[step]) - x) / s[step] for x, s in zip((video, audio), clocks, strict=True)]
+        return [(prediction(x, s[step]) - x) / s[step] for x, s in zip((video, audio), levels, strict=True)]
 
-    x, earlier, sigmas = start, None, clocks[stream]
+    x, earlier, sigmas = start, None, levels[modality]
     for step in range(5):
         now, h = prediction(x, sigmas[step]), (sigmas[step] / sigmas[step + 1]).log()
         phi1 = (-h).expm1() / -h
@@ -36,8 +56,7 @@ def test_res_multistep_is_the_published_formula_on_each_clock(stream):
         x, earlier = (-h).exp() * x + h * ((phi1 - b2) * now + (b2 * earlier if step else 0)), now
     expected = prediction(x, sigmas[5])
     found, euler = (
-        denoise(velocity, start, start, replace(schedule, sampler=name), lambda *_: None)[stream]
-        for name in ("res_multistep", "euler")
+        sampled(velocity, start, replace(schedule, sampler=name))[modality] for name in ("res_multistep", "euler")
     )
     assert relative_error(found, expected) < 1e-5 and relative_error(euler, expected) > 1e-3
 
@@ -59,7 +78,7 @@ def test_hyperflow_blends_the_start_and_the_end_of_each_step(components, tiny_mo
         1, 2, 0, 2
     ]
 
-    # The second step, for video, text, audio, a given picture and given sound.
+    # The second step, for video, text, audio, a video condition and an audio condition.
     times = torch.tensor([[0.25, 0.25, 0.1, 0.999, 1], [0.5, 0.5, 0.25, 0.999, 1]])
     start, end = (embed(theirs.time_proj(t)) for embed, t in zip(embedders, times, strict=True))
     table = theirs.transformer_blocks[2].adaln_proj.linear(F.silu(start + 0.4 * (end - start))).view(5, 3, 6, -1)

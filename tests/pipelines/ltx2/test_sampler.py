@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from h3gen.pipelines import Request
+from h3gen.pipelines.denoise import Streams
 from h3gen.pipelines.ltx2.config import Ltx2Config
-from h3gen.pipelines.ltx2.sampler import DISTILLED_SIGMAS, Ltx2Schedule, Streams, choose_recipe, dev_sigmas, sample
+from h3gen.pipelines.ltx2.sampler import DISTILLED_SIGMAS, Ltx2Schedule, choose_recipe, dev_sigmas, sample
 
 from ...ltx2_models import tiny_scheduler
 
@@ -16,17 +17,17 @@ def recipe(version, name, **fields):
 
 
 @pytest.mark.parametrize(
-    ("compat", "rows", "mu"), [(None, 10_560, 2.05), (None, 32_640, 2.05), ("diffusers", 10_560, 4.3646)]
+    ("compat", "tokens", "mu"), [(None, 10_560, 2.05), (None, 32_640, 2.05), ("diffusers", 10_560, 4.3646)]
 )
-def test_the_dev_schedule_at_real_sizes(compat, rows, mu):
+def test_the_dev_schedule_at_real_sizes(compat, tokens, mu):
     scheduler = tiny_scheduler(distilled=False)
     scheduler.set_timesteps(sigmas=np.linspace(1, 1 / 30, 30), mu=mu)
-    assert recipe("2.5", "dev", compat=compat).schedule(30, rows).sigmas == pytest.approx(scheduler.sigmas, abs=1e-5)
+    assert recipe("2.5", "dev", compat=compat).schedule(30, tokens).sigmas == pytest.approx(scheduler.sigmas, abs=1e-5)
 
 
-@pytest.mark.parametrize(("steps", "rows"), [(1, 4096), (2, 1), (1000, 4096), (30, 130_560), (30, 1_000_000)])
-def test_dev_levels_fall_from_one_to_zero_at_any_size(steps, rows):
-    sigmas = dev_sigmas(steps, rows)
+@pytest.mark.parametrize(("steps", "tokens"), [(1, 4096), (2, 1), (1000, 4096), (30, 130_560), (30, 1_000_000)])
+def test_dev_levels_fall_from_one_to_zero_at_any_size(steps, tokens):
+    sigmas = dev_sigmas(steps, tokens)
     assert len(sigmas) == steps + 1 and (sigmas[0], sigmas[-1]) == (1, 0) and (np.diff(sigmas) < 0).all()
 
 
@@ -46,11 +47,11 @@ def test_ancestral_steps_keep_each_level_of_noise_but_change_the_noise():
     """A perfect model of a clip of twos. The largest seed must not overflow the steps' own."""
     start = Streams(torch.randn(4000, 16), torch.randn(4000, 16))
 
-    def velocities(rows, sigma, step):
-        return [tuple((x - 2) / sigma for x in rows)]
+    def velocities(tokens, sigma, step):
+        return [tuple((x - 2) / sigma for x in tokens)]
 
     steps = sample(velocities, start, Ltx2Schedule(DISTILLED_SIGMAS, ancestral=True), 2**64 - 1, 0, compat=False)
-    for (rows, _), sigma in zip(steps, DISTILLED_SIGMAS[1:], strict=True):
-        for x, first in zip(rows, start, strict=True):
+    for (tokens, _), sigma in zip(steps, DISTILLED_SIGMAS[1:], strict=True):
+        for x, first in zip(tokens, start, strict=True):
             assert math.isclose(x.mean(), 2 * (1 - sigma), abs_tol=0.02) and math.isclose(x.std(), sigma, abs_tol=0.02)
             assert (x * first).mean() < 0.51 * sigma + 0.02  # Euler's steps would keep all of sigma
