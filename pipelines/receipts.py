@@ -173,7 +173,7 @@ class Receipts:
 
 def holds_clip(clip: Destination) -> bool:
     """Whether a destination already has frames or a file with content."""
-    return any(clip.path.glob("h3gen-*.png")) if clip.key == FOLDER else has_content(clip.path)
+    return any(clip.path.glob("h3gen-*.png")) if clip.kind == FOLDER else has_content(clip.path)
 
 
 def _read_record(path: Path) -> Record | None:
