@@ -25,6 +25,7 @@ from .h3.config import RELEASED, VideoConfig
 from .h3.fast import FastDecoder
 from .h3.fast_ref import ReferenceDecoder
 from .h3.full import FullDecoder
+from .h3.network import FusedDecoder
 from .h3.preview import PreviewDecoder, open_preview
 from .ltx2.checkpoint import open_conv, open_diffusion
 from .ltx2.conv import ConvDecoder
@@ -54,9 +55,9 @@ class DecoderSpec(NamedTuple):
         scheme = self.scheme(source, precision, device)
         if issubclass(self.decoder, TiledDecoder):
             return self.decoder(source.config, source.weights, scheme, device, budget)
-        return self.decoder(
-            source.config, source.weights, scheme, device, **{"streamed": offloaded} if offloaded else {}
-        )
+        if issubclass(self.decoder, FusedDecoder):
+            return self.decoder(source.config, source.weights, scheme, device, offloaded=offloaded)
+        return self.decoder(source.config, source.weights, scheme, device)
 
 
 H3_DECODERS = {
