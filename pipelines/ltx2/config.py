@@ -37,12 +37,12 @@ FIXED = {
 
 
 class Heads(NamedTuple):
-    """One of a block's six attentions."""
+    """The sizes of one of a block's six attentions."""
 
     number: int
     size: int
     query_width: int
-    source_width: int | None = None  # None where a stream attends to itself
+    source_width: int | None = None  # of what it attends to; None for self-attention
 
     @property
     def width(self) -> int:
@@ -51,7 +51,7 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Ltx2Config:
-    """The defaults are those of version 2.5."""
+    """The sizes and features of an LTX-2 transformer. The defaults are those of version 2.5."""
 
     layers: int = 48
     heads: int = 32
@@ -64,12 +64,13 @@ class Ltx2Config:
     gated: bool = True  # a gate for each head, since 2.3
     modulates_text: bool = True  # since 2.3
     perturbable: bool = True  # where this is false, diffusers' STG pass equals the plain one
-    ff_bias: bool = False  # of the video stream; until 2.3
+    ff_bias: bool = False  # of the video's feed-forward; until 2.3
     keyframes: bool = True  # the vector that marks latent frame 0, since 2.5
     eps: float = 1e-6
 
     @classmethod
     def from_diffusers(cls, stated: dict[str, Any]) -> Self:
+        """Read diffusers' config, and refuse one that no released model has."""
         get = stated.get
         config = cls(
             layers=get("num_layers", 48),
@@ -88,9 +89,9 @@ class Ltx2Config:
             eps=get("norm_eps", 1e-6),
         )
         for name, value in FIXED.items():
-            given = get(name, "interleaved" if name == "rope_type" else value)
-            if (list(given) if isinstance(given, tuple) else given) != value:
-                raise InputError(f"h3gen runs LTX-2 with {name} = {value!r}, not {given!r}; use a released model")
+            found = get(name, "interleaved" if name == "rope_type" else value)
+            if (list(found) if isinstance(found, tuple) else found) != value:
+                raise InputError(f"h3gen runs LTX-2 with {name} = {value!r}, not {found!r}; use a released model")
         return config
 
     @property
@@ -103,11 +104,12 @@ class Ltx2Config:
 
     @property
     def text_widths(self) -> tuple[int, int]:
-        """Of what the connectors give, for video and for audio."""
+        """The widths of the connectors' text, for video and for audio."""
         return self.caption_width or self.width, self.caption_width or self.audio_width
 
     @cached_property
     def attentions(self) -> dict[str, Heads]:
+        """The six attentions of a block, by name."""
         video, audio = (self.heads, self.head_size), (self.audio_heads, self.audio_head_size)
         return {
             "attn1": Heads(*video, self.width),
@@ -120,12 +122,12 @@ class Ltx2Config:
 
     @property
     def embedders(self) -> dict[str, tuple[int, int]]:
-        """The MLPs of the timestep, each with the rows and the width of what it gives."""
-        rows, video, audio = 9 if self.modulates_text else 6, self.width, self.audio_width
+        """The timestep's MLPs by name, each with the number and the width of the modulation vectors that it gives."""
+        vectors, video, audio = 9 if self.modulates_text else 6, self.width, self.audio_width
         of_text = {"prompt_adaln": (2, video), "audio_prompt_adaln": (2, audio)} if self.modulates_text else {}
         return of_text | {
-            "time_embed": (rows, video),
-            "audio_time_embed": (rows, audio),
+            "time_embed": (vectors, video),
+            "audio_time_embed": (vectors, audio),
             "av_cross_attn_video_scale_shift": (4, video),
             "av_cross_attn_audio_scale_shift": (4, audio),
             "av_cross_attn_video_a2v_gate": (1, video),
@@ -134,7 +136,7 @@ class Ltx2Config:
 
     @cached_property
     def block_linears(self) -> dict[str, tuple[int, int]]:
-        """Each one's outputs and inputs. Those that read the same rows are stacked, but for the heads' gates."""
+        """A block's linears by name, as (outputs, inputs). Projections of one input are stacked, but for the gates."""
         linears = {}
         for name, heads in self.attentions.items():
             if heads.source_width is None:
@@ -150,25 +152,25 @@ class Ltx2Config:
         return linears
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor, under diffusers' name unless it is stacked."""
+        """The shape of every tensor, under diffusers' name unless it is stacked."""
         linears: dict[str, tuple[int, int]] = {}
         shapes: dict[str, tuple[int, ...]] = {"keyframes_abs_pos_embedding": (1, self.width)} if self.keyframes else {}
         block: dict[str, tuple[int, ...]] = {}
-        streams = ("", self.width, self.video_channels), ("audio_", self.audio_width, self.audio_channels)
-        for stream, width, channels in streams:
-            linears |= {f"{stream}proj_in": (width, channels), f"{stream}proj_out": (channels, width)}
+        modalities = ("", self.width, self.video_channels), ("audio_", self.audio_width, self.audio_channels)
+        for prefix, width, channels in modalities:
+            linears |= {f"{prefix}proj_in": (width, channels), f"{prefix}proj_out": (channels, width)}
             if self.caption_width:
-                linears[f"{stream}caption_projection.linear_1"] = width, self.caption_width
-                linears[f"{stream}caption_projection.linear_2"] = width, width
-            shapes[f"{stream}scale_shift_table"] = 2, width
-            block[f"{stream}scale_shift_table"] = self.embedders[f"{stream}time_embed"]
-            block[f"{stream or 'video_'}a2v_cross_attn_scale_shift_table"] = 5, width
+                linears[f"{prefix}caption_projection.linear_1"] = width, self.caption_width
+                linears[f"{prefix}caption_projection.linear_2"] = width, width
+            shapes[f"{prefix}scale_shift_table"] = 2, width
+            block[f"{prefix}scale_shift_table"] = self.embedders[f"{prefix}time_embed"]
+            block[f"{prefix or 'video_'}a2v_cross_attn_scale_shift_table"] = 5, width
             if self.modulates_text:
-                block[f"{stream}prompt_scale_shift_table"] = 2, width
-        for name, (rows, width) in self.embedders.items():
+                block[f"{prefix}prompt_scale_shift_table"] = 2, width
+        for name, (vectors, width) in self.embedders.items():
             linears[f"{name}.emb.timestep_embedder.linear_1"] = width, TIME_FEATURES
             linears[f"{name}.emb.timestep_embedder.linear_2"] = width, width
-            linears[f"{name}.linear"] = rows * width, width
+            linears[f"{name}.linear"] = vectors * width, width
         block |= {f"{name}.norm_{x}.weight": (heads.width,) for name, heads in self.attentions.items() for x in "qk"}
         for n in range(self.layers):
             shapes |= {f"transformer_blocks.{n}.{name}": shape for name, shape in block.items()}

@@ -18,17 +18,21 @@ from ...engine.measure.record import Progress
 from ...engine.measure.timing import label
 from ...engine.ops.formats import Format
 from ...engine.ops.residual import ResidualStream
+from ...engine.ops.rowwise import Norm
 from ...engine.runtime.graphs import GraphCache
 from ...engine.runtime.offload import Linears, OffloadedBlocks
 from ...engine.runtime.step_cache import StepCache, layers_to_run
-from .block import Block, Modulator, Side
+from .block import Block, Ltx2Modulation, Modality, Modulator
 from .cost import launches_dominate
 from .layout import Ltx2Layout, rotary
 from .weights import Ltx2Weights
 
+MODALITY_PREFIXES = ("", "audio_")  # of the checkpoint's keys, for video and for audio
+Velocities = list[tuple[Tensor, Tensor]]  # of the video and of the audio, for each guidance pass
+
 
 class Text(NamedTuple):
-    """What the connectors make of a prompt."""
+    """A prompt's states as the connectors give them: one sequence for the video, and one for the audio."""
 
     video: Tensor
     audio: Tensor
@@ -36,74 +40,75 @@ class Text(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
+    """One guidance pass of a step: CFG changes its text, STG perturbs blocks, and modality guidance isolates."""
+
     text: Text
     perturbed: tuple[int, ...] = ()  # the blocks whose self-attention is left out
-    isolated: bool = False  # picture and sound do not meet
+    isolated: bool = False  # video and audio do not attend to each other
 
-    def until(self, layer: int) -> Hashable:
-        """Passes for which this is equal have had the same rows so far."""
+    def history(self, layer: int) -> Hashable:
+        """A key that is equal for passes whose tokens are the same after that block."""
         return id(self.text.video), self.isolated, frozenset(block for block in self.perturbed if block <= layer)
 
 
-class Branches:
-    """Each pass's video and audio stream. Passes hold the same ones for as long as they agree."""
+class _Branches:
+    """Each pass's video and audio residual streams. Passes share them for as long as their tokens are the same."""
 
-    def __init__(self, passes: Sequence[Pass], start: Callable[[], list[ResidualStream]]) -> None:
-        first = {history: start() for history in dict.fromkeys(one.until(-1) for one in passes)}
-        self._passes, self.streams = passes, [first[one.until(-1)] for one in passes]
+    def __init__(self, passes: Sequence[Pass], embed: Callable[[], list[ResidualStream]]) -> None:
+        first = {history: embed() for history in dict.fromkeys(one.history(-1) for one in passes)}
+        self._passes, self.streams = passes, [first[one.history(-1)] for one in passes]
 
-    def at(self, layer: int) -> list[tuple[Pass, list[ResidualStream]]]:
-        """What that block must run."""
+    def distinct_at(self, layer: int) -> list[tuple[Pass, list[ResidualStream]]]:
+        """The passes that this block must run, with their streams. One that is perturbed here gets its own copy."""
         distinct: dict[Hashable, tuple[Pass, list[ResidualStream]]] = {}
         for one, streams in zip(self._passes, self.streams, strict=True):
-            if one.until(layer) not in distinct:
-                distinct[one.until(layer)] = one, [x.copy() for x in streams] if layer in one.perturbed else streams
-        self.streams = [distinct[one.until(layer)][1] for one in self._passes]
+            if one.history(layer) not in distinct:
+                distinct[one.history(layer)] = one, [x.copy() for x in streams] if layer in one.perturbed else streams
+        self.streams = [distinct[one.history(layer)][1] for one in self._passes]
         return list(distinct.values())
 
     def tokens(self) -> list[Tensor]:
+        """Every pass's video and audio tokens with all updates applied: what the step cache follows."""
         return [stream.flush() for streams in self.streams for stream in streams]
 
     def unshared_tokens(self) -> list[Tensor]:
-        """The same, after giving each pass its own."""
+        """`tokens`, after giving each pass its own copy to write to."""
         self.streams = [[stream.copy() for stream in streams] for streams in self.streams]
         return self.tokens()
 
 
-STREAMS = ("", "audio_")
-Velocities = list[tuple[Tensor, Tensor]]
-
-
 @dataclass
 class Ltx2Context:
-    """What stays the same for every step of a stage."""
+    """The inputs of a forward that stay the same for every step of a stage, and what its steps leave for the next."""
 
     layout: Ltx2Layout
     compat: bool
-    token_types: Tensor | None
-    rotaries: list[tuple[Rotary, Rotary]]  # each stream's own, and in time alone
-    texts: dict[int, tuple[Text, list[Tensor]]] = field(default_factory=dict)  # as given, and as the blocks read them
-    last_step: object = None
+    token_types: Tensor | None  # of this rank's video tokens
+    rotaries: list[tuple[Rotary, Rotary]]  # for video and for audio: over all its axes, and over time alone
+    texts: dict[int, tuple[Text, list[Tensor]]] = field(default_factory=dict)  # by id: each text, and its embedding
+    last_step: object = None  # what decides the kernels that the last step launched
     graph: GraphCache[Velocities] | None = None  # of `last_step`
 
 
 class Ltx2Transformer:
+    """Predicts the velocities of a clip's video and audio tokens. Call `prepare` once, then the object at each step."""
+
     def __init__(self, weights: Ltx2Weights, offloaded: int, progress: Progress) -> None:
-        """`streamed` blocks stay in host memory."""
+        """Load the weights onto the device, but for `offloaded` blocks, which stay in host memory."""
         self.config, self.device, self.weights = weights.config, weights.device, weights
         self.linear_calls: Counter[str] = Counter()
         self.replays = 0  # steps that ran as a CUDA Graph
         config, dtype = self.config, weights.compute_format.dtype
-        self._inputs = [weights.affine(f"{stream}proj_in") for stream in STREAMS]
-        self._outputs = [weights.affine(f"{stream}proj_out") for stream in STREAMS]
+        self._video_in, self._audio_in = (weights.affine(f"{prefix}proj_in") for prefix in MODALITY_PREFIXES)
+        self._video_out, self._audio_out = (weights.affine(f"{prefix}proj_out") for prefix in MODALITY_PREFIXES)
         self._captions = [
-            [weights.affine(f"{stream}caption_projection.linear_{n}", dtype) for n in (1, 2) if config.caption_width]
-            for stream in STREAMS
+            [weights.affine(f"{prefix}caption_projection.linear_{n}", dtype) for n in (1, 2) if config.caption_width]
+            for prefix in MODALITY_PREFIXES
         ]
         self._keyframe = weights.read("keyframes_abs_pos_embedding") if config.keyframes else None
-        self._modulators = [Modulator(weights, stream) for stream in STREAMS]
-        self._gains = [weights.norm_weights(n) for n in range(config.layers)]
-        self._cross = CrossAttention(self.device, config.head_size, dtype)
+        self._video_adaln, self._audio_adaln = (Modulator(weights, prefix) for prefix in MODALITY_PREFIXES)
+        self._qk_norms = [weights.qk_norms(n) for n in range(config.layers)]
+        self._cross_attention = CrossAttention(self.device, config.head_size, dtype)
         self._capturable = not offloaded and not self.device.ranks.joined
 
         def load(n: int) -> Linears:
@@ -114,16 +119,16 @@ class Ltx2Transformer:
         self._blocks = OffloadedBlocks(load, config.layers, offloaded, self.device)
 
     def prepare(self, layout: Ltx2Layout, *, compat: bool) -> Ltx2Context:
-        """`compat` asks for diffusers' reading of the model where it differs from the official one."""
-        config, device, share, token_types = (
-            self.config,
-            self.device.torch_device,
-            self.device.ranks.share,
-            layout.token_types(),
+        """Build the rotary tables. `compat` follows diffusers where it differs from the official model."""
+        config, device, ranks = self.config, self.device.torch_device, self.device.ranks
+        positions = (
+            (ranks.share(layout.video_positions()), config.width),
+            (layout.audio_positions(), config.audio_width),
         )
-        streams = (share(layout.video_positions()), config.width), (layout.audio_positions(), config.audio_width)
-        rotaries = [(rotary(x, width, device), rotary(x[:, :1], config.audio_width, device)) for x, width in streams]
-        return Ltx2Context(layout, compat, None if token_types is None else share(token_types).to(device), rotaries)
+        rotaries = [(rotary(x, width, device), rotary(x[:, :1], config.audio_width, device)) for x, width in positions]
+        if (token_types := layout.token_types()) is not None:
+            token_types = ranks.share(token_types).to(device)
+        return Ltx2Context(layout, compat, token_types, rotaries)
 
     def __call__(
         self,
@@ -136,21 +141,25 @@ class Ltx2Transformer:
         step: int,
         cache: StepCache | None = None,
     ) -> Velocities:
-        """Each pass's velocities of the fp32 video and audio rows. Ranks share out the video, and all get the whole."""
+        """Each pass's velocities of the fp32 video and audio tokens. Ranks share the video, and all get the whole.
+
+        This runs `_forward`, directly or as a CUDA Graph, whose one input is the tokens and sigma packed together.
+        """
         packed = torch.cat([video.flatten(), audio.flatten(), video.new_full((1,), float(sigma))])
         attend = partial(across_ranks(attention, self.device.ranks, len(video)), step=step)
-        tables = replace(context, graph=None)  # the graph keeps `forward`, which must not keep the graph
+        graphless = replace(context, graph=None)  # the graph keeps `forward`, which must not keep the graph
 
         def forward(x: Tensor, rehearsal: bool = False) -> Velocities:
-            if rehearsal:  # the step before was one
+            if rehearsal:  # the step before has warmed up every kernel
                 return []
-            rows, sound, level = x.split([video.numel(), audio.numel(), 1])
-            return self._forward(rows.view_as(video), sound.view_as(audio), level, passes, tables, attend, cache)
+            flat_video, flat_audio, level = x.split([video.numel(), audio.numel(), 1])
+            tokens = flat_video.view_as(video), flat_audio.view_as(audio)
+            return self._forward(*tokens, level, passes, graphless, attend, cache)
 
         if cache or not (graph := self._graph(passes, context, attention, step)):
             return forward(packed)
         self.replays += 1
-        return [(rows.clone(), sound.clone()) for rows, sound in graph.run(packed, lambda: forward)]
+        return [(of_video.clone(), of_audio.clone()) for of_video, of_audio in graph.run(packed, lambda: forward)]
 
     def _forward(
         self,
@@ -162,52 +171,77 @@ class Ltx2Transformer:
         attention: Callable[..., Tensor],
         cache: StepCache | None,
     ) -> Velocities:
-        """A block serves every pass before the next is fetched, and passes part only where they differ."""
-        levels = sigma if context.token_types is None else F.pad(sigma, (0, 1)), sigma  # given rows are clean
-        (video_tables, video_final), (audio_tables, audio_final) = (
-            modulator(sigmas, exchange_by_kind=not context.compat)
-            for modulator, sigmas in zip(self._modulators, levels, strict=True)
-        )
-        branches = Branches(passes, lambda: self._embed(video, audio, context))
-        layers = zip(self._blocks, self._gains, video_tables, audio_tables, strict=True)
-        due = layers_to_run(layers, cache, branches.tokens, branches.unshared_tokens)
-        for layer, (linears, gains, video_table, audio_table) in due:
-            named = dict(zip(self.config.block_linears, linears, strict=True))
-            block, attend = Block(self.config, named, gains, self._cross, self.device), partial(attention, layer=layer)
-            for one, (seen, heard) in branches.at(layer):
-                texts, rotaries = self._texts(one.text, context), context.rotaries
-                picture = Side("", seen, texts[0], video_table, *rotaries[0], attend, len(video))
-                sound = Side("audio_", heard, texts[1], audio_table, *rotaries[1], self._cross)
+        """Embed, blocks, head. A block serves every pass before the next is fetched, so offloaded ones come once."""
+        video_sigmas = sigma if context.token_types is None else F.pad(sigma, (0, 1))  # type 1 is clean
+        video_modulations, video_norm = self._video_adaln(video_sigmas, exchange_by_type=not context.compat)
+        audio_modulations, audio_norm = self._audio_adaln(sigma, exchange_by_type=not context.compat)
+
+        branches = _Branches(passes, partial(self._embed, video, audio, context))
+
+        blocks = zip(self._blocks, self._qk_norms, video_modulations, audio_modulations, strict=True)
+        for layer, (linears, qk_norms, *modulations) in layers_to_run(
+            blocks, cache, branches.tokens, branches.unshared_tokens
+        ):
+            by_name = dict(zip(self.config.block_linears, linears, strict=True))
+            block = Block(self.config, by_name, qk_norms, self._cross_attention, self.device)
+            for one, streams in branches.distinct_at(layer):
+                inputs = self._block_inputs(streams, one.text, modulations, context, partial(attention, layer=layer))
                 with label(f"block {layer}"):
-                    block(picture, sound, perturbed=layer in one.perturbed, isolated=one.isolated)
+                    block(*inputs, perturbed=layer in one.perturbed, isolated=one.isolated)
 
-        def velocities(seen: ResidualStream, heard: ResidualStream) -> tuple[Tensor, Tensor]:
-            picture = self._outputs[0](seen.norm(video_final, Format.FP32).values)
-            sound = self._outputs[1](heard.norm(audio_final, Format.FP32).values)
-            return self.device.ranks.gather(picture, len(video)), sound
-
-        return [velocities(*streams) for streams in branches.streams]
+        return [self._head(streams, video_norm, audio_norm, context.layout) for streams in branches.streams]
 
     def _embed(self, video: Tensor, audio: Tensor, context: Ltx2Context) -> list[ResidualStream]:
-        video, audio, dtype = self._inputs[0](video), self._inputs[1](audio), self.weights.compute_format.dtype
+        """The residual streams of this rank's share of the video, and of all the audio."""
+        video, audio, dtype = self._video_in(video), self._audio_in(audio), self.weights.compute_format.dtype
         if self._keyframe is not None and not context.compat:
             video[: context.layout.frame_tokens] += self._keyframe
         video = self.device.ranks.share(video.to(dtype))
         return [ResidualStream(video, self.device, context.token_types), ResidualStream(audio.to(dtype), self.device)]
 
-    def _texts(self, text: Text, context: Ltx2Context) -> list[Tensor]:
+    def _embed_text(self, text: Text, context: Ltx2Context) -> list[Tensor]:
+        """A text as the blocks read it, for video and for audio. It is computed once a stage."""
         if id(text.video) not in context.texts:
-            rows = [x.to(self.device.torch_device, self.weights.compute_format.dtype).contiguous() for x in text]
+            states = [x.to(self.device.torch_device, self.weights.compute_format.dtype).contiguous() for x in text]
             if self.config.caption_width:
-                pairs = zip(rows, self._captions, strict=True)
-                rows = [second(F.gelu(first(x), approximate="tanh")) for x, (first, second) in pairs]
-            context.texts[id(text.video)] = text, rows
+                pairs = zip(states, self._captions, strict=True)
+                states = [second(F.gelu(first(x), approximate="tanh")) for x, (first, second) in pairs]
+            context.texts[id(text.video)] = text, states  # holding the text keeps its id from being used again
         return context.texts[id(text.video)][1]
+
+    def _block_inputs(
+        self,
+        streams: Sequence[ResidualStream],
+        text: Text,
+        modulations: Sequence[Ltx2Modulation],
+        context: Ltx2Context,
+        attention: Callable[..., Tensor],
+    ) -> tuple[Modality, Modality]:
+        """One pass's video and audio at one block. Only the video uses the request's attention method."""
+        texts = self._embed_text(text, context)
+        video, audio = zip(MODALITY_PREFIXES, streams, texts, modulations, strict=True)
+        video_rotaries, audio_rotaries = context.rotaries
+        return (
+            Modality(*video, *video_rotaries, attention, context.layout.tokens),
+            Modality(*audio, *audio_rotaries, self._cross_attention),
+        )
+
+    def _head(
+        self, streams: Sequence[ResidualStream], video_norm: Norm, audio_norm: Norm, layout: Ltx2Layout
+    ) -> tuple[Tensor, Tensor]:
+        """One pass's final norms and projections in fp32, with the video gathered from all ranks."""
+        video_stream, audio_stream = streams
+        video = self._video_out(video_stream.norm(video_norm, Format.FP32).values)
+        audio = self._audio_out(audio_stream.norm(audio_norm, Format.FP32).values)
+        return self.device.ranks.gather(video, layout.tokens), audio
 
     def _graph(
         self, passes: Sequence[Pass], context: Ltx2Context, attention: Callable[..., Tensor], step: int
     ) -> GraphCache[Velocities] | None:
-        """A short step that launches what the last one did is a graph. Routing and copies are never captured."""
+        """The CUDA Graph for this step, if it is short and launches the same kernels as the step before.
+
+        Sparse attention, offloading and exchanges between ranks are never captured.
+        """
         layers = range(self.config.layers)
         if not self._capturable or not isinstance(attention, Attention) or torch.autograd._profiler_enabled():
             return None
@@ -215,7 +249,7 @@ class Ltx2Transformer:
             return None
         if any(attention.policy.method_at(attention.method, step, layer) == "sparse" for layer in layers):
             return None
-        this_step = attention, [one.until(len(layers)) for one in passes]
+        this_step = attention, [one.history(len(layers)) for one in passes]
         if this_step != context.last_step:
             context.last_step, context.graph = this_step, None
         elif context.graph is None:

@@ -24,8 +24,8 @@ class Stacked(Checkpoint):
     def __init__(self, model, config):
         self.name, self.shapes, self._state = "tiny", config.shapes(), model.state_dict()
 
-    def read(self, key, where):
-        return torch.cat([self._state[part] for part in in_diffusers(key).keys]).to(where)
+    def read(self, key, device):
+        return torch.cat([self._state[part] for part in in_diffusers(key).keys]).to(device)
 
 
 class Case:
@@ -36,17 +36,17 @@ class Case:
         self.audio = torch.randn(layout.audio_tokens, config.audio_channels)
         self.text, self.negative = (Text(*(torch.randn(4, width) for width in config.text_widths)) for _ in "ab")
 
-    def transformer(self, device, precision="fp32", streamed=0):
+    def transformer(self, device, precision="fp32", offloaded=0):
         weights = Ltx2Weights.planned(self.config, Stacked(self.model, self.config), precision, Loras(), device)
-        return Ltx2Transformer(weights, streamed, lambda *_: None)
+        return Ltx2Transformer(weights, offloaded, lambda *_: None)
 
     def ours(self, transformer, passes, compat=True, sigmas=(SIGMA,), fresh=False, cache=None):
         device, dtype = transformer.device, transformer.weights.compute_format.dtype
         attention = Attention("dense:sdpa", device=device, head_size=self.config.head_size, dtype=dtype)
-        rows, context, results = (self.video.to(device.torch_device), self.audio.to(device.torch_device)), None, []
+        tokens, context, results = (self.video.to(device.torch_device), self.audio.to(device.torch_device)), None, []
         for step, sigma in enumerate(sigmas):
             context = transformer.prepare(self.layout, compat=compat) if fresh or not context else context
-            results += transformer(*rows, sigma, passes, context, attention, step, cache)
+            results += transformer(*tokens, sigma, passes, context, attention, step, cache)
         self.attention = attention
         return [(video.cpu(), audio.cpu()) for video, audio in results]
 
@@ -74,10 +74,10 @@ def worst(got, want):
     return max(relative_error(x, y) for x, y in zip(got, want, strict=True))
 
 
-@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("first_frame", [False, True])
 @pytest.mark.parametrize("version", ["2.0", "2.3", "2.5"])
-def test_every_pass_is_diffusers(version, given, cpu):
-    case = Case(version, replace(LAYOUT, has_first_frame=given))
+def test_every_pass_is_diffusers(version, first_frame, cpu):
+    case = Case(version, replace(LAYOUT, has_first_frame=first_frame))
     passes = [one for one in case.guided() if case.config.perturbable or not one.perturbed]  # as the recipe leaves it
     for one, got in zip(passes, case.ours(case.transformer(cpu), passes), strict=True):
         assert worst(got, case.theirs(one)) < 1e-5
@@ -91,7 +91,7 @@ def test_the_perturbed_pass_shares_the_blocks_before_its_own(cpu):
     assert worst(perturbed, plain) > 1e-3
 
 
-def test_officially_rows_keep_their_own_time_and_the_first_frame_is_marked(cpu):
+def test_officially_tokens_keep_their_own_time_and_the_first_frame_is_marked(cpu):
     case = Case("2.5", replace(LAYOUT, has_first_frame=True))
     (got,) = case.ours(case.transformer(cpu), [Pass(case.text)], compat=False)
     assert worst(got, case.theirs(Pass(case.text))) > 1e-3
@@ -110,10 +110,10 @@ def test_officially_the_first_version_is_perturbed_too(cpu):
     assert worst(got, case.theirs(one)) < 1e-5
 
 
-def test_streamed_blocks_change_nothing(cpu):
+def test_offloaded_blocks_change_nothing(cpu):
     case = Case("2.5")
-    kept, streamed = (case.ours(case.transformer(cpu, "int8", count), case.guided()) for count in (0, 3))
-    assert all(worst(a, b) == 0 for a, b in zip(kept, streamed, strict=True))
+    kept, offloaded = (case.ours(case.transformer(cpu, "int8", count), case.guided()) for count in (0, 3))
+    assert all(worst(a, b) == 0 for a, b in zip(kept, offloaded, strict=True))
 
 
 def test_a_cached_step_at_the_same_input_gives_each_pass_its_own_result(cpu):
