@@ -23,7 +23,7 @@ from ..media.inputs import Size, canvas_like, misfit, on_grid, probe_input
 from ..request import Defaults
 from ..text.encoder import Tensors, cached_texts
 from .config import FPS, PATCH
-from .encoders import PICTURE_PIXELS, VIDEO_PIXELS, AudioEncoder, Sight, VideoEncoder, VisionTower
+from .encoders import IMAGE_PIXELS, VIDEO_PIXELS, AudioEncoder, VideoEncoder, VisionTokens, VisionTower
 from .layout import COND_AUDIO, COND_VIDEO, COND_VIDEO_TIME, Span, patchify
 from .model import H3Model
 
@@ -195,12 +195,12 @@ class Conditioning:
         encoders = model.text_encoder.weights.identity, model.text_encoder.config, read and self._tower.identity
         return repr((read, prompt, model.tokenizer.identity, encoders))
 
-    def _tokens(self, prompt: str, device: torch.device, dtype: torch.dtype) -> tuple[list[int | Sight], Tensor]:
+    def _tokens(self, prompt: str, device: torch.device, dtype: torch.dtype) -> tuple[list[int | VisionTokens], Tensor]:
         """What the text encoder reads, and the first and end row of each view with its two markers."""
         tokenizer, views = self._model.tokenizer, [x for x in self._pieces if not isinstance(x, str)]
         start, end = ([tokenizer.token(name)] if views else [] for name in ("<|vision_start|>", "<|vision_end|>"))
         sights = iter(self._tower(views, device, dtype) if views else ())
-        tokens: list[int | Sight] = []
+        tokens: list[int | VisionTokens] = []
         pictured, rows = [], 0
         for piece in [*self._pieces, prompt]:
             if isinstance(piece, str):
@@ -234,7 +234,7 @@ class Conditioning:
         return Span(audio_latents, grid, item.keyframe)
 
     def _show_picture(self, frames: Tensor, media: Media) -> None:
-        pixels = PICTURE_PIXELS.overridden_by(self._model.find("processor/preprocessor_config.json"))
+        pixels = IMAGE_PIXELS.overridden_by(self._model.find("processor/preprocessor_config.json"))
         self._label("Picture", media)
         self._pieces.append(self._tower.fit(frames, pixels))
 

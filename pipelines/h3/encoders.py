@@ -20,19 +20,21 @@ from ...vae.h3.config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED
 from ...vae.h3.full import TILE_PIXELS
 from ...vae.h3.network import PIXEL_MEAN, PIXEL_STD
 
-SAMPLE_SEED = 42  # the same for every picture and request
+SAMPLE_SEED = 42  # of the VAE's posterior: the same for every condition and request
 
 
 def video_encoder_shapes(config: dict[str, Any]) -> Shapes:
+    """The shapes of the video VAE's tensors that encoding needs."""
     return _encoder_shapes(empty_module("AutoencoderKLMiniMaxH3", config))
 
 
 def audio_encoder_shapes(config: dict[str, Any]) -> Shapes:
+    """The shapes of the audio VAE's tensors that encoding needs."""
     return _encoder_shapes(empty_module("AutoencoderKLMiniMaxH3Audio", config))
 
 
 class _Encoder:
-    """Checked from its headers when it is made. Its weights are on the device only during a call."""
+    """A VAE's encoder. Its headers are checked when it is made, and its weights are loaded for each call."""
 
     _class: str
     _role: str
@@ -49,31 +51,33 @@ class _Encoder:
         return filled(model, self._weights, _encoder_shapes(model), device, torch.float32)
 
     def _normalised(self, latent: Tensor) -> Tensor:
-        """Channels last."""
+        """A latent with channels last, normalised by the VAE's statistics."""
         require_finite(latent, "the encode stage", f"check the file of {self._role}")
         config = self._template.config
         return (latent - torch.tensor(config.latents_mean)) / torch.tensor(config.latents_std)
 
 
 class VideoEncoder(_Encoder):
+    """Turns keyframes, and reference images and videos, into latents."""
+
     _class, _role = "AutoencoderKLMiniMaxH3", "H3's video VAE"
 
     @staticmethod
     def latent_frames(frames: int) -> int:
-        """A video is cut down to 17n+5 frames, but under 22 its last block is filled out instead."""
+        """The length of a video's latent. The video is cut down to 17n+5 frames; under 22, it is padded instead."""
         if frames <= BLOCK_FRAMES:
             return min(frames, BLOCK_LATENTS - DROPPED)
         return max((frames - 5) // BLOCK_FRAMES, 1) * BLOCK_LATENTS + BLOCK_LATENTS - DROPPED
 
     def peak_bytes(self, frames: Tensor) -> int:
-        """The weights, a few copies of one block's pixels, and several of one tile's first features."""
+        """The device memory of a call: the weights, and copies of a block's pixels and of a tile's first features."""
         count, height, width, _ = frames.shape
         tile = min(height, TILE_PIXELS) * min(width, TILE_PIXELS) * self._template.config.block_out_channels[0]
         return 4 * (self._parameters + (BLOCK_FRAMES if count > 1 else 1) * (6 * height * width + 6 * tile))
 
     @torch.no_grad()
     def __call__(self, videos: list[Tensor], device: torch.device, progress: Progress) -> list[Tensor]:
-        """Each uint8 [F, H, W, 3] as [C, T, h, w] on the CPU."""
+        """Encode each video, uint8 [F, H, W, 3], as a normalised latent [C, T, h, w] on the CPU."""
         from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
         model = self._loaded(device, token_drop=0)  # it is given one block at a time, so that memory stays flat
@@ -98,6 +102,8 @@ class VideoEncoder(_Encoder):
 
 
 class AudioEncoder(_Encoder):
+    """Turns reference audio into tokens."""
+
     _class, _role = "AutoencoderKLMiniMaxH3Audio", "H3's audio VAE"
 
     @property
@@ -105,17 +111,18 @@ class AudioEncoder(_Encoder):
         return self._template.config.sampling_rate
 
     def latents(self, samples: int) -> int:
+        """The length of the latent of so many samples."""
         return math.ceil(samples / self._template.hop_length)
 
-    def peak_bytes(self, sound: Tensor) -> int:
-        """The weights twice, for their norm, and several copies of the first features."""
-        return 4 * (2 * self._parameters + 4 * sound.numel() * self._template.config.encoder_dim)
+    def peak_bytes(self, waveform: Tensor) -> int:
+        """The device memory of a call: the weights twice, for their norm, and copies of the first features."""
+        return 4 * (2 * self._parameters + 4 * waveform.numel() * self._template.config.encoder_dim)
 
     @torch.no_grad()
-    def __call__(self, sounds: list[Tensor], device: torch.device) -> list[Tensor]:
-        """Each [2, samples] as rows [2A, C] on the CPU."""
+    def __call__(self, waveforms: list[Tensor], device: torch.device) -> list[Tensor]:
+        """Encode each waveform [2, samples] as normalised tokens [2 * latents, C] on the CPU."""
         model = self._loaded(device)
-        means = (model.encode(sound.to(device)[:, None]).latent_dist.mode().cpu() for sound in sounds)
+        means = (model.encode(waveform.to(device)[:, None]).latent_dist.mode().cpu() for waveform in waveforms)
         return [self._normalised(mean.mT).flatten(0, 1) for mean in means]
 
 
@@ -123,8 +130,8 @@ def _encoder_shapes(model: Any) -> Shapes:
     return module_shapes(model, lambda key: not key.startswith(("dec", "post_quant")))
 
 
-class Sight(NamedTuple):
-    """One picture, or one pair of a video's frames, as tokens on the CPU."""
+class VisionTokens(NamedTuple):
+    """The vision tower's tokens for one image, or for one pair of a video's frames, on the CPU."""
 
     grid: tuple[int, int]  # tokens down and across
     features: Tensor  # [1 + early layers, tokens, width]: the embeddings, then what each early layer has added to it
@@ -132,12 +139,13 @@ class Sight(NamedTuple):
 
 @dataclass(frozen=True)
 class PixelRange:
-    """The tower is shown at least and at most this many pixels, over all of the frames."""
+    """The least and the most pixels that the vision tower is shown, over all of the frames."""
 
     least: int
     most: int
 
     def overridden_by(self, path: Path | None) -> "PixelRange":
+        """The range that the processor's config at `path` states, if there is one."""
         if path is None:
             return self
         with config_errors(path, "Qwen3-VL's processor"):
@@ -145,15 +153,16 @@ class PixelRange:
             return replace(self, least=int(size["shortest_edge"]), most=int(size["longest_edge"]))
 
 
-PICTURE_PIXELS, VIDEO_PIXELS = PixelRange(2**16, 2**24), PixelRange(2**12, 3 * 2**23)
+IMAGE_PIXELS, VIDEO_PIXELS = PixelRange(2**16, 2**24), PixelRange(2**12, 3 * 2**23)
 
 
 def vision_shapes(config: dict[str, Any]) -> Shapes:
+    """The shape of every tensor of the vision tower."""
     return module_shapes(_empty_model(config))
 
 
 class VisionTower:
-    """Checked from its headers when it is made. Its weights are on the device only during a call."""
+    """Qwen3-VL's vision tower. Its headers are checked when it is made, and its weights are loaded for each call."""
 
     def __init__(self, config: dict[str, Any], weights: Checkpoint) -> None:
         model = _empty_model(config)
@@ -167,12 +176,12 @@ class VisionTower:
         self.side: int = self._patch * self._merge  # pixels a token, each way
 
     def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        """The weights, and for each patch its pixels and a block's temporaries, which rope takes to fp32."""
+        """The device memory of a call: the weights, and each patch's pixels and temporaries, in fp32 for RoPE."""
         patch = 4 * (3 * self.depth * self._patch**2 + 7 * self._width) + 9 * self._width * dtype.itemsize
         return self._parameters * dtype.itemsize + tokens * self._merge**2 * patch
 
     def fit(self, frames: Tensor, pixels: PixelRange) -> Tensor:
-        """uint8 [F, H, W, 3], resized as Qwen3-VL's processors do it."""
+        """Resize frames, uint8 [F, H, W, 3], to whole tokens within the range, as Qwen3-VL's processors do."""
         count, *sides, _ = frames.shape
         count += -count % self.depth if count > 1 else 0
         size = [round(side / self.side) * self.side for side in sides]
@@ -187,29 +196,29 @@ class VisionTower:
         if frames.is_meta:
             return frames.new_empty(len(frames), *size, 3)
         if count == 1:
-            picture = Image.fromarray(frames[0].numpy()).resize((size[1], size[0]), Image.Resampling.BICUBIC)
-            return torch.from_numpy(np.array(picture))[None]
+            image = Image.fromarray(frames[0].numpy()).resize((size[1], size[0]), Image.Resampling.BICUBIC)
+            return torch.from_numpy(np.array(image))[None]
         return F.interpolate(frames.movedim(3, 1), size, mode="bicubic", antialias=True).movedim(1, 3)
 
     @torch.no_grad()
-    def __call__(self, views: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Sight]:
-        """A view is `depth` fitted frames, or one that stands for them all."""
+    def __call__(self, views: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[VisionTokens]:
+        """Encode each view: `depth` frames from `fit`, or one frame that stands for them all."""
         model = _empty_model(self._config)
         filled(model, self._weights, module_shapes(model), device, dtype)
         for module in model.modules():
             if hasattr(module, "inv_freq"):  # the rope frequencies are in no file
                 model._init_weights(module.to_empty(device=device))
 
-        def look(frames: Tensor) -> Sight:
+        def encode(frames: Tensor) -> VisionTokens:
             down, across = (side // self.side for side in frames.shape[1:3])
             pixels = (frames.to(device) / 127.5 - 1).expand(self.depth, -1, -1, -1)
             cut = pixels.reshape(self.depth, down, self._merge, self._patch, across, self._merge, self._patch, 3)
             patches = cut.permute(1, 4, 2, 5, 7, 0, 3, 6).flatten(4).flatten(0, 3)
             grid = torch.tensor([[1, down * self._merge, across * self._merge]], device=device)
             out = model(patches.to(dtype), grid_thw=grid)
-            return Sight((down, across), torch.stack([out.pooler_output, *out.deepstack_features]).cpu())
+            return VisionTokens((down, across), torch.stack([out.pooler_output, *out.deepstack_features]).cpu())
 
-        return [look(frames) for frames in views]
+        return [encode(frames) for frames in views]
 
 
 def _empty_model(config: dict[str, Any]) -> Any:

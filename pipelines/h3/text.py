@@ -26,97 +26,106 @@ from ...engine.weights.keymap import (
 )
 from ...engine.weights.loader import open_weights
 from ..text.encoder import ANCHORS, EMBEDDING, TO_LLAMA_CPP, WRONG_TOKENIZER, LanguageModel, layer_shapes, model_shapes
-from .encoders import Sight
+from .encoders import VisionTokens
 from .files import CONDITION_LAYER, in_vision_tower, reads_text
 
 ROLE = "H3's Qwen3-VL text encoder"
-RUN_ROWS = 4096  # references bring tens of thousands of rows, whose temporaries would fill a small card
+RELEASED_VISION = {"deepstack_visual_indexes": [8, 16, 24], "num_heads": 16}  # what shapes cannot tell
+CHUNK_TOKENS = 4096  # references bring tens of thousands of tokens, whose temporaries would fill a small card
 
 
 def text_shapes(config: dict[str, Any]) -> Shapes:
-    """The language model's tensors that H3 uses."""
+    """The shapes of the language model's tensors that H3 uses."""
     return model_shapes(config, [layer_shapes(config)] * min(CONDITION_LAYER, config["num_hidden_layers"]))
 
 
 class TextEncoder(LanguageModel):
+    """Qwen3-VL's language layers, up to the one whose states H3 is conditioned on."""
+
     @classmethod
     def checked(cls, config: dict[str, Any], weights: Checkpoint) -> Self:
+        """The encoder of these weights, once their shapes are seen to match the config."""
         config = config.get("text_config", config)
         require_shapes(weights, text_shapes(config), ROLE, spare=anything)
         return cls(config, weights)
 
-    def peak_bytes(self, rows: int, dtype: torch.dtype) -> int:
-        stream, queries = self.config["hidden_size"], self.config["num_attention_heads"] * self.config["head_dim"]
-        running = max(4.5 * rows * queries, rows * stream + 3 * min(rows, RUN_ROWS) * self.config["intermediate_size"])
-        return self._peak_bytes(rows, running, dtype)
+    def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        """The most device memory that a prompt of so many tokens takes."""
+        width, queries = self.config["hidden_size"], self.config["num_attention_heads"] * self.config["head_dim"]
+        running = max(
+            4.5 * tokens * queries, tokens * width + 3 * min(tokens, CHUNK_TOKENS) * self.config["intermediate_size"]
+        )
+        return self._peak_bytes(tokens, running, dtype)
 
     @torch.no_grad()
     def __call__(
-        self, prompts: Sequence[Sequence[int | Sight]], device: torch.device, dtype: torch.dtype, progress: Progress
+        self,
+        prompts: Sequence[Sequence[int | VisionTokens]],
+        device: torch.device,
+        dtype: torch.dtype,
+        progress: Progress,
     ) -> list[Tensor]:
-        """Each prompt's [rows, width] on the CPU. A sight takes a row for each of its tokens."""
+        """Each prompt's states [tokens, width] on the CPU. A prompt is token ids, with images among them."""
         if not all(prompts):
             raise InputError(WRONG_TOKENIZER)
-        words = self._embedded([[x for x in tokens if isinstance(x, int)] for tokens in prompts], device, dtype)
-        runs = [_Prompt(tokens, embedded) for tokens, embedded in zip(prompts, words, strict=True)]
-        model = self._empty(
+        embeddings = self._embed([[x for x in items if isinstance(x, int)] for items in prompts], device, dtype)
+        running = [_Prompt(items, embedded) for items, embedded in zip(prompts, embeddings, strict=True)]
+        model = self._empty_model(
             "Qwen3VLText", device, num_hidden_layers=min(CONDITION_LAYER, self.config["num_hidden_layers"])
         )
         for n, layer in enumerate(self._layers(model, device, dtype, progress)):
-            for part in (layer.input_layernorm, layer.post_attention_layernorm, layer.self_attn.q_norm, layer.mlp):
-                part.forward = partial(_in_runs, part.forward)
-            for run in runs:
-                run.through(layer, n, model.rotary_emb, device)
-                if len(runs) > 1:
-                    run.states = run.states.cpu()
-        for run in runs:
-            require_finite(run.states, "the encode stage", "check the text encoder's files")
-        return [run.states.cpu() for run in runs]
+            for module in (layer.input_layernorm, layer.post_attention_layernorm, layer.self_attn.q_norm, layer.mlp):
+                module.forward = partial(_in_chunks, module.forward)
+            for prompt in running:
+                prompt.run_layer(layer, n, model.rotary_emb, device)
+                if len(running) > 1:
+                    prompt.states = prompt.states.cpu()
+        for prompt in running:
+            require_finite(prompt.states, "the encode stage", "check the text encoder's files")
+        return [prompt.states.cpu() for prompt in running]
 
 
 class _Prompt:
-    """On its way through the layers."""
+    """One prompt's states, on their way through the layers."""
 
-    def __init__(self, tokens: Sequence[int | Sight], words: Tensor) -> None:
-        self._positions, self._seen = _places(tokens)
-        self.states = words.new_empty(len(self._seen), words.shape[1])
-        self.states[~self._seen] = words
-        self._added: list[Tensor] = []  # to the sights' rows, after each of the first layers
-        if sights := [token.features for token in tokens if isinstance(token, Sight)]:
-            self.states[self._seen], *self._added = torch.cat(sights, 1)
+    def __init__(self, items: Sequence[int | VisionTokens], embeddings: Tensor) -> None:
+        self._positions, self._is_vision = _positions(items)
+        self.states = embeddings.new_empty(len(self._is_vision), embeddings.shape[1])
+        self.states[~self._is_vision] = embeddings
+        self._deepstack: list[Tensor] = []  # added to the vision tokens after each of the first layers
+        if images := [item.features for item in items if isinstance(item, VisionTokens)]:
+            self.states[self._is_vision], *self._deepstack = torch.cat(images, 1)
 
-    def through(self, layer: Any, n: int, rope: Any, device: torch.device) -> None:
+    def run_layer(self, layer: Any, n: int, rope: Any, device: torch.device) -> None:
         x = self.states = self.states.to(device)
         self.states = layer(x[None], position_embeddings=rope(x, self._positions[:, None].to(device)))[0]
-        if n < len(self._added):
-            self.states[self._seen.to(device)] += self._added[n].to(device)
+        if n < len(self._deepstack):
+            self.states[self._is_vision.to(device)] += self._deepstack[n].to(device)
 
 
-def _places(tokens: Sequence[int | Sight]) -> tuple[Tensor, Tensor]:
-    """Each row's position [3, rows] as (t, h, w), and whether it belongs to a sight."""
-    places, seen, start = [], [], 0
-    for token in tokens:
-        down, across = token.grid if isinstance(token, Sight) else (1, 1)
-        places += [(start, start + y, start + x) for y in range(down) for x in range(across)]
-        seen += [isinstance(token, Sight)] * (down * across)
+def _positions(items: Sequence[int | VisionTokens]) -> tuple[Tensor, Tensor]:
+    """Each token's position (t, h, w) as [3, tokens], and whether it comes from the vision tower."""
+    positions, is_vision, start = [], [], 0
+    for item in items:
+        down, across = item.grid if isinstance(item, VisionTokens) else (1, 1)
+        positions += [(start, start + y, start + x) for y in range(down) for x in range(across)]
+        is_vision += [isinstance(item, VisionTokens)] * (down * across)
         start += max(down, across)
-    return torch.tensor(places).T, torch.tensor(seen)
+    return torch.tensor(positions).T, torch.tensor(is_vision)
 
 
-def _in_runs(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _in_chunks(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply a module that treats each token by itself to a chunk of tokens at a time."""
     out = torch.empty_like(x)
-    for start in range(0, x.shape[1], RUN_ROWS):
-        out[:, start : start + RUN_ROWS] = forward(x[:, start : start + RUN_ROWS])
+    for start in range(0, x.shape[1], CHUNK_TOKENS):
+        out[:, start : start + CHUNK_TOKENS] = forward(x[:, start : start + CHUNK_TOKENS])
     return out
-
-
-RELEASED_VISION = {"deepstack_visual_indexes": [8, 16, 24], "num_heads": 16}  # what shapes cannot tell
 
 
 def text_config(
     *, layers: int, width: int, hidden: int, heads: int, key_heads: int, head_size: int, vocabulary: int
 ) -> dict[str, Any]:
-    """Qwen3-VL at these sizes. The released heads of 128 give RoPE sections of 24, 20 and 20."""
+    """The config of a Qwen3-VL of these sizes. The released heads of 128 give RoPE sections of 24, 20 and 20."""
     third = head_size * 5 // 32
     sections = [head_size // 2 - 2 * third, third, third]
     return {
@@ -132,7 +141,7 @@ def text_config(
 
 
 def open_text_encoder(path: Path, model_config: ConfigFinder) -> tuple[TextEncoder, str | None]:
-    """The encoder, and any sign that it is one of the other Qwens with the same layers."""
+    """Open the encoder from any layout. Also return any sign that it is another Qwen with the same layers."""
     file = open_weights(path, reads_text)
     header = Header(file, ROLE, *ANCHORS)
     key_map = as_named if EMBEDDING in header.shapes else _in_llama_cpp
@@ -169,6 +178,7 @@ def open_text_encoder(path: Path, model_config: ConfigFinder) -> tuple[TextEncod
 
 
 def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], Checkpoint]:
+    """Open the vision tower in the text encoder's files, as its config and its weights."""
     role = "a text encoder with Qwen3-VL's vision tower, which pictures need"
     header = Header(_unfolded(open_weights(path, in_vision_tower)), role, "patch_embed.proj.weight")
     width, channels, frames, patch, _ = header.sizes("patch_embed.proj.weight", 5)
@@ -191,7 +201,7 @@ def open_vision_tower(path: Path, model_config: ConfigFinder) -> tuple[dict[str,
 
 
 def _unfolded(file: Checkpoint) -> Checkpoint:
-    """GGUF has at most four dimensions, so there the patch embedding's three colours are folded into its rows."""
+    """Give the patch embedding its five dimensions back. GGUF has at most four, and folds the colours into rows."""
     patches = {key: shape for key, shape in file.shapes.items() if key.endswith("patch_embed.proj.weight")}
     folded = {key: shape for key, shape in patches.items() if len(shape) == 4 and shape[0] % 3 == 0}
     return Reshaped(file, {key: (rows // 3, 3, *rest) for key, (rows, *rest) in folded.items()})

@@ -1,4 +1,4 @@
-"""LTX-2's connectors from any layout, which turn Gemma's hidden states into the text that each stream attends to."""
+"""LTX-2's connectors from any layout, which turn Gemma's hidden states into the text that each modality attends to."""
 
 import json
 import math
@@ -20,8 +20,15 @@ from ..models.lora import Loras
 from ..text.encoder import DECODING_BYTES
 from .checkpoint import count_heads, in_official, official_config, to_diffusers
 
-STREAMS = "video", "audio"
-_THIRDS = "text_proj_in", "video_connector", "audio_connector"
+ROLE = "LTX-2's connectors"
+MODALITIES = "video", "audio"
+_WIDTH, _STATES = 3840, 49  # of Gemma 12B
+_HEAD_SIZE = 128
+# The keys by which a file is known to hold the blocks, and the projections.
+_BLOCKS = ("video_connector.learnable_registers",)
+_PROJECTIONS = "video_text_proj_in.weight", "text_proj_in.weight"
+# These are loaded one at a time, to save memory.
+_SUBMODULES = "text_proj_in", "video_connector", "audio_connector"
 _DEFAULTS = {  # diffusers'
     "caption_channels": 3840,
     "text_proj_in_factor": 49,
@@ -30,8 +37,8 @@ _DEFAULTS = {  # diffusers'
     "video_hidden_dim": 4096,
     "audio_hidden_dim": 2048,
 } | {
-    f"{stream}_{name}": value
-    for stream in STREAMS
+    f"{modality}_{name}": value
+    for modality in MODALITIES
     for name, value in {
         "connector_num_attention_heads": 30,
         "connector_attention_head_dim": 128,
@@ -43,27 +50,30 @@ _DEFAULTS = {  # diffusers'
 
 
 def connector_shapes(config: dict[str, Any]) -> Shapes:
+    """The shape of every tensor, under diffusers' names."""
     config = _DEFAULTS | config
     shapes: dict[str, tuple[int, ...]] = {}
 
     def linear(name: str, outputs: int, inputs: int, bias: bool = True) -> None:
-        shapes.update({f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {}))
+        shapes[f"{name}.weight"] = outputs, inputs
+        if bias:
+            shapes[f"{name}.bias"] = (outputs,)
 
     features = config["caption_channels"] * config["text_proj_in_factor"]
     if not config["per_modality_projections"]:
         linear("text_proj_in", config["caption_channels"], features, config["proj_bias"])
-    for stream in STREAMS:
-        name = f"{stream}_connector"
+    for modality in MODALITIES:
+        name = f"{modality}_connector"
         heads = config[f"{name}_num_attention_heads"]
         width = heads * config[f"{name}_attention_head_dim"]
         if config["per_modality_projections"]:
-            linear(f"{stream}_text_proj_in", config[f"{stream}_hidden_dim"], features, config["proj_bias"])
+            linear(f"{modality}_text_proj_in", config[f"{modality}_hidden_dim"], features, config["proj_bias"])
         shapes[f"{name}.learnable_registers"] = config[f"{name}_num_learnable_registers"], width
         for block in (f"{name}.transformer_blocks.{n}" for n in range(config[f"{name}_num_layers"])):
             shapes |= {f"{block}.attn1.norm_{x}.weight": (width,) for x in "qk"}
             for part in ("to_q", "to_k", "to_v", "to_out.0"):
                 linear(f"{block}.attn1.{part}", width, width)
-            if config[f"{stream}_gated_attn"]:
+            if config[f"{modality}_gated_attn"]:
                 linear(f"{block}.attn1.to_gate_logits", heads, width)
             linear(f"{block}.ff.net.0.proj", 4 * width, width)
             linear(f"{block}.ff.net.2", width, 4 * width)
@@ -72,6 +82,8 @@ def connector_shapes(config: dict[str, Any]) -> Shapes:
 
 @dataclass(frozen=True)
 class Connectors:
+    """A projection of all Gemma's layers, then a small transformer for each modality, run by diffusers' module."""
+
     config: dict[str, Any]
     weights: Checkpoint
     loras: Loras
@@ -85,77 +97,70 @@ class Connectors:
 
     @property
     def registers(self) -> list[tuple[int, ...]]:
-        """For each stream, the count of the learned tokens that fill what a prompt leaves, and the width."""
-        return [self.weights.shapes[f"{stream}_connector.learnable_registers"] for stream in STREAMS]
+        """Each modality's registers as (count, width): learned tokens that fill up what a prompt leaves empty."""
+        return [self.weights.shapes[f"{modality}_connector.learnable_registers"] for modality in MODALITIES]
 
     def footprint(self, dtype: torch.dtype) -> Footprint:
-        """Of the largest third, as it is read or as it runs the longest prompt."""
+        """The memory of the largest submodule, as it is read or as it runs the longest prompt."""
         (layers, width), footprints = self.takes, []
-        rows = [6 * (layers + 1) * width, *(16 * stream for _, stream in self.registers)]  # temporaries, a token
-        for third, row in zip(_THIRDS, rows, strict=True):
-            sizes = {key: math.prod(self.weights.shapes[key]) for key in self._keys(third)}
+        temporaries = [6 * (layers + 1) * width, *(16 * inner for _, inner in self.registers)]  # values a token
+        for submodule, token_values in zip(_SUBMODULES, temporaries, strict=True):
+            sizes = {key: math.prod(self.weights.shapes[key]) for key in self._keys(submodule)}
             # A file may hold a weight in fp32, and a LoRA is merged in fp32.
             reading = max(
                 size * (DECODING_BYTES if key in self.weights.encodings else 4) for key, size in sizes.items()
             )
-            working = max(reading, self.length * row * dtype.itemsize)
+            working = max(reading, self.length * token_values * dtype.itemsize)
             footprints.append(Footprint(fixed=sum(sizes.values()) * dtype.itemsize, working=working))
         return max(footprints, key=Footprint.reserved)
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[dict[str, Tensor]]:
-        """From each prompt's [layers + 1, tokens, width], its [length, width] for each stream, on the CPU."""
+        """Turn each prompt's states [layers + 1, tokens, width] into [length, width] for each modality, on the CPU."""
         module = empty_module("LTX2TextConnectors", self.config)
-        stacks = {stream: getattr(module, f"{stream}_connector") for stream in STREAMS}
-        self._fill(module, _THIRDS[0], device, dtype)
+        stacks = {modality: getattr(module, f"{modality}_connector") for modality in MODALITIES}
+        self._load(module, _SUBMODULES[0], device, dtype)
         for stack in stacks.values():  # so that the module stops at its projections, and needs no padding for them
             stack.forward = lambda x, mask: (x, mask)
 
         def project(states: Tensor) -> dict[str, Tensor]:
             if not states.shape[1]:
-                return {name: states.new_empty(0, x) for name, (_, x) in zip(STREAMS, self.registers, strict=True)}
+                return {name: states.new_empty(0, x) for name, (_, x) in zip(MODALITIES, self.registers, strict=True)}
             states = states.to(device).permute(1, 2, 0).contiguous()
             *results, _ = module(states[None], torch.ones(1, len(states), dtype=torch.long, device=device))
-            return {stream: x[0].cpu() for stream, x in zip(STREAMS, results, strict=True)}
+            return {modality: x[0].cpu() for modality, x in zip(MODALITIES, results, strict=True)}
 
         texts = [project(states) for states in prompts]
-        for stream, stack in stacks.items():
+        for modality, stack in stacks.items():
             del stack.forward
-            self._fill(module.to_empty(device="meta"), f"{stream}_connector", device, dtype)
+            self._load(module.to_empty(device="meta"), f"{modality}_connector", device, dtype)
             for text in texts:
-                padding = self.length - len(text[stream])
+                padding = self.length - len(text[modality])
                 mask = torch.zeros(1, 1, 1, self.length, dtype=dtype, device=device)
                 mask[..., :padding] = torch.finfo(dtype).min
-                text[stream] = stack(F.pad(text[stream].to(device), (0, 0, padding, 0))[None], mask)[0][0].cpu()
+                text[modality] = stack(F.pad(text[modality].to(device), (0, 0, padding, 0))[None], mask)[0][0].cpu()
         module.to_empty(device="meta")
         return texts
 
-    def _keys(self, third: str) -> list[str]:
-        return [key for key in self.weights.shapes if third in key]
+    def _keys(self, submodule: str) -> list[str]:
+        return [key for key in self.weights.shapes if submodule in key]
 
-    def _fill(self, module: Any, third: str, device: torch.device, dtype: torch.dtype) -> None:
+    def _load(self, module: Any, submodule: str, device: torch.device, dtype: torch.dtype) -> None:
         def read(key: str) -> Tensor:
-            return (
-                self.loras.read(self.weights, key, device)
-                if self.loras.changes(key)
-                else self.weights.read(key, device)
-            )
+            if self.loras.changes(key):
+                return self.loras.read(self.weights, key, device)
+            return self.weights.read(key, device)
 
-        module.load_state_dict({key: read(key).to(dtype) for key in self._keys(third)}, strict=False, assign=True)
-
-
-ROLE = "LTX-2's connectors"
-
-_WIDTH, _STATES = 3840, 49  # of Gemma 12B
-_HEAD_SIZE = 128
-_BLOCKS = ("video_connector.learnable_registers",)
-_PROJECTIONS = "video_text_proj_in.weight", "text_proj_in.weight"
+        module.load_state_dict({key: read(key).to(dtype) for key in self._keys(submodule)}, strict=False, assign=True)
 
 
 def open_connectors(
     of_blocks: Path, of_projection: Path, text_width: Callable[[], int], model_config: ConfigFinder
 ) -> Component:
-    """`text_width` gives Gemma's, which the shape of a projection of another size than the released does not tell."""
+    """Open the connectors, whose blocks and projections may lie in different files.
+
+    `text_width` gives Gemma's width, which a projection's shape tells only at the released size.
+    """
     files = {path: open_weights(path) for path in (of_blocks, of_projection)}
     blocks, projection = (
         Header(files[path], ROLE, *map(in_official, anchors), *anchors, rename=to_diffusers)
@@ -168,10 +173,10 @@ def open_connectors(
         config = config or _measured(blocks, projection, official_config(metadata), text_width, model_config)
         shapes = connector_shapes(config)
 
-    def part(header: Header, mark: str) -> Checkpoint:
-        return header.present({key: x for key, x in shapes.items() if mark in key}, spare=lambda key: mark not in key)
+    def select(header: Header, infix: str) -> Checkpoint:
+        return header.present({key: x for key, x in shapes.items() if infix in key}, spare=lambda key: infix not in key)
 
-    return config, Joined(part(blocks, "_connector."), part(projection, "text_proj_in."))
+    return config, Joined(select(blocks, "_connector."), select(projection, "text_proj_in."))
 
 
 def _measured(
@@ -181,20 +186,23 @@ def _measured(
     text_width: Callable[[], int],
     model_config: ConfigFinder,
 ) -> dict[str, Any]:
-    apart = _PROJECTIONS[0] in projection.shapes
-    name = _PROJECTIONS[0 if apart else 1]
+    """diffusers' config, from the tensors' shapes and the official file's metadata."""
+    per_modality = _PROJECTIONS[0] in projection.shapes
+    name = _PROJECTIONS[0 if per_modality else 1]
     outputs, features = projection.sizes(name, 2)
-    caption = outputs if not apart else _WIDTH if features == _WIDTH * _STATES else text_width()
+    caption = outputs
+    if per_modality:
+        caption = _WIDTH if features == _WIDTH * _STATES else text_width()
     config = {
         "caption_channels": caption,
         "text_proj_in_factor": features // caption,
-        "per_modality_projections": apart,
+        "per_modality_projections": per_modality,
         "proj_bias": name.replace("weight", "bias") in projection.shapes,
         "rope_type": official.get("rope_type", "split"),
         "connector_rope_base_seq_len": official.get("connector_positional_embedding_max_pos", [4096])[0],
     }
-    for stream in "video", "audio":
-        connector, attention = f"{stream}_connector", f"{stream}_connector.transformer_blocks.0.attn1"
+    for modality in MODALITIES:
+        connector, attention = f"{modality}_connector", f"{modality}_connector.transformer_blocks.0.attn1"
         registers, width = blocks.sizes(f"{connector}.learnable_registers", 2)
         stated = {f"{connector}_attention_head_dim": official.get("connector_attention_head_dim")} | official
         heads = count_heads(blocks, attention, f"{connector}_", stated, model_config, _HEAD_SIZE)
@@ -203,7 +211,7 @@ def _measured(
             f"{connector}_attention_head_dim": width // heads,
             f"{connector}_num_layers": count(blocks.shapes, f"{connector}.transformer_blocks"),
             f"{connector}_num_learnable_registers": registers,
-            f"{stream}_gated_attn": f"{attention}.to_gate_logits.weight" in blocks.shapes,
-            f"{stream}_hidden_dim": width,
+            f"{modality}_gated_attn": f"{attention}.to_gate_logits.weight" in blocks.shapes,
+            f"{modality}_hidden_dim": width,
         }
     return config

@@ -30,6 +30,7 @@ from ..text.encoder import ANCHORS, EMBEDDING, TO_LLAMA_CPP, LanguageModel, laye
 from ..text.tokenizers import GgufTokenizer, Tokenizer, tensor_tokenizer
 from .files import reads_gemma
 
+ROLE = "LTX-2's Gemma text encoder"
 MODEL_TYPES = {3: "gemma3_text", 4: "gemma4_unified_text"}
 FULL = "full_attention"
 _12B = {
@@ -47,17 +48,25 @@ RELEASED: dict[int, dict[str, Any]] = {  # transformers' defaults give the rest
     4: _12B
     | {"model_type": MODEL_TYPES[4], "global_head_dim": 512, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
 }
+_TO_LLAMA_CPP = TO_LLAMA_CPP | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "layer_scalar": "layer_output_scale.weight",
+    "^norm": "output_norm",
+}
 
 
 def _full_layers(config: dict[str, Any]) -> list[int]:
-    """Those of Gemma 4 that see the whole prompt. Their heads are larger, and may take their keys as values."""
-    last, kinds = config["num_hidden_layers"] - 1, config.get("layer_types")
-    return [n for n in range(last) if (kinds[n] == FULL if kinds else n % 6 == 5)] + [last]
+    """The layers of Gemma 4 that see the whole prompt. Their heads are larger, and may use their keys as values."""
+    last, layer_types = config["num_hidden_layers"] - 1, config.get("layer_types")
+    return [n for n in range(last) if (layer_types[n] == FULL if layer_types else n % 6 == 5)] + [last]
 
 
 def gemma_shapes(config: dict[str, Any]) -> Shapes:
-    gain = (config["hidden_size"],)
-    own = {"pre_feedforward_layernorm.weight": gain, "post_feedforward_layernorm.weight": gain}
+    """The shape of every tensor of Gemma's language model."""
+    norm = (config["hidden_size"],)
+    own = {"pre_feedforward_layernorm.weight": norm, "post_feedforward_layernorm.weight": norm}
     layers = [layer_shapes(config) | own] * config["num_hidden_layers"]
     if config["model_type"] == MODEL_TYPES[4]:
         heads = {"head_dim": config["global_head_dim"], "num_key_value_heads": config["num_global_key_value_heads"]}
@@ -66,11 +75,13 @@ def gemma_shapes(config: dict[str, Any]) -> Shapes:
             del full["self_attn.v_proj.weight"]
         numbers = _full_layers(config)
         layers = [(full if n in numbers else layer) | {"layer_scalar": (1,)} for n, layer in enumerate(layers)]
-    return model_shapes(config, layers) | {"norm.weight": gain}
+    return model_shapes(config, layers) | {"norm.weight": norm}
 
 
 @dataclass(frozen=True)
 class Gemma(LanguageModel):
+    """LTX-2's text encoder, which runs one layer at a time."""
+
     version: str | None = None  # the name of a fine-tune; "" if its config has none, and None if it has no config
     tokenizer: Tokenizer | None = None  # the one inside its file
 
@@ -86,19 +97,20 @@ class Gemma(LanguageModel):
     def layers(self) -> int:
         return self.config["num_hidden_layers"]
 
-    def peak_bytes(self, rows: int, dtype: torch.dtype) -> int:
-        return self._peak_bytes(rows, 5 * rows * self.config["intermediate_size"], dtype)
+    def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        """The most device memory that a prompt of so many tokens takes."""
+        return self._peak_bytes(tokens, 5 * tokens * self.config["intermediate_size"], dtype)
 
     @torch.no_grad()
     def __call__(
         self, prompts: Sequence[list[int]], device: torch.device, dtype: torch.dtype, progress: Progress
     ) -> list[Tensor]:
-        """Each prompt's [layers + 1, tokens, width] on the CPU: its embeddings, and then each layer's result."""
+        """Each prompt's states [layers + 1, tokens, width] on the CPU: its embeddings, then each layer's output."""
         states = [torch.empty(self.layers + 1, len(ids), self.width, dtype=dtype) for ids in prompts]
-        for stack, words in zip(states, self._embedded(prompts, device, dtype), strict=True):
-            stack[0] = words * torch.tensor(self.width**0.5).to(dtype)  # Gemma rounds its scale too
-        model = self._empty("Gemma4UnifiedText" if self.generation == 4 else "Gemma3Text", device)
-        norm = self._filled(model.norm, "norm", device, dtype)
+        for stack, embeddings in zip(states, self._embed(prompts, device, dtype), strict=True):
+            stack[0] = embeddings * torch.tensor(self.width**0.5).to(dtype)  # Gemma rounds its scale too
+        model = self._empty_model("Gemma4UnifiedText" if self.generation == 4 else "Gemma3Text", device)
+        norm = self._load(model.norm, "norm", device, dtype)
         for n, layer in enumerate(self._layers(model, device, dtype, progress)):
             for stack in (stack for stack in states if stack.numel()):
                 x, positions = stack[n, None].to(device), torch.arange(stack.shape[1], device=device)[None]
@@ -108,17 +120,8 @@ class Gemma(LanguageModel):
         return states
 
 
-ROLE = "LTX-2's Gemma text encoder"
-_TO_LLAMA_CPP = TO_LLAMA_CPP | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-    "layer_scalar": "layer_output_scale.weight",
-    "^norm": "output_norm",
-}
-
-
 def open_gemma(path: Path, model_config: ConfigFinder) -> Gemma:
+    """Open Gemma from transformers', ComfyUI's or llama.cpp's files. Only headers and configs are read."""
     file = open_weights(path, reads_gemma)
     header = Header(file, ROLE, *ANCHORS)
     llama_cpp = EMBEDDING not in header.shapes
@@ -136,13 +139,14 @@ def open_gemma(path: Path, model_config: ConfigFinder) -> Gemma:
         version = own.get("gemma_version", "") if own else None
         weights = header.present(gemma_shapes(config), key_map, spare=lambda key: not re.match("layers|blk", key))
     tokenizer = GgufTokenizer(weight_files(path, reads_gemma)[0]) if llama_cpp else tensor_tokenizer(file)
-    gemma = Gemma(config, _GainsLessOne(weights) if llama_cpp and generation == 3 else weights, version, tokenizer)
+    gemma = Gemma(config, _NormsLessOne(weights) if llama_cpp and generation == 3 else weights, version, tokenizer)
     if generation == 4:
         require_version(gemma, shared.get("gemma_version"))
     return gemma
 
 
 def require_version(gemma: Gemma, wanted: str | None) -> None:
+    """Refuse a Gemma whose config says that it is not the fine-tune that the model was trained with."""
     if wanted and gemma.version not in (None, wanted):
         raise InputError(
             f"{gemma.weights.name} is {gemma.version or 'a stock Gemma'}, and this model was trained with the "
@@ -155,13 +159,13 @@ def _describes(config: dict[str, Any], generation: int) -> bool:
 
 
 def _measured(header: Header, key_map: KeyMap, stated: dict[str, Any], generation: int) -> dict[str, Any]:
-    """`stated`, with the sizes that the tensors have."""
+    """The stated config, with the sizes that the tensors really have."""
 
     def stored(module: str) -> str:
         return key_map(f"{module}.weight").keys[0]
 
     def heads(layer: int) -> tuple[int, int, int]:
-        """Their size, and how many there are for queries and for keys."""
+        """A layer's head size, and its numbers of query heads and of key heads."""
         (size,) = header.sizes(stored(f"layers.{layer}.self_attn.q_norm"), 1)
         queries, keys = (header.sizes(stored(f"layers.{layer}.self_attn.{x}_proj"), 2)[0] // size for x in "qk")
         return size, queries, keys
@@ -184,7 +188,7 @@ def _in_llama_cpp(name: str) -> Stored:
     return as_named(renamed(name, _TO_LLAMA_CPP))
 
 
-class _GainsLessOne(Checkpoint):
+class _NormsLessOne(Checkpoint):
     """Gemma 3's norms multiply by one plus their weight, and llama.cpp stores that sum."""
 
     def __init__(self, source: Checkpoint) -> None:

@@ -11,7 +11,7 @@ from ...engine.runtime.memory import GIB, Footprint
 from ...engine.weights.checkpoint import RandomWeights
 from ..models.lora import Loras
 from ..text.encoder import Tensors, cached_texts
-from .connectors import STREAMS, Connectors
+from .connectors import MODALITIES, Connectors
 from .gemma import RELEASED, require_version
 from .model import Ltx2Model
 from .transformer import Text
@@ -21,11 +21,12 @@ GEMMA_BOS = 2
 
 
 class TextPath:
-    """Making one checks from headers that the parts belong together. Nothing stays on the device after a call."""
+    """Encodes LTX-2's prompts. Nothing stays on the device after a call."""
 
     def __init__(self, model: Ltx2Model, loras: Loras, *, compat: bool) -> None:
+        """Check from headers that Gemma, the connectors and the transformer belong together."""
         self.gemma, self.connectors = model.text_encoder, Connectors(*model.connectors, loras, model.text_length)
-        self._require_fit(model)
+        self._require_matching(model)
         self._tokenizer, self._compat = model.tokenizer, compat
         self.notices = []
         full_size = self.gemma.width == RELEASED[4]["hidden_size"] and not isinstance(self.gemma.weights, RandomWeights)
@@ -35,11 +36,12 @@ class TextPath:
             )
 
     def footprint(self, dtype: torch.dtype) -> Footprint:
+        """The memory that encoding takes: Gemma's or the connectors', which never share the device."""
         gemma = Footprint(working=self.gemma.peak_bytes(self.connectors.length, dtype))
         return max(gemma, self.connectors.footprint(dtype), key=Footprint.reserved)
 
     def encode(self, prompts: Sequence[str], device: torch.device, dtype: torch.dtype, run: Run) -> list[Text]:
-        """On the CPU. The record counts the first prompt's tokens."""
+        """Each prompt's text, on the CPU. The first is the prompt, whose tokens are recorded; the rest are negative."""
         texts = dict(zip(dict.fromkeys(prompts), self.cached(prompts, device, dtype, run), strict=True))
         counts, length = [int(texts[prompt]["tokens"]) for prompt in prompts], self.connectors.length
         run.record.text.tokens = min(counts[0], length)
@@ -47,14 +49,14 @@ class TextPath:
             if count > length:
                 name = "negative prompt" if number else "prompt"
                 run.warn(f"the {name} has {count} tokens, and the model reads only its first {length}")
-        return [Text(*(texts[prompt][stream] for stream in STREAMS)) for prompt in prompts]
+        return [Text(*(texts[prompt][modality] for modality in MODALITIES)) for prompt in prompts]
 
     def cached(self, prompts: Sequence[str], device: torch.device, dtype: torch.dtype, run: Run) -> Iterator[Tensors]:
-        """Each distinct prompt's, from the cache or into it."""
+        """Each distinct prompt's tensors: from the disk cache, or else encoded and stored there."""
         gemma, connectors = self.gemma, self.connectors
         changes = connectors.loras.identity_at(connectors.weights.shapes)
-        parts = gemma.weights.identity, gemma.config, connectors.weights.identity, connectors.config, changes
-        key = parts, self._tokenizer.identity, self._compat, connectors.length, device.type, dtype
+        components = gemma.weights.identity, gemma.config, connectors.weights.identity, connectors.config, changes
+        key = components, self._tokenizer.identity, self._compat, connectors.length, device.type, dtype
         longest = connectors.length * (gemma.layers + 1) * gemma.width * dtype.itemsize
         keyed = (((prompt, key), prompt) for prompt in dict.fromkeys(prompts))
         return cached_texts(keyed, lambda x: self._encode(x, device, dtype, run), max(HOST_BYTES // longest, 1), run)
@@ -64,20 +66,20 @@ class TextPath:
         states = self.gemma([ids[: self.connectors.length] for ids in tokens], device, dtype, run.progress)
         texts = self.connectors(states, device, dtype)
         for text, ids in zip(texts, tokens, strict=True):
-            for stream in STREAMS:
-                require_finite(text[stream], "the encode stage", "check the files of Gemma and the connectors")
+            for modality in MODALITIES:
+                require_finite(text[modality], "the encode stage", "check the files of Gemma and the connectors")
             text["tokens"] = torch.tensor(len(ids))
         return texts
 
     def _tokens(self, prompt: str) -> list[int]:
-        """With one BOS. diffusers leaves that to the tokenizer, and 2.5's adds none."""
+        """A prompt's token ids, after one BOS. diffusers leaves that to the tokenizer, and 2.5's adds none."""
         if self._compat:
-            return self._tokenizer(prompt, marked=True)
+            return self._tokenizer(prompt, special_tokens=True)
         ids, bos = self._tokenizer(prompt), self._tokenizer.bos
         bos = self.gemma.config.get("bos_token_id", GEMMA_BOS) if bos is None else bos
         return ids if ids[:1] == [bos] else [bos, *ids]
 
-    def _require_fit(self, model: Ltx2Model) -> None:
+    def _require_matching(self, model: Ltx2Model) -> None:
         gemma, connectors, wanted = self.gemma, self.connectors, 4 if model.version == "2.5" else 3
         if gemma.generation != wanted:
             raise InputError(

@@ -1,1 +1,1 @@
-"""What the families' text encoders share: tokenizers, streamed layers, and the cache."""
+"""What the families' text encoders share: tokenizers, layers that load one at a time, and the cache."""

@@ -31,9 +31,11 @@ TO_LLAMA_CPP = {
     r"mlp\.(\w+)_proj": r"ffn_\1",
 }
 
+Prompt = TypeVar("Prompt")
+
 
 def layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """What a layer of Qwen's and one of Gemma's have in common."""
+    """The shapes of the tensors that a layer has in both Qwen and Gemma."""
     width, hidden, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     return {
@@ -52,38 +54,42 @@ def layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 def model_shapes(config: dict[str, Any], layers: Sequence[Shapes]) -> dict[str, tuple[int, ...]]:
+    """The shapes of the embedding table and of these layers."""
     shapes = {f"layers.{n}.{name}": shape for n, layer in enumerate(layers) for name, shape in layer.items()}
     return {EMBEDDING: (config["vocab_size"], config["hidden_size"]), **shapes}
 
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """Each layer runs every prompt by itself, so a prompt's states never depend on what it is encoded with."""
+    """The base of both text encoders. It holds one layer's weights on the device at a time.
+
+    Each layer runs every prompt by itself, so a prompt's states never depend on what it is encoded with.
+    """
 
     config: dict[str, Any]  # transformers'
     weights: Checkpoint
 
-    def _peak_bytes(self, rows: int, running: float, dtype: torch.dtype) -> int:
-        """On the device: the embedding table, or one layer as it is read or as it runs with `running` temporaries."""
+    def _peak_bytes(self, tokens: int, running: float, dtype: torch.dtype) -> int:
+        """The device memory of the embedding table, or of one layer as it is read or runs with `running` values."""
         layers: dict[str, list[int]] = {}
         for key, shape in self.weights.shapes.items():
             if key.startswith("layers."):
                 layers.setdefault(key.split(".")[1], []).append(math.prod(shape))
-        layer, stream = max(layers.values(), key=sum), rows * self.config["hidden_size"] * dtype.itemsize
+        layer, states = max(layers.values(), key=sum), tokens * self.config["hidden_size"] * dtype.itemsize
         table = 0 if EMBEDDING in self.weights.encodings else 2 * math.prod(self.weights.shapes[EMBEDDING])
         reading = max(layer) * (DECODING_BYTES if self.weights.encodings else 2)
-        held = sum(layer) * dtype.itemsize + 3 * stream
-        return max(table + stream, held + max(reading, int(running * dtype.itemsize)))
+        held = sum(layer) * dtype.itemsize + 3 * states
+        return max(table + states, held + max(reading, int(running * dtype.itemsize)))
 
-    def _embedded(self, prompts: Sequence[list[int]], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        """Each prompt's rows of the table, on the CPU."""
+    def _embed(self, prompts: Sequence[list[int]], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        """Each prompt's token embeddings, on the CPU."""
         if any(token >= self.config["vocab_size"] for ids in prompts for token in ids):
             raise InputError(WRONG_TOKENIZER)
         # Decoding a quantised table would take more than a small card has.
         table = self.weights.read(EMBEDDING, torch.device("cpu") if EMBEDDING in self.weights.encodings else device)
         return [table[ids].to(dtype).cpu() for ids in prompts]
 
-    def _empty(self, name: str, device: torch.device, **changes: object) -> Any:
+    def _empty_model(self, name: str, device: torch.device, **changes: object) -> Any:
         """transformers' model of that name, with no weights."""
         import transformers
 
@@ -96,13 +102,13 @@ class LanguageModel:
         return model
 
     def _layers(self, model: Any, device: torch.device, dtype: torch.dtype, progress: Progress) -> Iterator[Any]:
-        """Each has its weights until the next is asked for."""
+        """The model's layers in turn. Each has its weights until the next is asked for."""
         for n, layer in enumerate(model.layers):
-            yield self._filled(layer, f"layers.{n}", device, dtype)
+            yield self._load(layer, f"layers.{n}", device, dtype)
             layer.to("meta")
             progress("encode", n + 1, len(model.layers))
 
-    def _filled(self, module: Any, name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    def _load(self, module: Any, name: str, device: torch.device, dtype: torch.dtype) -> Any:
         state = {key: self.weights.read(f"{name}.{key}", device).to(dtype) for key in module.state_dict()}
         module.load_state_dict(state, assign=True)
         return module
@@ -111,10 +117,10 @@ class LanguageModel:
 def _attend(
     _layer: object, q: Tensor, k: Tensor, v: Tensor, *_: object, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
-    """Causal, one key head at a time. Given shared heads, torch may fall back to a whole matrix of scores."""
-    out, group, rows, mask = torch.empty_like(q), q.shape[1] // k.shape[1], q.shape[2], None
-    if rows > (window := options.get("sliding_window") or rows):
-        mask = torch.ones(rows, rows, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    """Causal attention, one key head at a time: with grouped queries, torch may build the whole matrix of scores."""
+    out, group, tokens, mask = torch.empty_like(q), q.shape[1] // k.shape[1], q.shape[2], None
+    if tokens > (window := options.get("sliding_window") or tokens):
+        mask = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).tril().triu(1 - window)
     for head in range(k.shape[1]):
         heads = slice(head * group, (head + 1) * group)
         keys, values = (x[:, head : head + 1].repeat(1, group, 1, 1) for x in (k, v))
@@ -124,13 +130,13 @@ def _attend(
     return out.transpose(1, 2), None
 
 
-Prompt = TypeVar("Prompt")
-
-
 def cached_texts(
     prompts: Iterable[tuple[object, Prompt]], encode: Callable[[list[Prompt]], list[Tensors]], at_once: int, run: Run
 ) -> Iterator[Tensors]:
-    """Each prompt comes after its key, which is everything that its states depend on. `at_once` bounds the memory."""
+    """Each prompt's states, from the disk cache or else from `encode`, which gets up to `at_once` prompts a call.
+
+    `prompts` are pairs of a key, which holds everything that the states depend on, and the prompt.
+    """
     cache, remaining = TensorCache("text", "the prompt's states", run.warn), iter(prompts)
     run.record.text.cached = True
     while group := list(islice(remaining, at_once)):

@@ -17,43 +17,45 @@ JSON_TENSOR, PIECES_TENSOR = "tokenizer_json", "spiece_model"  # where a single 
 
 
 class Tokenizer:
-    identity: str  # changes when the tokenizer does, for cache keys
-    _place: str
+    """What every tokenizer offers. A failure in its library becomes an `InputError` that names its file."""
 
-    def __call__(self, prompt: str, *, marked: bool = False) -> list[int]:
-        """`marked` lets the tokenizer add what it would at the ends."""
-        with self._understood():
-            return self._encode(prompt, marked)
+    identity: str  # changes when the tokenizer does, for cache keys
+    _location: str  # its file or folder, for messages
+
+    def __call__(self, prompt: str, *, special_tokens: bool = False) -> list[int]:
+        """The prompt's token ids. With `special_tokens`, the tokenizer adds its own at the ends, such as BOS."""
+        with self._library_errors():
+            return self._encode(prompt, special_tokens)
 
     @property
     def bos(self) -> int | None:
         """The id that begins a text, if the tokenizer names one."""
-        with self._understood():
+        with self._library_errors():
             return self._bos()
 
     def token(self, name: str) -> int:
         """The id of one special token."""
         if len(ids := self(name)) != 1:
-            raise InputError(f"the tokenizer in {self._place} has no token {name}; give H3's own with --tokenizer")
+            raise InputError(f"the tokenizer in {self._location} has no token {name}; give H3's own with --tokenizer")
         return ids[0]
 
-    def _encode(self, prompt: str, marked: bool) -> list[int]:
+    def _encode(self, prompt: str, special_tokens: bool) -> list[int]:
         raise NotImplementedError
 
     def _bos(self) -> int | None:
         return None
 
     @contextmanager
-    def _understood(self) -> Iterator[None]:
+    def _library_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the tokenizers library raises plain Exceptions
-            raise InputError(f"the tokenizer in {self._place} failed ({brief(error)}); download it again") from error
+            raise InputError(f"the tokenizer in {self._location} failed ({brief(error)}); download it again") from error
 
 
-class _OfTransformers(Tokenizer):
-    def _encode(self, prompt: str, marked: bool) -> list[int]:
-        return self._loaded(prompt, add_special_tokens=marked)["input_ids"]
+class _TransformersTokenizer(Tokenizer):
+    def _encode(self, prompt: str, special_tokens: bool) -> list[int]:
+        return self._loaded(prompt, add_special_tokens=special_tokens)["input_ids"]
 
     def _bos(self) -> int | None:
         return self._loaded.bos_token_id
@@ -63,15 +65,15 @@ class _OfTransformers(Tokenizer):
         raise NotImplementedError
 
 
-class FolderTokenizer(_OfTransformers):
-    """The class that the folder declares."""
+class FolderTokenizer(_TransformersTokenizer):
+    """The tokenizer in one of transformers' folders, of the class that the folder declares."""
 
     def __init__(self, path: Path) -> None:
         self._folder = path.parent if path.is_file() else path
         # Given a config alone, transformers builds a tokenizer that knows no words, and says nothing.
         if not any(any(self._folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
             raise InputError(f"{path} holds no vocabulary; give the model's whole tokenizer folder with --tokenizer")
-        self._place = str(self._folder)
+        self._location = str(self._folder)
         self.identity = fingerprint(sorted(file for file in self._folder.iterdir() if file.is_file()))
 
     def declares(self, name: str) -> bool:
@@ -86,11 +88,11 @@ class FolderTokenizer(_OfTransformers):
         return AutoTokenizer.from_pretrained(self._folder, local_files_only=True, trust_remote_code=False)
 
 
-class GgufTokenizer(_OfTransformers):
-    """Gemma's, from the vocabulary in a header of llama.cpp's."""
+class GgufTokenizer(_TransformersTokenizer):
+    """Gemma's tokenizer, built from the vocabulary in a GGUF file's header."""
 
     def __init__(self, file: Path) -> None:
-        self._place, self.identity = str(file), fingerprint([file])
+        self._location, self.identity = str(file), fingerprint([file])
 
     @cached_property
     def _loaded(self) -> Any:
@@ -98,7 +100,7 @@ class GgufTokenizer(_OfTransformers):
         from transformers import AddedToken, GemmaTokenizer
         from transformers.tokenization_utils_base import generate_merges
 
-        fields = GGUFReader(self._place).fields
+        fields = GGUFReader(self._location).fields
         tokens, kinds = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "token_type"))
         vocabulary = {token: n for n, token in enumerate(tokens)}
         if listed := fields.get("tokenizer.ggml.merges"):
@@ -115,17 +117,19 @@ class GgufTokenizer(_OfTransformers):
         return tokenizer
 
 
-class _InTensor(Tokenizer):
+class _TensorTokenizer(Tokenizer):
+    """A tokenizer whose own file is stored as a tensor of bytes, among Gemma's weights."""
+
     def __init__(self, file: Checkpoint, key: str) -> None:
-        self._place, self.identity, self.file, self.key = file.name, file.identity, file, key
+        self._location, self.identity, self.file, self.key = file.name, file.identity, file, key
 
     def _bytes(self) -> bytes:
         return self.file.read(self.key, torch.device("cpu")).numpy().tobytes()
 
 
-class _Json(_InTensor):
-    def _encode(self, prompt: str, marked: bool) -> list[int]:
-        return self._loaded.encode(prompt, add_special_tokens=marked).ids
+class _JsonTokenizer(_TensorTokenizer):
+    def _encode(self, prompt: str, special_tokens: bool) -> list[int]:
+        return self._loaded.encode(prompt, add_special_tokens=special_tokens).ids
 
     @cached_property
     def _loaded(self) -> Any:
@@ -137,9 +141,9 @@ class _Json(_InTensor):
         return tokenizer
 
 
-class _Pieces(_InTensor):
-    def _encode(self, prompt: str, marked: bool) -> list[int]:
-        return self._loaded.encode(prompt, add_bos=marked)
+class _SentencePieceTokenizer(_TensorTokenizer):
+    def _encode(self, prompt: str, special_tokens: bool) -> list[int]:
+        return self._loaded.encode(prompt, add_bos=special_tokens)
 
     @cached_property
     def _loaded(self) -> Any:
@@ -149,18 +153,18 @@ class _Pieces(_InTensor):
 
 
 def tensor_tokenizer(file: Checkpoint) -> Tokenizer | None:
-    """The one that a file of weights carries as a tensor of bytes."""
-    kinds = {JSON_TENSOR: _Json, PIECES_TENSOR: _Pieces}
-    return next((kind(file, key) for key, kind in kinds.items() if key in file.shapes), None)
+    """The tokenizer that a file of weights carries as a tensor of bytes, if it has one."""
+    classes = {JSON_TENSOR: _JsonTokenizer, PIECES_TENSOR: _SentencePieceTokenizer}
+    return next((tokenizer(file, key) for key, tokenizer in classes.items() if key in file.shapes), None)
 
 
 class ByteTokenizer(Tokenizer):
-    """For random weights, which have no vocabulary: a token for each byte."""
+    """The tokenizer of synthetic models, which have no vocabulary: a token for each byte."""
 
-    identity = _place = "bytes"
+    identity = _location = "bytes"
 
     def token(self, name: str) -> int:
         return zlib.crc32(name.encode()) % 256
 
-    def _encode(self, prompt: str, marked: bool) -> list[int]:
+    def _encode(self, prompt: str, special_tokens: bool) -> list[int]:
         return list(prompt.encode())

@@ -64,7 +64,7 @@ def test_a_last_frame_alone_is_stretched_to_the_size(generate, lasting):
 
 
 def test_reference_images_give_diffusers_latents(generate, lasting, monkeypatch):
-    monkeypatch.setattr(text, "RUN_ROWS", 100)
+    monkeypatch.setattr(text, "CHUNK_TOKENS", 100)
     paths = media.picture("wide.png", 70, 50), media.picture("tall.png", 300, 330, phase=2)
     references = [MiniMaxH3ImageReference.from_file(path) for path in paths]
     want = oracle.run_diffusers(lasting[0], **REQUEST, references=references, width=64, height=32)

@@ -85,7 +85,7 @@ def test_there_is_one_bos_unless_diffusers_is_followed(encode, tmp_path, version
 
 def test_prompts_share_one_pass_and_are_as_if_alone(encode, monkeypatch, tmp_path):
     alone, reads, read = [encode("2.5", [prompt])[0] for prompt in PROMPTS], Counter(), Safetensors.read
-    monkeypatch.setattr(Safetensors, "read", lambda self, key, where: reads.update([key]) or read(self, key, where))
+    monkeypatch.setattr(Safetensors, "read", lambda self, key, device: reads.update([key]) or read(self, key, device))
     assert worst(encode("2.5"), alone) == 0 and not reads
     assert encode.last.record.text.cached and encode.last.warnings
     monkeypatch.setenv("H3GEN_CACHE", str(tmp_path))
@@ -94,11 +94,11 @@ def test_prompts_share_one_pass_and_are_as_if_alone(encode, monkeypatch, tmp_pat
 
 
 def test_h3s_prompts_are_as_if_alone_too(tiny_model):
-    from h3gen.pipelines.h3.encoders import Sight
+    from h3gen.pipelines.h3.encoders import VisionTokens
     from h3gen.pipelines.h3.model import H3Model
 
     encoder = H3Model(str(tiny_model), {}).text_encoder
-    prompts = [[5, 6, 7], [3, Sight((2, 2), torch.randn(3, 4, encoder.config["hidden_size"])), 9]]
+    prompts = [[5, 6, 7], [3, VisionTokens((2, 2), torch.randn(3, 4, encoder.config["hidden_size"])), 9]]
     alone = [encoder([prompt], CPU, torch.float32, lambda *_: None)[0] for prompt in prompts]
     assert all(map(torch.equal, encoder(prompts, CPU, torch.float32, lambda *_: None), alone))
 
@@ -151,7 +151,7 @@ def pieces():
 
 
 def write_llama_cpp(path, version, tokens=(), kinds=(), merges=()):
-    """Under the names of llama.cpp's own table, with Gemma 3's gains as it stores them."""
+    """Under the names of llama.cpp's own table, with Gemma 3's norms' weights as it stores them."""
     architecture = gguf.MODEL_ARCH.GEMMA4 if version == "2.5" else gguf.MODEL_ARCH.GEMMA3
     writer, table = gguf.GGUFWriter(path, architecture.name.lower()), gguf.get_tensor_name_map(architecture, 2)
     writer.add_token_list(tokens), writer.add_token_types(kinds), writer.add_token_merges(merges)
@@ -178,7 +178,7 @@ def test_the_tokenizers_in_comfyuis_files_are_sentencepieces(pieces, tmp_path):
     prompt = "the red fox  sleeps\nin <b>rain, 雪 blurring"
     for file in tmp_path / "gemma.safetensors", write_llama_cpp(tmp_path / "gemma.gguf", "2.3", tokens, kinds):
         tokenizer = open_gemma(file, lambda: None).tokenizer
-        assert tokenizer(prompt, marked=True) == [2, *tokenizer(prompt)] == pieces.encode(prompt, add_bos=True)
+        assert tokenizer(prompt, special_tokens=True) == [2, *tokenizer(prompt)] == pieces.encode(prompt, add_bos=True)
 
 
 def test_a_gguf_of_gemma_4_lists_its_merges(tmp_path):
@@ -209,13 +209,13 @@ def test_an_official_transformer_refuses_another_fine_tune_but_only_doubts_a_nam
     folder, gemma = ltx2_folder("2.5"), shutil.copytree(ltx2_folder("2.5") / "text_encoder", tmp_path / "gemma")
     source = {"gemma_source_checkpoint": json.dumps({"gemma_version": "gemma4-12b-ltx-v1"})}
     save_file(state_of(folder / "transformer"), tmp_path / "official.safetensors", source)
-    given = {"transformer": tmp_path / "official.safetensors", "text_encoder": gemma}
-    given |= {name: folder / name for name in ("connectors", "tokenizer")}
+    overrides = {"transformer": tmp_path / "official.safetensors", "text_encoder": gemma}
+    overrides |= {name: folder / name for name in ("connectors", "tokenizer")}
     config = (gemma / "config.json").read_text()
 
     def notices(old, new):
         (gemma / "config.json").write_text(config.replace(old, new))
-        return TextPath(Ltx2Model(None, given), Loras(), compat=False).notices
+        return TextPath(Ltx2Model(None, overrides), Loras(), compat=False).notices
 
     assert notices("", "") == []
     assert "a stock Gemma 4 will not do" in notices("gemma_version", "other")[0]
