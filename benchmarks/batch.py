@@ -27,11 +27,11 @@ LENGTHS = 512, 31, 777, 64, 1300, 129, 256, 17, 1001, 400  # characters, which t
 GIB = 2**30
 
 
-class Watch:
+class TracingListener:
     """Listens to the batch, and traces the device once the first job is decoded."""
 
-    def __init__(self, jobs, where):
-        self.marks, self.records, self._jobs, self._on_gpu = [], [], jobs, where.type == "cuda"
+    def __init__(self, jobs, device):
+        self.marks, self.records, self._jobs, self._on_gpu = [], [], jobs, device.type == "cuda"
         activity = torch.profiler.ProfilerActivity  # on a CPU its operators stand in, to try this script
         self._trace = torch.profiler.profile(activities=[activity.CUDA if self._on_gpu else activity.CPU])
 
@@ -39,11 +39,11 @@ class Watch:
     def watching(self, _what):
         mark = {"loaded_blocks": 0, "compiles": -compile_clock.kernels}
 
-        def progress(stage, done, total):
-            mark["loaded_blocks"] += stage == "load" and 0 < done < total
-            if stage == "denoise":
+        def progress(phase, done, total):
+            mark["loaded_blocks"] += phase == "load" and 0 < done < total
+            if phase == "denoise":
                 mark.setdefault("first_step", time.time_ns())
-            elif stage == "decode" and done == total:
+            elif phase == "decode" and done == total:
                 if not self.marks:
                     self._trace.start()
                 mark["last_frame"] = time.time_ns()
@@ -65,7 +65,7 @@ class Watch:
     warn = skipped = failed
 
     def busy(self):
-        """[events, 2]: nanoseconds of the wall clock, in order, and cut so that none overlaps another."""
+        """When the device was busy: [events, 2] in wall-clock nanoseconds, in order, and cut so that none overlap."""
         kind = torch.autograd.DeviceType.CUDA if self._on_gpu else torch.autograd.DeviceType.CPU
         events = self._trace.profiler.kineto_results.events()
         spans = [(x.start_ns(), x.end_ns()) for x in events if x.device_type() == kind and not x.is_user_annotation()]
@@ -97,20 +97,20 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         runner = runner_of(load(workload["model"], precision=workload["precision"]))
         takes = [Take(replace(request, prompt=text[:n], seed=n), Path(folder, f"{n}.mp4")) for n in lengths]
-        watch = Watch(len(takes), runner.device.torch_device)
-        run_batch(runner, [BatchJob(f"job {n}", take) for n, take in enumerate(takes, 1)], watch)
+        listener = TracingListener(len(takes), runner.device.torch_device)
+        run_batch(runner, [BatchJob(f"job {n}", take) for n, take in enumerate(takes, 1)], listener)
 
-    report, busy, marks, betweens = Report(path, runner.device, **workload), watch.busy(), watch.marks, []
-    for length, record, before, mark in zip(lengths, watch.records, [None, *marks], marks, strict=False):
+    report, busy, marks, betweens = Report(path, runner.device, **workload), listener.busy(), listener.marks, []
+    for length, record, before, mark in zip(lengths, listener.records, [None, *marks], marks, strict=False):
         figures = {name: mark[name] for name in ("compiles", "loaded_blocks")}
-        figures["peak_gib"] = max(stage["peak_bytes"] for stage in record["stages"].values()) / GIB
+        figures["peak_gib"] = max(phase["peak_bytes"] for phase in record["stages"].values()) / GIB
         figures |= {"kept_gib": mark["kept"] / GIB, "reserved_gib": mark["reserved"] / GIB}
         if before:
             betweens.append(idle_seconds(busy, before["last_frame"], mark["first_step"]))
             figures["seconds"] = (mark["last_frame"] - before["last_frame"]) / 1e9
             figures["idle_seconds"] = idle_seconds(busy, before["last_frame"], mark["last_frame"])
             figures["idle_between_seconds"] = betweens[-1]
-        stages = {name: stage["seconds"] for name, stage in record["stages"].items()}
+        stages = {name: phase["seconds"] for name, phase in record["stages"].items()}
         report.add(f"{length} characters", rows=record["attention"].get("rows"), **figures, stages=stages)
     start, stop = marks[0]["last_frame"], marks[-1]["last_frame"]
     seconds = (stop - start) / 1e9

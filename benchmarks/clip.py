@@ -1,7 +1,7 @@
-"""A four-step Turbo clip on `synthetic` weights, with `sparse` and the fast decoder, to a closed MP4 with sound.
+"""A four-step Turbo clip on `synthetic` weights, with `sparse` and the fast decoder, to a closed MP4 with audio.
 
 `stock` makes it once with diffusers, which takes 124 to 345 frames. `h3gen` times whole warm calls of
-`Pipeline.generate`, with the prompt already encoded, and gives the stages of the median one. `kernels` splits one more
+`Pipeline.generate`, with the prompt already encoded, and gives the phases of the median one. `kernels` splits one more
 by kind of kernel, beside each kind's floor.
 Each further length in --frames then runs once, so its decode includes capturing a graph.
 """
@@ -35,15 +35,17 @@ PARTS = ["stock", "h3gen", "kernels"]
 TURBO = Path("fl2v_turbo_4step_v1.2_768p.safetensors")  # the name sets the schedule
 RECIPE = find_recipe(TURBO, {}, False)
 PROMPT = Path(__file__).with_name("prompt.txt").read_text().strip()
-TEXT_ROWS = len(PROMPT.encode())
+TEXT_TOKENS = len(PROMPT.encode())
 FLOOR_8_BIT, FLOOR_16_BIT = 1400e12, 700e12  # operations a second on an H100
-STAGES = "denoise", "decode", "write"
+PHASES = "denoise", "decode", "write"
 
 
-class Workload:
+class TurboClip:
+    """The model, its Turbo LoRA and the request that every part runs."""
+
     def __init__(self, options, folder):
         self.pipeline = load(options.model, precision=options.precision, max_vram=options.max_vram)
-        self.random = SYNTHETIC_MODELS[options.model]
+        self.synthetic = SYNTHETIC_MODELS[options.model]
         self.runner, self.lora, self.output = runner_of(self.pipeline), folder / TURBO, folder / "clip.mp4"
         self.device = self.runner.device
         self.request = Request(
@@ -52,22 +54,22 @@ class Workload:
 
     def plan(self, frames):
         request = replace(self.request, frames=frames)
-        return make_h3_clip_spec(request, self.random.defaults, self.random.vae.patch)
+        return make_h3_clip_spec(request, self.synthetic.defaults, self.synthetic.vae.patch)
 
     def generate(self, frames):
-        """The record of a call like the command's, with its wall-clock seconds and the size of its file."""
+        """Make the clip as the command would. Return its record, with the wall-clock seconds and the file's size."""
         request = replace(self.request, frames=frames, loras=[self.lora])
         start = time.perf_counter()
         result = self.pipeline.generate(request, output=self.output, keep_frames=False)
         return result.record | {"seconds": time.perf_counter() - start, "mb": self.output.stat().st_size / 1e6}
 
     def floors(self, record):
-        """Seconds for that run's operations alone. Attention counts only the pairs that it computed."""
-        config, weights = self.runner.model.transformer
-        loras = H3Loras.opened([(self.lora, 1.0)], config, weights)
-        parts = H3Weights.planned(config, weights, self.runner.options.precision, loras, self.device)
+        """The seconds that a run's operations alone would take. Attention counts only the pairs that it computed."""
+        config, checkpoint = self.runner.model.transformer
+        loras = H3Loras.opened([(self.lora, 1.0)], config, checkpoint)
+        weights = H3Weights.planned(config, checkpoint, self.runner.options.precision, loras, self.device)
         plan, attention = self.plan(record["request"]["frames"]), record["attention"]
-        forward, calls = forward_work(parts, clip_layout(plan, TEXT_ROWS)), Counter(attention["calls"])
+        forward, calls = forward_work(weights, clip_layout(plan, TEXT_TOKENS)), Counter(attention["calls"])
         sparse = sum(count for name, count in calls.items() if name.startswith("sparse")) / calls.total()
         computed = 1 - sparse * (1 - attention["density"])
         return {
@@ -83,25 +85,25 @@ def floor(work):
 
 
 def split(stages, seconds):
-    """`other` is the rest of the call: planning, and the cached prompt through the text refiner."""
-    named = {name: stages[name]["seconds"] for name in STAGES}
+    """A call's seconds by phase. `other` is planning, and the cached prompt through the text refiner."""
+    named = {name: stages[name]["seconds"] for name in PHASES}
     return named | ({"other": seconds - sum(named.values())} if seconds > sum(named.values()) else {})
 
 
 def peaks(stages):
-    return {name: stages[name]["peak_bytes"] / 2**30 for name in STAGES[:2]}
+    return {name: stages[name]["peak_bytes"] / 2**30 for name in PHASES[:2]}
 
 
-def run_stock(workload, report, frames):
+def run_stock(turbo, report, frames):
     shifts = RECIPE.video_shift, RECIPE.audio_shift
-    stages = stock.clip(workload.random, workload.device, workload.plan(frames), TEXT_ROWS, shifts, workload.output)
-    seconds = sum(stages[name]["seconds"] for name in STAGES)
-    mb = workload.output.stat().st_size / 1e6
+    stages = stock.clip(turbo.synthetic, turbo.device, turbo.plan(frames), TEXT_TOKENS, shifts, turbo.output)
+    seconds = sum(stages[name]["seconds"] for name in PHASES)
+    mb = turbo.output.stat().st_size / 1e6
     report.add("diffusers", seconds=seconds, by_stage=split(stages, seconds), peak_gib=peaks(stages), mb=mb)
 
 
 def figures(record, first):
-    """Peaks are those of the `first` call at that length, since a graph's replay allocates nothing."""
+    """A call's figures. Peaks are from the `first` call at that length, since a graph's replay allocates nothing."""
     return {
         "seconds": record["seconds"],
         "by_stage": split(record["stages"], record["seconds"]),
@@ -112,8 +114,8 @@ def figures(record, first):
     }
 
 
-def run_ours(workload, report, first, repeat):
-    runs = [workload.generate(first["request"]["frames"]) for _ in range(repeat)]
+def run_ours(turbo, report, first, repeat):
+    runs = [turbo.generate(first["request"]["frames"]) for _ in range(repeat)]
     middle = statistics.median_high(run["seconds"] for run in runs)
     record = next(run for run in runs if run["seconds"] == middle)
     report.add(
@@ -127,18 +129,18 @@ def run_ours(workload, report, first, repeat):
     return record
 
 
-def run_kernels(workload, report, frames):
-    """Gives the share of denoising's kernel time that is attention's own loop."""
+def run_kernels(turbo, report, frames):
+    """Report one call by kind of kernel. Return the share of denoising's kernel time that is attention's own loop."""
     events = []
-    with traced("clip", workload.device, events):
-        record = workload.generate(frames)
+    with traced("clip", turbo.device, events):
+        record = turbo.generate(frames)
     spans = [x for x in events if x.get("ph") == "X"]
-    # The stage timer waits for the device before it opens a stage, so times tell the stages' kernels apart.
+    # The timer waits for the device before it opens a phase, so times tell the phases' kernels apart.
     denoise, decode = (
-        min(x["ts"] for x in spans if (x.get("cat"), x["name"]) == ("user_annotation", name)) for name in STAGES[:2]
+        min(x["ts"] for x in spans if (x.get("cat"), x["name"]) == ("user_annotation", name)) for name in PHASES[:2]
     )
     before, during, after = (
-        seconds_by_kind([x for x in spans if start <= x["ts"] < stop], on_gpu=workload.device.is_gpu)
+        seconds_by_kind([x for x in spans if start <= x["ts"] < stop], on_gpu=turbo.device.is_gpu)
         for start, stop in ((-math.inf, denoise), (denoise, decode), (decode, math.inf))
     )
     loop = Counter({name: seconds for name, seconds in during[ATTENTION].items() if "attend" in name})
@@ -150,7 +152,7 @@ def run_kernels(workload, report, frames):
         "decoder": sum(after.values(), Counter()),
         "text refiner": sum(before.values(), Counter()),
     }
-    floors = workload.floors(record)
+    floors = turbo.floors(record)
     for kind, kernels in kinds.items():
         report.add(
             f"kernels: {kind}",
@@ -162,11 +164,14 @@ def run_kernels(workload, report, frames):
     return loop.total() / sum(x.total() for x in during.values())
 
 
-def run_length(workload, report, frames, base, attention_share):
-    """The prediction grows attention's share of the first length's denoising as its operations, and the rest as the
-    linears'. That share comes from `kernels`."""
-    record = workload.generate(frames)
-    short, long = workload.floors(base), workload.floors(record)
+def run_length(turbo, report, frames, base, attention_share):
+    """Run another length once, beside a prediction of its denoising time from the first length's.
+
+    Attention's share of that time, which `kernels` measures, grows with attention's operations, and the rest with the
+    linears'.
+    """
+    record = turbo.generate(frames)
+    short, long = turbo.floors(base), turbo.floors(record)
     growth, predicted = {kind: long[kind] / short[kind] for kind in long}, None
     if attention_share is not None:
         factor = attention_share * growth[ATTENTION] + (1 - attention_share) * growth["linears"]
@@ -190,16 +195,16 @@ def main():
         parser.error(f"the parts are {', '.join(PARTS)}; further lengths need h3gen; --repeat is at least 1")
 
     with tempfile.TemporaryDirectory() as folder:
-        workload = Workload(options, Path(folder))
-        plan = workload.plan(frames)
+        turbo = TurboClip(options, Path(folder))
+        plan = turbo.plan(frames)
         clip = {"size": "{}x{}".format(*plan.size), "frames": plan.frames, "steps": plan.steps}
-        report = Report(options.json, workload.device, **clip, precision=options.precision, repeat=options.repeat)
+        report = Report(options.json, turbo.device, **clip, precision=options.precision, repeat=options.repeat)
         failed = []
 
         def attempt(part, *arguments):
             """One part's failure, such as diffusers' on a smaller card, does not cost the others their rows."""
             try:
-                return part(workload, report, *arguments)
+                return part(turbo, report, *arguments)
             except Exception:
                 traceback.print_exc()
                 failed.append(part.__name__)
@@ -209,10 +214,10 @@ def main():
             gc.collect()
             torch.cuda.empty_cache()
         if parts != {"stock"}:
-            write_turbo(workload.lora, *workload.runner.model.transformer)
-            first = workload.generate(frames)
+            write_turbo(turbo.lora, *turbo.runner.model.transformer)
+            first = turbo.generate(frames)
             report.add("first call", seconds=first["seconds"], compile_seconds=first["stages"]["compile"]["seconds"])
-            base = run_ours(workload, report, first, options.repeat) if "h3gen" in parts else None
+            base = run_ours(turbo, report, first, options.repeat) if "h3gen" in parts else None
             attention_share = attempt(run_kernels, frames) if "kernels" in parts else None
             for length in further:
                 attempt(run_length, length, base, attention_share)

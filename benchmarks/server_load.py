@@ -36,7 +36,7 @@ BAD = (
 
 @contextmanager
 def serving(*words):
-    """`h3gen serve` on a free port of this machine."""
+    """Run `h3gen serve` on a free port of this machine."""
     command = [sys.executable, "-m", "h3gen.cli", "serve", "--port", "0", *map(str, words)]
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process:
         try:
@@ -62,7 +62,7 @@ def wait(client, video_id, until=lambda video: video.status in ("completed", "fa
 
 
 def one_request(client, number, kind, tally):
-    """The id of a job that must still be there at the end, if any."""
+    """Send one request. Return the id of its job, if that must still be there at the end."""
     fields = SMALL | {"prompt": f"clip {number}", "seed": number}
     fields |= {"bad": BAD[number % len(BAD)], "cancelled running": {"num_inference_steps": 200}}.get(kind, {})
     while True:
@@ -90,7 +90,7 @@ def one_request(client, number, kind, tally):
 
 
 def run(url, folder, requests, clients, key="none"):
-    """Afterwards the list, and the folder, must have gained the good jobs and nothing else."""
+    """Send all the requests. Afterwards the list, and the folder, must have gained the good jobs and nothing else."""
     shares = ["good", "bad", "good", "cancelled at once", "good", "bad", "good", "cancelled running"]
     kinds = [shares[number % len(shares)] for number in range(requests)]
     random.Random(0).shuffle(kinds)

@@ -2,7 +2,7 @@
 
 Flags that are not listed here go to the command, after those of the headline clip. The first run fills the page cache,
 and the caches of kernels and prompts. An item's seconds leave out those of the items inside it, and the device is not
-waited for beyond what the stages do. To time another checkout, run its own copy of this script.
+waited for beyond what the phases do. To time another checkout, run its own copy of this script.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def timeline(marks, born, closed, ended):
 
 
 def run(flags, folder, pose):
-    log, clip, record = folder / "marks", folder / "clip.mp4", folder / "clip.mp4.json"
+    log, clip, record_file = folder / "marks", folder / "clip.mp4", folder / "clip.mp4.json"
     prompt = [] if "--prompt" in flags else ["--prompt-file", HERE / "prompt.txt"]
     command = [sys.executable, HERE / "start_marks.py", log, pose, "generate", *HEADLINE, *prompt, *flags, "-o", clip]
     born = time.time()
@@ -42,17 +42,17 @@ def run(flags, folder, pose):
     ended, marks = time.time(), [json.loads(line) for line in log.read_text().splitlines()]
     if done.returncode:
         raise SystemExit(done.stderr)
-    closed, facts = record.stat().st_mtime, json.loads(record.read_text())  # it is written once the clip is closed
-    return facts, {
+    closed, record = record_file.stat().st_mtime, json.loads(record_file.read_text())  # written as the clip closes
+    return record, {
         "first_step_after": next(at for at, items in marks if "denoise" in items) - born,
         "closed_after": closed - born,
         "exit_after": ended - born,
-        "compile_seconds": facts["stages"]["compile"]["seconds"],
-        "ran": {"attention": facts["attention"]["calls"], "linears": facts["linears"]},
-        "memory": {key: value for key, value in facts.get("memory", {}).items() if key != "estimated_bytes"},
-        "peak_gib": max(stage["peak_bytes"] for stage in facts["stages"].values()) / 2**30,
-        "denoise_seconds": facts["stages"]["denoise"]["seconds"],
-        "prompt_cached": facts["text"]["cached"],
+        "compile_seconds": record["stages"]["compile"]["seconds"],
+        "ran": {"attention": record["attention"]["calls"], "linears": record["linears"]},
+        "memory": {key: value for key, value in record.get("memory", {}).items() if key != "estimated_bytes"},
+        "peak_gib": max(stage["peak_bytes"] for stage in record["stages"].values()) / 2**30,
+        "denoise_seconds": record["stages"]["denoise"]["seconds"],
+        "prompt_cached": record["text"]["cached"],
         "seconds": timeline(marks, born, closed, ended),
     }
 

@@ -18,7 +18,7 @@ def picture(path, width, height, phase=0):
 
 
 def tones(rate, seconds, channels):
-    """Each channel has its own, with a part too high for 32 kHz if the rate holds one."""
+    """A waveform with its own tone in each channel, and a part too high for 32 kHz if the rate holds one."""
     time, channel = np.arange(round(rate * seconds)) / rate, np.arange(channels)[:, None]
     low, high = np.sin(2 * np.pi * (300 + 170 * channel) * time), np.sin(2 * np.pi * 0.4 * rate * time)
     return (0.4 * low + 0.1 * high).astype(np.float32)
@@ -27,7 +27,7 @@ def tones(rate, seconds, channels):
 def footage(
     path, frames=(), *, fps=24, times=None, turn=None, sound=None, rate=32000, late=0, codec="ffv1", pixels="bgr0"
 ):
-    """Lossless unless `codec` is not. `times` are the frames' own, in milliseconds."""
+    """Write a video, which is lossless with the default `codec`. `times` are the frames' own, in milliseconds."""
     with av.open(str(path), "w") as container:
         if len(frames):
             video = container.add_stream(codec, Fraction(fps))

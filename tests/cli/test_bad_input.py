@@ -11,7 +11,7 @@ from h3gen.engine.weights.checkpoint import RandomWeights, Safetensors
 
 @pytest.fixture
 def refused(h3gen, monkeypatch):
-    """One line, exit 2, no weights read, and no file made or lost."""
+    """Check that a command ends with one line and exit code 2, having read no weights, and made or lost no file."""
     for checkpoint in (Safetensors, RandomWeights):
         monkeypatch.setattr(checkpoint, "read", lambda *_: pytest.fail("weights were read"))
 

@@ -30,7 +30,7 @@ MARKUP = "<script>alert(1)</script> [red] {{ 7 * 7 }} $\\frac$ :fox: 狐"
 
 
 def moving(count=18, height=48, width=80):
-    """With a still stretch, which a GIF stores as one frame."""
+    """The frames include a still stretch, which a GIF stores as one frame."""
     t, y, x = np.mgrid[:count, :height, :width]
     t = np.minimum(t, 5) + np.maximum(t - 13, 0)
     return (128 + 90 * np.sin(np.stack([x / 25 + t / 3, y / 20 - t / 4, (x + y) / 30], -1))).astype(np.uint8)
@@ -88,7 +88,7 @@ def test_one_level_in_one_pixel_is_not_identical():
     assert not difference.identical and difference.worst_frame.frame == 7
 
 
-def test_each_measure_of_sound_sees_its_own_kind_of_change():
+def test_each_measure_of_audio_sees_its_own_kind_of_change():
     sound = hiss()
     inverted, other, silent = (compare_audio(x, sound) for x in (-sound, hiss(seed=1), 0 * sound))
     assert (inverted.level_change, inverted.correlation, inverted.spectral_distance) == pytest.approx((0, -1, 0))
@@ -98,7 +98,7 @@ def test_each_measure_of_sound_sees_its_own_kind_of_change():
 
 
 @pytest.mark.parametrize("cuts", [[], [1, 700, 5000, 5001], [1024, 23_999]])
-def test_sound_is_measured_alike_in_any_blocks(cuts):
+def test_audio_is_measured_alike_in_any_blocks(cuts):
     a, b = hiss() + 0.3, hiss() / 2 + hiss(seed=1) - 0.1
     found = compare_audio_blocks(lambda: zip(np.split(a, cuts, 1), np.split(b, cuts, 1), strict=True))
     padded = torch.nn.functional.pad(torch.tensor(np.vstack([a, b])).double(), (0, -24_000 % 1024))
@@ -109,7 +109,7 @@ def test_sound_is_measured_alike_in_any_blocks(cuts):
     assert asdict(found) == pytest.approx(asdict(compare_audio(a, b)))
 
 
-def test_a_longer_sound_takes_no_more_memory(tmp_path):
+def test_longer_audio_takes_no_more_memory(tmp_path):
     def peak(seconds):
         (folder := tmp_path / str(seconds)).mkdir()
         sounds = 0.1 * np.random.default_rng(0).standard_normal((2, 2, 2000 * seconds), np.float32)
@@ -164,7 +164,7 @@ def test_frames_numbered_without_padding_are_in_order(h3gen):
     assert h3gen("compare", write("a.npy"), "b/", "--min-psnr", 100).code == 0
 
 
-def test_sound_at_half_level_is_different(h3gen):
+def test_audio_at_half_level_is_different(h3gen):
     pair = write("a.mkv", sound=hiss()), write("b.mkv", sound=hiss() / 2)
     run = h3gen("compare", *pair, "--json", "r.json")
     sound = results()["sound"]
@@ -174,7 +174,7 @@ def test_sound_at_half_level_is_different(h3gen):
 
 
 @pytest.mark.parametrize(("sound", "cause"), [(None, "has no sound"), (hiss(9), "0.38 s"), (hiss(seed=1), "under 40")])
-def test_lost_short_or_other_sound_fails_the_check(h3gen, sound, cause):
+def test_lost_short_or_other_audio_fails_the_check(h3gen, sound, cause):
     full = hiss() if sound is None or sound.shape[1] == 24_000 else np.concatenate([sound, sound], 1)
     run = h3gen("compare", write("a.mkv", sound=full), write("b.mkv", sound=sound), "--min-psnr", 40)
     assert run.code == 1 and cause in run.out
@@ -306,7 +306,7 @@ def test_a_profiles_page_has_each_row_and_the_reason_for_a_failed_one(h3gen):
     assert len(page.files["video/mp4"]) == 2 and len(page.files["image/jpeg"]) == 3
 
 
-def test_unrelated_quiet_sounds_fail_the_check(h3gen):
+def test_unrelated_quiet_audio_fails_the_check(h3gen):
     pair = write("a.mkv", sound=hiss() / 20), write("b.mkv", sound=hiss(seed=1) / 20)
     run = h3gen("compare", *pair, "--min-psnr", 35)
     assert run.code == 1 and "correlation is" in run.out and "dB, under" not in run.out

@@ -29,11 +29,11 @@ def test_the_tiny_model_with_every_default(h3gen):
     output = run.out.strip()
     with av.open(output) as clip:
         assert (clip.streams.video[0].frames, clip.streams.audio[0].codec_context.name) == (56, "aac")
-    facts = record(output)
-    assert facts["format"] == 1 and facts["loras"] == [] and facts["request"]["prompt"].endswith("狐")
-    assert {name.partition(":")[0]: n for name, n in facts["attention"]["calls"].items()} == {"sage": 12, "sparse": 8}
-    assert 0 < facts["attention"]["density"] < 1 and sum(facts["linears"].values()) == 80
-    assert all(facts["stages"][name]["seconds"] > 0 for name in ("load", "encode", "denoise", "decode", "write"))
+    written = record(output)
+    assert written["format"] == 1 and written["loras"] == [] and written["request"]["prompt"].endswith("狐")
+    assert {name.partition(":")[0]: n for name, n in written["attention"]["calls"].items()} == {"sage": 12, "sparse": 8}
+    assert 0 < written["attention"]["density"] < 1 and sum(written["linears"].values()) == 80
+    assert all(written["stages"][name]["seconds"] > 0 for name in ("load", "encode", "denoise", "decode", "write"))
     assert h3gen("--prompt", "again", *SMALL).out.strip() != output
 
 

@@ -114,7 +114,7 @@ def test_the_preview_follows_both_stages(h3gen, model, previewer):
         assert (gif.size, gif.info["duration"]) == ((128, 64), 80)
 
 
-def test_streamed_blocks_give_the_same_latents(model, made, monkeypatch):
+def test_offloaded_blocks_give_the_same_latents(model, made, monkeypatch):
     monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
     monkeypatch.setattr(Footprint, "idle", np.inf)
     streamed = load(model).generate(SMALL)

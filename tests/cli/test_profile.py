@@ -32,7 +32,7 @@ def profile(h3gen):
 
 @pytest.fixture
 def watched(monkeypatch):
-    """Each transformer that is built, and the one and the attention of each forward."""
+    """Note each transformer that is built, and the transformer and the attention of each forward."""
     built, forwards, build, forward = [], [], H3Transformer.__init__, H3Transformer.__call__
 
     def building(self, *arguments):
@@ -139,7 +139,7 @@ def test_kernels_and_the_trace(profile):
 
 
 def test_torchs_profiler_logs_nothing(monkeypatch):
-    """It reads its level once a process."""
+    """Torch's profiler reads its log level once a process."""
     monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
     words = "profile", *map(str, SMALL), "--repeat", "1", "--latent-only", "--kernels"
     done = subprocess.run([sys.executable, "-m", "h3gen.cli", *words], capture_output=True, text=True, check=True)
@@ -175,7 +175,7 @@ def test_a_configuration_that_cannot_run_is_a_row_with_its_reason(profile, monke
     assert profile("--attention", "dense:cudnn", "--precision", "fp32", code=1).results["baseline"] is None
 
 
-def test_an_interrupted_study_keeps_its_figures(profile, watched, monkeypatch):
+def test_an_interrupted_profile_keeps_its_figures(profile, watched, monkeypatch):
     forward = H3Transformer.__call__
 
     def interrupted(self, *arguments):

@@ -11,7 +11,7 @@ from .. import ltx2_models, oracle
 
 
 def settled(module):
-    """With weights that their names alone decide. They take few values, so a file of them compresses well."""
+    """Give a module weights that their names alone decide. They take few values, so their file compresses well."""
     drawn = {key: x for key, x in module.named_buffers() if re.search("latents_|mel_stft", key)}
     for key, x in (dict(module.named_parameters()) | drawn).items():
         signs = torch.from_numpy(np.random.RandomState(zlib.crc32(key.encode())).randint(-1, 2, x.shape))
@@ -23,7 +23,9 @@ def settled(module):
 def save_models(folder):
     oracle.save(oracle.lasting_components(), folder / "h3")
     with patch.multiple(ltx2_models, HEAD_SIZE=16, AUDIO_HEAD_SIZE=16):
-        parts = ltx2_models.tiny_components("2.5") | {"transformer": ltx2_models.tiny_transformer("2.5", num_layers=1)}
+        components = ltx2_models.tiny_components("2.5") | {
+            "transformer": ltx2_models.tiny_transformer("2.5", num_layers=1)
+        }
     ltx2_models.save(
-        {name: settled(x) if isinstance(x, torch.nn.Module) else x for name, x in parts.items()}, folder / "ltx2"
+        {name: settled(x) if isinstance(x, torch.nn.Module) else x for name, x in components.items()}, folder / "ltx2"
     )

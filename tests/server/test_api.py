@@ -99,7 +99,7 @@ def test_a_form_as_curl_sends_it_keeps_its_text_or_is_refused(server):
         assert "a form in UTF-8" in refused(server, content=content, headers=headers)
 
 
-def test_a_picture_that_is_cut_off_is_refused_before_it_queues(server):
+def test_an_image_that_is_cut_off_is_refused_before_it_queues(server):
     whole = io.BytesIO()
     Image.effect_noise((64, 64), 50).save(whole, "JPEG")
     assert "cannot read the image" in refused(server, data=FOX, files={"input_reference": whole.getvalue()[:-500]})

@@ -59,7 +59,7 @@ def with_a_scan_for_each_channel(jpeg):
     ],
     ids=["png", "progressive", "scans", "other", "sliver"],
 )
-def test_a_picture_that_is_costly_to_decode_is_refused_from_its_header(server, content, message):
+def test_an_image_that_is_costly_to_decode_is_refused_from_its_header(server, content, message):
     reply = server.http.post("/v1/videos", data={"prompt": "a fox"}, files={"input_reference": content})
     assert reply.status_code == 400 and message in reply.text
 

@@ -13,14 +13,14 @@ from h3gen.engine.runtime.graphs import NO_CAPTURE
 from h3gen.pipelines.media.images import reading
 
 
-def test_a_route_is_tested_while_no_graph_can_be_captured(cpu, monkeypatch):
+def test_a_scheme_is_tested_while_no_graph_can_be_captured(cpu, monkeypatch):
     held = []
     monkeypatch.setattr(linear, "_self_test", lambda *_: held.append(NO_CAPTURE.locked()))
     linear.tested.__wrapped__(plain_scheme(Format.FP32), cpu)
     assert held == [True] and not NO_CAPTURE.locked()
 
 
-def test_two_threads_read_pictures_at_once_and_leave_each_other_pillows_limit():
+def test_two_threads_read_images_at_once_and_leave_each_other_pillows_limit():
     usual = Image.MAX_IMAGE_PIXELS
 
     def read():

@@ -118,7 +118,7 @@ def test_an_animation_is_a_video_but_a_keyframe_takes_its_first_frame(tmp_path):
     assert "only the first" in Inputs.opened(path, None, []).items[0].media.notice
 
 
-def test_a_song_with_a_cover_is_sound(tmp_path):
+def test_a_song_with_a_cover_is_audio(tmp_path):
     with av.open(str(tmp_path / "a.flac"), "w") as container:
         audio, cover = container.add_stream("flac", 8000, layout="mono"), container.add_stream("png")
         cover.width, cover.height, cover.pix_fmt, cover.disposition = 8, 8, "rgb24", av.stream.Disposition.attached_pic
@@ -171,7 +171,7 @@ def test_dialogue_in_the_centre_channel_is_kept(tmp_path):
     ("size", "canvas"),
     [((1920, 1080), (1344, 768)), ((21, 9), (1536, 672)), ((3024, 4032), (768, 1024)), ((5, 5), (768, 768))],
 )
-def test_the_canvas_has_the_pictures_shape(size, canvas):
+def test_the_canvas_has_the_images_shape(size, canvas):
     assert canvas_like(size, DEFAULTS.size, 32) == canvas
 
 
@@ -209,7 +209,7 @@ def test_limits_are_held_from_the_header(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("late", "first_picture"), [(0.5, 0), (0, 250)])
-def test_sound_keeps_its_place_against_the_picture(tmp_path, late, first_picture):
+def test_audio_keeps_its_place_against_the_video(tmp_path, late, first_picture):
     click = np.zeros((1, 32000), np.float32)
     click[0, 9600] = 1
     frames, times = [media.pattern(32, 32)] * 2, [first_picture, 900]

@@ -35,7 +35,7 @@ def test_mp4_is_h264_converted_and_tagged_as_bt709(tmp_path):
     assert len(frames) == 24 and abs(int(frames[5].to_ndarray()[10, 10]) - 63) <= 1  # BT.601 would give 81
 
 
-def test_mp4_sound_is_aac_in_step_with_the_picture(tmp_path):
+def test_mp4_audio_is_aac_in_step_with_the_video(tmp_path):
     with av.open(write(tmp_path / "clip.mp4")) as clip:
         audio = clip.streams.audio[0]
         assert (audio.codec_context.name, audio.rate, audio.duration * audio.time_base) == ("aac", 32000, 1)
@@ -59,7 +59,7 @@ def test_gif_keeps_the_frame_rate(tmp_path):
         assert gif.n_frames == 24 and sum(frame.info["duration"] for frame in ImageSequence.Iterator(gif)) == 1000
 
 
-def test_a_folder_holds_just_this_clip_and_loud_sound_does_not_wrap(tmp_path):
+def test_a_folder_holds_just_this_clip_and_loud_audio_does_not_wrap(tmp_path):
     write(tmp_path / "frames")
     folder = write(tmp_path / "frames", NOISE[:3], 1.5 * SINE)
     assert np.array_equal([np.asarray(Image.open(path)) for path in sorted(folder.glob("*.png"))], NOISE[:3])
@@ -127,7 +127,7 @@ def test_the_file_is_the_same_however_the_frames_arrive(tmp_path):
     assert (tmp_path / "whole.mp4").read_bytes() == write(tmp_path / "pairs.mp4").read_bytes()
 
 
-def test_mkv_keeps_every_sample_of_a_sound_that_ends_early(tmp_path):
+def test_mkv_keeps_every_sample_of_audio_that_ends_early(tmp_path):
     with av.open(write(tmp_path / "clip.mkv", sound=SINE[:, :20000])) as clip:
         sound = np.concatenate([frame.to_ndarray().reshape(-1, 2) for frame in clip.decode(audio=0)])
     assert np.array_equal(sound.T, SINE[:, :20000])
