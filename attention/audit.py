@@ -11,11 +11,14 @@ from .interface import Attention
 
 
 class Audit:
-    """Answers as `attention` does. A sparse one is also tried where its policy keeps it dense."""
+    """Stands in for `attention` in a model, and compares each of its results with that of `exact`.
+
+    The model gets what `attention` alone would give it. A sparse one is also measured where its policy keeps it dense.
+    """
 
     def __init__(self, attention: Attention, exact: Attention) -> None:
         self._attention, self._exact = attention, exact
-        self._figures: dict[tuple[int, int], list[Tensor]] = defaultdict(list)  # of each group of heads
+        self._figures: dict[tuple[int, int], list[Tensor]] = defaultdict(list)  # error, size, density by head group
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, step: int, layer: int, **options: Any) -> Tensor:
         attention = self._attention
@@ -32,7 +35,10 @@ class Audit:
         return out
 
     def cells(self) -> list[dict[str, Any]]:
-        """`error` is relative L2 over the rows after the prefix. `ran` is the method whose answer the model took."""
+        """One entry for each step and block that was measured.
+
+        `error` is relative L2 over the tokens after the prefix. `ran` is the method whose result the model took.
+        """
         method, policy = self._attention.method, self._attention.policy
         cells = []
         for (step, layer), groups in self._figures.items():

@@ -22,11 +22,11 @@ from ..engine.measure.record import log
 from ..engine.runtime.device import Device
 from ..engine.tensor_cache import trim
 from .call import AttentionCall
-from .providers import fault, identity, provider_function, sampled_error
+from .providers import fault, provider_digest, provider_function, sampled_error
 
 LEAST_FLOPS = 4e12  # H3 at 12,000 tokens. In a shorter call preparation dominates, and the first provider always runs.
 MOST_TOKENS = 40_000  # a longer call is timed on its first tokens
-LEAST_GAIN = 0.1  # share of the first provider's time that another must save
+LEAST_SAVING = 0.1  # share of the first provider's time that another must save
 ROUNDS = 2
 ERROR_LIMIT = 0.2  # against exact attention. Rounding stays far under it, but libraries have other kernels at length.
 
@@ -36,7 +36,7 @@ def pick(first: str, seconds: Mapping[str, float], flops: float = math.inf) -> s
     if not seconds or flops < LEAST_FLOPS:
         return first
     fastest = min(seconds, key=seconds.__getitem__)
-    return fastest if seconds[fastest] <= (1 - LEAST_GAIN) * seconds.get(first, math.inf) else first
+    return fastest if seconds[fastest] <= (1 - LEAST_SAVING) * seconds.get(first, math.inf) else first
 
 
 def named(seconds: Mapping[str, float]) -> dict[str, float]:
@@ -45,9 +45,9 @@ def named(seconds: Mapping[str, float]) -> dict[str, float]:
 
 
 def recall(providers: Sequence[str], device: Device, head_size: int, dtype: torch.dtype) -> dict[str, float]:
-    """The seconds that `measure` saved for these providers, versions and GPU, less any provider that now fails."""
+    """Read the seconds that `measure` saved for these providers, versions and GPU, less any provider that now fails."""
     try:
-        saved = json.loads(_file(providers, device, head_size, dtype).read_bytes())
+        saved = json.loads(_timings_file(providers, device, head_size, dtype).read_bytes())
         seconds = {name: float(saved[name]) for name in providers if name in saved}
     except (OSError, ValueError, TypeError):  # there are none, or the file is damaged: they are timed again
         return {}
@@ -55,10 +55,10 @@ def recall(providers: Sequence[str], device: Device, head_size: int, dtype: torc
 
 
 def measure(providers: Sequence[str], call: AttentionCall, device: Device) -> dict[str, float]:
-    """The seconds of each provider that answers `call` rightly. They are saved, and booked as compiling."""
+    """Time each provider that gets `call` right, and save the seconds. The time spent is booked as compiling."""
     start, compiling = time.perf_counter(), compile_clock.seconds
     call = replace(call, q=call.q[:, :MOST_TOKENS], k=call.k[:, :MOST_TOKENS], v=call.v[:, :MOST_TOKENS])
-    faults = {name: _fault(name, call, device) for name in providers}
+    faults = {name: _why_unfit(name, call, device) for name in providers}
     seconds = {name: math.inf for name in providers if not faults[name]}
     for name in list(seconds) * ROUNDS:  # in turns, so that a GPU that heats up slows all alike
         device.synchronize()
@@ -78,15 +78,15 @@ def measure(providers: Sequence[str], call: AttentionCall, device: Device) -> di
         log.warning("long calls of sage will run on sage:%s, the fastest on %s (%s)", chosen, device.name, times)
     if providers[0] in seconds:  # or one passing failure would rule it out for good
         with suppress(OSError, RunError):  # without a cache they are timed in each process
-            file = _file(providers, device, call.q.shape[3], call.q.dtype)
+            file = _timings_file(providers, device, call.q.shape[3], call.q.dtype)
             file.parent.mkdir(parents=True, exist_ok=True)
             write_json(file, seconds)
             trim(file.parent)
     return seconds
 
 
-def _fault(provider: str, call: AttentionCall, device: Device) -> str | None:
-    """Why the provider may not answer this call. Trying it also warms it up."""
+def _why_unfit(provider: str, call: AttentionCall, device: Device) -> str | None:
+    """Why the provider may not run this call, or None if it may. Trying it also warms it up."""
     if found := fault("sage", provider, device, call.q.shape[3], call.q.dtype):
         return found.reason
     try:
@@ -96,6 +96,6 @@ def _fault(provider: str, call: AttentionCall, device: Device) -> str | None:
     return None if error < ERROR_LIMIT else f"a long call was wrong by {error:.2g}"
 
 
-def _file(providers: Sequence[str], device: Device, head_size: int, dtype: torch.dtype) -> Path:
-    key = repr([identity("sage", name, device, head_size, dtype) for name in providers])
+def _timings_file(providers: Sequence[str], device: Device, head_size: int, dtype: torch.dtype) -> Path:
+    key = repr([provider_digest("sage", name, device, head_size, dtype) for name in providers])
     return cache_folder() / "attention" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"

@@ -14,7 +14,7 @@ from .blocks import Selector
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates channel j with j + `pairs`. The tables are [rows, head size], so unrotated channels need no case.
+    """RoPE tables, which rotate channel j with j + `pairs`. They are [tokens, head size], unrotated channels included.
 
     Partners have the same cosine and opposite sines, and a kernel may read only the second's.
     """
@@ -25,7 +25,10 @@ class Rope:
 
     @classmethod
     def from_angles(cls, angles: Tensor, head_size: int, heads_dtype: torch.dtype) -> "Rope":
-        """`angles` is [rows, pairs]; channels past 2 x pairs pass through. 16-bit heads get fp16 tables."""
+        """Make the tables from `angles` [tokens, pairs].
+
+        Channels past 2 x pairs pass through. 16-bit heads get fp16 tables.
+        """
         dtype = torch.float32 if heads_dtype == torch.float32 else torch.float16
         pairs, cos, sin = angles.shape[1], angles.float().cos().to(dtype), angles.float().sin().to(dtype)
         rest = (0, head_size - 2 * pairs)
@@ -34,36 +37,45 @@ class Rope:
 
 @dataclass(frozen=True)
 class HeadTransform:
-    """RMSNorm if `eps` is given, times `gain` (fp32 [head size]) if given, then `rope` if given."""
+    """What each head of q or k gets before attention: RMSNorm, its weight, then RoPE. A None skips that part."""
 
     eps: float | None = None
-    weight: Tensor | None = None
+    weight: Tensor | None = None  # fp32 [head size]
     rope: Rope | None = None
 
+    @property
+    def is_identity(self) -> bool:
+        return self.eps is None and self.weight is None and self.rope is None
+
     def __call__(self, x: Tensor) -> Tensor:
-        """The twin: [batch, rows, heads, size] in, the same in fp32 out."""
+        """The torch reference: transform x [batch, tokens, heads, size] in fp32."""
         x = x.float()
         if self.eps is not None:
             x = F.rms_norm(x, x.shape[-1:], eps=self.eps)
         if self.weight is not None:
             x = x * self.weight
         if self.rope is not None:
-            rows, pairs = x.shape[1], self.rope.pairs
+            tokens, pairs = x.shape[1], self.rope.pairs
             partner = torch.cat([x[..., pairs : 2 * pairs], x[..., :pairs], x[..., 2 * pairs :]], -1)
-            x = x * self.rope.cos[:rows, None] + partner * self.rope.sin[:rows, None]
+            x = x * self.rope.cos[:tokens, None] + partner * self.rope.sin[:tokens, None]
         return x
 
-    def applied(self, x: Tensor, device: Device, out: Tensor | None = None, places: Tensor | None = None) -> Tensor:
-        """The same in x's own type, by a kernel where one runs. With `places`, row r goes to that row of `out`."""
-        if out is None and self.eps is None and self.weight is None and self.rope is None:
+    def applied(
+        self, x: Tensor, device: Device, out: Tensor | None = None, out_indices: Tensor | None = None
+    ) -> Tensor:
+        """Transform x in its own dtype, by a kernel where one runs.
+
+        Token t goes to `out[:, out_indices[t]]` if given.
+        """
+        if out is None and self.is_identity:
             return x
         out = x.new_empty(x.shape) if out is None else out
         if device.kernels:
             from .kernels.heads import transform_heads
 
-            transform_heads(x, self.kernel_arguments(), out, places)
+            transform_heads(x, self.kernel_arguments(), out, out_indices)
         else:
-            out[:, slice(None) if places is None else places] = self(x).to(x.dtype)
+            out[:, slice(None) if out_indices is None else out_indices] = self(x).to(x.dtype)
         return out
 
     def kernel_arguments(self) -> tuple[object, ...]:
@@ -77,7 +89,7 @@ UNCHANGED = HeadTransform()
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """Unmasked self-attention over q, k, v [batch, rows, heads, size], whose last stride is 1."""
+    """Unmasked self-attention over q, k, v [batch, tokens, heads, size], whose last stride is 1."""
 
     q: Tensor
     k: Tensor
@@ -85,7 +97,7 @@ class AttentionCall:
     q_transform: HeadTransform = UNCHANGED
     k_transform: HeadTransform = UNCHANGED
     selector: Selector | None = None  # picks the key blocks to read; None reads them all
-    prefix: int = 0  # leading rows that stay exact, as queries and as keys
+    prefix: int = 0  # leading tokens that stay exact, as queries and as keys
 
 
 class AttentionOutput(NamedTuple):

@@ -8,14 +8,17 @@ from .providers import CUDA_HEAD_SIZES
 
 
 def attend(call: AttentionCall, device: Device) -> AttentionOutput:
+    """The `h3gen` provider."""
     return _attend(call, device, choose_loop(device, call.q.shape[3]))
 
 
 def attend_portable(call: AttentionCall, device: Device) -> AttentionOutput:
+    """The `triton` provider."""
     return _attend(call, device, triton_for(device))
 
 
 def choose_loop(device: Device, head_size: int) -> Loop:
+    """Our fastest loop on this device: CUDA C++ where there is one for the head size, and otherwise Triton."""
     if not (device.capability and device.torch_device.type == "cuda" and head_size in CUDA_HEAD_SIZES):
         return triton_for(device)
     from .kernels import cuda_loops
@@ -28,7 +31,7 @@ def triton_for(device: Device) -> Loop:
 
 
 def _attend(call: AttentionCall, device: Device, loop: Loop) -> AttentionOutput:
-    operands = make_operands(call, loop.form)
+    operands = make_operands(call, loop.layout)
     out = call.q.new_empty(call.q.shape)
     loop.run(out, operands, device)
     if operands.block_lists is None:

@@ -1,4 +1,4 @@
-"""Exact attention inside groups of rows (tiles, windows), for q and k that are RMS-normalised with no gain.
+"""Exact attention inside groups of tokens (tiles, windows), for q and k that are RMS-normalised with no weight.
 
 Such scores cannot pass sqrt(head size), so the kernel needs no running maximum. No group is padded or masked.
 """
@@ -17,20 +17,20 @@ QUERY_TILE = 64
 RUN = 64  # consecutive keys that the kernel copies as one piece
 STRETCHES = 4  # of such runs, in a group
 
-Group = tuple[Tensor, Sequence[range]]  # query rows, and the ranges of key rows that they see
+Group = tuple[Tensor, Sequence[range]]  # the indices of its queries, and the ranges of keys that they attend to
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Every query row belongs to exactly one group."""
+    """Groups of queries, and the same as tables for the kernel. Every query belongs to exactly one group."""
 
     groups: Sequence[Group]
-    indices: Tensor  # int32: each group's query rows, and then each one's keys that are in no run
+    indices: Tensor  # int32: each group's query tokens, and then each one's keys that are in no run
     tiles: Tensor  # int32 [tiles, 12]: (start, count) of queries and of loose keys, and the pairs of `_stretches`
 
     @classmethod
     def of(cls, groups: Sequence[Group], device: torch.device) -> "Groups":
-        """A group's longest ranges are cut into runs."""
+        """Build the tables. A group's longest ranges of keys are cut into runs, and its other keys are loose."""
         indices = torch.cat([queries for queries, _ in groups]).tolist()
         tiles, placed, start = [], [], 0
         for queries, keys in groups:
@@ -43,13 +43,16 @@ class Groups:
             indices += loose
         tiles.sort(key=lambda tile: -(tile[-1] * RUN + tile[3]))  # the longest start first
         on_device, table = (torch.tensor(x, dtype=torch.int32, device=device) for x in (indices, tiles))
-        return cls([(on_device[rows], keys) for rows, keys in placed], on_device, table)
+        return cls([(on_device[span], keys) for span, keys in placed], on_device, table)
 
 
 def _stretches(keys: Sequence[range]) -> tuple[list[int], list[int]]:
-    """Pairs (origin, end), where run n starts at the first origin + n x RUN with n < end; and the keys left over."""
+    """Split a group's keys into stretches of whole runs, and the loose keys that are left over.
+
+    A stretch is a pair (origin, end). Run n starts at origin + n x RUN, for the first pair with n < end.
+    """
     spans, pairs, end = sorted(keys, key=len, reverse=True) + [range(0)] * STRETCHES, [], 0
-    loose = [row for span in spans[STRETCHES:] for row in span]
+    loose = [key for span in spans[STRETCHES:] for key in span]
     for span in spans[:STRETCHES]:
         runs = len(span) // RUN
         pairs += [span.start - end * RUN, end := end + runs]
@@ -58,7 +61,7 @@ def _stretches(keys: Sequence[range]) -> tuple[list[int], list[int]]:
 
 
 def provider(device: Device, head_size: int, dtype: torch.dtype) -> str:
-    """At head size 128 a weight could pass fp16's range."""
+    """The name of what runs `attend`. The kernel stops at head size 64: at 128 a softmax weight could overflow fp16."""
     return "h3gen" if device.kernels and head_size in (32, 64) and dtype != torch.float32 else "sdpa"
 
 
@@ -69,31 +72,32 @@ def attend(
     v: Tensor,
     groups: Groups,
     device: Device,
-    totals: Tensor | None = None,
+    denominators: Tensor | None = None,
 ) -> Tensor:
-    """Each is [rows, heads, size]. k is already transformed; it and v may have other rows than q.
+    """Attend within each group, over [tokens, heads, size]. k is already transformed, and may differ from q in length.
 
-    `totals`, fp32 [n, heads], is filled with the softmax's denominators for the first groups, which have n queries.
+    `denominators`, fp32 [n, heads], is filled with the softmax's sums for the first groups, which have n queries.
     """
     if provider(device, q.shape[2], q.dtype) == "h3gen":
         from .kernels.grouped import attend as kernel
 
         return kernel(
-            q, q_transform, k, v, groups.indices, groups.tiles, device, totals, query_tile=QUERY_TILE, run=RUN
+            q, q_transform, k, v, groups.indices, groups.tiles, device, denominators, query_tile=QUERY_TILE, run=RUN
         )
-    return reference(q, q_transform, k, v, groups, totals)
+    return reference(q, q_transform, k, v, groups, denominators)
 
 
 def reference(
-    q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, totals: Tensor | None = None
+    q: Tensor, q_transform: HeadTransform, k: Tensor, v: Tensor, groups: Groups, denominators: Tensor | None = None
 ) -> Tensor:
+    """The torch reference of `attend`: one SDPA call for each group."""
     q = q_transform(q[None])[0].to(k.dtype)
     out = torch.empty_like(q)
-    for rows, spans in groups.groups:
-        queries = q[rows].transpose(0, 1)
+    for members, spans in groups.groups:
+        queries = q[members].transpose(0, 1)
         keys, values = (torch.cat([x[span.start : span.stop] for span in spans]).transpose(0, 1) for x in (k, v))
-        out[rows] = F.scaled_dot_product_attention(queries[None], keys[None], values[None])[0].transpose(0, 1)
-        if totals is not None and len(totals):
-            totals[: len(rows)] = (queries.float() @ keys.float().mT / q.shape[2] ** 0.5).exp().sum(2).T
-            totals = totals[len(rows) :]
+        out[members] = F.scaled_dot_product_attention(queries[None], keys[None], values[None])[0].transpose(0, 1)
+        if denominators is not None and len(denominators):
+            denominators[: len(members)] = (queries.float() @ keys.float().mT / q.shape[2] ** 0.5).exp().sum(2).T
+            denominators = denominators[len(members) :]
     return out

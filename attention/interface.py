@@ -1,4 +1,4 @@
-"""The attention calls that a model makes, and the count of what really ran."""
+"""The self-attention and cross-attention that a model calls, and the count of what really ran."""
 
 from collections import Counter
 
@@ -12,11 +12,12 @@ from ..engine.runtime.device import Device, find_device
 from . import autotune, sol
 from .blocks import Selector
 from .call import UNCHANGED, AttentionCall, AttentionOutput, HeadTransform
-from .libraries import ANY_BACKEND, attend_by
+from .libraries import ANY_BACKEND, attend_with_backends
 from .methods import SparsePolicy, parse_attention
 from .providers import CAPTURABLE, choose_provider, fault, provider_function, providers_to_time
 
-MAX_TOKENS = 2**21  # routes number the blocks in 16 bits
+MAX_TOKENS = 2**21  # block lists number the blocks in 16 bits
+LEAST_CUDNN_QUERIES = 2048  # cuDNN never shares out the keys, so fewer leave most of a GPU idle
 
 
 class Attention:
@@ -41,8 +42,8 @@ class Attention:
         self._device = device if isinstance(device, Device) else find_device(device)
         self.provider, self.notices = choose_provider(self.method, named, self._device, head_size, dtype)
         self._attend = provider_function(self.method, self.provider)
-        bare = self.method != "dense" and named is None
-        candidates = providers_to_time(self.provider, self._device, head_size, dtype) if bare else []
+        may_be_timed = self.method != "dense" and named is None
+        candidates = providers_to_time(self.provider, self._device, head_size, dtype) if may_be_timed else []
         self.timed = autotune.recall(candidates, self._device, head_size, dtype) if candidates else {}
         self._untimed = [] if self.timed else candidates
         self._density_sum: Tensor | float = 0.0
@@ -63,9 +64,9 @@ class Attention:
         step: int = 0,
         layer: int = 0,
     ) -> Tensor:
-        """Attend over [batch, rows, heads, size], leaving the inputs as they were.
+        """Attend over [batch, tokens, heads, size], leaving the inputs as they were.
 
-        For `sparse`, the first `prefix` rows stay exact, and the policy may send this `step` and `layer` to `sage`.
+        For `sparse`, the first `prefix` tokens stay exact, and the policy may send this `step` and `layer` to `sage`.
         """
         method = self.policy.method_at(self.method, step, layer)
         call = AttentionCall(q, k, v, q_transform, k_transform, self._selector(method, step), prefix)
@@ -92,7 +93,10 @@ class Attention:
         return AttentionOutput(out, density)
 
     def _sage_provider(self, call: AttentionCall) -> str:
-        """The timings also choose for the dense steps of `sparse`, whose provider may then differ from its own."""
+        """The provider of a `sage` call, by the timings if there are any.
+
+        They also choose for the dense steps of `sparse`, whose provider may then differ from its own.
+        """
         if not (self._untimed or self.timed):
             return self.provider
         batch, tokens, heads, size = call.q.shape
@@ -105,34 +109,33 @@ class Attention:
         return self.provider if capturing and chosen not in CAPTURABLE else chosen
 
 
-def _require_valid(call: AttentionCall, device: torch.device) -> None:
-    """The kernels check none of this, and would read outside their tensors."""
-    q, parts = call.q, (call.q, call.k, call.v)
-    if q.ndim != 4 or not q.numel() or any(x.shape != q.shape or x.stride(3) != 1 for x in parts):
-        raise InputError(
-            "q, k and v must share one [batch, rows, heads, size] shape with no empty side and a last stride of 1, "
-            f"not {[list(x.shape) for x in parts]}"
-        )
-    if astray := [x.device for x in parts if x.device != device]:
-        raise InputError(f"q, k and v must be on {device}, not {astray[0]}; give Attention their device")
-    if call.prefix < 0 or q.shape[1] > MAX_TOKENS:
-        raise InputError(
-            f"attention needs a prefix of 0 or more and at most {MAX_TOKENS:,} rows, "
-            f"not {call.prefix} and {q.shape[1]:,}"
-        )
-
-
-LEAST_CUDNN_QUERIES = 2048  # cuDNN never shares out the keys, so fewer leave most of a GPU idle
-
-
 class CrossAttention:
+    """Exact attention from one sequence to another, on cuDNN where that leads and otherwise on SDPA."""
+
     def __init__(self, device: Device, head_size: int, dtype: torch.dtype) -> None:
         self._device = device
         leads = (90 <= device.capability < 120 or device.lacks_flash) and dtype != torch.float32
         self._has_cudnn = leads and not fault("dense", "cudnn", device, head_size, dtype)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Over [batch, rows, heads, size]."""
+        """Attend over [batch, tokens, heads, size], where k and v may differ from q in length."""
         cudnn = self._has_cudnn and q.shape[1] >= LEAST_CUDNN_QUERIES and k.shape[1] > 1
         backends = [SDPBackend.CUDNN_ATTENTION] if cudnn else ANY_BACKEND
-        return attend_by(AttentionCall(q, k, v), self._device, backends)
+        return attend_with_backends(AttentionCall(q, k, v), self._device, backends)
+
+
+def _require_valid(call: AttentionCall, device: torch.device) -> None:
+    """Refuse a call that would make a kernel read outside its tensors."""
+    q, qkv = call.q, (call.q, call.k, call.v)
+    if q.ndim != 4 or not q.numel() or any(x.shape != q.shape or x.stride(3) != 1 for x in qkv):
+        raise InputError(
+            "q, k and v must share one [batch, rows, heads, size] shape with no empty side and a last stride of 1, "
+            f"not {[list(x.shape) for x in qkv]}"
+        )
+    if elsewhere := [x.device for x in qkv if x.device != device]:
+        raise InputError(f"q, k and v must be on {device}, not {elsewhere[0]}; give Attention their device")
+    if call.prefix < 0 or q.shape[1] > MAX_TOKENS:
+        raise InputError(
+            f"attention needs a prefix of 0 or more and at most {MAX_TOKENS:,} rows, "
+            f"not {call.prefix} and {q.shape[1]:,}"
+        )

@@ -10,7 +10,7 @@ from ..engine.errors import InputError
 from ..engine.runtime.device import Device
 from .blocks import BLOCK, block_count, block_lengths, block_means
 from .call import AttentionCall, AttentionOutput
-from .libraries import through_in_groups
+from .libraries import run_library_in_groups
 from .sol import Sol
 
 ALIGNMENT = 16  # bytes; the kernels load so many at once
@@ -31,12 +31,12 @@ def _attend_dense(call: AttentionCall, device: Device) -> AttentionOutput:
     def kernel(*qkv: Tensor) -> Tensor:
         return comfy_kitchen.int8_attention(*(_aligned(x).transpose(1, 2) for x in qkv)).transpose(1, 2)
 
-    out = through_in_groups(kernel, call, device)
+    out = run_library_in_groups(kernel, call, device)
     return AttentionOutput(out.contiguous())  # the kernel's output has the heads outermost
 
 
 def _attend_sparse(call: AttentionCall, sol: Sol, device: Device) -> AttentionOutput:
-    """The kernel reports no density, so the exact blocks are counted here."""
+    """Run the sparse kernel. It reports no density, so the exact blocks are counted here."""
     import comfy_kitchen
 
     size, prefix, shares = call.q.shape[3], block_count(call.prefix), []
@@ -50,7 +50,7 @@ def _attend_sparse(call: AttentionCall, sol: Sol, device: Device) -> AttentionOu
         q, k, v = map(_aligned, (q, k, v))
         return comfy_kitchen.sol_attn(q, k, v, tau=sol.tau, sink_blocks=[0, prefix], sink_q=[0, prefix])
 
-    return AttentionOutput(through_in_groups(kernel, call, device), torch.stack(shares).sum())
+    return AttentionOutput(run_library_in_groups(kernel, call, device), torch.stack(shares).sum())
 
 
 def sparse_reference(q: Tensor, k: Tensor, v: Tensor, exact: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def sparse_reference(q: Tensor, k: Tensor, v: Tensor, exact: Tensor) -> Tensor:
 
 
 def _block_means(x: Tensor) -> Tensor:
-    """[batch, tokens, heads, size] to fp32 [batch x heads, blocks, size], with no padded copy of the input."""
+    """Average [batch, tokens, heads, size] to fp32 [batch x heads, blocks, size], without a padded copy."""
     whole = x.shape[1] // BLOCK
     means = [x[:, : whole * BLOCK].unflatten(1, (whole, BLOCK)).mean(2, dtype=torch.float32)]
     if x.shape[1] % BLOCK:

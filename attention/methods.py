@@ -26,9 +26,11 @@ MAX_TAU = 1e30  # it reaches the kernels as fp32
 
 
 class Package(NamedTuple):
+    """An optional package that supplies a provider."""
+
     module: str  # whose presence shows that it is installed
     distribution: str
-    install: str
+    install: str  # the advice for a user who lacks it
 
 
 PACKAGES = {
@@ -43,7 +45,7 @@ PACKAGES = {
 
 
 def parse_attention(spec: str) -> tuple[str, str | None]:
-    """`METHOD[:PROVIDER]`, in any letter case."""
+    """Split `METHOD[:PROVIDER]`, in any letter case, and refuse a name that is unknown."""
     method, colon, provider = spec.strip().lower().partition(":")
     if method not in PROVIDERS:
         raise InputError(f"unknown attention method {method!r}; use {', '.join(PROVIDERS)}")
@@ -70,5 +72,5 @@ class SparsePolicy:
         return self.tau + self.tau_rise * step
 
     def method_at(self, method: str, step: int, layer: int) -> str:
-        """What runs there when `method` is asked for."""
+        """The method that runs at this step and layer when `method` is asked for."""
         return "sage" if method == "sparse" and (step < self.dense_steps or layer < self.dense_layers) else method

@@ -30,10 +30,10 @@ class Sol:
 
 
 def select_blocks(q_means: Tensor, k_means: Tensor, tau: float, sinks: int, dense_queries: range) -> Tensor:
-    """[heads, query block, key block], true where exact.
+    """Sol's mask [heads, query block, key block], which is true where a pair is computed exactly.
 
-    A pair is exact if its proxy score is over `tau` spreads above the query block's mean, if the blocks are
-    neighbours, if the key block is among the first `sinks`, or if the query block is in `dense_queries`.
+    A pair is exact if its proxy score is over `tau` spreads above the query block's mean, if the blocks are neighbours,
+    if the key block is among the first `sinks`, or if the query block is in `dense_queries`.
     """
     queries = q_means * log2_scale(q_means.shape[-1])
     offsets = k_means - k_means.mean(1, keepdim=True)
@@ -46,14 +46,14 @@ def select_blocks(q_means: Tensor, k_means: Tensor, tau: float, sinks: int, dens
     return exact
 
 
-def expected_density(rows: int, prefix: int, tau: float, *, trained: bool) -> float:
-    """The forced pairs of blocks, and of the others a Gaussian's tail past tau."""
-    blocks = block_count(rows)
+def expected_density(tokens: int, prefix: int, tau: float, *, trained: bool) -> float:
+    """Estimate the share of exact block pairs: the forced ones, and of the others a Gaussian's tail past tau."""
+    blocks = block_count(tokens)
     free = blocks - block_count(prefix)
-    routed = max(free - 1, 0) * max(free - 2, 0) / blocks**2  # neither in the prefix nor neighbours
-    return 1 - routed * NormalDist().cdf(tau * TRAINED_TAU if trained else tau)
+    optional = max(free - 1, 0) * max(free - 2, 0) / blocks**2  # neither in the prefix nor neighbours
+    return 1 - optional * NormalDist().cdf(tau * TRAINED_TAU if trained else tau)
 
 
-def flops(rows: int, width: int, density: float | None = None) -> float:
-    """`width` is that of all heads. A sparse call also reads one pooled key and value for each block."""
-    return 4 * rows**2 * width * (1 if density is None else density + 1 / BLOCK)
+def flops(tokens: int, width: int, density: float | None = None) -> float:
+    """The FLOPs of one call whose heads are `width` wide in all. A sparse one also reads each block's means."""
+    return 4 * tokens**2 * width * (1 if density is None else density + 1 / BLOCK)

@@ -24,49 +24,85 @@ _ADVICE = {
     "gradient": "run the model under torch.no_grad()",
     "dropout": "call model.eval()",
 }
+# A model that does this may build its mask for "sdpa" alone, and would go without one under any other name.
+_ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa["']""")
+_SERIALS = itertools.count()
+
+
+def switch_attention(
+    model: nn.Module, spec: str, *, tau: float = SparsePolicy.tau, prefix: int = 64, min_rows: int = 512
+) -> Counter[str]:
+    """Make `model` attend with `spec`, such as `sage` or `dense:cudnn`, and return counts that grow as it runs.
+
+    Plain self-attention over `min_rows` or more is counted as `method:provider`. Any other call runs on the
+    library's own SDPA and is counted as `exact:reason`. For `sparse`, the first `prefix` tokens stay exact:
+    models keep a class token, registers or text there, which are nothing like the mean of their block.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{type(model).__name__} is not a torch module; pass the model, such as pipeline.transformer")
+    for option, value, least in [("prefix", prefix, 0), ("min_rows", min_rows, 1)]:
+        if not isinstance(value, int) or value < least:
+            raise InputError(f"{option} must be a whole number of at least {least}, not {value!r}")
+    dispatcher = Dispatcher(spec, SparsePolicy(tau=tau), prefix, min_rows)
+    layers, submodels = switchable_in_diffusers(model), switchable_in_transformers(model)
+    if not layers and not submodels:
+        raise InputError(
+            f"{type(model).__name__} has no attention that can be switched; "
+            "pass a diffusers model that takes attention backends, or a transformers model"
+        )
+    name = f"h3gen_{next(_SERIALS)}"  # both libraries' registries are global, so each switch gets its own entry
+    if layers:
+        switch_in_diffusers(layers, dispatcher, name)
+    if submodels:
+        switch_in_transformers(submodels, dispatcher, name)
+    _IdleWatch(model, submodels, dispatcher, spec)
+    return dispatcher.calls
 
 
 class Dispatcher:
-    """One for each switched model. Devices, head sizes and dtypes are read from the calls, so the model may move."""
+    """Sends each attention call of one switched model to ours, or back to its library, and counts where it went.
 
-    def __init__(self, spec: str, policy: SparsePolicy, prefix: int, min_rows: int) -> None:
+    Devices, head sizes and dtypes are read from the calls, so the model may move.
+    """
+
+    def __init__(self, spec: str, policy: SparsePolicy, prefix: int, min_tokens: int) -> None:
         self.calls: Counter[str] = Counter()
         self._method, provider = parse_attention(spec)
         if provider and (absent := not_installed(provider)):
             raise InputError(f"{spec} cannot run ({absent.reason}); use {self._method} alone")
-        self._spec, self._policy, self._prefix, self._min_rows = spec, policy, prefix, min_rows
+        self._spec, self._policy, self._prefix, self._min_tokens = spec, policy, prefix, min_tokens
         self._chosen: dict[tuple[torch.device, int, torch.dtype], Attention] = {}
 
     @torch.compiler.disable  # or it would compile again for each value of the counts
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, *, masked: bool, causal: bool, dropout: float, scale: float | None
     ) -> Tensor | None:
-        """Attention over [batch, rows, heads, size], or None if the caller must run its library's exact kernel."""
-        _, rows, heads, size = q.shape
-        where = q.device.type
-        autocast = torch.is_autocast_enabled(where)
-        dtype = torch.get_autocast_dtype(where) if autocast else q.dtype
-        obstacles = {
+        """Attention over [batch, tokens, heads, size], or None if the caller must run its library's exact kernel."""
+        _, tokens, heads, size = q.shape
+        device_type = q.device.type
+        autocast = torch.is_autocast_enabled(device_type)
+        dtype = torch.get_autocast_dtype(device_type) if autocast else q.dtype
+        reasons = {
             "masked": masked,
             "causal": causal,
-            "cross": k.shape[1] != rows,
+            "cross": k.shape[1] != tokens,
             "grouped": k.shape[2] != heads,
             "dropout": dropout > 0,
-            "short": rows < self._min_rows,
+            "short": tokens < self._min_tokens,
             "shape": not q.shape == k.shape == v.shape or (self._method != "dense" and size not in KERNEL_HEAD_SIZES),
             "dtype": q.dtype not in _DTYPES or not (autocast or q.dtype == k.dtype == v.dtype),
             "gradient": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
         }
-        if obstacle := next((name for name, applies in obstacles.items() if applies), None):
-            self.calls[f"exact:{obstacle}"] += 1
+        if reason := next((name for name, applies in reasons.items() if applies), None):
+            self.calls[f"exact:{reason}"] += 1
             return None
         if scale is not None and not math.isclose(scale, size**-0.5, rel_tol=1e-6):
             q = q * (scale * size**0.5)  # every provider divides the scores by the root of the head size
         q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).to(dtype) for x in (q, k, v))
-        with torch.autocast(where, enabled=False):  # it would round the fp32 steps of the twins and the self-test
+        with torch.autocast(device_type, enabled=False):  # it would round the references' and self-tests' fp32 steps
             return self._attention(q.device, size, dtype)(q, k, v, prefix=self._prefix)
 
-    def idleness(self) -> str | None:
+    def why_idle(self) -> str | None:
         """Why no call has been taken so far, or None if one has."""
         if self._chosen:
             return None
@@ -85,7 +121,7 @@ class Dispatcher:
 
 
 def switchable_in_diffusers(model: nn.Module) -> list[Any]:
-    """The attention layers whose processors call the dispatcher."""
+    """The attention layers whose processors go through diffusers' choice of backend."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "set_processor")]
     found = [layer for layer in layers if hasattr(layer.processor, "_attention_backend")]
     if any(getattr(layer.processor, "_parallel_config", None) is not None for layer in found):
@@ -96,12 +132,13 @@ def switchable_in_diffusers(model: nn.Module) -> list[Any]:
     return found
 
 
-def switch_in_diffusers(layers: list[Any], triage: Dispatcher, name: str) -> None:
+def switch_in_diffusers(layers: list[Any], dispatcher: Dispatcher, name: str) -> None:
+    """Register the dispatcher as the diffusers backend `name`, and point these layers at it."""
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
     exact = _AttentionBackendRegistry._backends[AttentionBackendName.NATIVE]
 
-    # The dispatcher passes only the arguments that this signature names.
+    # diffusers passes only the arguments that this signature names.
     def attend(
         query: Tensor,
         key: Tensor,
@@ -117,7 +154,7 @@ def switch_in_diffusers(layers: list[Any], triage: Dispatcher, name: str) -> Non
         if return_lse or _parallel_config is not None:
             raise InputError("h3gen's attention has no log-sum-exp or context parallelism; use reset_attention_backend")
         masked = attn_mask is not None
-        out = triage.attend(query, key, value, masked=masked, causal=is_causal, dropout=dropout_p, scale=scale)
+        out = dispatcher.attend(query, key, value, masked=masked, causal=is_causal, dropout=dropout_p, scale=scale)
         if out is not None:
             return out
         return exact(
@@ -134,27 +171,24 @@ def switch_in_diffusers(layers: list[Any], triage: Dispatcher, name: str) -> Non
         layer.set_processor(processor)
 
 
-# A model that does this may build its mask for "sdpa" alone, and would go without one under any other name.
-_ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa["']""")
-
-
 def switchable_in_transformers(model: nn.Module) -> list[Any]:
-    """The transformers models within `model`, outermost first."""
-    parts: list[Any] = [module for module in model.modules() if hasattr(module, "set_attn_implementation")]
-    for kind in dict.fromkeys(type(part) for part in parts):
-        if not kind._can_set_attn_implementation():
+    """The transformers models within `model`, outermost first. One that cannot be switched safely is refused."""
+    submodels: list[Any] = [module for module in model.modules() if hasattr(module, "set_attn_implementation")]
+    for cls in dict.fromkeys(type(submodel) for submodel in submodels):
+        if not cls._can_set_attn_implementation():
             fault = "does not use transformers' attention interface; load it without trust_remote_code, or"
-        elif not kind._supports_sdpa:
+        elif not cls._supports_sdpa:
             fault = "does not support SDPA, which its masked calls would need;"
-        elif _ASKS_FOR_SDPA.search(inspect.getsource(sys.modules[kind.__module__])):
+        elif _ASKS_FOR_SDPA.search(inspect.getsource(sys.modules[cls.__module__])):
             fault = "treats SDPA specially, and could lose a mask with any other attention;"
         else:
             continue
-        raise InputError(f"{kind.__name__} {fault} pass only the parts of the model that can be switched")
-    return parts
+        raise InputError(f"{cls.__name__} {fault} pass only the parts of the model that can be switched")
+    return submodels
 
 
-def switch_in_transformers(parts: list[Any], triage: Dispatcher, name: str) -> None:
+def switch_in_transformers(submodels: list[Any], dispatcher: Dispatcher, name: str) -> None:
+    """Register the dispatcher as the transformers attention `name`, and point these models at it."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import sdpa_mask
@@ -174,7 +208,7 @@ def switch_in_transformers(parts: list[Any], triage: Dispatcher, name: str) -> N
         # A causal model is given no mask when nothing is padded, and a layer that does not say is taken as causal.
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        out = triage.attend(q, k, v, masked=masked, causal=causal, dropout=dropout, scale=scaling)
+        out = dispatcher.attend(q, k, v, masked=masked, causal=causal, dropout=dropout, scale=scaling)
         if out is not None:
             return out.contiguous(), None
         return sdpa_attention_forward(
@@ -183,54 +217,21 @@ def switch_in_transformers(parts: list[Any], triage: Dispatcher, name: str) -> N
 
     AttentionInterface.register(name, attend)
     AttentionMaskInterface.register(name, sdpa_mask)  # for a name missing here, transformers builds no masks at all
-    _unshare_configs(parts)
-    for part in parts:
-        if part.config._attn_implementation != name:
-            part.set_attn_implementation(name)
+    _unshare_configs(submodels)
+    for submodel in submodels:
+        if submodel.config._attn_implementation != name:
+            submodel.set_attn_implementation(name)
 
 
-def _unshare_configs(parts: list[Any]) -> None:
-    """The choice is stored in the config, which every model built from that object shares."""
+def _unshare_configs(submodels: list[Any]) -> None:
+    """Give these models configs of their own: transformers stores the choice there, and other models may share them."""
     from transformers import PreTrainedConfig
 
-    modules = dict.fromkeys(module for part in parts for module in part.modules())
+    modules = dict.fromkeys(module for submodel in submodels for module in submodel.modules())
     held = [(m, key, value) for m in modules for key, value in vars(m).items() if isinstance(value, PreTrainedConfig)]
     copies = copy.deepcopy([config for _, _, config in held])  # in one go, so that sub-configs stay linked
     for (module, key, _), config in zip(held, copies, strict=True):
         setattr(module, key, config)
-
-
-_SERIALS = itertools.count()
-
-
-def switch_attention(
-    model: nn.Module, spec: str, *, tau: float = SparsePolicy.tau, prefix: int = 64, min_rows: int = 512
-) -> Counter[str]:
-    """Make `model` attend with `spec`, such as `sage` or `dense:cudnn`, and return counts that grow as it runs.
-
-    Plain self-attention over `min_rows` or more is counted as `method:provider`. Any other call runs on the
-    library's own SDPA and is counted as `exact:reason`. For `sparse`, the first `prefix` rows stay exact:
-    models keep a class token, registers or text there, which are nothing like the mean of their block.
-    """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{type(model).__name__} is not a torch module; pass the model, such as pipeline.transformer")
-    for option, value, least in [("prefix", prefix, 0), ("min_rows", min_rows, 1)]:
-        if not isinstance(value, int) or value < least:
-            raise InputError(f"{option} must be a whole number of at least {least}, not {value!r}")
-    triage = Dispatcher(spec, SparsePolicy(tau=tau), prefix, min_rows)
-    layers, parts = switchable_in_diffusers(model), switchable_in_transformers(model)
-    if not layers and not parts:
-        raise InputError(
-            f"{type(model).__name__} has no attention that can be switched; "
-            "pass a diffusers model that takes attention backends, or a transformers model"
-        )
-    name = f"h3gen_{next(_SERIALS)}"  # both libraries' registries are global, so each switch gets its own entry
-    if layers:
-        switch_in_diffusers(layers, triage, name)
-    if parts:
-        switch_in_transformers(parts, triage, name)
-    _IdleWatch(model, parts, triage, spec)
-    return triage.calls
 
 
 class _IdleWatch:
@@ -240,9 +241,9 @@ class _IdleWatch:
     that are taken, so a part is judged only when it returns for the second time.
     """
 
-    def __init__(self, model: nn.Module, parts: list[nn.Module], triage: Dispatcher, spec: str) -> None:
-        self._triage, self._subject = triage, f"{spec} has taken none of {type(model).__name__}'s attention calls"
-        watched = dict.fromkeys([model, *parts])
+    def __init__(self, model: nn.Module, submodels: list[nn.Module], dispatcher: Dispatcher, spec: str) -> None:
+        self._triage, self._subject = dispatcher, f"{spec} has taken none of {type(model).__name__}'s attention calls"
+        watched = dict.fromkeys([model, *submodels])
         self._returns_left = {id(module): 1 if module is model else 2 for module in watched}
         for hook in [hook for module in model.modules() for hook in module._forward_hooks.values()]:
             if isinstance(hook, _IdleWatch):  # of a switch that this one replaces
@@ -254,14 +255,14 @@ class _IdleWatch:
         if id(module) not in self._returns_left:
             return
         self._returns_left[id(module)] -= 1
-        idleness = self._triage.idleness()
-        if idleness is None or not self._returns_left[id(module)]:
+        why_idle = self._triage.why_idle()
+        if why_idle is None or not self._returns_left[id(module)]:
             self._stop()
-            if idleness:
-                log.warning("%s: %s", self._subject, idleness)
+            if why_idle:
+                log.warning("%s: %s", self._subject, why_idle)
 
     def __deepcopy__(self, memo: object) -> "_IdleWatch":
-        """A copy of the model shares the triage, and must not copy it."""
+        """A copy of the model shares the dispatcher, and must not copy it."""
         return self
 
     def _stop(self) -> None:

@@ -15,7 +15,7 @@ from h3gen.engine.numerics import relative_error
 from h3gen.engine.runtime.device import find_device
 
 PREFIX = 926
-OUTLIERS = [19, 34, 67, 82]  # the channels of k with 16 times the gain in H3's last block
+OUTLIERS = [19, 34, 67, 82]  # the channels of k with 16 times the norm's weight in H3's last block
 
 
 def standard_input(latent_frames=37):
@@ -40,7 +40,7 @@ def main():
     parser = argument_parser(__doc__)
     parser.add_argument("attention", nargs="*", default=["dense:cudnn", "sage:h3gen", "sparse:h3gen"])
     parser.add_argument("--tau", type=float, nargs="+", default=[1.0])
-    parser.add_argument("--latent-frames", type=int, nargs="+", default=[37], help="1,008 rows each")
+    parser.add_argument("--latent-frames", type=int, nargs="+", default=[37], help="1,008 tokens each")
     parser.add_argument("--head-size", type=int, default=128, choices=[64, 128])
     parser.add_argument("--outliers", action="store_true")
     parser.add_argument("--profile", action="store_true")

@@ -16,23 +16,23 @@ from h3gen.engine import swap_linears
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.runtime.device import find_device
 
-HEAD_SIZE, ROPE_AXES, TEXT_ROWS, PIXELS_PER_ROW = 128, (16, 56, 56), 512, 16
+HEAD_SIZE, ROPE_AXES, TEXT_TOKENS, PIXELS_PER_TOKEN = 128, (16, 56, 56), 512, 16
 
 
-def block_inputs(width, side, where):
+def block_inputs(width, side, device):
     grid = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
-    ids = torch.cat([torch.zeros(TEXT_ROWS, 3), grid]).to(where)
-    shapes = {"hidden_states": (1, side**2), "encoder_hidden_states": (1, TEXT_ROWS), "temb": (1,)}
-    inputs = {name: torch.randn(*shape, width).to(where, torch.bfloat16) for name, shape in shapes.items()}
+    ids = torch.cat([torch.zeros(TEXT_TOKENS, 3), grid]).to(device)
+    shapes = {"hidden_states": (1, side**2), "encoder_hidden_states": (1, TEXT_TOKENS), "temb": (1,)}
+    inputs = {name: torch.randn(*shape, width).to(device, torch.bfloat16) for name, shape in shapes.items()}
     return inputs | {"image_rotary_emb": FluxPosEmbed(10000, ROPE_AXES)(ids)}
 
 
 def run(stock, pixels, options, report, device):
     width = options.heads * HEAD_SIZE
-    inputs = block_inputs(width, pixels // PIXELS_PER_ROW, device.torch_device)
+    inputs = block_inputs(width, pixels // PIXELS_PER_TOKEN, device.torch_device)
 
     def update(block):
-        """What the block adds to the image rows. The residual would hide its error."""
+        """What the block adds to the image tokens. The residual would hide its error."""
         return block(**inputs)[1].float() - inputs["hidden_states"].float()
 
     def add_row(name, block, *counters):
@@ -51,7 +51,7 @@ def run(stock, pixels, options, report, device):
     for precision in options.precision.split(","):
         for spec in options.attention.split(","):
             block = copy.deepcopy(stock)
-            counters = [switch_attention(block, spec, tau=options.tau, prefix=TEXT_ROWS)]
+            counters = [switch_attention(block, spec, tau=options.tau, prefix=TEXT_TOKENS)]
             if precision != "bf16":
                 counters.append(swap_linears(block, precision, min_width=width, skip=["norm*"]).calls)
             add_row(f"{spec} {precision}", block, *counters)

@@ -1,4 +1,4 @@
-"""comfy-kitchen, whose kernels ComfyUI ships, on the standard workload: its attention calls and a block's INT8 linears.
+"""The speed and error of comfy-kitchen's attention and INT8 linears, which ComfyUI ships, on the standard input.
 
 They are called directly, so nothing of ours is in their times. A forward is those calls alone, 50 times over: it has no
 norm, RoPE, SwiGLU or residual.
@@ -43,8 +43,8 @@ def main():
     device = find_device("cuda")
     report = Report(options.json, device, repeat=options.repeat)
     exact, (q, k, v) = Attention("dense:cudnn", device=device), standard_input()
-    skewed = k.clone()
-    skewed[..., OUTLIERS] *= 16
+    k_with_outliers = k.clone()
+    k_with_outliers[..., OUTLIERS] *= 16
     linears = sum(linear_seconds(q.shape[1], shape, options.repeat) for shape in LINEARS)
     report.add("a block's int8_linear", ms=1000 * linears)
     for name, attend in {"int8_attention": dense, "sol_attn": sparse}.items():
@@ -53,7 +53,7 @@ def main():
             name,
             ms=1000 * seconds,
             error=relative_error(out, exact(q, k, v)),
-            error_with_outliers=relative_error(attend(q, skewed, v), exact(q, skewed, v)),
+            error_with_outliers=relative_error(attend(q, k_with_outliers, v), exact(q, k_with_outliers, v)),
             forward_seconds=BLOCKS * (linears + seconds),
         )
 

@@ -23,7 +23,7 @@ from h3gen.pipelines.h3.model import H3Model
 
 LINEARS = ("attn.qkv_proj.weight", "attn.out_proj.weight", "mlp.fc1.weight", "mlp.fc2.weight")
 RANK, ALPHA = 128, 8
-SAMPLE = 512  # the last rows, on which the change is checked
+SAMPLE = 512  # the last tokens, on which the change is checked
 
 
 def write_turbo(path, config, weights, prefix="", size=0.01):
@@ -102,9 +102,8 @@ def main():
     for precision in options.precisions:
         scheme, rows = choose_scheme(precision, device, []), []
         for name, lora in changes.items():
-            rows.append(
-                compare(name, weights.read(f"blocks.0.{name}", device.torch_device), lora, scheme, device, options)
-            )
+            weight = weights.read(f"blocks.0.{name}", device.torch_device)
+            rows.append(compare(name, weight, lora, scheme, device, options))
             report.add(f"{scheme.name} {name.removesuffix('.weight')}", **rows[-1])
         report.add(f"{scheme.name} block", **{key: sum(row[key] for row in rows) for key in ("base_ms", "extra_ms")})
 

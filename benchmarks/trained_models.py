@@ -44,8 +44,8 @@ SETTINGS = {
 class Trial:
     """A trained model and its input. `run` gives a model's outputs, and `compare` sets them against the stock ones."""
 
-    def __init__(self, model, where):
-        self.model = model.to(where).eval().requires_grad_(False)
+    def __init__(self, model, device):
+        self.model = model.to(device).eval().requires_grad_(False)
         self.stock = self.run(self.model)
 
     def measure(self, setting):
@@ -57,12 +57,12 @@ class Trial:
 
 
 class Dinov2(Trial):
-    def __init__(self, where, photos=("astronaut", "chelsea", "coffee")):
-        pictures = [torch.tensor(getattr(data, name)()).permute(2, 0, 1)[None] / 255 for name in photos]
-        pixels = torch.cat([F.interpolate(x, (448, 448), mode="bicubic", antialias=True) for x in pictures])
+    def __init__(self, device, photos=("astronaut", "chelsea", "coffee")):
+        images = [torch.tensor(getattr(data, name)()).permute(2, 0, 1)[None] / 255 for name in photos]
+        pixels = torch.cat([F.interpolate(x, (448, 448), mode="bicubic", antialias=True) for x in images])
         mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-        self._pixels = ((pixels - mean) / deviation).to(where)
-        super().__init__(Dinov2Model.from_pretrained("facebook/dinov2-small"), where)
+        self._pixels = ((pixels - mean) / deviation).to(device)
+        super().__init__(Dinov2Model.from_pretrained("facebook/dinov2-small"), device)
 
     def run(self, model):
         return model(self._pixels).last_hidden_state
@@ -73,14 +73,14 @@ class Dinov2(Trial):
 
 
 class Whisper(Trial):
-    def __init__(self, where):
+    def __init__(self, device):
         self._processor = WhisperProcessor.from_pretrained("openai/whisper-tiny")
         with av.open(Path(__file__).with_name("speech.opus")) as file:
             resampler = av.AudioResampler("flt", "mono", 16000)
             parts = [part.to_ndarray()[0] for frame in file.decode(audio=0) for part in resampler.resample(frame)]
         features = self._processor(np.concatenate(parts), sampling_rate=16000, return_tensors="pt").input_features
-        self._features = features.to(where)
-        super().__init__(WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny"), where)
+        self._features = features.to(device)
+        super().__init__(WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny"), device)
 
     def run(self, model):
         encoded = model.model.encoder(self._features)

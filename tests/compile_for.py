@@ -74,50 +74,56 @@ class EmptyWeights:
     def __init__(self, shapes):
         self.shapes = shapes
 
-    def read(self, key, where):
+    def read(self, key, device):
         return empty(*self.shapes[key])
 
 
-def transformer_block(device, rows):
+def transformer_block(device, tokens):
     config = SYNTHETIC.transformer
     table = empty(3, config.width)
-    for precision in ["bf16", "int8"] + ["fp8", "mxfp8"] * device.has_fp8 + ["nvfp4"] * device.has_mxfp8:
+    precisions = ["bf16", "int8"]
+    if device.has_fp8:
+        precisions += ["fp8", "mxfp8"]
+    if device.has_mxfp8:
+        precisions.append("nvfp4")
+    for precision in precisions:
         scheme = H3Weights._tuned("", choose_scheme(precision, device, []))
         up, down = (Linear(empty(*shape), scheme, device) for shape in [(28672, 5376), (5376, 14336)])
-        stream = ResidualStream(empty(rows, config.width, dtype=torch.bfloat16), device, empty(rows, dtype=torch.int32))
-        stream.add(empty(rows, config.width, dtype=torch.bfloat16), table)
+        stream = ResidualStream(
+            empty(tokens, config.width, dtype=torch.bfloat16), device, empty(tokens, dtype=torch.int32)
+        )
+        stream.add(empty(tokens, config.width, dtype=torch.bfloat16), table)
         hidden = up.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
         stream.add(down(hidden), table)
         if precision != "fp8":
             adapted = Linear(empty(28672, 5376), scheme, device, lora=Factors(empty(128, 5376), empty(28672, 128)))
             adapted.swiglu(stream.norm(Norm(table, 1e-5, table), up.takes), down.takes)
-        for mixed in (0, rows // 40 + 1):
-            ResidualStream(stream.flush(), device, empty(rows, dtype=torch.int32), mixed).add_product(
-                down, hidden, table
-            )
+        for mixed in (0, tokens // 40 + 1):
+            typed = ResidualStream(stream.flush(), device, empty(tokens, dtype=torch.int32), mixed)
+            typed.add_product(down, hidden, table)
         stream.norm(Norm(table, 1e-5, table), Format.FP32)
 
-    q, k, v = empty(1, rows, 3, config.heads, config.head_size, dtype=torch.bfloat16).unbind(2)
-    transform = HeadTransform(1e-5, empty(config.head_size), Rope.from_angles(empty(rows, 48), 128, q.dtype))
+    q, k, v = empty(1, tokens, 3, config.heads, config.head_size, dtype=torch.bfloat16).unbind(2)
+    transform = HeadTransform(1e-5, empty(config.head_size), Rope.from_angles(empty(tokens, 48), 128, q.dtype))
     transform.applied(q, device)
     for selector in (None, Sol(1.0)):
-        call = AttentionCall(q, k, v, transform, transform, selector, prefix=rows // 40)
+        call = AttentionCall(q, k, v, transform, transform, selector, prefix=tokens // 40)
         fused.attend_portable(call, device)
         if device.capability:
-            make_operands(call, (cuda_loops.HOPPER if device.capability == 90 else cuda_loops.MMA_SYNC).form)
+            make_operands(call, (cuda_loops.HOPPER if device.capability == 90 else cuda_loops.MMA_SYNC).layout)
 
 
-def ltx2_rows(device, rows):
-    x, table = empty(rows, 3, 32, 128, dtype=torch.bfloat16), empty(1, 4096)
-    normalise(x[:, :2], empty(2, 4096), 1e-6, Rotary(empty(rows, 3), empty(2048)), device)
+def ltx2_block(device, tokens):
+    x, table = empty(tokens, 3, 32, 128, dtype=torch.bfloat16), empty(1, 4096)
+    normalise(x[:, :2], empty(2, 4096), 1e-6, Rotary(empty(tokens, 3), empty(2048)), device)
     normalise(x[:, :1], table, 1e-6, None, device)
     into = Format.FP8 if device.has_fp8 else Format.INT8
     ResidualStream(x[:, 0].flatten(1), device).norm(Norm(table, None, table), into)
-    row_ops(device, into).gate_heads(x[:, 2].flatten(1), empty(rows, 32, dtype=x.dtype), into)
+    row_ops(device, into).gate_heads(x[:, 2].flatten(1), empty(tokens, 32, dtype=x.dtype), into)
     scheme = replace(choose_scheme(into.value, device, []), few_rows=True)
     for lora in (None, Factors(empty(128, 2048), empty(2048, 128))):
-        Linear(empty(2048, 2048), scheme, device, lora=lora)(empty(rows, 2048, dtype=x.dtype))
-    row_ops(device, into).gelu(empty(rows, 16384, dtype=x.dtype), into)
+        Linear(empty(2048, 2048), scheme, device, lora=lora)(empty(tokens, 2048, dtype=x.dtype))
+    row_ops(device, into).gelu(empty(tokens, 16384, dtype=x.dtype), into)
 
 
 def decoder_layer(device, shape):
@@ -146,11 +152,11 @@ def faulty_attention(device):
     q = empty(1, 4096, 8, 128, dtype=torch.bfloat16)
     loop = triton_loop.NVIDIA if device.capability else triton_loop.AMD
     for options in {"num_warps": 8}, {"maxnreg": 96} if device.capability else {"depth": 128, "num_stages": 2}:
-        loop.run(q, make_operands(AttentionCall(q, q, q), loop.form), device, **options)
+        loop.run(q, make_operands(AttentionCall(q, q, q), loop.layout), device, **options)
 
 
 def instructions(kernel):
-    """Each as (its own label, the label that it may jump to, its text)."""
+    """The kernel's machine code, each instruction as (its own label, the label that it may jump to, its text)."""
     if "amdgcn" in kernel.asm:
         pattern = r"^(?:(\.LBB\w+):|\ts_c?branch\w* (\.LBB\w+)|\t(\w+))"
         return re.findall(pattern, kernel.asm["amdgcn"], re.MULTILINE)
@@ -191,17 +197,17 @@ def described(kernel):
 
 
 def everything(device):
-    """Gives the number of kernels that other lengths added."""
+    """Compile every kernel, and return how many more it took to serve other lengths."""
     transformer_block(device, 38222)
-    ltx2_rows(device, 32640)
+    ltx2_block(device, 32640)
     decoder_layer(device, (7, 48, 84))
     ltx2_decoders(8, 136, 240)
     if device.capability != 90:
         every_tiling(device)
     first = len(compiled)
-    for rows in (1, 64, 37711, 37760, 110_000):
-        transformer_block(device, rows)
-        ltx2_rows(device, rows)
+    for tokens in (1, 64, 37711, 37760, 110_000):
+        transformer_block(device, tokens)
+        ltx2_block(device, tokens)
     decoder_layer(device, (2, 3, 5))
     ltx2_decoders(1, 17, 33)
     return len(compiled) - first

@@ -4,7 +4,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from transformers import Florence2Config, Florence2ForConditionalGeneration
 
-TEXT_ROWS, IMAGE_ROWS = 64, 448
+FLUX_TEXT_TOKENS, FLUX_IMAGE_TOKENS = 64, 448
 IMAGE_TOKEN, IMAGE_TOKENS = 9, 17
 
 
@@ -26,12 +26,12 @@ def flux():
 def run_flux(model, mask=None):
     torch.manual_seed(1)
     return model(
-        hidden_states=torch.randn(1, IMAGE_ROWS, 8).to(model.dtype),
-        encoder_hidden_states=torch.randn(1, TEXT_ROWS, 16).to(model.dtype),
+        hidden_states=torch.randn(1, FLUX_IMAGE_TOKENS, 8).to(model.dtype),
+        encoder_hidden_states=torch.randn(1, FLUX_TEXT_TOKENS, 16).to(model.dtype),
         pooled_projections=torch.randn(1, 16).to(model.dtype),
         timestep=torch.tensor([0.5]),
-        img_ids=torch.randint(20, (IMAGE_ROWS, 3)).float(),
-        txt_ids=torch.zeros(TEXT_ROWS, 3),
+        img_ids=torch.randint(20, (FLUX_IMAGE_TOKENS, 3)).float(),
+        txt_ids=torch.zeros(FLUX_TEXT_TOKENS, 3),
         joint_attention_kwargs={"attention_mask": mask},
     ).sample
 

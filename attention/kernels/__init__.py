@@ -1,1 +1,5 @@
-"""Our Triton attention: `prepare` rounds the operands, `route` lists the exact blocks, `forward` walks the lists."""
+"""Our attention kernels.
+
+`prepare` rounds q, k and v, a selector such as `sol` lists the exact blocks, and a loop (`cuda_loops`, `triton_loop`)
+walks the lists. `operands` joins those steps. A lane is one head of one batch item.
+"""

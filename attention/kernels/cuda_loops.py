@@ -11,43 +11,51 @@ from ...engine.kernels.nvrtc import Kernel
 from ...engine.runtime.device import Device
 from ..blocks import BLOCK, log2_scale
 from .operands import Loop, Operands
-from .prepare import Form
+from .prepare import OperandLayout
 
 SOURCES = Path(__file__).with_name("cuda")
 
 
 class _Operands(ctypes.Structure):
+    """The struct `Operands` of `cuda/common.cuh`, field for field."""
+
     _fields_ = (("tensors", ctypes.c_void_p * 17), ("sizes", ctypes.c_int * 5), ("scale", ctypes.c_float))
 
 
 class _HopperProblem(ctypes.Structure):
+    """The Hopper loop's argument, as `cuda/ring.cuh` declares it."""
+
     _fields_ = (("operands", _Operands), ("edge_bias", ctypes.c_void_p), ("jobs_taken", ctypes.c_void_p))
 
 
 def options(arch: str, size: int, dtype: torch.dtype, **macros: int) -> tuple[str, ...]:
+    """NVRTC's options for a loop with this head size and output dtype."""
     defined = {"SIZE": size, "Output": str(dtype).removeprefix("torch."), **macros}
     return f"-arch={arch}", *(f"-D{name}={value}" for name, value in defined.items())
 
 
-def _packed(out: Tensor, operands: Operands) -> _Operands:
-    batch, rows, heads, size = out.shape
+def _as_struct(out: Tensor, operands: Operands) -> _Operands:
+    batch, tokens, heads, size = out.shape
     sparse = (*operands.tail, *operands.block_lists) if operands.tail and operands.block_lists else (None,) * 8
-    tensors = *operands.queries, *operands.exact, *sparse, operands.tops, operands.starts, out
-    sizes = rows, len(operands.starts) - 1, batch * heads, heads, operands.prefix_blocks
+    tensors = *operands.queries, *operands.exact, *sparse, operands.maxima, operands.starts, out
+    sizes = tokens, len(operands.starts) - 1, batch * heads, heads, operands.prefix_blocks
     return _Operands(tuple(None if x is None else x.data_ptr() for x in tensors), sizes, log2_scale(size))
 
 
 @functools.cache
-def _edge_bias(last_rows: int, device: torch.device) -> Tensor:
-    live = torch.arange(BLOCK) < torch.tensor([[BLOCK], [last_rows], [0]])
-    return torch.where(live, 0.0, -torch.inf).to(device, torch.float16)
+def _edge_bias(last_tokens: int, device: torch.device) -> Tensor:
+    """The score biases [3, 64] that mask absent keys: in a whole block, in the last block, and in no block."""
+    present = torch.arange(BLOCK) < torch.tensor([[BLOCK], [last_tokens], [0]])
+    return torch.where(present, 0.0, -torch.inf).to(device, torch.float16)
 
 
 def _hopper(out: Tensor, operands: Operands, device: Device) -> None:
     edge_bias, jobs_taken = _edge_bias(out.shape[1] % BLOCK, out.device), out.new_zeros(1, dtype=torch.int32)
     built_with = options("sm_90a", out.shape[3], out.dtype)
     kernel = Kernel(SOURCES / "hopper.cu", "attend_hopper", built_with, 227 * 1024, out.device)
-    kernel(device.processors, 384, _HopperProblem(_packed(out, operands), edge_bias.data_ptr(), jobs_taken.data_ptr()))
+    kernel(
+        device.processors, 384, _HopperProblem(_as_struct(out, operands), edge_bias.data_ptr(), jobs_taken.data_ptr())
+    )
 
 
 def _mma_sync(out: Tensor, operands: Operands, device: Device) -> None:
@@ -57,8 +65,8 @@ def _mma_sync(out: Tensor, operands: Operands, device: Device) -> None:
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability(out.device))  # `device` may pose as another
     built_with = options(arch, size, out.dtype, SPARSE=int(sparse))
     kernel = Kernel(SOURCES / "mma_sync.cu", "attend_mma_sync", built_with, (group + 2) * BLOCK * size, out.device)
-    kernel(batch * heads * -(-(len(operands.starts) - 1) // group), 64 * group, _packed(out, operands))
+    kernel(batch * heads * -(-(len(operands.starts) - 1) // group), 64 * group, _as_struct(out, operands))
 
 
-HOPPER = Loop(Form(torch.float8_e4m3fn, swizzled=True, in_twos=True, stages=3), _hopper)
-MMA_SYNC = Loop(Form(torch.uint8, swizzled=True), _mma_sync)
+HOPPER = Loop(OperandLayout(torch.float8_e4m3fn, swizzled=True, in_twos=True, stages=3), _hopper)
+MMA_SYNC = Loop(OperandLayout(torch.uint8, swizzled=True), _mma_sync)

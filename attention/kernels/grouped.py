@@ -15,6 +15,7 @@ from .heads import load_head
 
 @triton.jit
 def _absorb(acc: tl.tensor, total: tl.tensor, weights: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Add some keys' weighted values to `acc`, and their softmax weights to `total`."""
     # Each thread sums its own columns of an accumulator; the four that share a row meet only at the end.
     own = tl.sum(tl.sum(weights.reshape(weights.shape[0], weights.shape[1] // 8, 4, 2), 3), 1)
     return dot(narrow(weights, values.dtype), values, acc), total + own
@@ -24,7 +25,7 @@ def _absorb(acc: tl.tensor, total: tl.tensor, weights: tl.tensor, values: tl.ten
 def _attend_groups(
     q: tl.tensor,
     eps: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     PAIRS: tl.constexpr,
@@ -33,7 +34,7 @@ def _attend_groups(
     k_runs: tl.tensor_descriptor,
     v_runs: tl.tensor_descriptor,
     out: tl.tensor,
-    totals: tl.tensor,
+    denominators: tl.tensor,
     summed: int,
     indices: tl.tensor,
     tiles: tl.tensor,
@@ -46,11 +47,12 @@ def _attend_groups(
     QUERIES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
+    """One tile of queries in one head: its loose keys, then its runs of keys."""
     tile, first = tiles + tl.program_id(0) // HEADS * 12, tl.program_id(0) % HEADS * SIZE
     channel = (first + tl.arange(0, SIZE))[None, :]
     live = (tl.arange(0, QUERIES) < tl.load(tile + 1))[:, None]
-    row = tl.load(indices + tl.load(tile) + tl.arange(0, QUERIES)[:, None], mask=live, other=0).to(tl.int64)
-    queries = load_head(q + row * Q_STRIDE + first, row, live, eps, gain, cos, sin, PAIRS, SIZE, SIZE)
+    token = tl.load(indices + tl.load(tile) + tl.arange(0, QUERIES)[:, None], mask=live, other=0).to(tl.int64)
+    queries = load_head(q + token * Q_STRIDE + first, token, live, eps, norm_weight, cos, sin, PAIRS, SIZE, SIZE)
     queries = narrow(queries * scale, k.dtype.element_ty)
     # An MMA's result stays in registers. Else q is kept in shared memory, where Hopper then fits 3 programs, not 4.
     identity = (tl.arange(0, SIZE)[:, None] == tl.arange(0, SIZE)[None, :]).to(tl.float32)
@@ -76,10 +78,10 @@ def _attend_groups(
             run_keys, run_values = k_runs.load([start, first]), v_runs.load([start, first])
         acc, total = _absorb(acc, total, tl.exp2(dot(queries, run_keys.T)), run_values)
     denominator = tl.sum(total, 1)[:, None]
-    tl.store(out + row * (HEADS * SIZE) + channel, narrow(acc * (1.0 / denominator), out.dtype.element_ty), mask=live)
-    if totals is not None and tl.load(tile) < summed:
+    tl.store(out + token * (HEADS * SIZE) + channel, narrow(acc * (1.0 / denominator), out.dtype.element_ty), mask=live)
+    if denominators is not None and tl.load(tile) < summed:
         place = tl.load(tile) + tl.arange(0, QUERIES)[:, None]
-        tl.store(totals + place * HEADS + first // SIZE, denominator, mask=live)
+        tl.store(denominators + place * HEADS + first // SIZE, denominator, mask=live)
 
 
 def attend(
@@ -90,11 +92,12 @@ def attend(
     indices: Tensor,
     tiles: Tensor,
     device: Device,
-    totals: Tensor | None,
+    denominators: Tensor | None,
     *,
     query_tile: int,
     run: int,
 ) -> Tensor:
+    """Launch the kernel on the tables of a `Groups`, which were cut for this `query_tile` and `run`."""
     _, heads, size = q.shape
     if any(x.stride()[1:] != (size, 1) for x in (q, k, v)):
         raise ValueError("each row's heads must be contiguous")
@@ -105,7 +108,7 @@ def attend(
         _attend_groups,
         (len(tiles) * heads,),
         *(q, *q_transform.kernel_arguments(), k, v, *(runs or (None, None))),
-        *(out, totals, 0 if totals is None else len(totals), indices, tiles, log2_scale(size)),
+        *(out, denominators, 0 if denominators is None else len(denominators), indices, tiles, log2_scale(size)),
         *(q.stride(0), k.stride(0), v.stride(0), heads, size, query_tile, run),
         amd_warps=8,
         num_warps=4,

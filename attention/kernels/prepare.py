@@ -1,6 +1,6 @@
 """Kernels that prepare q, k and v: their statistics, then norm, RoPE, block means, rotation and rounding in one pass.
 
-Inputs are strided views [batch, rows, heads, size]. Outputs go head by head (a "lane" is one head of one batch item)
+Inputs are strided views [batch, tokens, heads, size]. Outputs go head by head (a "lane" is one head of one batch item)
 and are padded to whole blocks, so the attention loop copies each block as one contiguous piece.
 """
 
@@ -18,20 +18,22 @@ from ..call import HeadTransform
 from ..reference import centre_stride, hadamard
 from .heads import BLOCK, HEADS_A_PROGRAM, head_group, load_head, strided
 
+SURVEY_TOKENS = 32 if INTERPRETED else 4  # that `_survey` reads at a time; the interpreter's cost is by the step
 
-class Form(NamedTuple):
+
+class OperandLayout(NamedTuple):
     """The layout in which an attention loop takes its operands."""
 
     values: torch.dtype  # FP8, INT8, or `uint8` for INT8 plus 128
-    swizzled: bool = False
+    swizzled: bool = False  # tiles lie as the CUDA loops read them from shared memory
     interleaved: bool = True  # the values' keys, as `interleave_keys` orders them
-    in_twos: bool = False  # query blocks
+    in_twos: bool = False  # the loop takes two query blocks at a time
     stages: int = 1  # heads in flight while q and k are rounded, as shared memory allows
 
 
 class Rounded(NamedTuple):
     values: Tensor  # 8-bit tiles, lane by lane
-    scales: Tensor | None  # fp32, one a row or one a block
+    scales: Tensor | None  # fp32, one a token or one a block
 
 
 @triton.jit
@@ -46,7 +48,10 @@ def interleave_keys(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _places(ROWS: tl.constexpr, WIDTH: tl.constexpr, SWIZZLED: tl.constexpr) -> tl.tensor:
-    """Offsets in a tile. Swizzled, its runs of 16 bytes lie so that MMAs read them with no bank conflict."""
+    """The offset of each element of a tile.
+
+    Swizzled, its 16-byte runs lie so that MMAs read them with no bank conflict.
+    """
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     if SWIZZLED:
         column = ((column // 16) ^ (row * WIDTH // 128 % (WIDTH // 16))) * 16 + column % 16
@@ -69,15 +74,15 @@ def _column(chosen: tl.tensor) -> tl.tensor:
     return narrow(tl.where(chosen, 1.0, tl.zeros((BLOCK, 1), tl.float32)), tl.bfloat16)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["tokens"])
 def _round_heads(
     x: tl.tensor,
     batch_stride: tl.int64,
-    row_stride: int,
+    token_stride: int,
     head_stride: int,
-    rows: int,
+    tokens: int,
     eps: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     PAIRS: tl.constexpr,
@@ -92,31 +97,31 @@ def _round_heads(
     SWIZZLED: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Keys, which have a `centre` and a scale a block, or queries, which have a scale a row.
+    """Round one block of keys, which have a `centre` and a scale a block, or of queries, which have a scale a token.
 
     A head is held as two halves, the rope's partners, so that each channel and each angle is read once.
     """
-    block, batch, blocks = tl.program_id(0) // (HEADS // GROUP), tl.program_id(1).to(tl.int64), tl.cdiv(rows, BLOCK)
-    row, channel = (block * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None], tl.arange(0, SIZE)
-    first, second, live = _partners(PAIRS, SIZE, 0), _partners(PAIRS, SIZE, 1), row < rows
+    block, batch, blocks = tl.program_id(0) // (HEADS // GROUP), tl.program_id(1).to(tl.int64), tl.cdiv(tokens, BLOCK)
+    token, channel = (block * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None], tl.arange(0, SIZE)
+    first, second, live = _partners(PAIRS, SIZE, 0), _partners(PAIRS, SIZE, 1), token < tokens
     upper = tl.load(rotation + first[:, None] * SIZE + channel[None, :])
     lower = tl.load(rotation + second[:, None] * SIZE + channel[None, :])
     if cos is not None:
-        cosines = tl.load(cos + row * SIZE + second[None, :], mask=live, other=0.0)
-        sines = tl.load(sin + row * SIZE + second[None, :], mask=live, other=0.0)
-    if gain is not None:
-        first_gain, second_gain = tl.load(gain + first)[None, :], tl.load(gain + second)[None, :]
+        cosines = tl.load(cos + token * SIZE + second[None, :], mask=live, other=0.0)
+        sines = tl.load(sin + token * SIZE + second[None, :], mask=live, other=0.0)
+    if weight is not None:
+        first_weight, second_weight = tl.load(weight + first)[None, :], tl.load(weight + second)[None, :]
     for offset in tl.range(GROUP, num_stages=STAGES):
         head = (tl.program_id(0) % (HEADS // GROUP) * GROUP + offset).to(tl.int64)
         lane = batch * HEADS + head
-        source = x + batch * batch_stride + row * row_stride + head * head_stride
+        source = x + batch * batch_stride + token * token_stride + head * head_stride
         a = tl.load(source + first[None, :], mask=live, other=0.0).to(tl.float32)
         b = tl.load(source + second[None, :], mask=live, other=0.0).to(tl.float32)
         if eps is not None:
             norm = tl.rsqrt(tl.sum(a * a + b * b, 1) / SIZE + eps)[:, None]
             a, b = a * norm, b * norm
-        if gain is not None:
-            a, b = a * first_gain, b * second_gain
+        if weight is not None:
+            a, b = a * first_weight, b * second_weight
         if cos is not None:
             c, s = cosines.to(tl.float32), sines.to(tl.float32)
             a, b = a * c - b * s, b * c + a * s
@@ -131,11 +136,11 @@ def _round_heads(
             half = tl.arange(0, 16)[None, :]
             sums = dot(b.T, _column(half == 1), dot(a.T, _column(half == 0)))
             place = (lane * blocks + block) * SIZE + tl.where(half == 0, first[:, None], second[:, None])
-            tl.store(means + place, sums / tl.minimum(rows - block * BLOCK, BLOCK), mask=half < 2)
+            tl.store(means + place, sums / tl.minimum(tokens - block * BLOCK, BLOCK), mask=half < 2)
         y = dot(b, lower, dot(a, upper))
         step = absmax(y, 1)[:, None] / INT8_MAX
         if centre is None:
-            tl.store(scales + lane * blocks * BLOCK + row, step * SIZE**-0.5)
+            tl.store(scales + lane * blocks * BLOCK + token, step * SIZE**-0.5)
         else:
             step = absmax(step, None)
             tl.store(scales + lane * blocks + block, step * SIZE**-0.5)
@@ -143,14 +148,14 @@ def _round_heads(
         tl.store(tile + _places(BLOCK, SIZE, SWIZZLED), narrow(y * (1.0 / step), tl.int8))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["tokens"])
 def _round_values(
     v: tl.tensor,
     batch_stride: tl.int64,
-    row_stride: int,
+    token_stride: int,
     head_stride: int,
-    rows: int,
-    tops: tl.tensor,
+    tokens: int,
+    maxima: tl.tensor,
     rounded: tl.tensor,
     scales: tl.tensor,
     HEADS: tl.constexpr,
@@ -161,10 +166,10 @@ def _round_values(
     block, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
     batch = tl.program_id(1).to(tl.int64)
     lane = batch * HEADS + head
-    row, channel = (block * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None], tl.arange(0, SIZE)
-    source = v + batch * batch_stride + row * row_stride + head * head_stride + channel[None, :]
-    y = tl.load(source, mask=row < rows, other=0.0).to(tl.float32)
-    top, tile = tl.load(tops + lane * SIZE + channel)[None, :], lane * tl.cdiv(rows, BLOCK) + block
+    token, channel = (block * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None], tl.arange(0, SIZE)
+    source = v + batch * batch_stride + token * token_stride + head * head_stride + channel[None, :]
+    y = tl.load(source, mask=token < tokens, other=0.0).to(tl.float32)
+    top, tile = tl.load(maxima + lane * SIZE + channel)[None, :], lane * tl.cdiv(tokens, BLOCK) + block
     if scales is None:
         y *= 1.0 / (top / FP8_MAX)
     else:
@@ -179,11 +184,14 @@ def _round_values(
 
 
 def round_heads(
-    x: Tensor, transform: HeadTransform, centre: Tensor | None, form: Form, means: Tensor | None = None
+    x: Tensor, transform: HeadTransform, centre: Tensor | None, layout: OperandLayout, means: Tensor | None = None
 ) -> Rounded:
-    """Queries, or with their `centre` [lanes, size], keys. `means` is given each block's, less that centre."""
-    batch, rows, heads, size = x.shape
-    blocks = block_count(rows)
+    """Transform, rotate and round queries or, given their `centre` [lanes, size], keys.
+
+    `means`, if given, is filled with each block's mean, less that centre.
+    """
+    batch, tokens, heads, size = x.shape
+    blocks = block_count(tokens)
     most = HEADS_A_PROGRAM if x.itemsize == 2 else 1  # the fp32 tail has too few blocks to fill a GPU otherwise
     group = max(n for n in range(1, most + 1) if heads % n == 0)
     rounded = Rounded(
@@ -198,88 +206,89 @@ def round_heads(
         heads,
         group,
         size,
-        form.swizzled,
-        form.stages,
+        layout.swizzled,
+        layout.stages,
         amd_warps=16,
     )
     return rounded
 
 
-def round_values(v: Tensor, tops: Tensor, form: Form) -> Rounded:
-    """Tiles [lanes, blocks, size, 64] of v over `tops`, since an 8-bit MMA needs the summed axis contiguous.
+def round_values(v: Tensor, maxima: Tensor, layout: OperandLayout) -> Rounded:
+    """Round v over its channels' `maxima`, into tiles [lanes, blocks, size, 64].
 
-    In FP8 the top is 448. Integer tiles have a scale each.
+    An 8-bit MMA needs the summed axis contiguous. In FP8 a maximum becomes 448. Integer tiles have a scale each.
     """
-    batch, rows, heads, size = v.shape
-    tiles = batch * heads, block_count(rows)
-    scales = None if form.values.is_floating_point else v.new_empty(tiles, dtype=torch.float32)
-    rounded = Rounded(v.new_empty((*tiles, size, BLOCK.value), dtype=form.values), scales)
-    constants = heads, size, form.swizzled, form.interleaved
-    launch(_round_values, (tiles[1] * heads, batch), *strided(v), tops, *rounded, *constants)
+    batch, tokens, heads, size = v.shape
+    tiles = batch * heads, block_count(tokens)
+    scales = None if layout.values.is_floating_point else v.new_empty(tiles, dtype=torch.float32)
+    rounded = Rounded(v.new_empty((*tiles, size, BLOCK.value), dtype=layout.values), scales)
+    constants = heads, size, layout.swizzled, layout.interleaved
+    launch(_round_values, (tiles[1] * heads, batch), *strided(v), maxima, *rounded, *constants)
     return rounded
 
 
-SURVEY_ROWS = 32 if INTERPRETED else 4  # the interpreter's cost is by the step
-
-
-@triton.jit(do_not_specialize=["rows", "every"])
+@triton.jit(do_not_specialize=["tokens", "every"])
 def _survey(
     x: tl.tensor,
     batch_stride: tl.int64,
-    row_stride: int,
+    token_stride: int,
     head_stride: int,
-    rows: int,
+    tokens: int,
     eps: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     PAIRS: tl.constexpr,
     means: tl.tensor,
-    tops: tl.tensor,
+    maxima: tl.tensor,
     every: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
+    """Store one block's mean, and optionally its largest magnitudes, for each channel of a group of heads."""
     # Threads spread over heads and channels and walk down the block, so that the sums need no exchange between them.
     block, batch = tl.program_id(0) // (HEADS // GROUP), tl.program_id(1).to(tl.int64)
     first_head = (tl.program_id(0) % (HEADS // GROUP) * GROUP).to(tl.int64)
-    piece = tl.arange(0, ROWS * GROUP).to(tl.int64)[:, None]
+    piece = tl.arange(0, TOKENS * GROUP).to(tl.int64)[:, None]
     x += batch * batch_stride + (first_head + piece % GROUP) * head_stride
     total, top = tl.zeros((GROUP, SIZE), tl.float32), tl.zeros((GROUP, SIZE), tl.float32)
-    for offset in range(0, BLOCK, ROWS):
-        row = block * BLOCK + offset + piece // GROUP
-        taken = row if every is None else row * every + row.to(tl.int32) % every
-        y = load_head(x + taken * row_stride, taken, row < rows, eps, gain, cos, sin, PAIRS, SIZE, SIZE)
-        y = y.reshape(ROWS, GROUP, SIZE)
+    for offset in range(0, BLOCK, TOKENS):
+        token = block * BLOCK + offset + piece // GROUP
+        taken = token if every is None else token * every + token.to(tl.int32) % every
+        y = load_head(x + taken * token_stride, taken, token < tokens, eps, weight, cos, sin, PAIRS, SIZE, SIZE)
+        y = y.reshape(TOKENS, GROUP, SIZE)
         total += tl.sum(y, 0)
         top = tl.maximum(top, absmax(y, 0), propagate_nan=tl.PropagateNan.ALL)
     lane = batch * HEADS + first_head + tl.arange(0, GROUP)[:, None]
-    place = (lane * tl.cdiv(rows, BLOCK) + block) * SIZE + tl.arange(0, SIZE)[None, :]
-    tl.store(means + place, total / tl.minimum(rows - block * BLOCK, BLOCK))
-    if tops is not None:
-        tl.store(tops + place, top)
+    place = (lane * tl.cdiv(tokens, BLOCK) + block) * SIZE + tl.arange(0, SIZE)[None, :]
+    tl.store(means + place, total / tl.minimum(tokens - block * BLOCK, BLOCK))
+    if maxima is not None:
+        tl.store(maxima + place, top)
 
 
-def _survey_blocks(x: Tensor, transform: HeadTransform, every: int | None, tops: Tensor | None) -> Tensor:
-    """The means [lanes, blocks, size] of blocks of all rows, or of `centre_rows`. `tops` gets their magnitudes."""
+def _block_statistics(x: Tensor, transform: HeadTransform, every: int | None, maxima: Tensor | None) -> Tensor:
+    """Return block means [lanes, blocks, size], and fill `maxima` with each block's largest magnitudes.
+
+    With `every`, the blocks are of the sample `reference.centre_tokens`.
+    """
     sample = x[:, : x.shape[1] // (every or 1)]
-    batch, rows, heads, size = sample.shape
-    blocks, group = block_count(rows), head_group(heads)
+    batch, tokens, heads, size = sample.shape
+    blocks, group = block_count(tokens), head_group(heads)
     means = x.new_empty((batch * heads, blocks, size), dtype=torch.float32)
-    arguments = (*strided(sample), *transform.kernel_arguments(), means, tops, every)
-    launch(_survey, (blocks * heads // group, batch), *arguments, heads, group, size, SURVEY_ROWS)
+    arguments = (*strided(sample), *transform.kernel_arguments(), means, maxima, every)
+    launch(_survey, (blocks * heads // group, batch), *arguments, heads, group, size, SURVEY_TOKENS)
     return means
 
 
 def key_centre(k: Tensor, transform: HeadTransform) -> Tensor:
-    """[lanes, size]."""
-    return _survey_blocks(k, transform, centre_stride(k.shape[1]), None).mean(1)
+    """The mean [lanes, size] of a sample of the transformed keys."""
+    return _block_statistics(k, transform, centre_stride(k.shape[1]), None).mean(1)
 
 
-def survey_values(v: Tensor) -> tuple[Tensor, Tensor]:
-    """Block means, and each channel's largest magnitude [lanes, size]."""
-    batch, rows, heads, size = v.shape
-    tops = v.new_empty((batch * heads, block_count(rows), size), dtype=torch.float32)
-    return _survey_blocks(v, HeadTransform(), None, tops), tops.amax(1)
+def value_statistics(v: Tensor) -> tuple[Tensor, Tensor]:
+    """The block means of v [lanes, blocks, size], and each channel's largest magnitude [lanes, size]."""
+    batch, tokens, heads, size = v.shape
+    maxima = v.new_empty((batch * heads, block_count(tokens), size), dtype=torch.float32)
+    return _block_statistics(v, HeadTransform(), None, maxima), maxima.amax(1)

@@ -1,6 +1,7 @@
 """The attention loop in Triton, for AMD and for machines without NVRTC. Both products are INT8.
 
-It reads every key block, or a routed list and the tail. The twin is `twin.block_attention` with `Int8Rounding(127)`.
+It reads every key block, or a block list and the tail. Its reference is `reference.block_attention` with
+`Int8Rounding(127)`.
 """
 
 from functools import partial
@@ -15,8 +16,8 @@ from ...engine.kernels.launch import launch
 from ...engine.runtime.device import Device
 from ..blocks import log2_scale
 from .heads import BLOCK
-from .operands import Keys, Loop, Operands
-from .prepare import Form, interleave_keys
+from .operands import KeysAndValues, Loop, Operands
+from .prepare import OperandLayout, interleave_keys
 
 LOG2_TOP_WEIGHT = tl.constexpr(6.988684686772166)  # of 127
 NOTHING = tl.constexpr(-1e30)
@@ -30,7 +31,7 @@ SUM_ZERO = tl.constexpr(2**20)  # makes every sum of weighted values positive: a
 def _slices(
     tiles: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tuple:
-    """A tile, DEPTH columns at a time."""
+    """Pointers into tile `index`, as slices of DEPTH columns."""
     first = tiles + index.to(tl.int64) * (ROWS * WIDTH)
     inside = tl.arange(0, ROWS)[:, None] * WIDTH + tl.arange(0, DEPTH)[None, :]
     slices = ()  # type: tuple[tl.tensor, ...]
@@ -93,7 +94,7 @@ def _absorb(
     return left, right, total * keep + weight * (1.0 / v_scale), zeros * keep + SUM_ZERO, peak, top
 
 
-@triton.jit(do_not_specialize=["rows", "blocks", "prefix"])
+@triton.jit(do_not_specialize=["tokens", "blocks", "prefix"])
 def _attend(
     queries: tl.tensor,
     q_scales: tl.tensor,
@@ -102,10 +103,10 @@ def _attend(
     counts: tl.tensor,
     tail_bias: tl.tensor,
     tail_weights: tl.tensor,
-    tops: tl.tensor,
+    maxima: tl.tensor,
     starts: tl.tensor,
     out: tl.tensor,
-    rows: int,
+    tokens: int,
     blocks: int,
     prefix: int,
     scale: float,
@@ -114,8 +115,11 @@ def _attend(
     DEPTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    """With `tail_bias` it attends to the tail alone, and leaves log2 of each row's weight in `tail_weights`. With
-    `lists` it attends to those blocks, and merges that in. Both loops in one kernel would spill registers."""
+    """Attend from one query block. A sparse call launches this twice: two loops in one kernel would spill registers.
+
+    With `tail_bias` it attends to the tail alone, and leaves log2 of each query's weight in `tail_weights`. With
+    `lists` it attends to those blocks, and merges the tail in.
+    """
     # Prefix queries read every key, so all of them start first. The rest go head by head, which keeps k and v in L2.
     late = tl.program_id(0) - tl.num_programs(0) // blocks * prefix
     among = tl.where(late < 0, prefix, blocks - prefix)
@@ -151,35 +155,39 @@ def _attend(
     elif lists is not None:
         own_share = 1.0 / (1.0 + tl.exp2(tl.minimum(tl.load(tail_weights + own * BLOCK + column) - weight, RANGE)))
         share *= own_share
-    row = tl.load(starts + block) + column
-    out += ((((lane // HEADS).to(tl.int64) * rows + row) * HEADS + lane % HEADS) * SIZE)[:, None]
-    live = (row < tl.load(starts + block + 1))[:, None]
+    token = tl.load(starts + block) + column
+    out += ((((lane // HEADS).to(tl.int64) * tokens + token) * HEADS + lane % HEADS) * SIZE)[:, None]
+    live = (token < tl.load(starts + block + 1))[:, None]
     for side in tl.static_range(2):
         channel = side * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, :]
-        y = (sums[side] * 2.0**100 * 2.0**49 - zeros[:, None]) * share[:, None] * tl.load(tops + lane * SIZE + channel)
+        y = (
+            (sums[side] * 2.0**100 * 2.0**49 - zeros[:, None])
+            * share[:, None]
+            * tl.load(maxima + lane * SIZE + channel)
+        )
         if lists is not None:
             y += tl.load(out + channel, mask=live).to(tl.float32) * (1.0 - own_share)[:, None]
         tl.store(out + channel, narrow(y, out.dtype.element_ty), mask=live)
 
 
 def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interleaved: bool, **options: int) -> None:
-    batch, rows, heads, size = out.shape
+    batch, tokens, heads, size = out.shape
     blocks, block_lists = len(operands.starts) - 1, operands.block_lists
     if 0 < device.capability < 100:  # so three programs share a processor. Blackwell's code would spill.
         options = {"maxnreg": 168} | options
 
-    def attend(source: Keys, *sparse: Tensor | None) -> None:
-        tensors = *operands.queries, tuple(source), *sparse, operands.tops, operands.starts, out
-        numbers = rows, blocks, operands.prefix_blocks, log2_scale(size), heads, size, min(depth, size), interleaved
+    def attend(source: KeysAndValues, *sparse: Tensor | None) -> None:
+        tensors = *operands.queries, tuple(source), *sparse, operands.maxima, operands.starts, out
+        numbers = tokens, blocks, operands.prefix_blocks, log2_scale(size), heads, size, min(depth, size), interleaved
         launch(_attend, (batch * heads * blocks,), *tensors, *numbers, **options)
 
     if operands.tail is None or block_lists is None:
         return attend(operands.exact, None, None, None, None)
-    tail_weights = operands.tops.new_empty(operands.queries.values.shape[:2])
+    tail_weights = operands.maxima.new_empty(operands.queries.values.shape[:2])
     attend(operands.tail, None, None, block_lists.tail_bias, tail_weights)
     attend(operands.exact, block_lists.lists, block_lists.counts, None, tail_weights)
 
 
-NVIDIA = Loop(Form(torch.int8), partial(_run, depth=128, interleaved=True, num_stages=2))
+NVIDIA = Loop(OperandLayout(torch.int8), partial(_run, depth=128, interleaved=True, num_stages=2))
 # RDNA3 holds each operand of an MMA twice, so a whole tile of keys would not fit in its registers.
-AMD = Loop(Form(torch.int8, interleaved=False), partial(_run, depth=64, interleaved=False, num_stages=1))
+AMD = Loop(OperandLayout(torch.int8, interleaved=False), partial(_run, depth=64, interleaved=False, num_stages=1))

@@ -22,7 +22,7 @@ LONG, SHORT = 400, 100
 
 @pytest.fixture
 def card(cpu, monkeypatch):
-    state = SimpleNamespace(now=0.0, runs=Counter(), gains={}, seconds={"h3gen": 1.0, "triton": 1.3, "kitchen": 0.8})
+    state = SimpleNamespace(now=0.0, runs=Counter(), factors={}, seconds={"h3gen": 1.0, "triton": 1.3, "kitchen": 0.8})
     state.device = replace(cpu, name="RTX 4090", arch="sm_89", kernels=True)
 
     def kernel(name):
@@ -32,7 +32,7 @@ def card(cpu, monkeypatch):
             if call.q.shape[1] != LONG:
                 return AttentionOutput(out, density)
             state.runs[name] += 1
-            return AttentionOutput(out * state.gains.get(name, 1), density)
+            return AttentionOutput(out * state.factors.get(name, 1), density)
 
         return attend
 
@@ -103,17 +103,17 @@ def test_sparse_keeps_our_approximation_and_gives_its_dense_steps_to_the_fastest
     assert attention.calls == {"sage:kitchen": 1, "sparse:h3gen": 1}
 
 
-@pytest.mark.parametrize("gain", [0.5, torch.nan])
-def test_a_provider_that_is_wrong_only_at_length_is_never_chosen(card, caplog, gain):
-    card.gains["kitchen"] = gain
+@pytest.mark.parametrize("factor", [0.5, torch.nan])
+def test_a_provider_that_is_wrong_only_at_length_is_never_chosen(card, caplog, factor):
+    card.factors["kitchen"] = factor
     assert used(card.device).calls == {"sage:h3gen": 1}
     assert "sage:kitchen cannot run on RTX 4090 (a long call was wrong" in caplog.text
 
 
 def test_a_failure_of_ours_is_not_remembered(card):
-    card.gains["h3gen"], card.seconds["kitchen"] = 0, 1.1
+    card.factors["h3gen"], card.seconds["kitchen"] = 0, 1.1
     assert used(card.device).calls == {"sage:kitchen": 1}
-    card.gains.clear()
+    card.factors.clear()
     assert used(card.device).calls == {"sage:h3gen": 1}
 
 

@@ -1,4 +1,4 @@
-"""What can be checked of the CUDA C++ loops with no GPU. On one, `test_kernels.py` runs them against their twin."""
+"""What can be checked of the CUDA C++ loops with no GPU. On one, `test_kernels.py` runs them."""
 
 import pytest
 import torch
@@ -45,8 +45,11 @@ def unswizzled(tiles):
 
 @pytest.mark.parametrize("size", [64, 128])
 def test_hoppers_operands_are_the_plain_ones_rearranged(fp8_device, size):
-    call, form = model_call(700, fp8_device.torch_device, heads=1, size=size, tau=0.5, prefix=3), cuda_loops.HOPPER.form
-    ours, plain = make_operands(call, form), make_operands(call, form._replace(swizzled=False, in_twos=False))
+    call, layout = (
+        model_call(700, fp8_device.torch_device, heads=1, size=size, tau=0.5, prefix=3),
+        cuda_loops.HOPPER.layout,
+    )
+    ours, plain = make_operands(call, layout), make_operands(call, layout._replace(swizzled=False, in_twos=False))
     for tiles in (lambda x: x.queries.values, lambda x: x.exact.keys, lambda x: x.exact.values, lambda x: x.tail.keys):
         assert torch.equal(unswizzled(tiles(ours)), tiles(plain).view(torch.uint8).flatten())
 

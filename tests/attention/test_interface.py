@@ -41,13 +41,13 @@ def test_a_named_provider_that_cannot_run_is_an_error(cpu, spec, advice):
 
 
 @pytest.mark.parametrize(
-    ("rows", "where", "prefix", "cause"),
+    ("tokens", "device", "prefix", "cause"),
     [(9, "cpu", -200, "prefix of 0"), (9, "meta", 0, "must be on cpu, not meta"), (0, "cpu", 0, "no empty side")],
 )
-def test_a_call_that_would_leave_its_memory_is_refused(cpu, rows, where, prefix, cause):
-    q = torch.zeros(1, rows, 1, 128)
+def test_a_call_that_would_leave_its_memory_is_refused(cpu, tokens, device, prefix, cause):
+    q = torch.zeros(1, tokens, 1, 128)
     with pytest.raises(InputError, match=cause):
-        Attention("sparse", device=cpu)(q, q, q.to(where), prefix=prefix)
+        Attention("sparse", device=cpu)(q, q, q.to(device), prefix=prefix)
 
 
 @pytest.mark.parametrize("field", ["tau", "tau_rise"])
@@ -124,7 +124,7 @@ def test_dense_splits_by_heads_before_offsets_overflow(cpu, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_dense_at_the_last_rows_of_a_110000_row_call():
+def test_dense_at_the_last_tokens_of_a_110000_token_call():
     call = model_call(110_000, "cuda", heads=56)
     got = Attention("dense")(call.q, call.k, call.v, q_transform=call.q_transform, k_transform=call.k_transform)
     last_head = replace(call, q=call.q[:, :, -1:], k=call.k[:, :, -1:], v=call.v[:, :, -1:])

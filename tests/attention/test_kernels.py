@@ -18,7 +18,7 @@ from .inputs import exact, model_call
 
 fused = pytest.importorskip("h3gen.attention.fused")
 from h3gen.attention.kernels.operands import make_operands  # noqa: E402
-from h3gen.attention.kernels.prepare import Form, round_heads  # noqa: E402
+from h3gen.attention.kernels.prepare import OperandLayout, round_heads  # noqa: E402
 
 # The GPU that each loop is meant for, how it is called, and how it rounds.
 LOOPS = {
@@ -29,33 +29,31 @@ LOOPS = {
 }
 
 
-class Tested:
-    __test__ = False
-
+class LoopUnderTest:
     def __init__(self, name):
         arch, self._attend, self._rounding = LOOPS[name]
         self.device = kernel_device_for(arch)
-        self.where, self.fp8 = self.device.torch_device, name == "hopper"
+        self.torch_device, self.fp8 = self.device.torch_device, name == "hopper"
 
     def attend(self, call):
         return self._attend(call, self.device)
 
-    def twin(self, call):
+    def reference(self, call):
         return reference.attend(call, self.device, self._rounding)
 
 
 @pytest.fixture(scope="session", params=list(LOOPS) if HAS_GPU else ["triton"])
 def loop(request):
     """CUDA C++ has no interpreter, and Triton's is slow."""
-    return Tested(request.param)
+    return LoopUnderTest(request.param)
 
 
-def assert_matches_twin(call, loop, long_tail=False):
+def assert_matches_reference(call, loop, long_tail=False):
     before = call.q._base.clone()
-    got, want = loop.attend(call), loop.twin(call)
+    got, want = loop.attend(call), loop.reference(call)
     assert torch.equal(call.q._base, before)
-    # Hopper rounds FP8 weights against each step's maximum and the twin against the final one, so those roundings
-    # differ. The integer loops round as their twin does, which leaves only ties and the output's bf16. But the
+    # Hopper rounds FP8 weights against each step's maximum and the reference against the final one, so those roundings
+    # differ. The integer loops round as their reference does, which leaves only ties and the output's bf16. But the
     # kernels average keys in bf16, so a `long_tail`, which holds much of the weight, has more codes one step apart.
     assert relative_error(got.out, want.out) < (0.02 if loop.fp8 else 0.008 if long_tail else 0.004)
     truth = exact(call)
@@ -63,30 +61,30 @@ def assert_matches_twin(call, loop, long_tail=False):
     return got, want
 
 
-@pytest.mark.parametrize("rows", [2, 64, 65, 200, 321])
-def test_sage_at_ragged_lengths(loop, rows):
-    assert_matches_twin(model_call(rows, loop.where), loop)
+@pytest.mark.parametrize("tokens", [2, 64, 65, 200, 321])
+def test_sage_at_ragged_lengths(loop, tokens):
+    assert_matches_reference(model_call(tokens, loop.torch_device), loop)
 
 
-@pytest.mark.parametrize(("rows", "prefix"), [(40, 100), (715, 0), (900, 70)])
-def test_sparse_at_ragged_lengths(loop, rows, prefix):
-    got, want = assert_matches_twin(model_call(rows, loop.where, tau=1.0, prefix=prefix), loop)
+@pytest.mark.parametrize(("tokens", "prefix"), [(40, 100), (715, 0), (900, 70)])
+def test_sparse_at_ragged_lengths(loop, tokens, prefix):
+    got, want = assert_matches_reference(model_call(tokens, loop.torch_device, tau=1.0, prefix=prefix), loop)
     assert got.density.item() == pytest.approx(want.density.item())
-    assert rows < 64 or got.density < 0.7
+    assert tokens < 64 or got.density < 0.7
 
 
 @pytest.mark.parametrize("tau", [None, 1.0])
 def test_outlier_channels(loop, tau):
-    assert_matches_twin(model_call(450, loop.where, outliers=True, tau=tau), loop)
+    assert_matches_reference(model_call(450, loop.torch_device, outliers=True, tau=tau), loop)
 
 
 def test_amds_order_of_operands():
-    loop = Tested("triton for AMD")
-    assert_matches_twin(model_call(330, loop.where, heads=1, tau=1.0), loop)
+    loop = LoopUnderTest("triton for AMD")
+    assert_matches_reference(model_call(330, loop.torch_device, heads=1, tau=1.0), loop)
 
 
 def test_batches_of_small_heads(loop):
-    assert_matches_twin(model_call(400, loop.where, batch=2, heads=3, size=64, tau=1.0), loop)
+    assert_matches_reference(model_call(400, loop.torch_device, batch=2, heads=3, size=64, tau=1.0), loop)
 
 
 @pytest.mark.parametrize(("heads", "size"), [(1, 64), (1, 128), (7, 128)])
@@ -96,30 +94,30 @@ def test_block_means_come_with_the_rounding_for_one_head_or_several(fp8_device, 
     for centre in (None, keys.mean(1)):
         want = block_means(keys if centre is None else keys - centre[:, None])
         got = torch.full_like(want, torch.nan)
-        round_heads(call.k, call.k_transform, centre, Form(torch.int8, swizzled=True, stages=3), got)
-        assert relative_error(got, want) < 2e-3  # each row is rounded to bf16
+        round_heads(call.k, call.k_transform, centre, OperandLayout(torch.int8, swizzled=True, stages=3), got)
+        assert relative_error(got, want) < 2e-3  # each token is rounded to bf16
 
 
 def test_a_tail_of_several_tiles(loop):
-    call = model_call(64 * 66 + 5, loop.where, heads=1, size=32, tau=3.0)
-    assert assert_matches_twin(call, loop, long_tail=True)[0].density < 0.15
+    call = model_call(64 * 66 + 5, loop.torch_device, heads=1, size=32, tau=3.0)
+    assert assert_matches_reference(call, loop, long_tail=True)[0].density < 0.15
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("size", "tau"), [(64, 1.0), (128, 1.0), (128, None), (128, -1e9)])
 def test_many_blocks_for_each_processor(loop, dtype, size, tau):
-    call = model_call(64 * 130 + 9, loop.where, batch=2, heads=5, size=size, tau=tau, prefix=130)
+    call = model_call(64 * 130 + 9, loop.torch_device, batch=2, heads=5, size=size, tau=tau, prefix=130)
     q, k, v = call.q._base.to(dtype).unbind(2)
     call = replace(call, q=q, k=k, v=v)
-    got, _ = assert_matches_twin(call, loop, long_tail=tau == 1.0)
+    got, _ = assert_matches_reference(call, loop, long_tail=tau == 1.0)
     assert got.out.dtype == dtype and torch.equal(got.out, loop.attend(call).out)
 
 
 @pytest.mark.gpu
 def test_a_sink_does_not_hide_the_other_keys(loop):
     """One key outweighs each of the others by 2^16, and yet they hold a third of the weight."""
-    q, k, v = torch.zeros(3, 1, 2**15, 1, 128, device=loop.where, dtype=torch.bfloat16)
+    q, k, v = torch.zeros(3, 1, 2**15, 1, 128, device=loop.torch_device, dtype=torch.bfloat16)
     q[..., 0], k[:, 0, :, 0], v[:, 1:] = 8, 15.6875, 1
     out = loop.attend(AttentionCall(q, k, v, HeadTransform(), HeadTransform())).out
     assert relative_error(out, torch.full_like(out, 1 / 3)) < 0.05
@@ -129,17 +127,17 @@ def test_a_sink_does_not_hide_the_other_keys(loop):
 @pytest.mark.parametrize("tau", [None, 1.0])
 def test_other_prompt_lengths_compile_nothing(loop, tau):
     def attend(tokens):
-        loop.attend(model_call(2000 + tokens, loop.where, tau=tau, prefix=tokens + 16))
+        loop.attend(model_call(2000 + tokens, loop.torch_device, tau=tau, prefix=tokens + 16))
         return compile_clock.kernels
 
     assert len({attend(tokens) for tokens in (512, 1, 63, 64, 65, 537)}) == 1
 
 
 def test_values_past_the_range_of_fp16(loop):
-    call = model_call(400, loop.where, tau=1.0)
+    call = model_call(400, loop.torch_device, tau=1.0)
     call.v[:, :, :, 5] *= 1e6
     call.v[:, :, :, 6] = 0
-    got, want = loop.attend(call).out, loop.twin(call).out
+    got, want = loop.attend(call).out, loop.reference(call).out
     assert relative_error(got[..., 5], want[..., 5]) < 0.02
     assert relative_error(got[..., 6:], want[..., 6:]) < 0.02
 
@@ -150,12 +148,12 @@ def test_heavy_tailed_values(loop, kind, tau):
     """A token with 100 times the others' values coarsens only its own block, so it costs little where it is ignored."""
     if loop.fp8:
         pytest.skip("FP8 values keep their precision at any size")
-    call = model_call(450, loop.where, tau=tau)
+    call = model_call(450, loop.torch_device, tau=tau)
     if kind == "channels":
         call.v.copy_(torch.distributions.StudentT(3.0).sample(call.v.shape))
     else:
         call.v[:, 70] *= 100
-    got, _ = assert_matches_twin(call, loop)
+    got, _ = assert_matches_reference(call, loop)
     if tau is None:
         errors = (got.out - exact(call)).norm(dim=3) / exact(call).norm(dim=3)
         assert errors.median() < 0.05
@@ -164,19 +162,21 @@ def test_heavy_tailed_values(loop, kind, tau):
 @pytest.mark.parametrize("tau", [None, 1.0])
 def test_queries_or_keys_of_zeros_weigh_all_keys_alike(loop, tau):
     for name in "qk":
-        call = replace(model_call(400, loop.where, tau=tau), q_transform=HeadTransform(), k_transform=HeadTransform())
+        call = replace(
+            model_call(400, loop.torch_device, tau=tau), q_transform=HeadTransform(), k_transform=HeadTransform()
+        )
         getattr(call, name).zero_()
         assert relative_error(loop.attend(call).out, call.v.float().mean(1, keepdim=True).expand_as(call.v)) < 0.02
 
 
 def test_logits_that_rise_and_fall_past_the_range_of_fp32(loop):
     """Each block of keys outweighs the one before by 2^50, or for half of the queries, the one after."""
-    q, k, v = torch.randn(3, 1, 512, 1, 128, device=loop.where).unbind()
+    q, k, v = torch.randn(3, 1, 512, 1, 128, device=loop.torch_device).unbind()
     q.zero_()[..., 0] = torch.tensor([20.0, -20.0]).repeat(256)[:, None]
     k.zero_()[..., 0] = 20 * (torch.arange(512) // 64)[:, None]
     out = loop.attend(AttentionCall(q, k, v)).out
-    for rows, keys in (slice(0, None, 2), slice(-64, None)), (slice(1, None, 2), slice(64)):
-        assert relative_error(out[:, rows], v[:, keys].mean(1, keepdim=True).expand(1, 256, 1, 128)) < 0.05
+    for tokens, keys in (slice(0, None, 2), slice(-64, None)), (slice(1, None, 2), slice(64)):
+        assert relative_error(out[:, tokens], v[:, keys].mean(1, keepdim=True).expand(1, 256, 1, 128)) < 0.05
 
 
 @pytest.mark.parametrize("selector", [None, Sol(-1e9)])
@@ -184,15 +184,17 @@ def test_blocks_of_any_length_anywhere(loop, selector):
     """Operands are made from blocks padded with zeros, and the loop is told their lengths."""
     if loop.fp8:
         pytest.skip("the Hopper loop takes a short block only as the last")
-    lengths = torch.tensor([64, 30, 8, 64, 1, 63, 16], device=loop.where)
-    live = (torch.arange(64, device=loop.where) < lengths[:, None]).flatten()
-    q, k, v = padded = torch.randn(3, 2, len(live), 2, 128, device=loop.where) * live[:, None, None]
+    lengths = torch.tensor([64, 30, 8, 64, 1, 63, 16], device=loop.torch_device)
+    live = (torch.arange(64, device=loop.torch_device) < lengths[:, None]).flatten()
+    q, k, v = padded = torch.randn(3, 2, len(live), 2, 128, device=loop.torch_device) * live[:, None, None]
     k -= k[:, live].mean(1, keepdim=True) * live[:, None, None]  # so that centring leaves the padding at zero
     chosen = fused.choose_loop(loop.device, 128) if loop._attend is fused.attend else fused.triton_for(loop.device)
     starts = F.pad(lengths.cumsum(0), (1, 0)).int()
     out = torch.full_like(q[:, live], torch.nan)
     chosen.run(
-        out, make_operands(AttentionCall(q, k, v, selector=selector), chosen.form)._replace(starts=starts), loop.device
+        out,
+        make_operands(AttentionCall(q, k, v, selector=selector), chosen.layout)._replace(starts=starts),
+        loop.device,
     )
     assert relative_error(out, exact(AttentionCall(*padded[:, :, live]))) < 0.02
 
@@ -200,16 +202,16 @@ def test_blocks_of_any_length_anywhere(loop, selector):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 def test_a_nan_reaches_the_output(loop, name):
-    call = model_call(130, loop.where)
+    call = model_call(130, loop.torch_device)
     getattr(call, name)[0, 70, 0, 3] = torch.nan
     assert not loop.attend(call).out.isfinite().all()
 
 
-def test_golden_route_and_output(loop, test_data):
-    golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors", device=str(loop.where))
+def test_golden_mask_and_output(loop, test_data):
+    golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors", device=str(loop.torch_device))
     plain = HeadTransform()
     call = AttentionCall(golden["q"], golden["k"], golden["v"], plain, plain, Sol(1.0), 100)
-    block_lists = make_operands(call, Form(torch.int8)).block_lists
+    block_lists = make_operands(call, OperandLayout(torch.int8)).block_lists
     # Our prefix is exact as query too, and the golden's first block is not.
     assert torch.equal(block_lists.tail_bias[:, 1:, :18].isinf(), golden["route"][:, 1:].bool())
     out = loop.attend(call).out
@@ -225,10 +227,10 @@ def test_norm_and_rope_for_dense_providers(fp8_device, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tau", [None, 1.0])
-def test_last_rows_of_a_110000_row_call(loop, tau, much_gpu_memory):
-    call = model_call(110_000, loop.where, heads=56, tau=tau, prefix=1000)
+def test_last_tokens_of_a_110000_token_call(loop, tau, much_gpu_memory):
+    call = model_call(110_000, loop.torch_device, heads=56, tau=tau, prefix=1000)
     got = loop.attend(call).out[:, -2 * BLOCK :, -1:]
     last_head = replace(call, q=call.q[:, :, -1:], k=call.k[:, :, -1:], v=call.v[:, :, -1:])
-    assert relative_error(got, loop.twin(last_head).out[:, -2 * BLOCK :]) < 0.02
+    assert relative_error(got, loop.reference(last_head).out[:, -2 * BLOCK :]) < 0.02
     dense = call.k_transform.applied(call.k, loop.device)
     assert relative_error(dense[:, -99:, -1:], call.k_transform(last_head.k)[:, -99:]) < 2e-3

@@ -6,8 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from h3gen.attention import Attention, SparsePolicy, kitchen, providers
-from h3gen.attention import reference as twin
+from h3gen.attention import Attention, SparsePolicy, kitchen, providers, reference
 from h3gen.attention.blocks import block_count, block_means
 from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
@@ -19,7 +18,7 @@ comfy_kitchen = pytest.importorskip("comfy_kitchen")
 
 @pytest.fixture
 def gpu(cpu, monkeypatch):
-    monkeypatch.setattr(comfy_kitchen, "sol_attn_is_available", lambda where, size: size >= 64)
+    monkeypatch.setattr(comfy_kitchen, "sol_attn_is_available", lambda device, size: size >= 64)
     monkeypatch.setattr(comfy_kitchen, "int8_attention", F.scaled_dot_product_attention)
     yield replace(cpu, arch="sm_86", name="RTX 3090")
     providers.fault.cache_clear()
@@ -30,18 +29,18 @@ def run(attention, call, **options):
     return attention(call.q, call.k, call.v, prefix=call.prefix, **transforms, **options)
 
 
-def reference(call):
+def kitchen_reference(call):
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (call.q_transform(call.q), call.k_transform(call.k), call.v))
     mask = call.selector.mask(block_means(q), block_means(k), block_count(call.prefix))
     return kitchen.sparse_reference(q, k, v.float(), mask).unflatten(0, (len(call.q), -1)).transpose(1, 2)
 
 
 @pytest.mark.parametrize("tokens", [40, 640, 700])
-def test_sparse_is_kitchens_approximation_with_our_routes(gpu, tokens):
+def test_sparse_is_kitchens_approximation_with_our_blocks(gpu, tokens):
     call = model_call(tokens, "cpu", batch=2, heads=4, tau=1.0, prefix=70)
     attention = Attention("sparse:kitchen", device=gpu)
-    out, ours = run(attention, call), twin.attend(call, gpu)
-    assert relative_error(out, reference(call)) < 0.005
+    out, ours = run(attention, call), reference.attend(call, gpu)
+    assert relative_error(out, kitchen_reference(call)) < 0.005
     assert tokens < 64 or relative_error(out, ours.out) > 0.02
     assert relative_error(out[:, :70], exact(call, slice(70))) < 0.005
     assert attention.density == pytest.approx(ours.density.item(), abs=0.003)
@@ -82,7 +81,7 @@ def test_misaligned_views_are_copied(gpu, monkeypatch):
 def test_its_kernels_match_their_references(size, tau):
     call = model_call(3001, "cuda", batch=2, heads=4, size=size, tau=tau, prefix=70)
     out = run(Attention("sparse:kitchen" if tau else "sage:kitchen", head_size=size), call)
-    assert relative_error(out, reference(call) if tau else exact(call)) < 0.03
+    assert relative_error(out, kitchen_reference(call) if tau else exact(call)) < 0.03
 
 
 @pytest.mark.gpu

@@ -86,9 +86,9 @@ def test_a_package_that_gives_noise_is_passed_over_aloud(install, gpu):
     assert attention.provider == "fa3" and "dense:fa4" in attention.notices[0] and "wrong" in attention.notices[0]
 
 
-@pytest.mark.parametrize(("gain", "op"), [(1, (1, None)), (2, None)])
-def test_xformers_uses_fa3_only_where_that_is_right(install, gpu, gain, op):
-    install(FILES["dense:xformers"] | {"xformers/ops/fmha/flash3.py": f"FwOp = {gain}"})
+@pytest.mark.parametrize(("factor", "op"), [(1, (1, None)), (2, None)])
+def test_xformers_uses_fa3_only_where_that_is_right(install, gpu, factor, op):
+    install(FILES["dense:xformers"] | {"xformers/ops/fmha/flash3.py": f"FwOp = {factor}"})
     Attention("dense:xformers", device=gpu)
     assert sys.modules["xformers.ops"].used[-1] == op
 

@@ -19,21 +19,21 @@ def lanes(x):
 def test_sol_reproduces_the_golden(test_data):
     golden = load_file(test_data / "golden/sol-attn/sol_attn_t1100.safetensors")
     q, k, v = (lanes(golden[name]) for name in "qkv")
-    route = sol.select_blocks(block_means(q), block_means(k), 1.0, sinks=2, dense_queries=range(1, 2))
-    assert torch.equal(route, golden["route"].bool())
-    assert relative_error(reference.block_attention(q, k, v, route, None), lanes(golden["out_row_tail"])) < 5e-4
+    mask = sol.select_blocks(block_means(q), block_means(k), 1.0, sinks=2, dense_queries=range(1, 2))
+    assert torch.equal(mask, golden["route"].bool())
+    assert relative_error(reference.block_attention(q, k, v, mask, None), lanes(golden["out_row_tail"])) < 5e-4
 
 
 def test_a_very_negative_tau_is_dense(cpu):
     call = model_call(700, "cpu", tau=-1e9)
     q, k, v = lanes(call.q_transform(call.q)), lanes(call.k_transform(call.k)), lanes(call.v)
-    route = call.selector.mask(block_means(q), block_means(k), 0)
-    assert relative_error(reference.block_attention(q, k, v, route, None), lanes(exact(call))) < 1e-5
+    mask = call.selector.mask(block_means(q), block_means(k), 0)
+    assert relative_error(reference.block_attention(q, k, v, mask, None), lanes(exact(call))) < 1e-5
     sparse, sage = reference.attend(call, cpu), reference.attend(replace(call, selector=None), cpu)
     assert sparse.density == 1 and relative_error(sparse.out, sage.out) < 1e-3
 
 
-def test_prefix_rows_see_every_key(cpu):
+def test_prefix_tokens_see_every_key(cpu):
     call = model_call(900, "cpu", tau=2.0, prefix=70)
     sparse, sage = reference.attend(call, cpu).out, reference.attend(replace(call, selector=None), cpu).out
     assert relative_error(sparse[:, :70], sage[:, :70]) < 1e-3
@@ -69,10 +69,10 @@ def test_any_head_size(cpu, size):
 
 @pytest.mark.parametrize("width", [21, 37, 42])
 def test_a_sample_of_the_keys_centres_them_as_well_as_all_do(width):
-    """Keys follow their column in a picture, which the sample must not lock onto."""
+    """Keys follow their column in a frame, which the sample must not lock onto."""
     k = (5 * torch.randn(128) + torch.randn(width, 128) + torch.randn(900, width, 128)).flatten(0, 1)
-    for rows in (21 * 1024 + 21, len(k)):
-        keys = k[:rows]
+    for tokens in (21 * 1024 + 21, len(k)):
+        keys = k[:tokens]
         sample = keys[reference.centre_tokens(len(keys), k.device)]
         assert len(sample) < len(keys) / 15
         assert (keys - block_means(sample[None])[0].mean(0)).norm() < 1.005 * (keys - keys.mean(0)).norm()

@@ -65,7 +65,7 @@ inline void store_two(bfloat16* to, float a, float b) {
 constexpr int BLOCK = 64;
 constexpr int TILE = BLOCK * SIZE;  // bytes of a block of q, k or v
 
-// `operands.Keys`. Tiles are stored swizzled, so that each is one plain copy.
+// `operands.KeysAndValues`. Tiles are stored swizzled, so that each is one plain copy.
 struct Keys {
   const u8* keys;
   const float* scales;
@@ -82,10 +82,10 @@ struct Operands {
   const int* counts;
   const float16* tail_bias;
   const int* shared_counts;
-  const float* tops;
+  const float* maxima;
   const int* starts;
   Output* out;
-  int rows, blocks, lanes, heads, prefix;
+  int tokens, blocks, lanes, heads, prefix;
   float scale;
 };
 
@@ -100,7 +100,7 @@ inline void find_job(const Operands& p, int number, int& lane, int& block) {
 }
 
 inline Output* output_row(const Operands& p, int lane, int row) {
-  return p.out + ((u64(lane / p.heads) * p.rows + row) * p.heads + lane % p.heads) * SIZE;
+  return p.out + ((u64(lane / p.heads) * p.tokens + row) * p.heads + lane % p.heads) * SIZE;
 }
 
 // A thread's score or output i of an MMA's result lies in the upper (0) or the lower (1) of its two rows.

@@ -84,16 +84,16 @@ struct Consumer {
   }
 
   void store(const Problem& p, int lane, int block, const float (&out)[COLUMNS]) {
-    const float* tops = p.tops + lane * SIZE + 2 * quad;
+    const float* maxima = p.maxima + lane * SIZE + 2 * quad;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int place = block * BLOCK + row + 8 * r;
-      if (place >= p.rows) continue;
+      if (place >= p.tokens) continue;
       Output* to = output_row(p, lane, place) + 2 * quad;
       float scale = __fdividef(1 / 448.0f, out[SIZE / 2 + 2 * r]);
 #pragma unroll
       for (int n = 0; n < SIZE / 8; ++n) {
-        float2 top = __ldg(reinterpret_cast<const float2*>(tops + 8 * n));
+        float2 top = __ldg(reinterpret_cast<const float2*>(maxima + 8 * n));
         store_two(to + 8 * n, out[4 * n + 2 * r] * scale * top.x, out[4 * n + 2 * r + 1] * scale * top.y);
       }
     }

@@ -1,4 +1,4 @@
-// The attention loop on Hopper. Its twin is `twin.block_attention`.
+// The attention loop on Hopper. Its reference is `reference.block_attention`.
 //
 // One program a processor takes jobs from a counter. A job is two neighbouring query blocks of one head, each with
 // its own consumer warpgroup, so one's softmax runs during the other's MMAs. A producer warp fills a ring of stages

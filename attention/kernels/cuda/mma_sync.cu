@@ -1,5 +1,5 @@
 // The attention loop for NVIDIA GPUs from Ampere on, with INT8 `mma.sync` for both products: GeForce cards halve the
-// rate of every MMA that sums in fp32. Its twin is `twin.block_attention` with `Int8Rounding`.
+// rate of every MMA that sums in fp32. Its reference is `reference.block_attention` with `Int8Rounding`.
 //
 // Each warp holds two strips of 16 queries, so that a load of k or v from shared memory feeds two MMAs. A SPARSE
 // program takes one query block, and four fit a processor with 100 KB. A dense one takes two, which share their tiles.
@@ -150,11 +150,11 @@ struct Softmax {
     total = fmaf(sum, share, total), zeros = fmaf(sum, share * v_scale, zeros);
   }
 
-  void store(int r, Output* to, const float* tops, bool live) const {
+  void store(int r, Output* to, const float* maxima, bool live) const {
     float zero = of_row(VALUE_ZERO * zeros, r), mean = of_row(reciprocal_fast(total), r);
     if (!live) return;
     UNROLL for (int n = 0; n < SIZE / 8; ++n) {
-      float2 top = __ldg(reinterpret_cast<const float2*>(tops + 8 * n));
+      float2 top = __ldg(reinterpret_cast<const float2*>(maxima + 8 * n));
       const float* sums = out[r / 2] + 4 * n + r % 2 * 2;
       store_two(to + 8 * n, (sums[0] - zero) * mean * top.x, (sums[1] - zero) * mean * top.y);
     }
@@ -300,9 +300,9 @@ void attend_mma_sync(const __grid_constant__ Operands p) {
 
   warp.attend(steps);
 
-  const float* tops = p.tops + job.lane * SIZE + job.column;
+  const float* maxima = p.maxima + job.lane * SIZE + job.column;
   UNROLL for (int r = 0; r < ROWS; ++r) {
     int row = p.starts[job.block] + job.row + 8 * r;
-    warp.store(r, output_row(p, job.lane, row) + job.column, tops, row < p.starts[job.block + 1]);
+    warp.store(r, output_row(p, job.lane, row) + job.column, maxima, row < p.starts[job.block + 1]);
   }
 }

@@ -61,7 +61,7 @@ struct Schedule {
       } else {
         int j = p.lists ? p.lists[line(c) + (n < shared ? n : tiles * BLOCK - 1 - (n - shared))] : n;
         o.tiles[half] = lane * blocks + j;
-        o.biases[half] = n < wanted ? ABSENT : (j + 1) * BLOCK > p.rows ? RAGGED : WHOLE;
+        o.biases[half] = n < wanted ? ABSENT : (j + 1) * BLOCK > p.tokens ? RAGGED : WHOLE;
         if (o.biases[half] != WHOLE) o.header.flags |= BIASED;
       }
       o.header.scales[half] = (tail ? p.tail.scales : p.exact.scales)[o.tiles[half]];
