@@ -1,4 +1,4 @@
-"""Checks on numbers."""
+"""The relative error between two tensors, and the check that one is finite."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from .errors import RunError
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Relative L2. NaN if either side holds one, so compare with `<`, never with `not >`."""
+    """The relative L2 error. It is NaN if either side holds one, so compare with `<`, never with `not >`."""
     expected = expected.float()
     return ((actual.float() - expected).square().sum() / expected.square().sum()).sqrt().item()
 

@@ -1,1 +1,1 @@
-"""Triton kernels. Each module mirrors a module of torch twins, which is its specification."""
+"""The kernels of `engine/ops`, whose torch references are their specification, and what launches them."""

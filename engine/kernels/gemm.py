@@ -1,4 +1,4 @@
-"""GEMMs whose epilogue applies both scales, the bias and optionally SwiGLU. Their twin is `gemm.plain`.
+"""GEMMs whose epilogue applies both scales, the bias and optionally SwiGLU. Their reference is `ops.gemm.plain`.
 
 A tile is two halves of columns: neighbours, or with SWIGLU a gate and its value, which lie N / 2 apart.
 
@@ -40,10 +40,10 @@ def matmul(
     onto: Residual | None = None,
     tiling: GemmTiling | None = None,
 ) -> Tensor:
-    """x @ weight.T + bias for 16-bit or row-scaled 8-bit operands; with `swiglu`, SwiGLU of that.
+    """Compute x @ weight.T + bias for 16-bit or row-scaled 8-bit operands; with `swiglu`, SwiGLU of that.
 
-    The product of the two `side` operands, which have the same format and a multiple of 128 columns, is added.
-    The result can go `onto` a residual stream. Only the first rows, which that leaves out, are returned.
+    The product of the two `side` operands, which have the same format and a multiple of 128 columns, is added. The
+    result can go `onto` a residual stream. Only the first rows, which that leaves out, are returned.
     """
     (rows, k), n = x.values.shape, len(weight.values)
     if k % 32 or n % 32 or weight.values.shape[1] != k or not x.values.is_contiguous():

@@ -29,7 +29,7 @@ def _deliver(
     early_rows: tl.tensor,
     N: tl.constexpr,
 ) -> None:
-    """With a `gate`, `out` is a residual stream. The copy engine adds to it, so the epilogue never reads it."""
+    """Store half a tile, or with a `gate` add it to the residual stream `out`, by the copy engine and with no read."""
     if gate is None:
         out.store([row, column], narrow(y, out.dtype))
     else:
@@ -61,6 +61,7 @@ def _store_tile(
     N: tl.constexpr,
     SWIGLU: tl.constexpr,
 ) -> None:
+    """The epilogue of tile (i, j): scales and bias, then SwiGLU or the gated residual."""
     ROWS: tl.constexpr = out.block_shape[0]
     HALF: tl.constexpr = out.block_shape[1]
     STEP: tl.constexpr = HALF if SWIGLU else 2 * HALF
@@ -96,6 +97,7 @@ def _persistent_matmul(
     BAND: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
+    """The GEMM. Each program stays on its processor, and takes every n-th tile."""
     ROWS: tl.constexpr = x.block_shape[0]
     DEPTH: tl.constexpr = x.block_shape[1]
     HALF: tl.constexpr = out.block_shape[1]
@@ -138,6 +140,7 @@ def _tile_ratios(
     COLUMN_TILES: tl.constexpr,
     BAND: tl.constexpr,
 ) -> tl.tensor:
+    """Load what `rescale` multiplies a tile's side product by, for its rows and for its columns."""
     row_tiles = tl.cdiv(rows, ROWS)
     i, j = corner(tl.minimum(tile, row_tiles * COLUMN_TILES - 1), row_tiles, COLUMN_TILES, BAND)
     row, place = i * ROWS + tl.arange(0, ROWS), tl.arange(0, 2 * HALF)

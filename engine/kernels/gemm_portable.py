@@ -19,7 +19,7 @@ def _deliver(
     rows: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The first `early_rows` go to `out`. The others, times `gate`, are added to the residual `stream`."""
+    """Store the first `early_rows` of y in `out`. Add the others, times `gate`, to the residual `stream`."""
     row, column = tl.arange(0, y.shape[0])[:, None], left + tl.arange(0, y.shape[1])[None, :]
     first, place, inside = top.to(tl.int64) * WIDTH, row * WIDTH + column, column < WIDTH
     early = row < early_rows - top
@@ -59,8 +59,11 @@ def _portable_matmul(
     HALF: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """A tile is one product: given two that share an operand, Triton would have every warp load all of the weights.
-    Its halves are finished one after the other, to stay within the registers."""
+    """The GEMM, one program a tile.
+
+    A tile is one product: given two that share an operand, Triton would have every warp load all of the weights. Its
+    halves are finished one after the other, to stay within the registers.
+    """
     WIDTH: tl.constexpr = N // 2 if SWIGLU else N
     STEP: tl.constexpr = HALF if SWIGLU else 2 * HALF
     APART: tl.constexpr = N // 2 if SWIGLU else HALF

@@ -22,13 +22,15 @@ from ..tensor_cache import TensorCache
 
 @dataclass(frozen=True)
 class GemmTiling:
+    """The tile that one program of a GEMM computes, and how the program is launched."""
+
     rows: int
-    half: int
-    depth_bytes: int
+    half: int  # of its columns
+    depth_bytes: int  # of K, in each step of the loop
     warps: int
     stages: int
     band: int = 16  # row tiles that sweep the weight together, so that both operands stay in L2
-    per_processor: int = 1
+    per_processor: int = 1  # persistent programs, on Hopper
 
 
 HOPPER = GemmTiling(128, 128, 128, warps=8, stages=3)
@@ -47,16 +49,14 @@ NVIDIA = [
     GemmTiling(128, 64, 128, warps=4, stages=3),
     GemmTiling(128, 128, 128, warps=8, stages=3),
 ]
-AMD = [
-    GemmTiling(128, 64, 64, warps=8, stages=2),
-    GemmTiling(64, 64, 64, warps=4, stages=2),
-]  # within 64 KB and 256 registers
+# These fit 64 KB and 256 registers.
+AMD = [GemmTiling(128, 64, 64, warps=8, stages=2), GemmTiling(64, 64, 64, warps=4, stages=2)]
 FEW_ROWS = [GemmTiling(64, 32, 128, warps=4, stages=3), GemmTiling(32, 32, 128, warps=4, stages=3)]
 BANDS = 4, 8, 16, 32  # an RTX 3090 has 6 MB of L2, and a 5090 has 96
 
 LEAST_TUNED_WEIGHTS = 2**21  # smaller layers are not worth the seconds that compiling takes
 MOST_NARROW_COLUMNS = 384
-LEAST_GAIN = 1.02  # below this, timings cannot tell two tilings apart
+LEAST_SPEEDUP = 1.02  # below this, timings cannot tell two tilings apart
 TRIALS = {False: (4096, 12288, 5376), True: (128, 4096, 4096)}  # rows, columns and depth, by `few_rows`
 
 Matmul = Callable[..., Tensor]
@@ -87,6 +87,7 @@ def choose_tiling(
 
 
 def candidates(device: Device, few_rows: bool) -> list[GemmTiling]:
+    """The tilings to time on a GPU other than Hopper, the default first."""
     if few_rows:
         return FEW_ROWS
     shapes = NVIDIA if device.capability else AMD
@@ -117,15 +118,14 @@ def _fastest(device: Device, format: Format, few_rows: bool, matmul: Matmul) -> 
     medians = {index: statistics.median(times) for index, times in rounds.items()}
     best = min(medians, key=medians.__getitem__)
     compile_clock.seconds = compiled + time.perf_counter() - start
-    return best if medians[0] > LEAST_GAIN * medians[best] else 0
+    return best if medians[0] > LEAST_SPEEDUP * medians[best] else 0
 
 
 def _trial_operand(rows: int, depth: int, format: Format, device: Device) -> Operand:
     generator = torch.Generator(device.torch_device).manual_seed(rows)
     values = torch.randint(-127, 128, (rows, depth), generator=generator, dtype=torch.int8, device=device.torch_device)
-    return Operand(
-        values.to(format.dtype), format, torch.ones(rows, device=device.torch_device) if format.is_8bit else None
-    )
+    scales = torch.ones(rows, device=device.torch_device) if format.is_8bit else None
+    return Operand(values.to(format.dtype), format, scales)
 
 
 def _milliseconds(run: Callable[[], Tensor]) -> float:

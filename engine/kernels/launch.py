@@ -13,7 +13,7 @@ _starts: list[float] = []  # of the compile that this launch needs, if any
 
 
 def _compiling(**_: object) -> None:
-    """Work still queued on the GPU would run meanwhile, and be booked as compiling."""
+    """Triton's hook before a compile. It waits for queued GPU work, whose time would be booked as compiling."""
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         torch.cuda.synchronize()
     _starts[:] = [time.perf_counter()]
@@ -25,7 +25,10 @@ triton.knobs.runtime.jit_cache_hook = _compiling
 def launch(
     kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, amd_warps: int = 0, **constants: Any
 ) -> None:
-    """RDNA3 holds an MMA's operands twice. There, `amd_warps` and no loads ahead keep large ones in the registers."""
+    """Launch a Triton kernel, and book any compile that this causes.
+
+    RDNA3 holds an MMA's operands twice. There, `amd_warps` and no loads ahead keep large ones in the registers.
+    """
     if amd_warps and not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "hip":
         constants |= {"num_warps": amd_warps, "num_stages": 1}
     _starts.clear()

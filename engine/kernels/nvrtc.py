@@ -16,20 +16,21 @@ from ..tensor_cache import TensorCache
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:
+    """Raise if a cuda-bindings call failed, and otherwise return its results without the status."""
     status, *values = answer
     if status:
         raise RunError(f"CUDA answered {status.name}")
     return values[0] if len(values) == 1 else values
 
 
-def _texts(source: Path) -> dict[bytes, bytes]:
-    """The source, then the headers beside it."""
+def _source_files(source: Path) -> dict[bytes, bytes]:
+    """The name and text of the source file, and then of each header beside it."""
     return {file.name.encode(): file.read_bytes() for file in (source, *sorted(source.parent.glob("*.cuh")))}
 
 
 def compile_cubin(source: Path, options: tuple[str, ...]) -> tuple[bytes, str]:
-    """The machine code, and the compiler's report."""
-    (name, *names), (text, *texts) = zip(*_texts(source).items(), strict=True)
+    """Compile a source file, and return its machine code and the compiler's report."""
+    (name, *names), (text, *texts) = zip(*_source_files(source).items(), strict=True)
     options = ("-std=c++20", "-default-device", *options)
     program = _checked(nvrtc.nvrtcCreateProgram(text, name, len(names), texts, names))
     (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -45,7 +46,7 @@ def compile_cubin(source: Path, options: tuple[str, ...]) -> tuple[bytes, str]:
 
 def _cached_cubin(source: Path, options: tuple[str, ...]) -> bytes:
     cache = TensorCache("kernels", "the compiled kernels", log.warning)
-    key = _texts(source), options, _checked(nvrtc.nvrtcVersion())
+    key = _source_files(source), options, _checked(nvrtc.nvrtcVersion())
     if (cubin := cache.get_bytes(key)) is None:
         cubin, _ = compile_cubin(source, options)
         cache.put_bytes(key, cubin)
@@ -54,7 +55,7 @@ def _cached_cubin(source: Path, options: tuple[str, ...]) -> bytes:
 
 @functools.cache
 class Kernel:
-    """A kernel whose one argument is a struct, loaded on the current GPU, which `where` names."""
+    """A CUDA kernel whose one argument is a struct. It is loaded once on `device`, which must be the current GPU."""
 
     def __init__(
         self, source: Path, name: str, options: tuple[str, ...], shared_bytes: int, device: torch.device

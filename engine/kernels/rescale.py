@@ -1,4 +1,4 @@
-"""The pass that finishes torch's NVFP4 GEMM, in place. Its twin is `gemm.rescale`."""
+"""The pass that finishes torch's NVFP4 GEMM, in place. Its reference is `ops.gemm.rescale`."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The row work of `engine/ops/rowwise.py`, one program a row and one pass over memory a call."""
+"""The kernels of `engine/ops/rowwise.py`. A program takes one row, and a call makes one pass over memory."""
 
 import torch
 import triton
@@ -21,7 +21,7 @@ FP8_LEAST = tl.constexpr(formats.FP8_LEAST)
 
 @triton.jit
 def _columns(SPAN: tl.constexpr) -> tl.tensor:
-    """Runs of 8 for every access. Left alone, Triton lays out each type its own way and converts in shared memory."""
+    """Column indices in runs of 8. Left alone, Triton lays out each type its own way and converts in shared memory."""
     return tl.max_contiguous(tl.arange(0, SPAN), 8)
 
 
@@ -32,7 +32,7 @@ def _load(pointer: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _mix(y: tl.tensor, STRIDE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
-    """One base-4 digit of the regular Hadamard rotation."""
+    """Apply one base-4 digit of the regular Hadamard rotation."""
     y = tl.reshape(y, (SPAN // (4 * STRIDE), 4, STRIDE))
     return tl.reshape(0.5 * tl.sum(y, 1, keep_dims=True) - y, (SPAN,))
 
@@ -56,9 +56,9 @@ def _emit_nvfp4(
 ) -> None:
     """Store a row in NVFP4. Its divisions are exact, because a tie that falls the other way costs a whole step."""
     groups, group = tl.reshape(y, (SPAN // NVFP4_GROUP, NVFP4_GROUP)), tl.arange(0, SPAN // NVFP4_GROUP)
-    tops = absmax(groups, 1)
-    scale = absmax(tops, 0) * (1 / (FP4_MAX * FP8_MAX))
-    block = narrow(tl.maximum(tl.div_rn(tops, scale * FP4_MAX), FP8_LEAST), tl.float8e4nv)
+    maxima = absmax(groups, 1)
+    scale = absmax(maxima, 0) * (1 / (FP4_MAX * FP8_MAX))
+    block = narrow(tl.maximum(tl.div_rn(maxima, scale * FP4_MAX), FP8_LEAST), tl.float8e4nv)
     sizes = tl.minimum(tl.abs(groups) * tl.div_rn(1.0, block.to(tl.float32) * scale)[:, None], FP4_MAX)
     # E2M1 rises by halves up to 2, by ones up to 4, and then by two.
     codes = tl.minimum(tl.minimum(round_even(2 * sizes), round_even(sizes) + 2), round_even(0.5 * sizes) + 4)
@@ -114,7 +114,7 @@ def _residual_norm(
     update: tl.tensor,
     update_stride: int,
     gate: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     shift: tl.tensor,
     eps: tl.tensor,
     out: tl.tensor,
@@ -126,6 +126,7 @@ def _residual_norm(
     SPAN: tl.constexpr,
     ROTATION: tl.constexpr,
 ) -> None:
+    """Add a gated `update` to a row of x if there is one. Then, if there is an `out`, normalise and quantise it."""
     row = tl.program_id(0).to(tl.int64)
     column = _columns(SPAN)
     entry = 0 if token_types is None else tl.load(token_types + row) * WIDTH
@@ -140,7 +141,7 @@ def _residual_norm(
     if out is not None:
         if CENTRED:
             y = tl.where(column < WIDTH, y - tl.sum(y) / WIDTH, 0.0)
-        y *= (1.0 if eps is None else tl.rsqrt(tl.sum(y * y) / WIDTH + eps)) * _load(gain + entry, column, WIDTH)
+        y *= (1.0 if eps is None else tl.rsqrt(tl.sum(y * y) / WIDTH + eps)) * _load(weight + entry, column, WIDTH)
         if shift is not None:
             y += _load(shift + entry, column, WIDTH)
         _emit(y, row, column, out, scales, blocks, WIDTH, SPARE, SPAN, ROTATION)
@@ -161,6 +162,7 @@ def _activate_quantize(
     SPAN: tl.constexpr,
     ROTATION: tl.constexpr,
 ) -> None:
+    """Apply an activation or the heads' gates, if any, to a row, and quantise it."""
     row = tl.program_id(0).to(tl.int64)
     column = _columns(SPAN)
     y = _load(x + row * x_stride, column, WIDTH)
@@ -244,6 +246,7 @@ def _strided(x: Tensor) -> tuple[Tensor, int]:
 
 
 def _row_shape(width: int, into: Target) -> dict[str, int]:
+    """The constants and warps of a kernel whose rows are `width` wide."""
     span = triton.next_power_of_2(width)
     rotation = formats.rotation_group(width) if into is Format.INT8 else 1
     spare, warps = format_and_spare(into)[1], min(max(span // 1024, 2), 16)
@@ -251,10 +254,11 @@ def _row_shape(width: int, into: Target) -> dict[str, int]:
 
 
 def _allocate(x: Tensor, width: int, into: Target, values: Tensor | None = None) -> Operand:
+    """The operand that a kernel will fill, with one row for each of x."""
     format, spare = format_and_spare(into)
 
     def swizzled(group: int) -> Tensor:
-        """Zeroed, because the GEMM reads the padding too."""
+        """A table of scales, zeroed because the GEMM reads its padding too."""
         return x.new_zeros(formats.swizzled_shape(len(x), (width + spare) // group), dtype=torch.uint8)
 
     if values is None:

@@ -1,4 +1,4 @@
-"""The stage timer behind a run record's figures, and labelled traces from torch's profiler."""
+"""The timer of a run's phases, which its record calls stages, and labelled traces from torch's profiler."""
 
 import json
 import math
@@ -19,9 +19,25 @@ from torch.profiler import ProfilerActivity
 from ..runtime.device import Device
 from .compiling import compile_clock
 
+Event = dict[str, Any]  # in Chrome's trace format, which counts microseconds
+
+_PHASES = "plan", "load", "compile", "encode", "denoise", "decode", "write"  # a run record's `stages`
+ATTENTION = "attention"  # the label of all that a provider does, preparation included
+# The first match decides. CUTLASS and cuDNN name attention kernels much as they do GEMMs.
+_KINDS = {
+    ATTENTION: r"(?i)attend|attention|attn|flash|fmha|sdpa|^_(survey|route|list_exact|round_\w+|transform_heads)$",
+    "gemm": r"(?i)matmul|gemm|nvjet|^Cijk_|^_persistent_sum$|^aten::(linear|_int_mm|_scaled_mm)$",
+    "copies": r"^Mem(cpy|set)",
+    "rows": r"",
+}
+_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_LAUNCHES = ("cuda_runtime", "cuda_driver")
+
 
 @dataclass
 class StageTime:
+    """The wall time and peak memory of one phase, or of a part of one."""
+
     seconds: float = 0.0
     peak_bytes: int = 0
     parts: dict[str, "StageTime"] = field(default_factory=dict)  # its own figures include theirs
@@ -36,19 +52,21 @@ class StageTime:
 
 
 class StageTimer:
-    """Wall time and peak memory by stage. An inner stage pauses the outer one, and compiling is booked apart."""
+    """Measures wall time and peak memory by phase.
+
+    An inner phase pauses the outer one, and compiling is booked apart.
+    """
 
     def __init__(self, device: Device, foreign_bytes: Callable[[], int] = int) -> None:
         """`foreign_bytes` is what other configurations keep on the device just now. Peaks leave it out."""
         self._device, self._foreign_bytes = device, foreign_bytes
-        self._stages = {
-            name: StageTime() for name in ("plan", "load", "compile", "encode", "denoise", "decode", "write")
-        }
+        self._stages = {name: StageTime() for name in _PHASES}
         self._open: list[tuple[str, str | None]] = []
         self._mark = (time.perf_counter(), compile_clock.seconds)
 
     @contextmanager
     def stage(self, name: str, part: str | None = None) -> Iterator[None]:
+        """Charge the block to the phase `name`, and also to that phase's `part` if one is given."""
         self._book()
         self._open.append((name, part))
         try:
@@ -62,7 +80,7 @@ class StageTimer:
         return {name: stage.report() for name, stage in self._stages.items()}
 
     def _book(self) -> None:
-        """Charge everything since the last mark to the innermost open stage."""
+        """Charge everything since the last mark to the innermost open phase."""
         self._device.synchronize()
         (start, compiled), self._mark = self._mark, (time.perf_counter(), compile_clock.seconds)
         peak = self._take_peak() - self._foreign_bytes()
@@ -83,20 +101,6 @@ class StageTimer:
         return peak
 
 
-Event = dict[str, Any]  # in Chrome's trace format, which counts microseconds
-
-ATTENTION = "attention"  # the label of all that a provider does, preparation included
-# The first match decides. CUTLASS and cuDNN name attention kernels much as they do GEMMs.
-_KINDS = {
-    ATTENTION: r"(?i)attend|attention|attn|flash|fmha|sdpa|^_(survey|route|list_exact|round_\w+|transform_heads)$",
-    "gemm": r"(?i)matmul|gemm|nvjet|^Cijk_|^_persistent_sum$|^aten::(linear|_int_mm|_scaled_mm)$",
-    "copies": r"^Mem(cpy|set)",
-    "rows": r"",
-}
-_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
-_LAUNCHES = ("cuda_runtime", "cuda_driver")
-
-
 def label(name: str) -> AbstractContextManager[object]:
     """A named range in a trace, and nothing while no profiler runs."""
     return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext()
@@ -104,8 +108,10 @@ def label(name: str) -> AbstractContextManager[object]:
 
 @contextmanager
 def traced(name: str, device: Device, events: list[Event]) -> Iterator[None]:
-    """Adds what the block ran to `events`, under that label."""
-    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.torch_device.type == "cuda")
+    """Profile the block under the label `name`, and add what it ran to `events`."""
+    activities = [ProfilerActivity.CPU]
+    if device.torch_device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
     device.synchronize()
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler, label(name):
         yield
@@ -117,7 +123,7 @@ def traced(name: str, device: Device, events: list[Event]) -> Iterator[None]:
 
 
 def seconds_by_kind(events: list[Event], *, on_gpu: bool) -> dict[str, Counter[str]]:
-    """Each kernel once, by name; on a CPU, each of torch's outermost operations.
+    """The seconds of each kernel, by kind and by name. On a CPU, torch's outermost operations stand for kernels.
 
     One that was launched under the attention label is attention, whatever its name.
     """
@@ -134,12 +140,13 @@ def seconds_by_kind(events: list[Event], *, on_gpu: bool) -> dict[str, Counter[s
 
 
 def _kernels(spans: list[Event]) -> Iterator[tuple[Event, float]]:
-    """With the time of its launch. The profiler does not record every way of launching one."""
+    """Yield each GPU event with the time of its launch, which is NaN where the profiler did not record that."""
     launches = {x["args"].get("correlation"): x["ts"] for x in spans if x.get("cat") in _LAUNCHES}
     return ((x, launches.get(x["args"].get("correlation"), math.nan)) for x in spans if x.get("cat") in _ON_GPU)
 
 
 def _operations(spans: list[Event]) -> Iterator[tuple[Event, float]]:
+    """Yield each of torch's outermost CPU operations with the time of its start."""
     end = -math.inf
     for event in sorted((x for x in spans if x.get("cat") == "cpu_op"), key=lambda x: (x["ts"], -x["dur"])):
         if event["ts"] >= end:

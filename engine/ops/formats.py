@@ -24,6 +24,8 @@ TINY = 1e-30  # stands in for the magnitude of an all-zero row, so that nothing 
 
 
 class Format(enum.Enum):
+    """How a GEMM's operand is stored: its values' type, and the scales that come with them."""
+
     FP32 = "fp32"
     BF16 = "bf16"
     FP16 = "fp16"
@@ -68,7 +70,7 @@ def format_and_spare(into: Target) -> tuple[Format, int]:
 
 @dataclass(frozen=True)
 class Operand:
-    """Activations [rows, K] or weights [N, K], ready for a GEMM. Whichever kernel precedes a linear makes one."""
+    """Activations [tokens, K] or weights [N, K], ready for a GEMM. Whichever kernel precedes a linear makes one."""
 
     values: Tensor
     format: Format
@@ -86,11 +88,28 @@ class Operand:
         return tuple(x for x in (self.values, self.scales, self.blocks) if x is not None)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Operand":
+        """A copy with `change` applied to each of its tensors."""
         values, *scales = map(change, self.tensors)
         return Operand(values, self.format, *scales)
 
 
+@dataclass(frozen=True)
+class Packed:
+    """A quantised weight in a form that no GEMM takes, so it is decoded at each use."""
+
+    tensors: tuple[Tensor, ...]
+    shape: tuple[int, ...]
+    decoder: Callable[..., Tensor]  # (dtype, *tensors) to the values in row-major order; it holds no tensor itself
+
+    def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.decoder(dtype, *self.tensors).view(self.shape)
+
+
+Held = Tensor | Operand | Packed  # a weight as its file holds it
+
+
 def quantize(x: Tensor, into: Target) -> Operand:
+    """Round a matrix to a format. This is the torch reference of the kernels' rounding."""
     if isinstance(into, Padded):
         return widened(quantize(x, Format.MXFP8), into.spare)
     if not into.is_8bit:
@@ -111,6 +130,7 @@ def quantize(x: Tensor, into: Target) -> Operand:
 
 
 def dequantize(x: Operand, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The matrix that an operand stands for, with its scales applied and its rotation undone."""
     if x.scales is None:
         return x.values.to(dtype)
     if x.format is Format.NVFP4:
@@ -131,7 +151,7 @@ def stored_bytes(format: Format, rows: int, width: int) -> int:
 
 
 def decode_rows(dtype: torch.dtype, values: Tensor, scales: Tensor, group: int) -> Tensor:
-    """Values with one scale a row, that were rotated in groups of columns."""
+    """Decode values that have one scale a row, and were rotated in groups of `group` columns."""
 
     def decode(values: Tensor, scales: Tensor) -> Tensor:
         scaled = values.float().mul_(scales[:, None])
@@ -141,7 +161,7 @@ def decode_rows(dtype: torch.dtype, values: Tensor, scales: Tensor, group: int) 
 
 
 def in_slices(decode: Callable[..., Tensor], width: int, dtype: torch.dtype, *tensors: Tensor) -> Tensor:
-    """`decode` turns each row of the tensors into `width` values."""
+    """Apply `decode`, which turns each row of the tensors into `width` values, to a slice of rows at a time."""
     out = torch.empty(len(tensors[0]), width, dtype=dtype, device=tensors[0].device)
     rows = max(1, SLICE // width)
     for start in range(0, len(out), rows):
@@ -174,17 +194,17 @@ def fill_spare(x: Operand, more: Operand) -> None:
 
 
 def fold_exponents(x: Operand) -> Operand:
-    """MXFP8 as row-wise FP8, for GPUs with no block-scaled GEMM.
+    """Turn MXFP8 into row-scaled FP8, for GPUs with no block-scaled GEMM.
 
-    Each row keeps its largest exponent and the other groups are shifted down to it. A shift is exact until it
-    passes E4M3's smallest normal number, so this is no second rounding, as requantising to max/448 would be.
+    Each row keeps its largest exponent and the other groups are shifted down to it. A shift is exact until it passes
+    E4M3's smallest normal number, so this is no second rounding, as requantising to max/448 would be.
     """
     scales = _power_of_two(_exponents(x).amax(1).clamp_min(1))  # other writers give a row of zeros the byte 0
     return Operand((dequantize(x) / scales[:, None]).to(x.values.dtype), Format.FP8, scales)
 
 
 def rotation_group(width: int) -> int:
-    """Columns that `rotate` mixes: the largest power of 4, up to 256, that divides the width."""
+    """How many columns `rotate` mixes: the largest power of 4, up to 256, that divides the width."""
     return next(group for group in (256, 64, 16, 4, 1) if width % group == 0)
 
 
@@ -195,16 +215,8 @@ def rotate(x: Tensor, group: int | None = None) -> Tensor:
 
 
 def reverse_groups(x: Tensor, group: int) -> Tensor:
-    """From ComfyUI's ConvRot to `rotate`, or back: its matrix is ours with each group's columns reversed."""
+    """Convert between ComfyUI's ConvRot and `rotate`: its matrix is ours with each group's columns reversed."""
     return x.unflatten(1, (-1, group)).flip(2).flatten(1)
-
-
-@functools.cache
-def _regular_hadamard(size: int, device: torch.device) -> Tensor:
-    # With the -1 on the diagonal, a kernel needs only sums: y = sum(x) / 2 - x along each base-4 digit.
-    if size == 1:
-        return torch.ones(1, 1, device=device)
-    return torch.kron(_regular_hadamard(size // 4, device), 0.5 - torch.eye(4, device=device))
 
 
 def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
@@ -212,7 +224,7 @@ def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
 
 
 def swizzle(exponents: Tensor) -> Tensor:
-    """[rows, groups] bytes in the order Blackwell reads: tiles of 128 x 4, each stored as [32][4][4]."""
+    """Put scales [rows, groups] in the order that Blackwell reads: tiles of 128 x 4, each stored as [32][4][4]."""
     rows, columns = swizzled_shape(*exponents.shape)
     padded = F.pad(exponents, (0, columns - exponents.shape[1], 0, rows - exponents.shape[0]))
     return padded.view(rows // 128, 4, 32, columns // 4, 4).transpose(1, 3).reshape(rows, columns)
@@ -224,26 +236,74 @@ def unswizzle(swizzled: Tensor) -> Tensor:
     return swizzled.view(rows // 128, columns // 4, 32, 4, 4).transpose(1, 3).reshape(rows, columns)
 
 
+def as_packed(weight: Held) -> Packed:
+    if isinstance(weight, Packed):
+        return weight
+    if isinstance(weight, Tensor):
+        return Packed((weight,), weight.shape, lambda dtype, values: values.to(dtype))
+    format = weight.format
+    return Packed(
+        weight.tensors,
+        (len(weight.values), weight.width),
+        lambda dtype, values, *scales: dequantize(Operand(values, format, *scales), dtype),
+    )
+
+
+def derived(weights: Sequence[Held], shape: tuple[int, ...], finish: Callable[..., Tensor]) -> Packed:
+    """A weight that is computed at each use, by decoding `weights` and passing them to `finish`."""
+    parts = [as_packed(weight) for weight in weights]
+    decoders = [(len(part.tensors), part.shape, part.decoder) for part in parts]
+
+    def decoder(dtype: torch.dtype, *tensors: Tensor) -> Tensor:
+        remaining = iter(tensors)
+        return finish(
+            *(decode(dtype, *itertools.islice(remaining, count)).view(size) for count, size, decode in decoders)
+        )
+
+    return Packed(tuple(tensor for part in parts for tensor in part.tensors), shape, decoder)
+
+
+def bit_fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
+    """Unpack fields of `bits` bits: within each `run` bytes, the lowest field of every byte, then the next."""
+    shifts = constant(tuple(range(0, 8, bits)), torch.uint8, data.device)
+    return (data.unflatten(1, (-1, 1, run)) >> shifts[:, None]).bitwise_and_(2**bits - 1).flatten(1)
+
+
+def look_up_nibbles(codes: Tensor, levels: Tensor) -> Tensor:
+    """Decode bytes [n, m] to [n, 2m] of the 16 fp32 `levels`, high nibble first. Each pair moves as one 64-bit word."""
+    pairs = torch.stack(torch.meshgrid(levels, levels, indexing="ij"), 2).view(torch.int64).flatten()
+    return pairs.index_select(0, codes.flatten().int()).view(torch.float32).view(len(codes), -1)
+
+
+@functools.cache
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small tensor that is kept, because copying even a few numbers from the host makes it wait for the GPU."""
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
 def _exponents(x: Operand) -> Tensor:
+    """The E8M0 exponents [rows, groups] of an MXFP8 operand, unswizzled."""
     assert x.scales is not None
     return unswizzle(x.scales)[: x.values.shape[0], : x.values.shape[1] // MX_GROUP]
 
 
 def _blocks(x: Operand) -> Tensor:
+    """The E4M3 scales [rows, groups] of an NVFP4 operand, unswizzled."""
     assert x.blocks is not None
     return unswizzle(x.blocks)[: len(x.values), : x.width // NVFP4_GROUP]
 
 
 def _quantize_nvfp4(x: Tensor) -> Operand:
-    """NVFP4 usually has one outer scale a tensor. Under that, a row in the millions would round all others to zero.
+    """Round to NVFP4 with an outer scale a row. Under the usual one a tensor, a row in the millions would zero the
+    rest.
 
     The first value of a pair takes the high nibble, as in ComfyUI's files. Tensor cores read the low one first, which
     gives the same sum, since both operands are swapped alike and a pair shares its scale.
     """
     groups = x.unflatten(1, (-1, NVFP4_GROUP))
-    tops = groups.abs().amax(2).clamp_min(TINY)
-    scales = tops.amax(1) * (1 / (FP4_MAX * FP8_MAX))
-    blocks = (tops / (scales[:, None] * FP4_MAX)).clamp(FP8_LEAST, FP8_MAX).to(torch.float8_e4m3fn)
+    maxima = groups.abs().amax(2).clamp_min(TINY)
+    scales = maxima.amax(1) * (1 / (FP4_MAX * FP8_MAX))
+    blocks = (maxima / (scales[:, None] * FP4_MAX)).clamp(FP8_LEAST, FP8_MAX).to(torch.float8_e4m3fn)
     sizes = (groups * (blocks.float() * scales[:, None]).reciprocal()[..., None]).abs_().flatten(1)
     codes = (x < 0).to(torch.uint8) << 3
     for code, (below, above) in enumerate(itertools.pairwise(FP4_SIZES)):
@@ -273,57 +333,9 @@ def _power_of_two(exponents: Tensor) -> Tensor:
     return (exponents.int() << 23).view(torch.float32)
 
 
-@dataclass(frozen=True)
-class Packed:
-    tensors: tuple[Tensor, ...]
-    shape: tuple[int, ...]
-    decoder: Callable[..., Tensor]  # (dtype, *tensors) to the values in row-major order; it holds no tensor itself
-
-    def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.decoder(dtype, *self.tensors).view(self.shape)
-
-
-Held = Tensor | Operand | Packed  # a weight as its file holds it
-
-
-def as_packed(weight: Held) -> Packed:
-    if isinstance(weight, Packed):
-        return weight
-    if isinstance(weight, Tensor):
-        return Packed((weight,), weight.shape, lambda dtype, values: values.to(dtype))
-    format = weight.format
-    return Packed(
-        weight.tensors,
-        (len(weight.values), weight.width),
-        lambda dtype, values, *scales: dequantize(Operand(values, format, *scales), dtype),
-    )
-
-
-def derived(weights: Sequence[Held], shape: tuple[int, ...], finish: Callable[..., Tensor]) -> Packed:
-    """`finish` of the decoded weights, worked out at each use."""
-    parts = [as_packed(weight) for weight in weights]
-    recipes = [(len(part.tensors), part.shape, part.decoder) for part in parts]
-
-    def decoder(dtype: torch.dtype, *tensors: Tensor) -> Tensor:
-        remaining = iter(tensors)
-        return finish(*(decode(dtype, *itertools.islice(remaining, n)).view(size) for n, size, decode in recipes))
-
-    return Packed(tuple(tensor for part in parts for tensor in part.tensors), shape, decoder)
-
-
-def bit_fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
-    """Unpack fields of `bits` bits: within each `run` bytes, the lowest field of every byte, then the next."""
-    shifts = constant(tuple(range(0, 8, bits)), torch.uint8, data.device)
-    return (data.unflatten(1, (-1, 1, run)) >> shifts[:, None]).bitwise_and_(2**bits - 1).flatten(1)
-
-
-def look_up_nibbles(codes: Tensor, levels: Tensor) -> Tensor:
-    """[n, m] bytes as [n, 2m] of the 16 fp32 `levels`, high nibble first. Both of a byte's move as one 64-bit word."""
-    pairs = torch.stack(torch.meshgrid(levels, levels, indexing="ij"), 2).view(torch.int64).flatten()
-    return pairs.index_select(0, codes.flatten().int()).view(torch.float32).view(len(codes), -1)
-
-
 @functools.cache
-def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Kept, because copying even a few numbers from the host makes it wait for the GPU."""
-    return torch.tensor(values, dtype=dtype, device=device)
+def _regular_hadamard(size: int, device: torch.device) -> Tensor:
+    # With the -1 on the diagonal, a kernel needs only sums: y = sum(x) / 2 - x along each base-4 digit.
+    if size == 1:
+        return torch.ones(1, 1, device=device)
+    return torch.kron(_regular_hadamard(size // 4, device), 0.5 - torch.eye(4, device=device))

@@ -10,7 +10,10 @@ from .formats import Format, Operand, dequantize, in_slices
 def plain(
     x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype, side: tuple[Operand, Operand] | None = None
 ) -> Tensor:
-    """Decode, then multiply, and add the product of the `side` operands. In fp32 this is every other GEMM's twin."""
+    """Decode, then multiply, and add the product of the `side` operands.
+
+    In fp32 this is every other GEMM's reference.
+    """
     rows, matrix = dequantize(x, dtype), dequantize(weight, dtype)
     if side:  # as one GEMM: cuBLAS's addmm rounds its product before adding, which loses half of a small change
         rows, matrix = (torch.cat([a, dequantize(b, dtype)], 1) for a, b in zip((rows, matrix), side, strict=True))
@@ -18,7 +21,7 @@ def plain(
 
 
 def scaled_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """FP8 with row scales, or MXFP8 with swizzled block scales: torch reads which from the scales' type and shape."""
+    """Torch's GEMM for row-scaled FP8 and for MXFP8. It tells them apart by the scales' type and shape."""
     assert x.scales is not None and weight.scales is not None
     blocked = x.format is Format.MXFP8
     if blocked:
@@ -56,6 +59,7 @@ def rescale(
 
 
 def int_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Torch's INT8 GEMM, followed by both operands' row scales."""
     assert x.scales is not None and weight.scales is not None
     rows = len(x.values)
     padded = x.values if rows > 16 else F.pad(x.values, (0, 0, 0, 32 - rows))  # cuBLAS refuses 16 rows or fewer
@@ -64,7 +68,7 @@ def int_mm(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype)
 
 
 def quack(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype, *, swiglu: bool = False) -> Tensor:
-    """16-bit, from the optional quack-kernels. Its autotuner stays off: that takes minutes for each shape."""
+    """The 16-bit GEMM of the optional quack-kernels. Its autotuner stays off: that takes minutes for each shape."""
     from quack.gemm_interface import gemm, gemm_gated
 
     if not swiglu:

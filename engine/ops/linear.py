@@ -1,4 +1,4 @@
-"""The large linear layer, on whichever route was chosen for it."""
+"""The large linear layer at every precision, and the self-test of the scheme that it runs on."""
 
 import functools
 from collections import Counter
@@ -43,15 +43,17 @@ _ERROR_LIMIT = 0.06  # the self-test's operands are exact in their formats, but 
 
 
 class WrongResult(InputError):
-    """A route ran its self-test, and gave other numbers."""
+    """A scheme ran its self-test, but got the result wrong."""
 
 
 class Linear:
-    """Rounds a plain `weight` [N, K] once, or takes one as stored. Counts each call in `calls` under its route's name.
+    """A linear layer that multiplies as its `scheme` says, and counts each call in `calls` under the scheme's name.
+
+    It rounds a plain `weight` [N, K] once, and takes a quantised one as it is stored.
 
     A `lora` is never merged, which would round most of it away. It runs as a side branch, and its product joins the
-    weight's before the result is rounded. In MXFP8 it is `spare` further columns of the one GEMM: the weight holds
-    `up` there, and the linear `takes` inputs with room for the branch's activations, so no call copies an operand.
+    weight's before the result is rounded. In MXFP8 it is `spare` further columns of the one GEMM: the weight holds `up`
+    there, and the linear `takes` inputs with room for the branch's activations, so no call copies an operand.
     """
 
     def __init__(
@@ -88,14 +90,20 @@ class Linear:
 
     @property
     def takes(self) -> Target:
+        """The format in which the kernel before this linear should leave its input."""
         return Padded(self.spare) if self.spare else self.scheme.inputs
 
     @property
     def can_add(self) -> bool:
+        """Whether the GEMM's epilogue can add the product to a residual stream."""
         return self.scheme.adds_in_epilogue
 
     def __call__(self, x: Operand | Tensor, onto: Residual | None = None) -> Tensor:
-        """If it `can_add`, the product may go `onto` a stream. Then only its first rows, not yet added, come back."""
+        """Multiply x [tokens, K] by the weight.
+
+        If it `can_add`, the product may go `onto` a residual stream. Then only the first tokens' product, which has not
+        been added, is returned.
+        """
         return self._apply(x if isinstance(x, Operand) else self._quantize(x, self.takes), onto=onto)
 
     def swiglu(self, x: Operand, into: Target) -> Operand:
@@ -198,19 +206,19 @@ class FineLinear(Linear):
 
 @functools.cache
 def tested(scheme: LinearScheme, device: Device, with_lora: bool = False) -> LinearScheme:
-    """The route if it passes a test on this device, or else the first stand-in that does, with a notice of why.
+    """Return the scheme if it passes its self-test on this device, or else the first stand-in that does, with a notice.
 
-    Torch's Windows builds lack a row-wise FP8 GEMM, so ours stands in for that. Torch's stands in for our 16-bit
-    GEMM. After those comes the route's fallback.
+    Torch's Windows builds lack a row-wise FP8 GEMM, so ours stands in for that. Torch's stands in for our 16-bit GEMM.
+    After those comes the scheme's fallback.
     """
     try:
-        with NO_CAPTURE:  # the server checks a request, which may need a new route, while a job runs
+        with NO_CAPTURE:  # the server checks a request, which may need a new scheme, while a job runs
             _self_test(scheme, device, with_lora)
-    except InputError as fault:
+    except InputError as error:
         if (scheme.gemm, scheme.inputs) == ("scaled_mm", Format.FP8) and device.kernels:
             notice = f"torch's FP8 GEMM does not work on {device.name}, so h3gen's own runs instead"
             return tested(replace(scheme, gemm="triton").noting(notice), device, with_lora)
-        cause = str(fault).removesuffix(_ADVICE)
+        cause = str(error).removesuffix(_ADVICE)
         if scheme.gemm == "plain" and scheme.swiglu_epilogue:
             unfused = tested(replace(scheme, swiglu_epilogue=False), device, with_lora)
             return unfused.noting(f"with h3gen's GEMM, {cause}, so torch's runs instead")
@@ -222,7 +230,7 @@ def tested(scheme: LinearScheme, device: Device, with_lora: bool = False) -> Lin
 
 
 def _self_test(scheme: LinearScheme, device: Device, with_lora: bool) -> None:
-    """Refuse a route that raises or gives noise on this device, before a model is loaded onto it."""
+    """Refuse a scheme that raises or gives noise on this device, before a model is loaded onto it."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(200, 256), (512, 256), (512,), (16, 256), (512, 16)]
     x, weight, bias, down, up = (torch.randn(shape, generator=generator) for shape in shapes)

@@ -15,6 +15,9 @@ from .formats import TINY, Format, Held, Operand, Packed, as_packed, quantize, s
 from .precision import LinearScheme
 
 RANK_STEP = 128  # a branch is padded to whole steps of a GEMM's loop
+SLICE = 1 << 23  # values changed at once, which bounds the fp32 temporaries
+
+Kind = Literal["lora", "loha", "lokr"]
 
 
 class Factors(NamedTuple):
@@ -32,9 +35,9 @@ class Delta:
     up: str
     down: str | None  # without it, `up` is the whole change
     scale: float
-    part: int = 0
+    part: int = 0  # which run of rows, such as k's in a fused qkv
     parts: int = 1
-    reorder: Callable[[Tensor], Tensor] | None = None
+    reorder: Callable[[Tensor], Tensor] | None = None  # from the file's order of rows to ours
 
     @property
     def rank(self) -> int:
@@ -46,11 +49,13 @@ class Delta:
         return self.source.shapes[self.up][0] * self.parts, self.source.shapes[self.down or self.up][1]
 
     def factors(self, device: torch.device) -> Factors:
+        """Read the change as factors of the whole weight, with zeros in the other runs' rows."""
         down = self.source.read(self.down, device).float() if self.down else torch.eye(self.rank, device=device)
         up = self._scaled_up(device)
         return Factors(down, F.pad(up, (0, 0, len(up) * self.part, len(up) * (self.parts - 1 - self.part))))
 
     def add_to(self, weight: Tensor) -> None:
+        """Add the change to an fp32 weight, in place."""
         rows, up = weight.chunk(self.parts)[self.part], self._scaled_up(weight.device)
         if self.down:
             rows.addmm_(up, self.source.read(self.down, weight.device).float())
@@ -63,6 +68,7 @@ class Delta:
 
 
 def summed(changes: Sequence[Factors]) -> Factors:
+    """The sum of several changes, as one whose rank is the sum of theirs."""
     return Factors(torch.cat([change.down for change in changes]), torch.cat([change.up for change in changes], 1))
 
 
@@ -71,16 +77,15 @@ def padded_rank(rank: int) -> int:
 
 
 def side_branch(change: Factors, scheme: LinearScheme) -> tuple[Operand, Operand]:
-    """`down` and `up` as the weights of two GEMMs.
+    """Round a change's `down` and `up` to be the weights of two GEMMs.
 
     Each rank's size is shared equally between them, so that ranks from any mix of files fit under one scale a row.
     """
     down_size, up_size = (size.clamp_min(TINY).sqrt() for size in (change.down.norm(dim=1), change.up.norm(dim=0)))
     down, up = change.down / down_size[:, None] * up_size[:, None], change.up / up_size * down_size
     padding = padded_rank(len(down)) - len(down)
-    return quantize(F.pad(down, (0, 0, 0, padding)), scheme.inputs), quantize(
-        F.pad(up, (0, padding)), _up_format(scheme)
-    )
+    down, up = F.pad(down, (0, 0, 0, padding)), F.pad(up, (0, padding))
+    return quantize(down, scheme.inputs), quantize(up, _up_format(scheme))
 
 
 def branch_bytes(rank: int, sides: tuple[int, int], scheme: LinearScheme) -> int:
@@ -90,12 +95,12 @@ def branch_bytes(rank: int, sides: tuple[int, int], scheme: LinearScheme) -> int
 
 
 def _up_format(scheme: LinearScheme) -> Format:
-    """NVFP4's side product is added by the pass that follows its GEMM, in 16 bits."""
+    """The format of a branch's `up`. NVFP4's side product is added by the pass that follows its GEMM, in 16 bits."""
     return scheme.outputs if scheme.inputs is Format.NVFP4 else scheme.inputs
 
 
 def with_headroom(weight: Operand, change: Factors) -> Operand:
-    """A row-scaled weight, in whose units the branch's sum stays under 2^30 and so fits the accumulator.
+    """Rescale a row-scaled weight so that, in its units, the branch's sum stays under 2^30 and fits the accumulator.
 
     This touches only dead rows, a thousandth of their own change or less. They get a coarser scale.
     """
@@ -108,16 +113,11 @@ def with_headroom(weight: Operand, change: Factors) -> Operand:
     return Operand(values.to(weight.values.dtype), weight.format, scales)
 
 
-SLICE = 1 << 23  # values changed at once, which bounds the fp32 temporaries
-
-Kind = Literal["lora", "loha", "lokr"]
-
-
-class Loaded(NamedTuple):
+class LoadedMerge(NamedTuple):
     """The tensors of a `Merge`, on a device."""
 
     order: Tensor  # for each row of the weight, its row in the adapter's file
-    gain: Tensor  # DoRA's, [N, 1] or [1, K]; else a single 1
+    dora_scale: Tensor  # [N, 1] or [1, K]; without DoRA, a single 1
     factors: Sequence[Tensor]
 
 
@@ -136,9 +136,9 @@ class Merge:
     magnitude: str | None
     scale: float
     strength: float
-    part: int = 0
+    part: int = 0  # which run of rows, such as k's in a fused qkv
     parts: int = 1
-    reorder: Callable[[Tensor], Tensor] | None = None
+    reorder: Callable[[Tensor], Tensor] | None = None  # from the file's order of rows to ours
 
     @property
     def size(self) -> int:
@@ -146,16 +146,17 @@ class Merge:
         shapes = self.source.shapes
         rows = [shapes[matrix[0]][0] for matrix in self.matrices]
         order = math.prod(rows) if self.kind == "lokr" else rows[0]
-        gain = math.prod(shapes[self.magnitude]) if self.magnitude else 1
-        return 8 * order + 4 * (gain + sum(math.prod(shapes[key]) for matrix in self.matrices for key in matrix))
+        dora_scale = math.prod(shapes[self.magnitude]) if self.magnitude else 1
+        return 8 * order + 4 * (dora_scale + sum(math.prod(shapes[key]) for matrix in self.matrices for key in matrix))
 
-    def load(self, weight: Tensor) -> Loaded:
+    def load(self, weight: Tensor) -> LoadedMerge:
+        """Read the factors onto the weight's device, and work out DoRA's scales."""
         device = weight.device
         order = torch.arange(len(weight) // self.parts, device=device)
         order = self.reorder(order) if self.reorder else order
         factors = [self.source.read(key, device) for matrix in self.matrices for key in matrix]
         factors = [x.bfloat16() if x.itemsize == 1 else x for x in factors]  # torch cannot index FP8 everywhere
-        loaded = Loaded(order, torch.ones(1, 1, device=device), factors)
+        loaded = LoadedMerge(order, torch.ones(1, 1, device=device), factors)
         if self.magnitude is None:
             return loaded
         magnitude = self.source.read(self.magnitude, device).float()
@@ -165,19 +166,19 @@ class Merge:
         else:
             magnitude = magnitude.view(-1, 1)[order]
             lengths = torch.cat([x.norm(dim=1, keepdim=True) for x in changed])
-        return loaded._replace(gain=magnitude / lengths.clamp_min(TINY))
+        return loaded._replace(dora_scale=magnitude / lengths.clamp_min(TINY))
 
-    def add_to(self, out: Tensor, weight: Tensor, loaded: Loaded) -> None:
+    def add_to(self, out: Tensor, weight: Tensor, loaded: LoadedMerge) -> None:
         """Add to `out` the difference that this module makes to `weight`."""
         for rows, own, change in self._changes(weight, loaded):
             if self.magnitude is not None:
-                gain = loaded.gain.expand(len(loaded.order), -1)[own]
-                change = change.mul_(gain).addcmul_(gain - 1, weight[rows])
+                dora_scale = loaded.dora_scale.expand(len(loaded.order), -1)[own]
+                change = change.mul_(dora_scale).addcmul_(dora_scale - 1, weight[rows])
             total = change.mul_(self.strength).add_(out[rows])
             out[rows] = _dithered(total, rows.start) if out.dtype == torch.bfloat16 else total
 
-    def _changes(self, weight: Tensor, loaded: Loaded) -> Iterator[tuple[slice, slice, Tensor]]:
-        """D in slices, each with its rows in the weight and in the module."""
+    def _changes(self, weight: Tensor, loaded: LoadedMerge) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Yield the change D in slices, each after its rows in the weight and its rows in the module."""
         count, step = len(loaded.order), max(1, SLICE // weight.shape[1])
         first, second = loaded.factors[: len(self.matrices[0])], loaded.factors[len(self.matrices[0]) :]
         for start in range(0, count, step):
@@ -202,10 +203,13 @@ def merged(weight: Tensor, merges: Sequence[Merge], dtype: torch.dtype) -> Tenso
 
 
 def merged_at_each_use(weight: Held, merges: Sequence[Merge]) -> Packed:
-    """A quantised weight that keeps its codes, since rounding to them again would undo most of a small change."""
+    """A quantised weight that is changed as it is decoded. Rounding it again would undo most of a small change."""
     base = as_packed(weight)
     plain = base.decode()
-    groups = [base.tensors, *((order, gain, *factors) for order, gain, factors in (x.load(plain) for x in merges))]
+    groups = [
+        base.tensors,
+        *((order, dora_scale, *factors) for order, dora_scale, factors in (x.load(plain) for x in merges)),
+    ]
     counts, shape, decode = [len(group) for group in groups], base.shape, base.decoder
 
     def decoder(dtype: torch.dtype, *tensors: Tensor) -> Tensor:
@@ -213,8 +217,8 @@ def merged_at_each_use(weight: Held, merges: Sequence[Merge]) -> Packed:
         codes, *modules = (list(itertools.islice(remaining, count)) for count in counts)
         decoded = decode(dtype, *codes).view(shape)
         out = decoded.clone()
-        for merge, (order, gain, *factors) in zip(merges, modules, strict=True):
-            merge.add_to(out, decoded, Loaded(order, gain, factors))
+        for merge, (order, dora_scale, *factors) in zip(merges, modules, strict=True):
+            merge.add_to(out, decoded, LoadedMerge(order, dora_scale, factors))
         return out
 
     return Packed(tuple(itertools.chain(*groups)), shape, decoder)
@@ -227,7 +231,8 @@ def _rows(factors: Sequence[Tensor], index: Tensor) -> Tensor:
 
 
 def _dithered(x: Tensor, first_row: int) -> Tensor:
-    """fp32 rows on bf16's grid, right on average. Rounding to the nearest would drop any change under half a step.
+    """Round fp32 rows to bf16's grid so that they are right on average. The nearest would drop changes under half a
+    step.
 
     The 16 bits that are cut off first get a threshold from the R2 sequence, which is even and the same on any device.
     """

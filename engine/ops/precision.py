@@ -17,6 +17,8 @@ Gemm = Literal["plain", "triton", "scaled_mm", "int_mm", "quack"]
 
 @dataclass(frozen=True)
 class LinearScheme:
+    """How one linear stores its weight, rounds its inputs and multiplies them."""
+
     name: str  # as the run record counts it
     weights: Format  # what the weights are rounded to
     inputs: Format
@@ -25,11 +27,12 @@ class LinearScheme:
     notice: str | None = None
     swiglu_epilogue: bool = False  # SwiGLU layers use our Triton GEMM, even if the others do not
     as_stored: bool = False  # the weights stay as a quantised file holds them
-    few_rows: bool = False  # it is given about a hundred, so our GEMM takes small tiles to keep the GPU busy
-    fallback: "LinearScheme | None" = None  # what `auto` runs if this route fails its self-test
+    few_rows: bool = False  # inputs have about 100 tokens, so our GEMM takes small tiles to fill the GPU
+    fallback: "LinearScheme | None" = None  # what `auto` runs if this scheme fails its self-test
 
     @property
     def fuses_swiglu(self) -> bool:
+        """Whether its GEMM applies SwiGLU in the epilogue."""
         return self.gemm in ("triton", "quack") or self.swiglu_epilogue
 
     @property
@@ -39,19 +42,20 @@ class LinearScheme:
 
     @property
     def decodes(self) -> bool:
-        """A weight with no GEMM of its own is decoded at each call."""
+        """Whether the weight has no GEMM of its own, and so is decoded at each call."""
         return self.gemm == "plain" and (self.as_stored or self.weights.is_8bit)
 
     def adapted(self, change: Callable[["LinearScheme"], "LinearScheme"]) -> "LinearScheme":
-        """This route and each of its fallbacks, after the same change."""
+        """This scheme and each of its fallbacks, after the same change."""
         return replace(change(self), fallback=self.fallback and self.fallback.adapted(change))
 
     def noting(self, notice: str | None) -> "LinearScheme":
-        """This route with one more thing to tell the user, ahead of its own notice."""
+        """This scheme with one more thing to tell the user, ahead of its own notice."""
         return replace(self, notice="; ".join(filter(None, [notice, self.notice])) or None)
 
 
 def plain_scheme(format: Format) -> LinearScheme:
+    """The scheme that holds everything in one format, with no scales."""
     return LinearScheme(format.value, format, format, format)
 
 
@@ -79,11 +83,11 @@ def best_8bit(device: Device) -> str:
 
 
 def choose_scheme(precision: str, device: Device, widths: Iterable[int]) -> LinearScheme:
-    """The route for linears whose sides are `widths`."""
+    """The scheme that `precision` means on this device, for linears whose sides are `widths`."""
     ragged = [width for width in widths if width % MX_GROUP]
-    wide = compute_format_for(device)
+    compute_format = compute_format_for(device)
     if precision == "auto":
-        names = [wide.value] if ragged else automatic_precisions(device)
+        names = [compute_format.value] if ragged else automatic_precisions(device)
         schemes = [choose_scheme(name, device, ragged) for name in reversed(names)]
         return functools.reduce(lambda fallback, scheme: replace(scheme, fallback=fallback), schemes)
     hopper = device.kernels and device.capability == 90  # the one GPU on which our GEMM is known to match torch's
@@ -95,18 +99,20 @@ def choose_scheme(precision: str, device: Device, widths: Iterable[int]) -> Line
     fp8_gemm = _fp8_gemm(device)
     match precision:
         case "int8":
-            return LinearScheme("int8", Format.INT8, Format.INT8, wide, "triton" if device.kernels else "int_mm")
+            return LinearScheme(
+                "int8", Format.INT8, Format.INT8, compute_format, "triton" if device.kernels else "int_mm"
+            )
         case "fp8" if fp8_gemm:
-            return LinearScheme("fp8", Format.FP8, Format.FP8, wide, fp8_gemm)
+            return LinearScheme("fp8", Format.FP8, Format.FP8, compute_format, fp8_gemm)
         case "fp8":
             lack = "FP8 GEMM without Triton or torch 2.12" if device.has_fp8 else "FP8 GEMM"
-            notice = f"{device.name} has no {lack}: fp8 weights save memory, but multiply in {wide.value}"
-            return LinearScheme("fp8-storage", Format.FP8, wide, wide, notice=notice)
+            notice = f"{device.name} has no {lack}: fp8 weights save memory, but multiply in {compute_format.value}"
+            return LinearScheme("fp8-storage", Format.FP8, compute_format, compute_format, notice=notice)
         case "mxfp8" if device.has_mxfp8:
-            return LinearScheme("mxfp8", Format.MXFP8, Format.MXFP8, wide, "scaled_mm")
+            return LinearScheme("mxfp8", Format.MXFP8, Format.MXFP8, compute_format, "scaled_mm")
         case "mxfp8" if fp8_gemm:
             notice = f"{device.name} has no block-scaled GEMM: mxfp8 exponents are folded into FP8 row scales"
-            return LinearScheme("mxfp8-folded", Format.MXFP8, Format.FP8, wide, fp8_gemm, notice)
+            return LinearScheme("mxfp8-folded", Format.MXFP8, Format.FP8, compute_format, fp8_gemm, notice)
         case "mxfp8" if device.has_fp8:
             return replace(choose_scheme("fp8", device, ()), name="mxfp8-storage", weights=Format.MXFP8)
         case "mxfp8":
@@ -115,7 +121,7 @@ def choose_scheme(precision: str, device: Device, widths: Iterable[int]) -> Line
                 "use --precision mxfp8-emulated for the same rounding"
             )
         case "nvfp4" if device.has_mxfp8:
-            return LinearScheme("nvfp4", Format.NVFP4, Format.NVFP4, wide, "scaled_mm")
+            return LinearScheme("nvfp4", Format.NVFP4, Format.NVFP4, compute_format, "scaled_mm")
         case "nvfp4":
             raise InputError(
                 f"nvfp4 needs a Blackwell GPU, not {device.name}; --precision auto runs an NVFP4 file on any device, "
@@ -123,45 +129,47 @@ def choose_scheme(precision: str, device: Device, widths: Iterable[int]) -> Line
             )
         case "mxfp8-emulated" | "nvfp4-emulated":
             format = Format(precision.removesuffix("-emulated"))
-            return LinearScheme(precision, format, format, wide)
+            return LinearScheme(precision, format, format, compute_format)
     raise InputError(f"unknown precision {precision!r}")
 
 
 def choose_schemes(
-    precision: str, device: Device, weights: Checkpoint, keys: Collection[str]
+    precision: str, device: Device, checkpoint: Checkpoint, keys: Collection[str]
 ) -> dict[str, LinearScheme]:
-    """A route for each of these linears, from headers alone. A quantised file's formats may differ by layer."""
-    ragged = {key for key in keys if is_ragged(weights.shapes[key])}
+    """Choose a scheme for each of these linears, from headers alone. A quantised file's formats may differ by layer."""
+    ragged = {key for key in keys if is_ragged(checkpoint.shapes[key])}
     if precision not in ("auto", "fp32", "bf16") and 0 < len(ragged) < len(keys):
         notice = ragged_notice(len(ragged), len(keys))
-        kept = choose_schemes(compute_format_for(device).value, device, weights, ragged)
-        schemes = choose_schemes(precision, device, weights, [key for key in keys if key not in ragged])
+        kept = choose_schemes(compute_format_for(device).value, device, checkpoint, ragged)
+        schemes = choose_schemes(precision, device, checkpoint, [key for key in keys if key not in ragged])
         return {key: replace(kept[key], notice=notice) if key in ragged else schemes[key] for key in keys}
-    four_bit = [key for key in keys if _offers_4_bits(weights.encodings.get(key))]
+    four_bit = [key for key in keys if _offers_4_bits(checkpoint.encodings.get(key))]
     if precision.startswith("nvfp4") and 0 < len(four_bit) < len(keys):  # its maker chose the layers that bear 4 bits
         notice = f"{len(keys) - len(four_bit)} of {len(keys)} large linears keep the format that the file gives them"
-        schemes = {key: scheme.noting(notice) for key, scheme in choose_schemes("auto", device, weights, keys).items()}
-        return schemes | choose_schemes(precision, device, weights, four_bit)
-    widths = {width for key in keys for width in weights.shapes[key]}
-    quantised = any(key in weights.encodings for key in keys)
+        schemes = {
+            key: scheme.noting(notice) for key, scheme in choose_schemes("auto", device, checkpoint, keys).items()
+        }
+        return schemes | choose_schemes(precision, device, checkpoint, four_bit)
+    widths = {width for key in keys for width in checkpoint.shapes[key]}
+    quantised = any(key in checkpoint.encodings for key in keys)
     asked = choose_scheme(
         compute_format_for(device).value if quantised and precision == "auto" else precision, device, widths
     )
-    if precision == "auto" and not isinstance(weights, RandomWeights):
+    if precision == "auto" and not isinstance(checkpoint, RandomWeights):
         asked = asked.noting(_rounding_notice(asked, device))
 
     def scheme(key: str) -> LinearScheme:
-        encoding = weights.encodings.get(key)
+        encoding = checkpoint.encodings.get(key)
         if encoding is None or precision == "fp32":
             return asked
         if precision == "auto":
-            return _own_route(encoding, device, weights.shapes[key])
+            return _native_scheme(encoding, device, checkpoint.shapes[key])
         if precision == "bf16":
-            return _storage_route(encoding, Format.BF16)
+            return _storage_scheme(encoding, Format.BF16)
         if encoding.format is asked.weights:
             return replace(asked, as_stored=True)
         again = (
-            f"--precision {precision} rounds the {encoding.name} weights of {weights.name} a second time; "
+            f"--precision {precision} rounds the {encoding.name} weights of {checkpoint.name} a second time; "
             "--precision auto keeps them as they are"
         )
         return asked.noting(again)
@@ -170,7 +178,7 @@ def choose_schemes(
 
 
 def is_ragged(shape: Iterable[int]) -> bool:
-    """No 8-bit GEMM takes a weight of such a shape."""
+    """Whether a weight has a side that is no multiple of 32, which no 8-bit GEMM takes."""
     return any(side % MX_GROUP for side in shape)
 
 
@@ -179,7 +187,7 @@ def ragged_notice(ragged: int, linears: int) -> str:
 
 
 def beside_lora(scheme: LinearScheme, device: Device) -> LinearScheme:
-    """Torch's row-scaled GEMMs cannot add a side product, so ours takes their place."""
+    """The scheme of a linear with a LoRA. Torch's row-scaled GEMMs cannot add a side product, so ours stands in."""
     if scheme.inputs not in (Format.FP8, Format.INT8) or scheme.gemm == "plain":
         return scheme
     if device.kernels:
@@ -189,26 +197,26 @@ def beside_lora(scheme: LinearScheme, device: Device) -> LinearScheme:
 
 
 def merging_scheme(scheme: LinearScheme, encoding: Encoding | None) -> LinearScheme:
-    """The route of a weight that a LoKr, LoHa or DoRA is merged into. A second rounding would lose the change."""
+    """The scheme of a weight that a LoKr, LoHa or DoRA is merged into. A second rounding would lose the change."""
     if encoding is None or (scheme.weights is Format.FP32 and not scheme.as_stored):
         return scheme
     notice = (
         f"a LoKr, LoHa or DoRA is added to {encoding.name} weights as they are decoded at each call, "
         f"so those linears multiply in {scheme.outputs.value}"
     )
-    return replace(_storage_route(encoding, scheme.outputs), notice=notice)
+    return replace(_storage_scheme(encoding, scheme.outputs), notice=notice)
 
 
-def read_weight(weights: Checkpoint, key: str, scheme: LinearScheme, device: torch.device) -> Held:
-    """What a `Linear` on this route takes."""
-    return weights.stored(key, device) if scheme.as_stored else weights.read(key, device)
+def read_weight(checkpoint: Checkpoint, key: str, scheme: LinearScheme, device: torch.device) -> Held:
+    """Read a weight in the form that a `Linear` with this scheme takes."""
+    return checkpoint.stored(key, device) if scheme.as_stored else checkpoint.read(key, device)
 
 
-def weight_bytes(weights: Checkpoint, key: str, scheme: LinearScheme) -> int:
-    """What that `Linear` keeps on the device."""
+def weight_bytes(checkpoint: Checkpoint, key: str, scheme: LinearScheme) -> int:
+    """The bytes that a `Linear` with this scheme keeps on the device for a weight."""
     if scheme.as_stored:
-        return weights.encodings[key].size
-    return stored_bytes(scheme.weights, *weights.shapes[key])
+        return checkpoint.encodings[key].size
+    return stored_bytes(scheme.weights, *checkpoint.shapes[key])
 
 
 def _is_rdna3(device: Device) -> bool:
@@ -244,12 +252,15 @@ def _offers_4_bits(encoding: Encoding | None) -> bool:
     return encoding is not None and encoding.format is Format.NVFP4 and not encoding.full_precision
 
 
-def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> LinearScheme:
-    format, wide = encoding.format, compute_format_for(device)
+def _native_scheme(encoding: Encoding, device: Device, widths: Iterable[int]) -> LinearScheme:
+    """The scheme that `auto` gives a quantised weight: its format's own GEMM if there is one, or else decoding."""
+    format, compute_format = encoding.format, compute_format_for(device)
     if encoding.full_precision:
-        notice = f"the file marks some {encoding.name} layers as full precision, so they multiply in {wide.value}"
-        return replace(_storage_route(encoding, wide), notice=notice)
-    storage = _storage_route(encoding, wide)
+        notice = (
+            f"the file marks some {encoding.name} layers as full precision, so they multiply in {compute_format.value}"
+        )
+        return replace(_storage_scheme(encoding, compute_format), notice=notice)
+    storage = _storage_scheme(encoding, compute_format)
     if format is Format.NVFP4:  # 4-bit activations are never a default
         faster = "; --precision nvfp4 is faster, but rounds activations to 4 bits too" if device.has_mxfp8 else ""
         return replace(storage, notice=f"{storage.notice}{faster}")
@@ -258,10 +269,19 @@ def _own_route(encoding: Encoding, device: Device, widths: Iterable[int]) -> Lin
     return storage
 
 
-def _storage_route(encoding: Encoding, wide: Format) -> LinearScheme:
-    notice = f"{encoding.name} weights stay packed, and are decoded to multiply in {wide.value} at each call"
-    return LinearScheme(f"{encoding.name}-storage", encoding.format or wide, wide, wide, notice=notice, as_stored=True)
+def _storage_scheme(encoding: Encoding, compute_format: Format) -> LinearScheme:
+    """The scheme that keeps a weight as its file holds it, and decodes it at each call."""
+    notice = f"{encoding.name} weights stay packed, and are decoded to multiply in {compute_format.value} at each call"
+    return LinearScheme(
+        f"{encoding.name}-storage",
+        encoding.format or compute_format,
+        compute_format,
+        compute_format,
+        notice=notice,
+        as_stored=True,
+    )
 
 
 def compute_format_for(device: Device) -> Format:
+    """The format of the residual stream and of linears' results on this device."""
     return Format.BF16 if device.has_bf16 else Format.FP32

@@ -1,4 +1,4 @@
-"""The residual stream of a transformer, and the choice between row kernels and their twins."""
+"""The residual stream of a transformer, and the choice between the row-wise kernels and their references."""
 
 from types import ModuleType
 from typing import Protocol
@@ -21,7 +21,10 @@ class Projection(Protocol):
 
 
 def row_ops(device: Device, into: Target = Format.FP32) -> ModuleType:
-    """The kernels where they run, else the twins. Triton has no FP8 type on a GPU without FP8 units."""
+    """The module of row-wise operations for this device: the kernels where they run, and otherwise the references.
+
+    Triton has no FP8 type on a GPU without FP8 units.
+    """
     if device.kernels and (device.has_fp8 or format_and_spare(into)[0] not in (Format.FP8, Format.MXFP8, Format.NVFP4)):
         from ..kernels import rowwise as kernels
 
@@ -30,20 +33,24 @@ def row_ops(device: Device, into: Target = Format.FP32) -> ModuleType:
 
 
 class ResidualStream:
-    """Rows [count, width] that blocks update in place. An update waits for the next norm and shares its pass."""
+    """Tokens [count, width] that blocks update in place. An update waits for the next norm and shares its pass."""
 
     def __init__(self, x: Tensor, device: Device, token_types: Tensor | None = None, mixed: int | None = None) -> None:
-        """After the first `mixed` rows, if that is given, every row is of kind 0."""
+        """Wrap x.
+
+        Each token's type picks its entry in gates and norms. Past the first `mixed` tokens, all types are 0.
+        """
         self._x, self._device, self._token_types = x, device, token_types
         self._mixed = 0 if token_types is None else len(x) if mixed is None else mixed
         self._pending: Update | None = None
 
     def add(self, values: Tensor, gate: Tensor | None = None) -> None:
+        """Add `values`, times `gate`, at the next `norm` or `flush`."""
         self.flush()
         self._pending = Update(values, gate)
 
     def add_product(self, linear: Projection, x: Operand | Tensor, gate: Tensor | None) -> None:
-        """`add(linear(x), gate)`, in the GEMM's epilogue where that is possible."""
+        """Do `add(linear(x), gate)`, in the GEMM's epilogue where that is possible."""
         if gate is None or not linear.can_add or self._mixed >= len(self._x):
             return self.add(linear(x), gate)
         early = linear(x, Residual(self.flush(), gate, self._mixed))
@@ -51,7 +58,7 @@ class ResidualStream:
             row_ops(self._device).add(self._x[: len(early)], self._token_types, Update(early, gate))
 
     def norm(self, spec: Norm, into: Target, out: Tensor | None = None) -> Operand:
-        """With `out`, which is contiguous, the operand's values go there."""
+        """Apply the pending update, then normalise, modulate and quantise, into a contiguous `out` if one is given."""
         update, self._pending = self._pending, None
         return row_ops(self._device, into).norm(self._x, self._token_types, update, spec, into, out)
 
@@ -59,7 +66,7 @@ class ResidualStream:
         return ResidualStream(self.flush().clone(), self._device, self._token_types, self._mixed)
 
     def flush(self) -> Tensor:
-        """The rows with every update applied."""
+        """Apply the pending update, and return the tokens."""
         update, self._pending = self._pending, None
         if update is not None:
             row_ops(self._device).add(self._x, self._token_types, update)

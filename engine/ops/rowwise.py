@@ -1,4 +1,4 @@
-"""Row-wise work between GEMMs, as torch twins. `kernels/rows.py` has the same functions, each one fused pass."""
+"""The row-wise work between GEMMs, as torch references. `kernels/rowwise.py` has each function as one fused pass."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ from .formats import Operand, Target, quantize
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm (LayerNorm if `centred`) times `gain` plus `shift`, both fp32 [kinds, width]."""
+    """RMSNorm (LayerNorm if `centred`) times `weight` plus `shift`, which are both fp32 [token types, width]."""
 
     weight: Tensor
     eps: float | None  # None only modulates
@@ -21,7 +21,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Update:
-    """A sub-layer's output, to be added to the residual stream through an fp32 [kinds, width] gate."""
+    """A sub-layer's output, to be added to the residual stream through an fp32 [token types, width] gate."""
 
     values: Tensor
     gate: Tensor | None = None
@@ -29,7 +29,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Residual:
-    """A stream whose rows from `start` on all take the first entry of `gate`, so that a GEMM can add to them."""
+    """A residual stream that a GEMM can add to: its tokens from `start` on all take the first entry of `gate`."""
 
     x: Tensor
     gate: Tensor
@@ -37,7 +37,10 @@ class Residual:
 
 
 def add(x: Tensor, token_types: Tensor | None, update: Update) -> None:
-    """The gated residual, in place. `kinds` (int32) picks each row's table entry; without it all take the first."""
+    """Add the gated update to x, in place.
+
+    `token_types` (int32) picks each token's gate; without it all take the first.
+    """
     values = update.values.float()
     x.copy_(x + (values if update.gate is None else values * _entries(update.gate, token_types)))
 
@@ -65,12 +68,12 @@ def swiglu(x: Tensor, into: Target) -> Operand:
 
 
 def gelu(x: Tensor, into: Target) -> Operand:
-    """The tanh form, quantised."""
+    """GELU in its tanh form, quantised."""
     return quantize(F.gelu(x.float(), approximate="tanh"), into)
 
 
 def gate_heads(x: Tensor, logits: Tensor, into: Target) -> Operand:
-    """Each head of a row times twice the sigmoid of its entry in `logits` [rows, heads], quantised."""
+    """Multiply each head of a token by twice the sigmoid of its entry in `logits` [tokens, heads], and quantise."""
     gates = 2 * logits.float().sigmoid()
     return quantize((x.unflatten(1, (gates.shape[1], -1)) * gates[..., None]).flatten(1), into)
 

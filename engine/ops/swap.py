@@ -21,13 +21,18 @@ _PRECISIONS = ("auto", "int8", "fp8", "mxfp8", "mxfp8-emulated", "nvfp4", "nvfp4
 
 @dataclass(frozen=True)
 class Swap:
+    """What `swap_linears` did to a model."""
+
     swapped: int
     kept: Counter[str]  # layers left as they were, by reason
-    calls: Counter[str]  # by route; grows as the model runs
+    calls: Counter[str]  # by scheme; grows as the model runs
 
 
 class SwappedLinear(nn.Module):
-    """Stands where an `nn.Linear` stood. It has no parameters, so casting the model cannot spoil its scales."""
+    """Our `Linear` in the place of an `nn.Linear`.
+
+    It has no parameters, so casting the model cannot spoil its scales.
+    """
 
     def __init__(self, layer: nn.Linear, scheme: LinearScheme, device: Device, calls: Counter[str]) -> None:
         super().__init__()
@@ -73,35 +78,35 @@ def swap_linears(
     if not isinstance(model, nn.Module):
         raise InputError(f"{type(model).__name__} is not a torch module; pass the model, such as pipeline.transformer")
     precision = choice("8-bit precision", precision, _PRECISIONS)
-    chosen, kept = _survey(model, min_width, [skip] if isinstance(skip, str) else skip)
+    chosen, kept = _find_layers(model, min_width, [skip] if isinstance(skip, str) else skip)
     if not chosen:
         raise InputError(
             f"{type(model).__name__} holds no nn.Linear to swap (kept: {dict(kept) or 'none'}); "
             "lower min_width, or pass the module that holds the layers"
         )
     devices = [find_device(device or model.get_parameter(f"{names[0]}.weight").device) for names in chosen]
-    schemes = {place: _route(precision, place) for place in set(devices)}
+    schemes = {layer_device: _tested_scheme(precision, layer_device) for layer_device in set(devices)}
     for notice in {scheme.notice for scheme in schemes.values() if scheme.notice}:
         log.warning("%s", notice)
 
     calls: Counter[str] = Counter()
-    for names, place in zip(chosen, devices, strict=True):  # by name, so each old weight is freed as we go
+    for names, layer_device in zip(chosen, devices, strict=True):  # by name, so each old weight is freed as we go
         layer = model.get_submodule(names[0])
         assert isinstance(layer, nn.Linear)
-        swapped = SwappedLinear(layer, schemes[place], place, calls)
+        swapped = SwappedLinear(layer, schemes[layer_device], layer_device, calls)
         for name in names:
             model.set_submodule(name, swapped)
     return Swap(len(chosen), kept, calls)
 
 
-def _route(precision: str, device: Device) -> LinearScheme:
+def _tested_scheme(precision: str, device: Device) -> LinearScheme:
     if precision == "auto" and automatic_precisions(device)[0] != best_8bit(device):
         precision = best_8bit(device)
     return tested(choose_scheme(precision, device, ()), device)
 
 
-def _survey(model: nn.Module, min_width: int, skip: Sequence[str]) -> tuple[list[list[str]], Counter[str]]:
-    """Each layer to swap, as all the names that it goes by; and why the others stay."""
+def _find_layers(model: nn.Module, min_width: int, skip: Sequence[str]) -> tuple[list[list[str]], Counter[str]]:
+    """Return each layer to swap, as all the names that it goes by, and a count of why the others stay."""
     layers: dict[nn.Linear, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         if name and isinstance(module, nn.Linear):
@@ -115,7 +120,7 @@ def _survey(model: nn.Module, min_width: int, skip: Sequence[str]) -> tuple[list
     kept: Counter[str] = Counter()
     for layer, names in layers.items():
         sides = layer.in_features, layer.out_features
-        obstacles = {
+        reasons = {
             "skipped": any(fnmatchcase(name, pattern) for name in names for pattern in skip),
             "small": min(sides) < min_width,
             "ragged": any(side % MX_GROUP for side in sides),
@@ -124,7 +129,7 @@ def _survey(model: nn.Module, min_width: int, skip: Sequence[str]) -> tuple[list
             "hooked": layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer),
             "tied": owners[id(layer.weight)] > 1,
         }
-        if obstacle := next((reason for reason, applies in obstacles.items() if applies), None):
+        if obstacle := next((reason for reason, applies in reasons.items() if applies), None):
             kept[obstacle] += 1
         elif layer.weight.is_meta:
             raise InputError(f"{names[0]} is on the meta device; load its weights before swap_linears")

@@ -14,21 +14,23 @@ from ..errors import InputError, brief
 from .ranks import Ranks
 from .torchrun import place
 
-ALONE = Ranks()
+ONE_RANK = Ranks()
 AOTRITON_VARIABLE = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 _DRIVER_TOOLS = ("nvidia-smi", "amd-smi", "rocm-smi")
 
 
 @dataclass(frozen=True)
 class Device:
+    """A CPU or GPU, and what h3gen can run on it."""
+
     torch_device: torch.device
     name: str
     arch: str  # "cpu", NVIDIA's "sm_90" or AMD's "gfx1100"
     memory: int  # bytes
     processors: int = 1
-    kernels: bool = False  # our Triton kernels run here; otherwise their torch twins do
+    kernels: bool = False  # our Triton kernels run here; otherwise their torch references do
     kernel_fault: str | None = None  # why a GPU has no kernels
-    ranks: Ranks = ALONE  # the processes, each with a device of its own, that share a clip with this one
+    ranks: Ranks = ONE_RANK  # the processes, each with a device of its own, that share a clip with this one
     lacks_flash: bool = False  # an NVIDIA GPU for which this torch has no flash kernel, as on Windows
     unified: bool = False  # its memory is the host's, as on DGX Spark
     notice: str | None = None  # why `auto` gave the CPU on a machine that has a GPU driver
@@ -92,7 +94,7 @@ def find_device(name: str | torch.device = "auto") -> Device:
 
 
 def why_no_gpu() -> str | None:
-    """A clause for the user, or None if torch sees a GPU."""
+    """A clause that tells the user why torch sees no GPU, or None if it sees one."""
     if torch.cuda.is_available():
         return None
     if torch.version.cuda or torch.version.hip:
@@ -102,14 +104,16 @@ def why_no_gpu() -> str | None:
 
 @functools.cache
 def _gpu(index: int) -> Device:
-    facts = torch.cuda.get_device_properties(index)
-    arch = facts.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{facts.major}{facts.minor}"
-    device = Device(torch.device("cuda", index), facts.name, arch, facts.total_memory, facts.multi_processor_count)
+    """Describe a GPU, and test once whether our kernels run on it."""
+    properties = torch.cuda.get_device_properties(index)
+    arch = properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    memory, processors = properties.total_memory, properties.multi_processor_count
+    device = Device(torch.device("cuda", index), properties.name, arch, memory, processors)
     if device.is_amd:  # on some cards torch has no fused attention without this; the self-test judges the result
         os.environ.setdefault(AOTRITON_VARIABLE, "1")
     else:  # an integrated AMD GPU has a share of memory that the host does not count
         lacks_flash = device.has_bf16 and not torch.backends.cuda.is_flash_attention_available()
-        device = replace(device, lacks_flash=lacks_flash, unified=bool(facts.is_integrated))
+        device = replace(device, lacks_flash=lacks_flash, unified=bool(properties.is_integrated))
     if not device.has_bf16:
         return replace(device, kernel_fault=f"they need sm_80 or newer, and this is {arch}")
     try:

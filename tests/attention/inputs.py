@@ -12,7 +12,7 @@ def model_call(tokens, device, *, batch=1, heads=2, size=128, outliers=False, ta
     qkv = torch.randn(batch, tokens, 3, heads, size, device=device).mul_(0.7).add_(drift)
     qkv[:, :, 1] += torch.randn(heads, size, device=device)  # keys have an offset
     q_weight, k_weight = 1 + 0.1 * torch.randn(2, size, device=device)
-    if outliers:  # as in H3's last block, device four channels hold 93% of k
+    if outliers:  # as in H3's last block, where four channels hold 93% of k
         k_weight[[19, 34, 67, 82]] *= 16
     speeds = 0.02 * torch.rand(size * 3 // 8, device=device) ** 4
     rope = Rope.from_angles(torch.arange(tokens, device=device)[:, None] * speeds, size, torch.bfloat16)

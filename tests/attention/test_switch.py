@@ -12,8 +12,8 @@ from h3gen.engine import InputError
 from h3gen.engine.numerics import relative_error
 
 from ..other_models import (
-    IMAGE_ROWS,
-    TEXT_ROWS,
+    FLUX_IMAGE_TOKENS,
+    FLUX_TEXT_TOKENS,
     florence,
     florence_config,
     florence_inputs,
@@ -22,7 +22,7 @@ from ..other_models import (
     run_flux,
 )
 
-ROWS = TEXT_ROWS + IMAGE_ROWS
+ROWS = FLUX_TEXT_TOKENS + FLUX_IMAGE_TOKENS
 
 
 @pytest.mark.parametrize(

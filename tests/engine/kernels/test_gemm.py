@@ -18,7 +18,7 @@ matmul = pytest.importorskip("h3gen.engine.kernels.gemm").matmul
 tuning = pytest.importorskip("h3gen.engine.kernels.gemm_tuning")
 
 
-def twin(x, weight, bias, swiglu, side=None):
+def reference(x, weight, bias, swiglu, side=None):
     y = gemm.plain(x, weight, bias, torch.float32, side)
     return rowwise.swiglu(y, Format.FP32).values if swiglu else y
 
@@ -26,7 +26,7 @@ def twin(x, weight, bias, swiglu, side=None):
 @pytest.mark.parametrize("swiglu", [False, True])
 @pytest.mark.parametrize(("format", "biased"), [(Format.FP8, False), (Format.INT8, True), (Format.BF16, True)])
 @pytest.mark.parametrize(("m", "n", "k", "rank"), [(1, 64, 96, 0), (300, 576, 384, 0), (200, 576, 96, 256)])
-def test_matches_twin(kernel_device, format, biased, swiglu, m, n, k, rank):
+def test_matches_reference(kernel_device, format, biased, swiglu, m, n, k, rank):
     if format is Format.FP8 and not kernel_device.has_fp8:
         pytest.skip("this GPU has no FP8 GEMM")
     device = kernel_device.torch_device
@@ -37,7 +37,7 @@ def test_matches_twin(kernel_device, format, biased, swiglu, m, n, k, rank):
     x, weight = quantize(x, format), quantize(weight, format)
     bias = torch.randn(n, device=device) if biased else None
     got = matmul(x, weight, bias, torch.bfloat16, kernel_device, side=side, swiglu=swiglu)
-    want = twin(x, weight, bias, swiglu, side)
+    want = reference(x, weight, bias, swiglu, side)
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3  # half a bf16 step
 
 
@@ -47,7 +47,9 @@ def test_last_rows_past_two_to_the_31(kernel_device, swiglu, much_gpu_memory):
     x = quantize(torch.randn(110_000, 256, device=kernel_device.torch_device), Format.INT8)
     weight = quantize(torch.randn(43008, 256, device=kernel_device.torch_device) / 16, Format.INT8)
     got = matmul(x, weight, None, torch.bfloat16, kernel_device, swiglu=swiglu)[-99:]
-    assert relative_error(got, twin(Operand(x.values[-99:], x.format, x.scales[-99:]), weight, None, swiglu)) < 3e-3
+    assert (
+        relative_error(got, reference(Operand(x.values[-99:], x.format, x.scales[-99:]), weight, None, swiglu)) < 3e-3
+    )
 
 
 @pytest.mark.gpu
@@ -55,7 +57,7 @@ def test_fp8_accumulation_survives_a_deep_product_that_starts_with_an_outlier(fp
     x, weight = torch.randn(2, 512, 14336, device=fp8_device.torch_device)
     x[:, 3] *= torch.logspace(0, 6, 512, device=fp8_device.torch_device)
     x, weight = quantize(x, Format.FP8), quantize(weight, Format.FP8)
-    got, want = matmul(x, weight, None, torch.bfloat16, fp8_device), twin(x, weight, None, False)
+    got, want = matmul(x, weight, None, torch.bfloat16, fp8_device), reference(x, weight, None, False)
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 0.019  # half of what rounding the operands costs
 
 
@@ -71,7 +73,7 @@ def test_a_side_product_starts_afresh_in_each_of_many_tiles(fp8_device, format, 
 
     x, weight, side = operand(9001, 512), operand(4096, 512), (operand(9001, 384), operand(4096, 384))
     got = matmul(x, weight, None, torch.bfloat16, fp8_device, side=side, swiglu=swiglu)
-    assert relative_error(got, twin(x, weight, None, swiglu, side)) < 4e-3
+    assert relative_error(got, reference(x, weight, None, swiglu, side)) < 4e-3
 
 
 @pytest.mark.parametrize("format", [Format.FP8, Format.INT8])
@@ -90,7 +92,7 @@ def test_small_tiles_give_what_large_ones_do(fp8_device, format, n, rank):
     ("mixed", "rank", "dtype"), [(0, 0, torch.float32), (130, 0, torch.bfloat16), (1, 8, torch.bfloat16)]
 )
 def test_a_product_added_in_the_epilogue_is_the_gated_residual(fp8_device, format, mixed, rank, dtype):
-    """Rows of mixed kinds end inside a tile, and the last tile is ragged both ways."""
+    """Tokens of mixed types end inside a tile, and the last tile is ragged both ways."""
     device = fp8_device.torch_device
     x, weight, bias, gate = (torch.randn(shape, device=device) for shape in [(300, 64), (416, 64), (416,), (3, 416)])
     lora = Factors(torch.randn(rank, 64, device=device), torch.randn(416, rank, device=device)) if rank else None
@@ -98,11 +100,11 @@ def test_a_product_added_in_the_epilogue_is_the_gated_residual(fp8_device, forma
         weight, replace(choose_scheme(format, fp8_device, ()), gemm="triton"), fp8_device, bias=bias, lora=lora
     )
     gate = gate.sign() * gate.round().exp2()  # so that it is all one whether the product is rounded before or after
-    kinds = torch.zeros(300, dtype=torch.int32, device=device)
-    kinds[:mixed] = 1 + torch.arange(mixed) % 2
+    token_types = torch.zeros(300, dtype=torch.int32, device=device)
+    token_types[:mixed] = 1 + torch.arange(mixed) % 2
     stream = 8 * torch.randn(300, 416, device=device, dtype=dtype)
-    want = stream + linear(x).float() * gate[kinds]
-    got = ResidualStream(stream, fp8_device, kinds, mixed)
+    want = stream + linear(x).float() * gate[token_types]
+    got = ResidualStream(stream, fp8_device, token_types, mixed)
     got.add_product(linear, x, gate)
     assert linear.can_add
     assert ((got.flush() - want).norm(dim=1) / want.norm(dim=1)).max() < 4e-3
@@ -130,7 +132,7 @@ def test_every_tiling_gives_the_same_bits(format):
     first = results(tilings[0])
     for tiling in tilings[1:]:
         assert all(map(torch.equal, results(tiling), first)), tiling
-    assert relative_error(first[0], twin(x, weight, None, True, side)) < 4e-3
+    assert relative_error(first[0], reference(x, weight, None, True, side)) < 4e-3
 
 
 @pytest.mark.gpu

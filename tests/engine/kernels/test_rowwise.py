@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.ops import rowwise as twins
+from h3gen.engine.ops import rowwise as reference
 from h3gen.engine.ops.formats import Format, Padded, dequantize
 from h3gen.engine.ops.rowwise import Norm, Update
 
@@ -32,12 +32,12 @@ def assert_same_rounding(got, want):
 @pytest.mark.parametrize("width", [192, 5376])
 def test_residual_norm_modulate_quantize(fp8_device, into, width):
     x, update = activations(13, width, fp8_device), activations(13, width, fp8_device)
-    gate, gain, shift = torch.randn(3, 3, width, device=fp8_device.torch_device)
-    kinds = torch.randint(3, (13,), dtype=torch.int32, device=fp8_device.torch_device)
-    arguments = (kinds, Update(update, gate), Norm(gain, 1e-5, shift), into)
-    twin_x = x.clone()
-    assert_same_rounding(kernels.norm(x, *arguments), twins.norm(twin_x, *arguments))
-    assert (x != twin_x).float().mean() < 1e-3
+    gate, weight, shift = torch.randn(3, 3, width, device=fp8_device.torch_device)
+    token_types = torch.randint(3, (13,), dtype=torch.int32, device=fp8_device.torch_device)
+    arguments = (token_types, Update(update, gate), Norm(weight, 1e-5, shift), into)
+    reference_x = x.clone()
+    assert_same_rounding(kernels.norm(x, *arguments), reference.norm(reference_x, *arguments))
+    assert (x != reference_x).float().mean() < 1e-3
 
 
 @pytest.mark.parametrize("centred", [False, True])
@@ -49,53 +49,53 @@ def test_norm_with_no_update_or_table(fp8_device, centred):
         Norm(torch.randn(1, 96, device=fp8_device.torch_device), 1e-5, centred=centred),
         Format.FP32,
     )
-    assert_same_rounding(kernels.norm(x, *arguments), twins.norm(x, *arguments))
+    assert_same_rounding(kernels.norm(x, *arguments), reference.norm(x, *arguments))
 
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_gated_residual(fp8_device, gated):
     x, values = torch.randn(2, 9, 320, device=fp8_device.torch_device)
     update = Update(values.bfloat16(), torch.randn(2, 320, device=fp8_device.torch_device) if gated else None)
-    kinds = torch.randint(2, (9,), dtype=torch.int32, device=fp8_device.torch_device)
-    twin_x = x.clone()
-    kernels.add(x, kinds, update)
-    twins.add(twin_x, kinds, update)
-    assert relative_error(x, twin_x) < 1e-6
+    token_types = torch.randint(2, (9,), dtype=torch.int32, device=fp8_device.torch_device)
+    reference_x = x.clone()
+    kernels.add(x, token_types, update)
+    reference.add(reference_x, token_types, update)
+    assert relative_error(x, reference_x) < 1e-6
 
 
 @pytest.mark.parametrize("into", FORMATS)
 @pytest.mark.parametrize("width", [96, 14336])
 def test_swiglu_quantize(fp8_device, into, width):
     x = activations(11, 2 * width, fp8_device)
-    assert_same_rounding(kernels.swiglu(x, into), twins.swiglu(x, into))
+    assert_same_rounding(kernels.swiglu(x, into), reference.swiglu(x, into))
 
 
 @pytest.mark.parametrize("into", FORMATS)
 def test_gelu_and_head_gates(fp8_device, into):
     x, logits = activations(11, 384, fp8_device), 3 * torch.randn(11, 3, device=fp8_device.torch_device).bfloat16()
-    assert_same_rounding(kernels.gelu(x, into), twins.gelu(x, into))
-    assert_same_rounding(kernels.gate_heads(x, logits, into), twins.gate_heads(x, logits, into))
+    assert_same_rounding(kernels.gelu(x, into), reference.gelu(x, into))
+    assert_same_rounding(kernels.gate_heads(x, logits, into), reference.gate_heads(x, logits, into))
 
 
 def test_mxfp8_exponents_land_in_swizzled_order(fp8_device):
     x = activations(131, 160, fp8_device) * torch.logspace(-6, 6, 160, device=fp8_device.torch_device).bfloat16()
-    assert torch.equal(kernels.quantize(x, Format.MXFP8).scales, twins.quantize(x, Format.MXFP8).scales)
+    assert torch.equal(kernels.quantize(x, Format.MXFP8).scales, reference.quantize(x, Format.MXFP8).scales)
 
 
 def test_each_fused_pass_rounds_its_own_result_to_nvfp4(fp8_device):
-    """The twins' results differ in the last bit, which would move a tie by a whole step of 4 bits."""
+    """The references' results differ in the last bit, which would move a tie by a whole step of 4 bits."""
     x, logits = activations(11, 384, fp8_device), torch.randn(11, 3, device=fp8_device.torch_device)
     spec = Norm(torch.randn(1, 384, device=fp8_device.torch_device), 1e-5)
-    for name, *given in [("norm", None, None, spec), ("swiglu",), ("gelu",), ("gate_heads", logits)]:
-        got, exact = (getattr(kernels, name)(x, *given, into) for into in (Format.NVFP4, Format.FP32))
-        assert_same_rounding(got, twins.quantize(exact.values, Format.NVFP4))
+    for name, *arguments in [("norm", None, None, spec), ("swiglu",), ("gelu",), ("gate_heads", logits)]:
+        got, exact = (getattr(kernels, name)(x, *arguments, into) for into in (Format.NVFP4, Format.FP32))
+        assert_same_rounding(got, reference.quantize(exact.values, Format.NVFP4))
 
 
-def test_nvfp4_is_the_twins_bit_for_bit(fp8_device):
+def test_nvfp4_is_the_references_bit_for_bit(fp8_device):
     x = activations(131, 160, fp8_device) * torch.logspace(-3, 3, 160, device=fp8_device.torch_device).bfloat16()
     x[3] = torch.arange(160) % 16 * 0.25 + 0.25
     x[3, ::16] = 6  # so that the others are ties
-    got, want = kernels.quantize(x, Format.NVFP4), twins.quantize(x, Format.NVFP4)
+    got, want = kernels.quantize(x, Format.NVFP4), reference.quantize(x, Format.NVFP4)
     assert all(map(torch.equal, got.tensors, want.tensors))
 
 
@@ -109,10 +109,10 @@ def test_quantizing_does_not_swallow_a_nan(fp8_device, into):
 @pytest.mark.gpu
 def test_last_rows_past_two_to_the_31(fp8_device):
     x = torch.randn(110_000, 28672, dtype=torch.bfloat16, device=fp8_device.torch_device)
-    want = dequantize(twins.swiglu(x[-99:], Format.FP8))
+    want = dequantize(reference.swiglu(x[-99:], Format.FP8))
     got = kernels.swiglu(x, Format.FP8)
     assert relative_error(got.values[-99:].float() * got.scales[-99:, None], want) < 2e-3
     spec = Norm(torch.ones(1, 5376, device=fp8_device.torch_device), 1e-5)
-    want = twins.norm(x[-99:, :5376].clone(), None, Update(x[-99:, -5376:]), spec, Format.FP32).values
+    want = reference.norm(x[-99:, :5376].clone(), None, Update(x[-99:, -5376:]), spec, Format.FP32).values
     got = kernels.norm(x[:, :5376], None, Update(x[:, -5376:]), spec, Format.FP32).values
     assert relative_error(got[-99:], want) < 1e-5

@@ -120,7 +120,7 @@ def test_torch_accepts_our_block_scaled_call(rows):
 @pytest.mark.parametrize(
     ("broken", "cause"), [(lambda *_: 1 / 0, "do not run"), (lambda *_: torch.ones(200, 512), "wrong")]
 )
-def test_a_route_that_fails_its_self_test_is_refused(cpu, monkeypatch, broken, cause):
+def test_a_scheme_that_fails_its_self_test_is_refused(cpu, monkeypatch, broken, cause):
     monkeypatch.setitem(linear._TORCH_GEMMS, "int_mm", broken)
     with pytest.raises(InputError, match=cause):
         linear.tested.__wrapped__(choose_scheme("int8", cpu, []), cpu)

@@ -16,9 +16,9 @@ from h3gen.engine.runtime.device import find_device
 N, K = 1024, 128
 
 
-def change(size, where, rank=8):
+def change(size, device, rank=8):
     """One that is `size` times a weight of unit normals."""
-    return Factors(torch.randn(rank, K, device=where), torch.randn(N, rank, device=where) * size / rank**0.5)
+    return Factors(torch.randn(rank, K, device=device), torch.randn(N, rank, device=device) * size / rank**0.5)
 
 
 def product(x, lora):

@@ -33,7 +33,7 @@ def tensor_core_product(a, b, a_scales, b_scales, out_dtype):
     return (left @ right.T).to(out_dtype)
 
 
-@pytest.fixture(params=["kernels", "twins"])
+@pytest.fixture(params=["kernels", "references"])
 def blackwell(request, fp8_device, monkeypatch):
     if not fp8_device.has_mxfp8:
         monkeypatch.setattr(torch, "_scaled_mm", tensor_core_product)

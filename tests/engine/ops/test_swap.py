@@ -61,7 +61,7 @@ def test_what_stays_is_counted_and_a_shared_layer_is_swapped_everywhere():
     assert list(model[2:]) == others
 
 
-def test_a_slower_route_is_announced(caplog):
+def test_a_slower_scheme_is_announced(caplog):
     swap_linears(one_layer(), "fp8", min_width=64)
     assert "no FP8 GEMM" in caplog.text
 
