@@ -18,7 +18,7 @@ from h3gen.engine.runtime.device import find_device
 from h3gen.vae.h3.config import RELEASED
 from h3gen.vae.h3.fast import FastDecoder
 
-ROWS = 20165  # one block of a 1344x768 clip
+TOKENS = 20165  # one block of a 1344x768 clip
 LAYERS = {"qkv": (6144, 2048), "out": (2048, 2048), "swiglu": (16384, 2048), "down": (2048, 8192)}
 # quack's default (a ping-pong kernel), and its larger cooperative tile. Its autotuner takes minutes a shape.
 QUACK = {
@@ -29,7 +29,7 @@ QUACK = {
 
 def contestants(name, device):
     outputs, inputs = LAYERS[name]
-    x, weight = (torch.randn(n, inputs, device=device.torch_device).bfloat16() for n in (ROWS, outputs))
+    x, weight = (torch.randn(n, inputs, device=device.torch_device).bfloat16() for n in (TOKENS, outputs))
     weight, bias = weight / inputs**0.5, torch.randn(outputs, device=device.torch_device)
     linear = Linear(weight, FastDecoder.scheme("bf16", RELEASED, device), device, bias=bias)
     if name != "swiglu":
@@ -50,9 +50,9 @@ def main():
     options = parser.parse_args()
 
     device = find_device("cuda")
-    report = Report(options.json, device, rows=ROWS)
+    report = Report(options.json, device, rows=TOKENS)
     for name, (outputs, inputs) in LAYERS.items():
-        functions, work = contestants(name, device), 2 * ROWS * outputs * inputs
+        functions, work = contestants(name, device), 2 * TOKENS * outputs * inputs
         errors = {label: relative_error(function(), functions["h3gen"]()) for label, function in functions.items()}
         calls, times = round(1e14 / work), {label: [] for label in functions}
         for _ in range(5):

@@ -12,8 +12,8 @@ import torch
 from common import Report, argument_parser, kernel_times, measure
 from stock import vae
 
+from h3gen.engine.measure.compiling import compile_clock
 from h3gen.engine.measure.metrics import psnr
-from h3gen.engine.measure.timing import compile_clock
 from h3gen.engine.runtime.device import find_device
 from h3gen.pipelines.h3.synthetic import SYNTHETIC
 from h3gen.vae.catalog import H3_DECODERS
@@ -35,11 +35,12 @@ def stock(device):
 
 
 def ours(device, name, precision, eager=None):
-    kind = H3_DECODERS[name]
-    source = SYNTHETIC.decoder(kind.component)
-    scheme = kind.decoder.scheme(precision, source.config, device)
-    decoder = kind.decoder(source.config, source.weights, scheme, device, **({"graphs": False} if eager else {}))
-    return kind.component, decoder.stream
+    spec = H3_DECODERS[name]
+    file = SYNTHETIC.decoder(spec.component)
+    scheme = spec.decoder.scheme(precision, file.config, device)
+    options = {"graphs": False} if eager else {}
+    decoder = spec.decoder(file.config, file.weights, scheme, device, **options)
+    return spec.component, decoder.stream
 
 
 def run(configuration, latent, references, report, options):

@@ -23,17 +23,17 @@ from h3gen.pipelines.ltx2.weights import Ltx2Weights
 from h3gen.pipelines.models.lora import Loras
 from h3gen.pipelines.request import parse_size
 
-SIGMA, FPS, LATENT_FRAMES, AUDIO_ROWS, TEXT_ROWS = 0.725, 24.0, 16, 126, 1024  # 121 frames
+SIGMA, FPS, LATENT_FRAMES, AUDIO_TOKENS, TEXT_TOKENS = 0.725, 24.0, 16, 126, 1024  # 121 frames
 STOCK = {name: True for stream in ("", "audio_") for name in (f"{stream}gated_attn", f"{stream}cross_attn_mod")}
 STOCK |= {"rope_type": "split", "use_prompt_embeddings": False, "ff_bias": False, "perturbed_attn": True}
 
 
-def inputs(size, config, where):
+def inputs(size, config, device):
     width, height = parse_size(size)
-    layout, generator = Ltx2Layout((LATENT_FRAMES, height // 32, width // 32), AUDIO_ROWS, FPS), torch.Generator()
-    shapes = [(layout.tokens, config.video_channels), (AUDIO_ROWS, config.audio_channels)]
-    shapes += [(TEXT_ROWS, width) for width in config.text_widths]
-    return layout, [torch.randn(shape, generator=generator).bfloat16().to(where) for shape in shapes]
+    layout, generator = Ltx2Layout((LATENT_FRAMES, height // 32, width // 32), AUDIO_TOKENS, FPS), torch.Generator()
+    shapes = [(layout.tokens, config.video_channels), (AUDIO_TOKENS, config.audio_channels)]
+    shapes += [(TEXT_TOKENS, width) for width in config.text_widths]
+    return layout, [torch.randn(shape, generator=generator).bfloat16().to(device) for shape in shapes]
 
 
 def run_stock(stated, config, weights, sizes, report, options, device):
@@ -48,11 +48,11 @@ def run_stock(stated, config, weights, sizes, report, options, device):
     model.load_state_dict(state, assign=True)
     references = {}
     for size in sizes:
-        layout, rows = inputs(size, config, device.torch_device)
+        layout, tokens = inputs(size, config, device.torch_device)
         time = torch.tensor([1000 * SIGMA], device=device.torch_device)
         grid = dict(zip(("num_frames", "height", "width"), layout.grid, strict=True))
-        given = {"timestep": time, "sigma": time, "fps": FPS, "audio_num_frames": AUDIO_ROWS, "return_dict": False}
-        out, figures = timed(partial(model, *(x[None] for x in rows), **grid, **given), options.repeat, device)
+        keywords = {"timestep": time, "sigma": time, "fps": FPS, "audio_num_frames": AUDIO_TOKENS, "return_dict": False}
+        out, figures = timed(partial(model, *(x[None] for x in tokens), **grid, **keywords), options.repeat, device)
         references[size] = [x[0] for x in out]
         report.add(f"{size}/diffusers bf16", rows=layout.tokens, **figures)
     return references

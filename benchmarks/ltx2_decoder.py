@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from common import Report, argument_parser, kernel_times, measure
 
+from h3gen.engine.measure.compiling import compile_clock
 from h3gen.engine.measure.metrics import psnr
-from h3gen.engine.measure.timing import compile_clock
 from h3gen.engine.runtime.device import find_device
 from h3gen.engine.runtime.memory import GIB
 from h3gen.engine.weights.diffusers_modules import empty_module, filled
@@ -42,21 +42,21 @@ def stock(model, device, tiled):
 
 
 def ours(model, device, grid, name, precision, gib=math.inf):
-    kind, source, budget = LTX2_DECODERS[name], model.decoder(name), float(gib) * GIB
+    spec, file, budget = LTX2_DECODERS[name], model.decoder(name), float(gib) * GIB
     torch.cuda.set_per_process_memory_fraction(min(budget / device.memory, 1.0))
-    estimate = kind.footprint(source, precision, device, grid, budget).peak / GIB
-    return name, kind.build(source, precision, device, budget=budget).stream, {"estimated_gib": estimate}
+    estimate = spec.footprint(file, precision, device, grid, budget).peak / GIB
+    return name, spec.build(file, precision, device, budget=budget).stream, {"estimated_gib": estimate}
 
 
-def sound(model, device, grid):
+def audio(model, device, grid):
     chain, seconds = AudioChain(model.audio_vae, model.vocoder, device), (8 * grid[0] - 7) / 24
     latent = torch.randn(8, round(25 * seconds), 16)
     estimate = AudioChain.footprint(model.audio_vae, model.vocoder, latent.shape[1]).peak / GIB
     return None, lambda _: [chain(latent, seconds)], {"estimated_gib": estimate}
 
 
-def difference(clip, reference, where):
-    pairs = ((torch.from_numpy(x).to(where).float() for x in pair) for pair in zip(clip, reference, strict=True))
+def difference(clip, reference, device):
+    pairs = ((torch.from_numpy(x).to(device).float() for x in pair) for pair in zip(clip, reference, strict=True))
     errors = [(a - b).square().mean().item() for a, b in pairs]
     return {"psnr": psnr(float(np.mean(errors))), "worst_frame_psnr": psnr(max(errors))}
 
@@ -64,7 +64,7 @@ def difference(clip, reference, where):
 def run(configuration, model, device, latent, references, options):
     torch.cuda.set_per_process_memory_fraction(1.0)
     if configuration == "sound":
-        weights, stream, figures = sound(model, device, latent.shape[1:])
+        weights, stream, figures = audio(model, device, latent.shape[1:])
     elif configuration.startswith("stock"):
         weights, stream, figures = stock(model, device, tiled=configuration == "stock-tiled")
     else:

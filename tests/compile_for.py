@@ -36,7 +36,6 @@ from h3gen.pipelines.h3.weights import H3Weights
 from h3gen.vae.h3.checkpoint import decoder_shapes
 from h3gen.vae.h3.fast import FastDecoder
 from h3gen.vae.ltx2.kernels import neighbours, norm_act
-from h3gen.vae.ltx2.norm_act import Raw, Shortcut
 
 compiled = {}
 
@@ -130,13 +129,14 @@ def decoder_layer(device, shape):
     config = replace(SYNTHETIC.vae, layers=1)
     for precision in ("auto", "int8"):
         scheme = FastDecoder.scheme(precision, config, device)
-        FastDecoder(config, EmptyWeights(decoder_shapes(config)), scheme, device).levels(empty(24, *shape))
+        decoder = FastDecoder(config, EmptyWeights(decoder_shapes(config)), scheme, device, graphs=False)
+        list(decoder.chunks(empty(24, *shape)))
 
 
 def ltx2_decoders(*grid):
     for channels in (128, 1024):
         x = empty(*grid, channels, dtype=torch.bfloat16)
-        norm_act.norm_act(Raw(x, empty(channels)), Shortcut(x, grid[0], True), True, x)
+        norm_act.norm_act(x, empty(channels), (1, 1, 1), 0, (x, grid[0], True), True, x)
     q = empty(*grid, 4, 64, dtype=torch.bfloat16)
     neighbours.attend(q, q, q, (11, 11, 11))
 

@@ -24,9 +24,9 @@ UNGUIDED = {
 def stock_pipeline(components, *, distilled, image=False, **others):
     from diffusers import LTX2ImageToVideoPipeline, LTX2Pipeline
 
-    parts = {name: x for name, x in components.items() if name not in ("latent_upsampler", "diffusion_decoder")}
-    parts |= {"scheduler": tiny_scheduler(distilled), **others}
-    pipeline = (LTX2ImageToVideoPipeline if image else LTX2Pipeline)(**parts)
+    modules = {name: x for name, x in components.items() if name not in ("latent_upsampler", "diffusion_decoder")}
+    modules |= {"scheduler": tiny_scheduler(distilled), **others}
+    pipeline = (LTX2ImageToVideoPipeline if image else LTX2Pipeline)(**modules)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -52,11 +52,11 @@ def run_diffusers(components, *, prompt, seed, size, frames, fps=24, stages=1, s
 
     last = {}
     pipeline._callback_tensor_inputs = names = ["latents", "audio_latents"]
-    watching = {"callback_on_step_end": lambda _, i, t, rows: last.update(rows) or rows}
+    watching = {"callback_on_step_end": lambda _, i, t, state: last.update(state) or state}
     watching["callback_on_step_end_tensor_inputs"] = names
-    pictures, sound = pipeline(**common, **options, **watching, width=size[0], height=size[1], output_type="np")
+    videos, sound = pipeline(**common, **options, **watching, width=size[0], height=size[1], output_type="np")
     video, audio = unpacked(last["latents"], last["audio_latents"], size)
-    return SimpleNamespace(video=video, audio=audio, frames=255 * pictures[0], sound=sound[0].numpy())
+    return SimpleNamespace(video=video, audio=audio, frames=255 * videos[0], sound=sound[0].numpy())
 
 
 def unpacked(video, audio, size):
@@ -80,8 +80,8 @@ class Official:
             block.perturbed_attn = True
             for attention in (block.attn1, block.audio_attn1):
                 attention.set_processor(_perturbable())
-        # The gate of audio-to-video follows the sound's sigma, where diffusers gives it the picture's timesteps.
-        self.transformer.av_cross_attn_video_a2v_gate.register_forward_pre_hook(lambda _, given: (self.time,))
+        # The gate of audio-to-video follows the audio's sigma, where diffusers gives it the video's timesteps.
+        self.transformer.av_cross_attn_video_a2v_gate.register_forward_pre_hook(lambda _, inputs: (self.time,))
 
     @torch.no_grad()
     def __call__(self, prompt, size, *, stages=1, steps=None, negative=None):
@@ -111,8 +111,8 @@ class Official:
         free = torch.ones(1, video.shape[1], 1)
         clean = torch.zeros_like(video)
         if self.image:
-            rows = self.first_frame(size)
-            free[:, : rows.shape[1]], clean[:, : rows.shape[1]] = 0, rows
+            tokens = self.first_frame(size)
+            free[:, : tokens.shape[1]], clean[:, : tokens.shape[1]] = 0, tokens
         text = self.text(prompt)
         for s, n in zip(sigmas, [*sigmas[1:], 0], strict=True):
             state = free * video + clean, audio

@@ -77,8 +77,8 @@ def lasting_components():
     for name in ("transformer", "transformer_ref", "vae", "audio_vae", "text_encoder"):
         for key, x in components[name].named_parameters():
             noise = np.random.RandomState(zlib.crc32(f"{name}.{key}".encode())).standard_normal(x.shape)
-            is_gain = "weight" in key or "alpha" in key
-            values = noise * x[0].numel() ** -0.5 if x[0].numel() > 1 else 0.2 * noise + is_gain
+            is_scale = "weight" in key or "alpha" in key
+            values = noise * x[0].numel() ** -0.5 if x[0].numel() > 1 else 0.2 * noise + is_scale
             x.data = torch.from_numpy(values).float()
     for vae in (components["vae"], components["audio_vae"]):
         spread = np.linspace(0.5, 1.5, vae.config.latent_channels)

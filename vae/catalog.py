@@ -35,29 +35,33 @@ from .options import DECODER_PRECISIONS
 
 
 class DecoderSpec(NamedTuple):
+    """One entry of a family's table of decoders: where its weights are, how to open them, and what runs them."""
+
     component: str  # the weights' name as a flag and in a model's folder
     open: Callable[[Path, ConfigFinder], DecoderFile]
     decoder: type[Decoder]
 
-    def scheme(self, source: DecoderFile, precision: str, device: Device) -> LinearScheme:
-        return self.decoder.tested_scheme(precision, source.config, device)
+    def scheme(self, file: DecoderFile, precision: str, device: Device) -> LinearScheme:
+        """The self-tested scheme that `precision` means for this decoder."""
+        return self.decoder.tested_scheme(precision, file.config, device)
 
-    def footprint(self, source: DecoderFile, precision: str, device: Device, grid: Grid, budget: float) -> Footprint:
-        """With as many tiles, or streamed layers, as the budget calls for."""
-        made_of = source.config, source.weights, self.scheme(source, precision, device), device
+    def footprint(self, file: DecoderFile, precision: str, device: Device, grid: Grid, budget: float) -> Footprint:
+        """The memory of a decode, with as many tiles or offloaded layers as the budget calls for."""
+        arguments = file.config, file.weights, self.scheme(file, precision, device), device
         if issubclass(self.decoder, TiledDecoder):
-            return self.decoder.footprint(*made_of, grid, budget)
-        return self.decoder.footprint(*made_of, grid).within(budget)
+            return self.decoder.footprint(*arguments, grid, budget)
+        return self.decoder.footprint(*arguments, grid).within(budget)
 
     def build(
-        self, source: DecoderFile, precision: str, device: Device, offloaded: int = 0, budget: float = math.inf
+        self, file: DecoderFile, precision: str, device: Device, offloaded: int = 0, budget: float = math.inf
     ) -> Decoder:
-        scheme = self.scheme(source, precision, device)
+        """Load the decoder. A tiled one keeps to `budget`, and H3's leave `offloaded` layers in host memory."""
+        scheme = self.scheme(file, precision, device)
         if issubclass(self.decoder, TiledDecoder):
-            return self.decoder(source.config, source.weights, scheme, device, budget)
+            return self.decoder(file.config, file.weights, scheme, device, budget)
         if issubclass(self.decoder, FusedDecoder):
-            return self.decoder(source.config, source.weights, scheme, device, offloaded=offloaded)
-        return self.decoder(source.config, source.weights, scheme, device)
+            return self.decoder(file.config, file.weights, scheme, device, offloaded=offloaded)
+        return self.decoder(file.config, file.weights, scheme, device)
 
 
 H3_DECODERS = {
@@ -71,26 +75,24 @@ LTX2_DECODERS = {
     "diffusion": DecoderSpec("diffusion_vae", open_diffusion, DiffusionDecoder),
     "preview": DecoderSpec("preview_vae", open_ltx2_preview, Ltx2PreviewDecoder),
 }
-
-
 _FAMILIES = {"h3": H3_DECODERS, "ltx2": LTX2_DECODERS}
 
 
 class VideoDecoder:
-    """What `load_decoder` gives. It takes normalised latents [C, T, h, w]; only `diffusion` uses the `seed`."""
+    """A loaded decoder of normalised latents [C, T, h, w], from `load_decoder`. Only `diffusion` uses the `seed`."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
 
     def __call__(self, latent: Tensor, *, seed: int = 0) -> Frames:
-        """The whole clip, as uint8 [frames, height, width, 3]."""
+        """Decode the whole clip, as uint8 [frames, height, width, 3]."""
         return np.concatenate(list(self.stream(latent, seed=seed)))
 
     def stream(self, latent: Tensor, *, seed: int = 0) -> Iterator[Frames]:
-        """The same in runs of frames. The device decodes the next run while the caller handles this one."""
+        """Decode the clip in runs of frames. The device decodes the next run while the caller handles this one."""
         self._decoder = self._decoder.seeded(seed)
         yield from self._decoder.stream(latent)
-        _tell(self._decoder.notice())
+        _warn(self._decoder.notice())
 
     def report(self) -> dict[str, Any]:
         """What the last decode ran, as a run record's `decoder`."""
@@ -107,32 +109,35 @@ def load_decoder(
     latents_mean: Sequence[float] | Tensor | None = None,
     latents_std: Sequence[float] | Tensor | None = None,
 ) -> VideoDecoder:
-    """A decoder of `h3` or `ltx2`, from the file or folder that its flag would take.
+    """Load a decoder of `h3` or `ltx2`, from the file or folder that its flag would take.
 
-    H3's latent statistics are the given ones, else those of the weights, else those of the model folder around them.
+    H3's latent statistics are the arguments, else those of the weights, else those of the model folder around them.
     """
-    kinds = _FAMILIES[choice("family", family, _FAMILIES)]
-    kind, precision = kinds[choice("decoder", name, kinds)], choice("precision", precision, DECODER_PRECISIONS)
-    path, found = user_path(weights), find_device(device)
-    source = kind.open(path, partial(config_around, path))
+    specs = _FAMILIES[choice("family", family, _FAMILIES)]
+    spec, precision = specs[choice("decoder", name, specs)], choice("precision", precision, DECODER_PRECISIONS)
+    path, target = user_path(weights), find_device(device)
+    file = spec.open(path, partial(config_around, path))
     if latents_mean is not None or latents_std is not None:
-        if kind not in H3_DECODERS.values() or kind.component == "preview_vae":
+        if spec not in H3_DECODERS.values() or spec.component == "preview_vae":
             raise InputError(f"{family}'s {name} decoder needs no statistics; leave out latents_mean and latents_std")
-        source = replace(source, config=_with_statistics(source.config, latents_mean, latents_std))
-    elif kinds is H3_DECODERS and source.config.mean is RELEASED.mean:  # equal values would be some file's own
-        _tell(f"{path} states no latent statistics, so the released H3's are used")
-    with found.current():
-        _tell(source.notice, kind.scheme(source, precision, found).notice)
-        return VideoDecoder(kind.build(source, precision, found))
+        file = replace(file, config=_with_statistics(file.config, latents_mean, latents_std))
+    elif specs is H3_DECODERS and file.config.mean is RELEASED.mean:  # equal values would be some file's own
+        _warn(f"{path} states no latent statistics, so the released H3's are used")
+    with target.current():
+        _warn(file.notice, spec.scheme(file, precision, target).notice)
+        return VideoDecoder(spec.build(file, precision, target))
 
 
-def _with_statistics(config: VideoConfig, *given: Sequence[float] | Tensor | None) -> VideoConfig:
-    mean, std = (torch.as_tensor([] if values is None else values, dtype=torch.float64).flatten() for values in given)
+def _with_statistics(config: VideoConfig, *statistics: Sequence[float] | Tensor | None) -> VideoConfig:
+    """The config with the caller's mean and standard deviation, once they are checked."""
+    mean, std = (
+        torch.as_tensor([] if values is None else values, dtype=torch.float64).flatten() for values in statistics
+    )
     if not (len(mean) == len(std) == config.channels and mean.isfinite().all() and (std.isfinite() & (std > 0)).all()):
         raise InputError(f"give both latents_mean and a positive latents_std, as {config.channels} finite numbers each")
     return replace(config, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
 
 
-def _tell(*notices: str | None) -> None:
+def _warn(*notices: str | None) -> None:
     for notice in filter(None, notices):
         log.warning("%s", notice)

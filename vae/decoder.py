@@ -1,4 +1,7 @@
-"""What every video and audio decoder offers, and the self-test that a decoder's kernel must pass."""
+"""What every video and audio decoder offers, and the self-test that a decoder's kernel must pass.
+
+Throughout the decoders, *levels* are a pixel's colour values on the scale 0 to 255, before clamping and rounding.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,17 +15,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..engine.errors import InputError, RunError, brief
-from ..engine.numerics import relative_error, require_finite
+from ..engine.numerics import require_finite
 from ..engine.ops.formats import Format
 from ..engine.ops.linear import tested
 from ..engine.ops.precision import LinearScheme, plain_scheme
 from ..engine.runtime.device import Device
 from ..engine.runtime.memory import Footprint
 from ..engine.runtime.ranks import Ranks
+from ..engine.selftest import self_test
 from ..engine.weights.checkpoint import Checkpoint
 from .options import FUSED_PRECISIONS
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
+Waveform = NDArray[np.float32]  # [channels, samples], within [-1, 1]
 Grid = Sequence[int]  # a latent's T, h, w
 
 
@@ -34,43 +39,50 @@ class Geometry(Protocol):
 
     @property
     def patch(self) -> int:
-        """Pixels a latent cell, each way."""
+        """The pixels along each side of a latent cell."""
 
-    def frames(self, latent_frames: int) -> int: ...
+    def frames(self, latent_frames: int) -> int:
+        """The number of frames that so many latent frames decode to."""
 
 
 @dataclass(frozen=True)
 class DecoderFile:
+    """A video decoder's config and weights, opened and checked but not yet read."""
+
     config: Any  # a `Geometry`, of the type that its decoder takes
     weights: Checkpoint  # under canonical names
     notice: str | None = None
 
     @classmethod
     def of(cls, config: Geometry, weights: Checkpoint) -> "DecoderFile":
+        """The file of these weights, with a notice for the user if they are quantised."""
         notice = f"{weights.name} is quantised; its weights are expanded, and then run as --decoder-precision says"
         return cls(config, weights, notice if weights.encodings else None)
 
 
 class Chunk(NamedTuple):
-    """Frames still on the device. Bytes cannot show a NaN, so the sum of the levels goes with them."""
+    """A run of uint8 frames on the device. Bytes cannot show a NaN, so the sum of the levels goes with them."""
 
     frames: Tensor
     checksum: Tensor
 
     @classmethod
     def from_levels(cls, levels: Tensor) -> "Chunk":
+        """Clamp and round levels [frames, height, width, 3] to bytes."""
         return cls(levels.clamp(0, 255).round_().to(torch.uint8), levels.sum(dtype=torch.float32))
 
     def to_host(self) -> "Chunk":
-        """A copy that is whole once the device has caught up."""
-        return Chunk(*(part.to("cpu", non_blocking=True) for part in self))
+        """Start a copy to host memory, which is complete once the device has caught up."""
+        return Chunk(*(x.to("cpu", non_blocking=True) for x in self))
 
 
 class Decoder(ABC):
+    """The base of every video decoder. A subclass gives `chunks`, and this brings them to the host."""
+
     name: str
     half_format: Format  # its 16-bit format
     config: Geometry
-    shares_tiles = False
+    shares_tiles = False  # whether ranks can divide a decode among them
 
     def __init__(self, config: Any, weights: Checkpoint, scheme: LinearScheme, device: Device) -> None:
         self.config, self.device, self._format = config, device, scheme.outputs
@@ -89,16 +101,13 @@ class Decoder(ABC):
                 "use --decoder-precision auto"
             )
         if precision == "auto":
-            return plain_scheme(
-                cls.half_format
-                if device.has_bf16 or (device.is_gpu and cls.half_format is Format.FP16)
-                else Format.FP32
-            )
+            has_half = device.has_bf16 or (device.is_gpu and cls.half_format is Format.FP16)
+            return plain_scheme(cls.half_format if has_half else Format.FP32)
         return plain_scheme(Format(precision))
 
     @classmethod
     def tested_scheme(cls, precision: str, config: Any, device: Device) -> LinearScheme:
-        """That route, once every kernel that it needs has passed a test here."""
+        """The scheme for that precision, once every kernel that it needs has passed its self-test on this device."""
         return tested(cls.scheme(precision, config, device), device)
 
     def seeded(self, seed: int) -> "Decoder":
@@ -110,11 +119,11 @@ class Decoder(ABC):
         return self
 
     def __call__(self, latent: Tensor) -> Frames:
-        """A normalised latent [C, T, h, w] as the whole clip."""
+        """Decode a normalised latent [C, T, h, w] to the whole clip."""
         return np.concatenate(list(self.stream(latent)))
 
     def stream(self, latent: Tensor) -> Iterator[Frames]:
-        """The clip in runs of frames. The device decodes the next run while the caller handles this one."""
+        """Decode the clip in runs of frames. The device decodes the next run while the caller handles this one."""
         if latent.ndim != 4 or len(latent) != self.config.channels or not latent.numel():
             raise InputError(f"the latent must be [{self.config.channels}, T, h, w], not {list(latent.shape)}")
         chunks = self.chunks(latent.detach().to(self.device.torch_device, torch.float32))
@@ -130,7 +139,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
-        """The same on the device, from an fp32 latent there. A chunk may be overwritten by the next decode."""
+        """Decode an fp32 latent on the device to runs of frames there. The next decode may overwrite them."""
 
     def report(self) -> dict[str, Any]:
         """What the last decode ran, for the run record."""
@@ -142,7 +151,7 @@ class Decoder(ABC):
 
 
 class TiledDecoder(Decoder):
-    """It fits a `budget` of bytes by working in tiles, where others stream their layers."""
+    """A decoder that fits a `budget` of bytes by working in tiles, where others offload their layers."""
 
     def __init__(self, config: Any, weights: Checkpoint, scheme: LinearScheme, device: Device, budget: float) -> None:
         super().__init__(config, weights, scheme, device)
@@ -158,7 +167,8 @@ class TiledDecoder(Decoder):
         device: Device,
         grid: Grid,
         budget: float = math.inf,
-    ) -> Footprint: ...
+    ) -> Footprint:
+        """The memory that decoding takes, with the largest tiles that fit the budget, or else the smallest."""
 
 
 class _Transfer:
@@ -175,6 +185,7 @@ class _Transfer:
             self._copied = copier.record_event()
 
     def frames(self, decoder: str) -> Frames:
+        """Wait for the copy, and return the frames if they were finite."""
         if self._copied:
             self._copied.synchronize()
         if not self._chunk.checksum.isfinite():
@@ -185,19 +196,17 @@ class _Transfer:
         return self._chunk.frames.numpy()
 
 
-Waveform = NDArray[np.float32]  # [channels, samples], within [-1, 1]
-
-
 def fitted(wave: Tensor, samples: int) -> Waveform:
+    """A decoded waveform on the host: checked, clamped, and cut or padded to so many samples."""
     require_finite(wave, "the decode stage (sound)", "check the audio VAE's file")
     return torch.nn.functional.pad(wave, (0, samples - wave.shape[1])).clamp(-1, 1).cpu().numpy()
 
 
 def require_agreement(kernel: Callable[[], Tensor], expected: Tensor, device: Device, limit: float = 0.01) -> None:
+    """Self-test a decoder's kernel against its torch reference, and refuse to go on if it fails."""
+    if not (failure := self_test(kernel, expected, limit)):
+        return
     advice = "use --decoder-precision fp32"
-    try:
-        error = relative_error(kernel(), expected)
-    except Exception as fault:
-        raise InputError(f"the decoder's kernel does not run on {device.name} ({brief(fault)}); {advice}") from fault
-    if not error < limit:
-        raise InputError(f"the decoder's kernel is wrong on {device.name} (error {error:.2g}); {advice}")
+    if cause := failure.cause:
+        raise InputError(f"the decoder's kernel does not run on {device.name} ({brief(cause)}); {advice}") from cause
+    raise InputError(f"the decoder's kernel is wrong on {device.name} (error {failure.error:.2g}); {advice}")

@@ -24,19 +24,20 @@ GROUP = 64  # channels, in the 3x3 convolutions of a wide block
 
 
 def tiny_sizes(header: Header) -> tuple[int, tuple[int, ...]]:
-    """The latent's channels, and each stage's width."""
+    """Read the latent's channels and each stage's width from the tensors' shapes."""
     width, channels, _, _ = header.sizes("decoder.1.weight", 4)
     return channels, (width, *(header.sizes(f"decoder.{first + 5}.weight", 4)[0] for first in STAGES))
 
 
 def tiny_shapes(channels: int, widths: tuple[int, ...], growths: tuple[int, ...], pixels: int, wide: bool) -> Shapes:
+    """The shape of every tensor. Each stage multiplies the frames by its growth; a last cell gives `pixels` a side."""
     biased = {"1": (widths[0], channels, 3), "22": (3 * pixels**2, widths[-1], 3)}
     shapes: dict[str, tuple[int, ...]] = {}
     for first, growth, width, after in zip(STAGES, growths, widths, widths[1:], strict=False):
         grouped = width // max(width // GROUP, 1), 3
         block = [(2 * width, 1), grouped, (width, 1), grouped] if wide else [(2 * width, 3), (width, 3), (width, 3)]
         for n in range(first, first + 3):
-            biased |= {f"{n}.conv.{2 * place}": (width, *layer) for place, layer in enumerate(block)}
+            biased |= {f"{n}.conv.{2 * index}": (width, *layer) for index, layer in enumerate(block)}
         shapes[f"decoder.{first + 4}.conv.weight"] = (growth * width, width, 1, 1)
         shapes[f"decoder.{first + 5}.weight"] = (after, width, 3, 3)
     for name, (out, inputs, side) in biased.items():
@@ -45,9 +46,11 @@ def tiny_shapes(channels: int, widths: tuple[int, ...], growths: tuple[int, ...]
 
 
 class TinyDecoder(Decoder):
+    """The network of both preview decoders, which differ in their sizes and in `block`."""
+
     name = "preview"
     half_format = Format.FP16
-    block: int  # latent frames that it takes at once
+    block: int  # latent frames decoded at once
 
     def __init__(self, config: Geometry, weights: Checkpoint, scheme: LinearScheme, device: Device) -> None:
         super().__init__(config, weights, scheme, device)
@@ -72,7 +75,7 @@ class TinyDecoder(Decoder):
             x = self._convolve("1", x).relu_()
             for first in STAGES:
                 for n in range(first, first + 3):
-                    x = self._remember(n, x, past)
+                    x = self._memory_block(n, x, past)
                 # Growing time is pointwise, so it can come before the upsampling, on a quarter of the pixels.
                 x = self._convolve(f"{first + 4}.conv", x).unflatten(1, (-1, x.shape[1])).flatten(0, 1)
                 x = F.interpolate(x.contiguous(memory_format=torch.channels_last), scale_factor=2)
@@ -82,12 +85,12 @@ class TinyDecoder(Decoder):
             x = F.pixel_shuffle(x, self.config.patch // 2 ** len(STAGES)).movedim(1, 3).contiguous()
             yield Chunk.from_levels(x.float() * 255)
 
-    def _remember(self, n: int, x: Tensor, past: dict[int, Tensor]) -> Tensor:
-        """A residual block that also sees its own input one frame earlier."""
+    def _memory_block(self, n: int, x: Tensor, past: dict[int, Tensor]) -> Tensor:
+        """A residual block that also sees its own input of one frame earlier, which `past` keeps between blocks."""
         earlier = torch.cat([past[n] if n in past else torch.zeros_like(x[:1]), x[:-1]])
         past[n] = x[-1:].clone()
         y = self._convolve(f"{n}.conv.0", torch.cat([x, earlier], 1))
-        for name in (f"{n}.conv.{place}" for place in (2, 4, 6)):
+        for name in (f"{n}.conv.{index}" for index in (2, 4, 6)):
             if f"decoder.{name}.weight" in self._weights:
                 y = self._convolve(name, y.relu_())
         return y.add_(x).relu_()

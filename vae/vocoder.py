@@ -1,4 +1,4 @@
-"""The generator behind both families' sound: HiFi-GAN, or BigVGAN with its snake activations."""
+"""The vocoder's generator in both families' audio decoders: HiFi-GAN, or BigVGAN with its snake activations."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ TAPS = 12  # of the filters on either side of a snake
 
 
 class Names(NamedTuple):
-    """What a checkpoint calls the layers. A unit has sides 1 and 2, and `count` numbers the sides of a whole block."""
+    """A checkpoint's names for the layers, as templates.
+
+    A residual block is several units, each of two sides, 1 and 2. `count` numbers the sides of a whole block.
+    """
 
     first: str
     upsampler: str  # with {level}
@@ -27,7 +30,7 @@ class Names(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Generator:
-    """Each level multiplies the length by its rate and halves the width, then averages some residual blocks."""
+    """A generator's sizes. Each level upsamples by its rate, halves the width, and averages some residual blocks."""
 
     names: Names
     inputs: int
@@ -46,6 +49,7 @@ class Generator:
             raise ValueError("the upsampling rates do not suit their kernels")
 
     def shapes(self) -> Shapes:
+        """The shape of every tensor."""
         names, width = self.names, self.width
         shapes: dict[str, tuple[int, ...]]
         shapes = {f"{names.first}.weight": (width, self.inputs, 7), f"{names.first}.bias": (width,)}
@@ -58,15 +62,17 @@ class Generator:
                         shapes |= {f"{name}.weight": (width, width, size), f"{name}.bias": (width,)}
                         shapes |= self._activation_shapes(activation, width)
         shapes |= {f"{names.last}.weight": (self.outputs, width, 7)}
-        shapes |= {f"{names.last}.bias": (self.outputs,)} if self.last_bias else {}
+        if self.last_bias:
+            shapes[f"{names.last}.bias"] = (self.outputs,)
         return shapes | self._activation_shapes(names.last_activation, width)
 
     def __call__(self, weights: Tensors, x: Tensor) -> Tensor:
-        """[batch, inputs, T] to [batch, outputs, T times every rate]."""
+        """Turn features [batch, inputs, T] into a waveform [batch, outputs, T times every rate]."""
         names = self.names
         x = _convolve(weights, names.first, x)
         for level, rate in enumerate(self.rates):
-            x = x if self.slope is None else F.leaky_relu(x, self.slope)
+            if self.slope is not None:
+                x = F.leaky_relu(x, self.slope)
             weight, bias = (weights[f"{names.upsampler.format(level=level)}.{part}"] for part in ("weight", "bias"))
             x = F.conv_transpose1d(x, weight, bias, rate, (weight.shape[2] - rate) // 2)
             x = self._level(weights, level, x)
@@ -74,6 +80,7 @@ class Generator:
         return _convolve(weights, names.last, x)
 
     def _level(self, weights: Tensors, level: int, start: Tensor) -> Tensor:
+        """The mean of a level's residual blocks, which all read `start`."""
         total = start.new_zeros(start.shape)
         for branch in range(len(self.kernels)):
             x = start
@@ -86,13 +93,13 @@ class Generator:
         return total.div_(len(self.kernels))
 
     def _units(self, level: int, branch: int) -> Iterator[list[tuple[str, str, int]]]:
-        """Each side's activation, convolution and dilation."""
+        """A residual block's units, as each side's activation name, convolution name and dilation."""
         names, block = self.names, level * len(self.kernels) + branch
         for unit, dilation in enumerate(self.dilations[branch]):
-            places = [{"block": block, "unit": unit, "side": 1 + n, "count": 2 * unit + n} for n in range(2)]
+            sides = [{"block": block, "unit": unit, "side": 1 + n, "count": 2 * unit + n} for n in range(2)]
             yield [
-                (names.activation.format(**place), names.convolution.format(**place), spacing)
-                for place, spacing in zip(places, (dilation, 1), strict=True)
+                (names.activation.format(**side), names.convolution.format(**side), spacing)
+                for side, spacing in zip(sides, (dilation, 1), strict=True)
             ]
 
     def _activation_shapes(self, name: str, width: int) -> dict[str, tuple[int, ...]]:
@@ -102,7 +109,7 @@ class Generator:
         return {f"{name}.act.alpha": (width,), f"{name}.act.beta": (width,), **filters}
 
     def _activate(self, weights: Tensors, name: str, x: Tensor) -> Tensor:
-        """A snake is x + sin(ax)^2 / b, at twice the sample rate so that its overtones do not alias."""
+        """A leaky ReLU, or a snake: x + sin(ax)^2 / b, at twice the sample rate so that its overtones do not alias."""
         if self.slope is not None:
             return F.leaky_relu(x, self.slope)
         a, b = (weights[f"{name}.act.{part}"].exp()[:, None] for part in ("alpha", "beta"))

@@ -80,7 +80,7 @@ def test_a_nan_fails_validation_at_any_limit(h3gen, latents, monkeypatch):
     assert run.code == 1 and "fast gave non-finite values" in run.out and not read("v.json")["passed"]
 
 
-def test_a_real_picture_never_gets_the_demos_tone_as_its_sound(h3gen, fast_file):
+def test_a_real_video_never_gets_the_demos_tone_as_its_audio(h3gen, fast_file):
     save_file({"video": torch.randn(24, 2, 2, 2), "audio": torch.randn(2, 32, 8)}, "l.safetensors")
     run = h3gen("decode", "l.safetensors", "--decoder", "fast", "--fast-vae", fast_file, "-o", "frames")
     assert run.code == 0 and "the clip is silent" in run.err and "demo" not in run.err

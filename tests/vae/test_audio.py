@@ -17,7 +17,7 @@ from ..oracle import statistics
 
 @pytest.fixture
 def saved(tmp_path):
-    """Every length, gain and filter is random, and no filter is symmetric, so none can be swapped or reversed."""
+    """Every length, weight and filter is random, and no filter is symmetric, so none can be swapped or reversed."""
     from diffusers import AutoencoderKLMiniMaxH3Audio
 
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -31,15 +31,15 @@ def saved(tmp_path):
     return vae.requires_grad_(False)
 
 
-def test_h3s_sound_is_diffusers(saved, tmp_path, cpu):
+def test_h3s_audio_is_diffusers(saved, tmp_path, cpu):
     decoder = AudioDecoder(*open_audio(tmp_path, lambda: None), cpu)
     mean, std = (torch.tensor(saved.config[name])[:, None] for name in ("latents_mean", "latents_std"))
     for length in 1, 7:
         latent = torch.randn(2, 32, length)
         want = saved.decode(latent * std + mean).sample[:, 0]
-        sound = torch.from_numpy(decoder(latent, length / 40))
+        waveform = torch.from_numpy(decoder(latent, length / 40))
         assert (want[0] - want[1]).std() > 0.01 and want.abs().median() < 0.9
-        assert sound.shape == (2, 800 * length) and relative_error(sound, want) < 1e-5
+        assert waveform.shape == (2, 800 * length) and relative_error(waveform, want) < 1e-5
 
 
 @pytest.mark.parametrize("rates", [[5, 20], [5, 20, 0], [5, 20, "8"]])
@@ -51,7 +51,7 @@ def test_rates_that_do_not_suit_the_weights_are_refused_from_the_header(saved, t
 
 
 @pytest.mark.parametrize("extended", [False, True])
-def test_ltx2s_sound_is_diffusers_with_every_branch_and_width(tmp_path, cpu, extended):
+def test_ltx2s_audio_is_diffusers_with_every_branch_and_width(tmp_path, cpu, extended):
     from diffusers import AutoencoderKLLTX2Audio
     from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder, LTX2VocoderWithBWE
 
@@ -66,9 +66,9 @@ def test_ltx2s_sound_is_diffusers_with_every_branch_and_width(tmp_path, cpu, ext
 
     latents = torch.randn(2, 1, 4, 16)
     want = vocoder(vae.decode(latents * vae.latents_std + vae.latents_mean).sample)
-    sound = torch.from_numpy(chain(latents[0], 0.13))
+    waveform = torch.from_numpy(chain(latents[0], 0.13))
     assert (want[0] - want[1]).std() > 0.001 and want.abs().median() < 0.9
-    assert sound.shape == want[0].shape and relative_error(sound, want[0]) < 1e-5
+    assert waveform.shape == want[0].shape and relative_error(waveform, want[0]) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from h3gen.engine.runtime.device import find_device
 from h3gen.pipelines.h3.synthetic import TINY
 from h3gen.vae import load_decoder
 from h3gen.vae.catalog import H3_DECODERS
+from h3gen.vae.decoder import Chunk
 from h3gen.vae.h3.checkpoint import open_fast
 from h3gen.vae.h3.fast import FastDecoder
 from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
@@ -21,12 +22,14 @@ def psnr(a, b):
 
 @pytest.mark.parametrize("case", ["a", "b"])
 @pytest.mark.parametrize("name", ["fast-ref", "fast"])
-def test_golden_pixels_in_fp32(golden, name, case):
+def test_golden_pixels_in_fp32(golden, monkeypatch, name, case):
     stored = load_file(golden / f"case_{case}.safetensors")
     decoder = H3_DECODERS[name].build(open_fast(golden, lambda: None), "fp32", find_device())
     latent = stored["latent"].to(decoder.device.torch_device)
     if name == "fast":
-        pixels = (decoder.levels(latent).cpu() / 255 - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)
+        monkeypatch.setattr(Chunk, "from_levels", lambda levels: levels)  # to compare them before they are rounded
+        levels = torch.cat(list(decoder.chunks(latent)))
+        pixels = (levels.cpu() / 255 - torch.tensor(PIXEL_MEAN)) / torch.tensor(PIXEL_STD)
     else:
         pixels = torch.cat(list(decoder.pixels(latent))).cpu()
     pixels, (down, across) = pixels.movedim(3, 0), stored["stride"].tolist()
@@ -50,24 +53,24 @@ def test_fast_is_fast_ref_at_any_shape(golden, shape):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
-def test_kernels_err_no_more_than_twins(golden, case_a, fp8_device, precision):
-    source, scores = open_fast(golden, lambda: None), []
+def test_kernels_err_no_more_than_their_references(golden, case_a, fp8_device, precision):
+    file, scores = open_fast(golden, lambda: None), []
     for device in (fp8_device, replace(fp8_device, kernels=False)):
         decoder = FastDecoder(
-            source.config, source.weights, FastDecoder.scheme(precision, source.config, device), device, graphs=False
+            file.config, file.weights, FastDecoder.scheme(precision, file.config, device), device, graphs=False
         )
         scores.append(psnr(decoder(case_a["latent"]), case_a["frames_u8"].numpy()))
         assert decoder.report()["attention"] == {"dense:h3gen" if device.kernels else "dense:sdpa": 6}
     assert scores[0] > scores[1] - 0.5 > {"bf16": 52, "int8": 42, "fp8": 32}[precision]
 
 
-def test_frames_come_as_soon_as_they_can_and_streamed_layers_give_the_same(cpu):
+def test_frames_come_as_soon_as_they_can_and_offloaded_layers_give_the_same(cpu):
     """Each pair of layers needs a block more than the next, so the first frames take 2 x (3 + 2 + 1) of 36 steps."""
-    source, latent = replace(TINY, fast_layers=6).decoder("fast_vae"), torch.randn(24, 27, 2, 3)
-    resident, streamed = (H3_DECODERS["fast"].build(source, "fp32", cpu, layers) for layers in (0, 5))
+    file, latent = replace(TINY, fast_layers=6).decoder("fast_vae"), torch.randn(24, 27, 2, 3)
+    resident, offloaded = (H3_DECODERS["fast"].build(file, "fp32", cpu, layers) for layers in (0, 5))
     steps = [resident.report()["attention"]["dense:sdpa"] for _ in resident.chunks(latent)]
     assert steps == [12, 18, 24, 30, 34, 36]
-    assert np.array_equal(resident(latent), streamed(latent))
+    assert np.array_equal(resident(latent), offloaded(latent))
 
 
 def test_on_a_cpu_no_graph_runs(golden, case_a):
@@ -79,9 +82,9 @@ def test_on_a_cpu_no_graph_runs(golden, case_a):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["auto", "fp8", "int8"])
 def test_a_b_a_through_graphs_is_eager(golden, precision):
-    source, device = open_fast(golden, lambda: None), find_device("cuda")
-    scheme = FastDecoder.scheme(precision, source.config, device)
-    graphed, eager = (FastDecoder(source.config, source.weights, scheme, device, graphs=on) for on in (True, False))
+    file, device = open_fast(golden, lambda: None), find_device("cuda")
+    scheme = FastDecoder.scheme(precision, file.config, device)
+    graphed, eager = (FastDecoder(file.config, file.weights, scheme, device, graphs=on) for on in (True, False))
     a, b = torch.randn(2, 24, 17, 20, 30)
     held = [list(graphed.stream(latent)) for latent in (a, b, torch.randn(24, 2, 5, 5), a)]
     for chunks, latent in zip([held[0], held[1], held[3]], (a, b, a), strict=True):

@@ -38,7 +38,7 @@ def test_clips_too_short_for_diffusers(tiny_model, latent_frames, frames):
     assert load_decoder("full", tiny_model / "vae")(torch.randn(24, latent_frames, 2, 3)).shape == (frames, 32, 48, 3)
 
 
-def test_a_decoder_alone_says_when_it_runs_another_route(tiny_model, caplog):
+def test_a_decoder_alone_says_when_it_runs_another_scheme(tiny_model, caplog):
     decoder = load_decoder("full", tiny_model / "vae", precision="fp8", device="cpu")
     assert decoder.report()["precision"] == "fp8-storage" and "no FP8 GEMM" in caplog.text
 
@@ -46,16 +46,16 @@ def test_a_decoder_alone_says_when_it_runs_another_route(tiny_model, caplog):
 def test_ranks_share_the_tiles_even_if_one_has_none(tiny_model, cpu, monkeypatch):
     barrier, posted = threading.Barrier(3, timeout=60), {}
 
-    def gather(ranks, rows, total):
-        posted[ranks.rank] = rows
+    def gather(ranks, tiles, total):
+        posted[ranks.rank] = tiles
         barrier.wait()
         assert len({part.dtype for part in posted.values()}) == 1
         return torch.cat([posted[rank] for rank in range(3)])
 
     monkeypatch.setattr(Ranks, "gather", gather)
-    source, latent = H3_DECODERS["full"].open(tiny_model / "vae", lambda: None), torch.randn(24, 7, 1, 17)
-    alone = H3_DECODERS["full"].build(source, "bf16", cpu)
-    decoders = [H3_DECODERS["full"].build(source, "bf16", cpu).shared(Ranks(n, 3, joined=True)) for n in range(3)]
+    file, latent = H3_DECODERS["full"].open(tiny_model / "vae", lambda: None), torch.randn(24, 7, 1, 17)
+    alone = H3_DECODERS["full"].build(file, "bf16", cpu)
+    decoders = [H3_DECODERS["full"].build(file, "bf16", cpu).shared(Ranks(n, 3, joined=True)) for n in range(3)]
     clips = list(ThreadPoolExecutor(3).map(lambda decoder: decoder(latent), decoders))
     assert all(compare_frames(clip, alone(latent), ssim=False).worst_region.psnr > 55 for clip in clips)
     assert [decoder.report()["tiles"] for decoder in (*decoders, alone)] == [1, 1, 0, 2]

@@ -32,8 +32,8 @@ class State(Checkpoint):
         self._state = module.state_dict()
         self.shapes = {key: tuple(x.shape) for key, x in self._state.items()}
 
-    def read(self, key, where):
-        return self._state[key].to(where)
+    def read(self, key, device):
+        return self._state[key].to(device)
 
 
 def part(module):
@@ -95,7 +95,7 @@ def test_a_saved_vae_loads_alone_and_says_when_it_tiles(vae, tmp_path, monkeypat
     assert np.abs(clip - levels_of(vae, latent)).max() < 0.52 and "2 tiles" in caplog.text
 
 
-def test_a_picture_of_one_cell_decodes(vae, cpu):
+def test_a_frame_of_one_cell_decodes(vae, cpu):
     assert FULL.build(conv_source(*part(vae)), "fp32", cpu)(torch.randn(8, 2, 1, 1)).shape == (9, 32, 32, 3)
 
 
@@ -136,16 +136,16 @@ def test_tiles_are_used_only_when_memory_or_cudnn_needs_them(test_data, cpu):
         ((1, 2, 2), 512, True, False),
     ],
 )
-def test_the_kernel_between_convolutions_is_its_twin(device, stride, width, adds, normed):
+def test_the_kernel_between_convolutions_is_its_reference(device, stride, width, adds, normed):
     cells = math.prod(stride)
     values = torch.randn(2, 2, 19, cells * width, device=device.torch_device).bfloat16()
-    raw = norm_act.Raw(values, torch.randn(cells * width, device=device.torch_device), stride, stride[0] - 1)
-    frames, height, across, _ = raw.shape
+    output = norm_act.ConvOutput(values, torch.randn(cells * width, device=device.torch_device), stride, stride[0] - 1)
+    frames, height, across, _ = output.shape
     ring, results = torch.randn(4, height, across, width, device=device.torch_device).bfloat16(), []
     for kernels in (True, False):
         stream, out = ring.clone(), ring.new_ones((frames, height + 2, across + 2, width))
         residual = None if adds is None else norm_act.Shortcut(stream, 7, adds)
-        norm_act.norm_act(raw, residual, normed, out[:, 1:-1, 1:-1], replace(device, kernels=kernels))
+        norm_act.norm_act(output, residual, normed, out[:, 1:-1, 1:-1], replace(device, kernels=kernels))
         results.append((out, stream))
     assert all(relative_error(*pair) < 1e-3 for pair in zip(*results, strict=True))
 
@@ -159,15 +159,15 @@ def test_the_clip_in_16_bits_on_the_kernel(vae, device):
 @pytest.mark.gpu
 def test_the_kernel_reaches_past_2_to_the_31_values(device):
     values = torch.randn(1, 512, 1024, 128, device="cuda", dtype=torch.bfloat16).repeat(34, 1, 1, 1)
-    raw, ring = norm_act.Raw(values, torch.randn(128, device="cuda")), values.clone()
-    out = norm_act.norm_act(raw, norm_act.Shortcut(ring, 0, True), True, torch.empty_like(values), device)
+    output, ring = norm_act.ConvOutput(values, torch.randn(128, device="cuda")), values.clone()
+    out = norm_act.norm_act(output, norm_act.Shortcut(ring, 0, True), True, torch.empty_like(values), device)
     assert torch.equal(out[-1], out[0]) and torch.equal(ring[-1], ring[0]) and not torch.equal(ring[0], values[0])
 
 
 @pytest.mark.parametrize(
     ("grid", "window"), [((6, 5, 11), (3, 3, 5)), ((3, 13, 12), (3, 11, 11)), ((9, 2, 2), (7, 1, 1))]
 )
-def test_the_neighbourhood_kernel_is_its_twin(device, grid, window):
+def test_the_neighbourhood_kernel_is_its_reference(device, grid, window):
     q, k, v = torch.randn(3, *grid, 2, 16, device=device.torch_device).bfloat16()
     expected = neighbours.reference(q.float(), k.float(), v.float(), window)
     assert relative_error(neighbours.attend(q, k, v, window, device), expected) < 0.005
@@ -211,20 +211,20 @@ def test_the_diffusion_decoder_says_when_it_shrinks_its_tiles(diffusion_model, c
 def test_the_released_diffusion_decoder_fits_16_gib_and_refuses_a_clip_under_its_windows(test_data, cpu):
     shapes = {key: tuple(x) for key, x in manifest(test_data, "2.5", "shapes")["diffusion_decoder"].items()}
     config = manifest(test_data, "2.5", "configs")["diffusion_decoder"]
-    source = diffusion_source(config, RandomWeights("random", shapes, torch.bfloat16))
-    assert DIFFUSION.footprint(source, "bf16", cpu, FULL_HD, 14.5 * GIB).reserved(1.3) <= 14.5 * GIB
+    file = diffusion_source(config, RandomWeights("random", shapes, torch.bfloat16))
+    assert DIFFUSION.footprint(file, "bf16", cpu, FULL_HD, 14.5 * GIB).reserved(1.3) <= 14.5 * GIB
     for grid in [(2, 34, 60), (16, 6, 60)]:
         with pytest.raises(InputError, match="--decoder full"):
-            DIFFUSION.footprint(source, "bf16", cpu, grid, math.inf)
+            DIFFUSION.footprint(file, "bf16", cpu, grid, math.inf)
 
 
 @pytest.mark.parametrize(("version", "rate"), [("2.0", 24000), ("2.3", 48000)])
-def test_the_sound_is_diffusers_fitted_to_the_picture(cpu, version, rate):
+def test_the_audio_is_diffusers_fitted_to_the_video(cpu, version, rate):
     vae, vocoder, latent = ltx2_models.tiny_audio_vae(), ltx2_models.tiny_vocoder(version), torch.randn(8, 9, 16)
     packed = latent.transpose(0, 1).flatten(1) * vae.latents_std + vae.latents_mean
     expected = vocoder(vae.decode(packed.unflatten(1, (8, 16)).transpose(0, 1)[None]).sample)[0].numpy()
     chain = AudioChain(part(vae), part(vocoder), cpu)
-    sound, made = chain(latent, 9 / 24), expected.shape[1]
-    assert chain.sample_rate == rate and sound.shape == (2, rate * 9 // 24) and expected.std() > 1e-3
-    assert np.allclose(sound[:, :made], expected, atol=1e-5) and not sound[:, made:].any()
-    assert np.array_equal(chain(latent, 0.25), sound[:, : rate // 4])
+    waveform, made = chain(latent, 9 / 24), expected.shape[1]
+    assert chain.sample_rate == rate and waveform.shape == (2, rate * 9 // 24) and expected.std() > 1e-3
+    assert np.allclose(waveform[:, :made], expected, atol=1e-5) and not waveform[:, made:].any()
+    assert np.array_equal(chain(latent, 0.25), waveform[:, : rate // 4])

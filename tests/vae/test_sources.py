@@ -97,9 +97,9 @@ def test_the_statistics_come_from_the_model_folder_as_in_the_pipeline(weights, c
 def test_statistics_as_arguments(golden, golden_file, case_a, tmp_path, caplog):
     """Halving the latents and doubling their deviation leaves what the decoder sees."""
     bare = shutil.copy(golden_file, tmp_path / "fast.safetensors")
-    given = {"latents_mean": list(RELEASED.mean), "latents_std": 2 * torch.tensor(RELEASED.std)}
-    frames = load_decoder("fast", bare, precision="fp32", **given)(case_a["latent"] / 2)
+    statistics = {"latents_mean": list(RELEASED.mean), "latents_std": 2 * torch.tensor(RELEASED.std)}
+    frames = load_decoder("fast", bare, precision="fp32", **statistics)(case_a["latent"] / 2)
     assert not caplog.text and np.array_equal(frames, decode(bare, case_a)) and "released H3's" in caplog.text
     for wrong in None, [1.0], [0.0] * 24:
         with pytest.raises(InputError, match="24 finite numbers"):
-            load_decoder("fast", bare, **given | {"latents_std": wrong})
+            load_decoder("fast", bare, **statistics | {"latents_std": wrong})

@@ -41,37 +41,30 @@ _NAMES = Names(
 )
 
 
-def generator(config: dict[str, Any]) -> Generator:
-    return Generator(
-        names=_NAMES,
-        inputs=config["latent_dim"],
-        width=config["decoder_dim"],
-        outputs=1,
-        rates=config["decoder_rates"],
-        rate_kernels=config["decoder_kernel_sizes"],
-        kernels=config["resblock_kernel_sizes"],
-        dilations=config["resblock_dilation_sizes"],
-    )
+class AudioDecoder:
+    """H3's audio decoder, which takes each stereo channel by itself."""
 
+    def __init__(self, config: dict[str, Any], weights: Checkpoint, device: Device) -> None:
+        self.sample_rate: int = config["sampling_rate"]
+        self._generator = _generator(config)
+        self._mean, self._std = (
+            torch.tensor(config[name], device=device.torch_device)[:, None] for name in ("latents_mean", "latents_std")
+        )
+        self._weights = {key: weights.read(key, device.torch_device).float() for key in audio_shapes(config)}
+        for key in [key.removesuffix("_g") for key in self._weights if key.endswith("weight_g")]:
+            length, direction = self._weights.pop(f"{key}_g"), self._weights.pop(f"{key}_v")
+            self._weights[key] = direction * (length / direction.norm(dim=(1, 2), keepdim=True))
 
-def audio_shapes(config: dict[str, Any]) -> Shapes:
-    """The tensors that decoding needs."""
-    inner = config["latent_dim"]
-    projection = {ANCHOR: (inner, config["latent_channels"], 1), "dec_in_proj.bias": (inner,)}
-    return {**projection, **_weight_normed(generator(config).shapes())}
-
-
-def _weight_normed(plain: Shapes) -> Shapes:
-    """With each convolution's weight as lengths and directions."""
-    shapes = dict(plain)
-    for key, shape in plain.items():
-        if key.startswith(("encoder.", "decoder.")) and key.endswith(".weight"):
-            shapes |= {f"{key}_g": (shape[0], 1, 1), f"{key}_v": shapes.pop(key)}
-    return shapes
+    @torch.no_grad()
+    def __call__(self, latent: Tensor, seconds: float) -> Waveform:
+        """Decode a normalised latent [2, C, T] to a stereo waveform, cut or padded to the video's length."""
+        x = latent.to(self._mean.device) * self._std + self._mean
+        x = F.conv1d(x, self._weights["dec_in_proj.weight"], self._weights["dec_in_proj.bias"])
+        return fitted(self._generator(self._weights, x)[:, 0], round(seconds * self.sample_rate))
 
 
 def open_audio(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], Checkpoint]:
-    """The weights hold the encoder too, if the file does."""
+    """Open the audio VAE, as diffusers' config and weights. These hold the encoder too, if the file does."""
     header = Header(open_weights(path), ROLE, ANCHOR)
     stored = {renamed(key, _SPELLINGS): key for key in header.shapes if not key.startswith("latents_")}
     shapes = {name: header.shapes[key] for name, key in stored.items()}
@@ -90,8 +83,38 @@ def open_audio(path: Path, model_config: ConfigFinder) -> tuple[dict[str, Any], 
     return config, weights
 
 
+def audio_shapes(config: dict[str, Any]) -> Shapes:
+    """The shapes of the tensors that decoding needs."""
+    inner = config["latent_dim"]
+    projection = {ANCHOR: (inner, config["latent_channels"], 1), "dec_in_proj.bias": (inner,)}
+    return {**projection, **_weight_normed(_generator(config).shapes())}
+
+
+def _generator(config: dict[str, Any]) -> Generator:
+    """The BigVGAN that diffusers' config describes."""
+    return Generator(
+        names=_NAMES,
+        inputs=config["latent_dim"],
+        width=config["decoder_dim"],
+        outputs=1,
+        rates=config["decoder_rates"],
+        rate_kernels=config["decoder_kernel_sizes"],
+        kernels=config["resblock_kernel_sizes"],
+        dilations=config["resblock_dilation_sizes"],
+    )
+
+
+def _weight_normed(plain: Shapes) -> Shapes:
+    """These shapes, with each convolution's weight split into its lengths and its directions."""
+    shapes = dict(plain)
+    for key, shape in plain.items():
+        if key.startswith(("encoder.", "decoder.")) and key.endswith(".weight"):
+            shapes |= {f"{key}_g": (shape[0], 1, 1), f"{key}_v": shapes.pop(key)}
+    return shapes
+
+
 def _measured(shapes: Shapes, stated: dict[str, Any]) -> dict[str, Any]:
-    """A stride is half its kernel, rounded up, and a branch's dilations are the odd numbers."""
+    """The config, from the tensors' shapes. A stride is half its kernel, rounded up, and dilations are 1, 3, 5 ..."""
     sizes = [shapes[f"decoder.ups.{n}.0.weight_v"][2] for n in range(count(shapes, "decoder.ups"))]
     branches = [f"decoder.resblocks.{n}.convs1" for n in range(count(shapes, "decoder.resblocks") // len(sizes))]
     config: dict[str, Any] = {
@@ -114,33 +137,13 @@ def _measured(shapes: Shapes, stated: dict[str, Any]) -> dict[str, Any]:
 class _WeightNormed(Checkpoint):
     """ComfyUI's file folds each convolution's weight norm. This splits it into a length and a direction again."""
 
-    def __init__(self, source: Checkpoint) -> None:
-        self.name, self.identity, self._source = source.name, source.identity, source
-        self.shapes = _weight_normed(source.shapes)
+    def __init__(self, folded: Checkpoint) -> None:
+        self.name, self.identity, self._folded = folded.name, folded.identity, folded
+        self.shapes = _weight_normed(folded.shapes)
 
     def read(self, key: str, device: torch.device) -> Tensor:
-        if key in self._source.shapes:
-            return self._source.read(key, device)
-        weight = self._source.read(key[:-2], device).float()
+        if key in self._folded.shapes:
+            return self._folded.read(key, device)
+        weight = self._folded.read(key[:-2], device).float()
         length = weight.norm(dim=(1, 2), keepdim=True)
         return length if key.endswith("_g") else weight + (length == 0)  # zeros have no direction
-
-
-class AudioDecoder:
-    def __init__(self, config: dict[str, Any], weights: Checkpoint, device: Device) -> None:
-        self.sample_rate: int = config["sampling_rate"]
-        self._generator = generator(config)
-        self._mean, self._std = (
-            torch.tensor(config[name], device=device.torch_device)[:, None] for name in ("latents_mean", "latents_std")
-        )
-        self._weights = {key: weights.read(key, device.torch_device).float() for key in audio_shapes(config)}
-        for key in [key.removesuffix("_g") for key in self._weights if key.endswith("weight_g")]:
-            length, direction = self._weights.pop(f"{key}_g"), self._weights.pop(f"{key}_v")
-            self._weights[key] = direction * (length / direction.norm(dim=(1, 2), keepdim=True))
-
-    @torch.no_grad()
-    def __call__(self, latent: Tensor, seconds: float) -> Waveform:
-        """A normalised latent [2, C, A] as stereo sound, cut or padded to the picture's length."""
-        x = latent.to(self._mean.device) * self._std + self._mean
-        x = F.conv1d(x, self._weights["dec_in_proj.weight"], self._weights["dec_in_proj.bias"])
-        return fitted(self._generator(self._weights, x)[:, 0], round(seconds * self.sample_rate))

@@ -15,11 +15,11 @@ from .config import BLOCK_FRAMES, BLOCK_LATENTS, DROPPED, frame_count
 from .full import Axis, FullDecoder, window_at, window_starts
 
 SAMPLES = 6  # of 196 tiles at the usual size
-_GOLDEN = 0.6180339887  # steps of this share of the picture's tiles spread evenly, whatever their number
+_GOLDEN = 0.6180339887  # steps of this share of a frame's tiles spread evenly, whatever their number
 
 
 class _Sample(NamedTuple):
-    """A tile, and the part of the clip that the full decoder takes from it alone."""
+    """A tile, and the extent of the clip that the full decoder takes from it alone."""
 
     latent: Tensor
     frames: range  # in the clip
@@ -29,6 +29,8 @@ class _Sample(NamedTuple):
 
 
 class AutoDecoder(Decoder):
+    """Decodes with the fast decoder, checks sample tiles against the full one, and falls back to it if they differ."""
+
     name = "auto"
 
     def __init__(self, fast: Callable[[], Decoder], full: Callable[[], FullDecoder], min_psnr: float) -> None:
@@ -48,6 +50,7 @@ class AutoDecoder(Decoder):
             yield from chunks
 
     def _fast_clip(self, latent: Tensor) -> list[Chunk]:
+        """The fast decoder's whole clip, in host memory."""
         fast = self._fast()
         chunks = [chunk.to_host() for chunk in fast.chunks(latent)]
         self.device.synchronize()
@@ -55,6 +58,7 @@ class AutoDecoder(Decoder):
         return chunks
 
     def _compare(self, latent: Tensor, chunks: list[Chunk]) -> dict[str, Any]:
+        """The check's figures and faults, as the run record gives them."""
         if not torch.stack([chunk.checksum for chunk in chunks]).isfinite().all():
             return {"faults": ["it gave non-finite values"]}
         clip = [frame for chunk in chunks for frame in chunk.frames]
@@ -62,8 +66,10 @@ class AutoDecoder(Decoder):
         fast: list[Frame] = []
         full: list[Frame] = []
         for sample, levels in zip(samples, self._full().tiles([sample.latent for sample in samples]), strict=True):
-            parts = (sample.frames, sample.y, sample.x)
-            t, y, x = (slice(part.start - o, part.stop - o) for part, o in zip(parts, sample.origin, strict=True))
+            extents = (sample.frames, sample.y, sample.x)
+            t, y, x = (
+                slice(extent.start - o, extent.stop - o) for extent, o in zip(extents, sample.origin, strict=True)
+            )
             full += list(Chunk.from_levels(levels[t, y, x]).frames.cpu().numpy())
             crops = [clip[n][sample.y.start : sample.y.stop, sample.x.start : sample.x.stop] for n in sample.frames]
             fast += list(torch.stack(crops).numpy())
@@ -82,15 +88,15 @@ class AutoDecoder(Decoder):
 
 
 def _samples(latent: Tensor, patch: int) -> list[_Sample]:
-    """Tiles spread over the picture and from the first window to the last."""
+    """Choose the tiles to check, spread over the frame and from the first window to the last."""
     down, across = (Axis.of(cells, patch) for cells in latent.shape[2:])
-    places = list(product(down.unblended(), across.unblended()))
+    regions = list(product(down.unblended(), across.unblended()))
     starts, total = window_starts(latent.shape[1]), frame_count(latent.shape[1])
     windows = np.linspace(0, len(starts) - 1, SAMPLES).round().astype(int).tolist()
-    picks = {(window, int((n * _GOLDEN + 0.5) % 1 * len(places))) for n, window in enumerate(windows)}
+    picks = {(window, int((n * _GOLDEN + 0.5) % 1 * len(regions))) for n, window in enumerate(windows)}
     samples = []
-    for window, place in sorted(picks):
-        (top, y), (left, x) = places[place]
+    for window, region in sorted(picks):
+        (top, y), (left, x) = regions[region]
         first = starts[window] // BLOCK_LATENTS * BLOCK_FRAMES
         frames = range(first + (frame_count(2) if window else 0), min(first + BLOCK_FRAMES, total))
         if frames:

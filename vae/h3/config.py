@@ -1,4 +1,4 @@
-"""The sizes of H3's video decoders, and how latent frames become picture frames."""
+"""The sizes of H3's video decoders, and how latent frames become the video's frames."""
 
 import math
 from dataclasses import dataclass
@@ -25,12 +25,13 @@ _DIFFUSERS_FIELDS = {
 
 
 def frame_count(latent_frames: int) -> int:
+    """The number of frames that so many latent frames decode to."""
     return FRAMES_A_LATENT * latent_frames - DROPPED * math.ceil(latent_frames / BLOCK_LATENTS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoConfig:
-    """The defaults are the released model's."""
+    """The sizes of a video decoder, and the statistics of its latents. The defaults are the released model's."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -46,6 +47,7 @@ class VideoConfig:
 
     @classmethod
     def from_diffusers(cls, config: dict[str, Any]) -> "VideoConfig":
+        """Read diffusers' config, and refuse one that compresses time in another way than H3."""
         in_time = math.prod(config["temporal_downsample_factors"]), config["clip_length"], config["token_drop"]
         if in_time != (FRAMES_A_LATENT, BLOCK_FRAMES, DROPPED):
             raise InputError("this video VAE does not pack 17 frames into 5 latents; use a MiniMax H3 VAE")
@@ -69,10 +71,11 @@ class VideoConfig:
 
     @property
     def global_tokens(self) -> int:
-        return self.registers + 1  # and one of zeros
+        """The tokens that a tile or block has beside its voxels: the registers, and one of zeros."""
+        return self.registers + 1
 
 
-# A bare file states none of this.
+# The released VAE's statistics and config, for a file that states neither.
 RELEASED = VideoConfig(
     mean=(
         0.85809034, -0.96065915, 1.066164, -0.50903255, -0.2727582, -1.3675414, -0.2553255, -0.26907554,

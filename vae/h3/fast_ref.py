@@ -19,13 +19,13 @@ from .config import BLOCK_LATENTS, DROPPED, FRAMES_A_LATENT, VideoConfig
 from .network import PIXEL_MEAN, PIXEL_STD, rope_angles
 from .windows import SHIFTS, WINDOW, cells_in_window, spans
 
-ROWS_AT_ONCE = 32768  # of attention, and of the feed-forward, whose hidden layer would take 17 GB at 2560x1440
+CHUNK_TOKENS = 32768  # of attention, and of the feed-forward, whose hidden layer would take 17 GB at 2560x1440
 
-Batches = list[tuple[Tensor, Tensor]]  # query rows [n, queries] and key rows [n, keys] of equal windows
+Batches = list[tuple[Tensor, Tensor]]  # indices of queries [n, queries] and of keys [n, keys], for equal windows
 
 
 class ReferenceDecoder(Decoder):
-    """Rows are all voxels and then each block's global tokens. Only the layers' GEMMs and attention are 16-bit."""
+    """The sequence is all voxels, then each block's global tokens. Only the layers' GEMMs and attention are 16-bit."""
 
     name = "fast-ref"
     half_format = Format.BF16
@@ -44,10 +44,10 @@ class ReferenceDecoder(Decoder):
     def footprint(
         cls, config: VideoConfig, weights: Checkpoint, scheme: LinearScheme, device: Device, grid: Grid
     ) -> Footprint:
-        itemsize, rows = scheme.outputs.dtype.itemsize, math.prod(grid)
-        at_once = min(rows, ROWS_AT_ONCE)
-        copies = max(6 * rows + 7 * at_once, 7 * rows, (3 + 4 * config.expansion) * at_once)
-        working = config.width * (4 * rows + itemsize * copies)
+        itemsize, tokens = scheme.outputs.dtype.itemsize, math.prod(grid)
+        at_once = min(tokens, CHUNK_TOKENS)
+        copies = max(6 * tokens + 7 * at_once, 7 * tokens, (3 + 4 * config.expansion) * at_once)
+        working = config.width * (4 * tokens + itemsize * copies)
         return Footprint(fixed=itemsize * sum(map(math.prod, weights.shapes.values())), working=working)
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
@@ -56,19 +56,19 @@ class ReferenceDecoder(Decoder):
             yield Chunk.from_levels((block * std + mean) * 255)
 
     def pixels(self, latent: Tensor) -> Iterator[Tensor]:
-        """Block by block, ImageNet-normalised [frames, height, width, 3]."""
+        """Decode the latent, and yield each block's frames [frames, height, width, 3], ImageNet-normalised."""
         config, weights, grid = self.config, self._weights, latent.shape[1:]
         cells = latent.flatten(1).T * latent.new_tensor(config.std) + latent.new_tensor(config.mean)
-        tokens = F.pad(weights["register_tokens"][0], (0, 0, 0, 1)).repeat(-(-grid[0] // BLOCK_LATENTS), 1)
-        x = torch.cat([self._linear("x_embedder", self._linear("post_quant_conv", cells)), tokens])
+        global_tokens = F.pad(weights["register_tokens"][0], (0, 0, 0, 1)).repeat(-(-grid[0] // BLOCK_LATENTS), 1)
+        x = torch.cat([self._linear("x_embedder", self._linear("post_quant_conv", cells)), global_tokens])
 
         angles = [rope_angles(config, cells_in_window(grid, shift), WINDOW).flatten(0, 2) for shift in SHIFTS]
-        angles = [F.pad(table, (0, 0, 0, len(tokens)))[:, None].to(x.device) for table in angles]
+        angles = [F.pad(table, (0, 0, 0, len(global_tokens)))[:, None].to(x.device) for table in angles]
         batches = [self._windows(grid, shift) for shift in SHIFTS]
         for n in range(config.layers):
             self._attend(f"blocks.{n}.", x, angles[n % 2], batches[n % 2])
-            for rows in x.split(ROWS_AT_ONCE):
-                self._feed_forward(f"blocks.{n}.", rows)
+            for chunk in x.split(CHUNK_TOKENS):
+                self._feed_forward(f"blocks.{n}.", chunk)
 
         for block in x[: len(cells)].unflatten(0, grid).split(BLOCK_LATENTS):
             normed = F.layer_norm(
@@ -82,12 +82,12 @@ class ReferenceDecoder(Decoder):
         normed = F.rms_norm(x, (config.width,), weights[name + "norm1.weight"], config.eps)
         q, k, v = self._linear(name + "attn.to_qkv", normed).unflatten(1, (3, config.heads, -1)).unbind(1)
         del normed
-        q, k = (_rotate(F.rms_norm(part, (config.head_size,), eps=config.eps), angles) for part in (q, k))
-        mixed = torch.empty_like(q)
+        q, k = (_rotate(F.rms_norm(projected, (config.head_size,), eps=config.eps), angles) for projected in (q, k))
+        attended = torch.empty_like(q)
         for queries, keys in batches:
-            own_q, own_k, own_v = (part.transpose(1, 2) for part in (q[queries], k[keys], v[keys]))
-            mixed[queries] = F.scaled_dot_product_attention(own_q, own_k, own_v).transpose(1, 2)
-        x.addcmul_(self._linear(name + "attn.to_out", mixed.flatten(1)), weights[name + "scale1"])
+            own_q, own_k, own_v = (projected.transpose(1, 2) for projected in (q[queries], k[keys], v[keys]))
+            attended[queries] = F.scaled_dot_product_attention(own_q, own_k, own_v).transpose(1, 2)
+        x.addcmul_(self._linear(name + "attn.to_out", attended.flatten(1)), weights[name + "scale1"])
 
     def _feed_forward(self, name: str, x: Tensor) -> None:
         normed = F.rms_norm(x, (self.config.width,), self._weights[name + "norm2.weight"], self.config.eps)
@@ -95,7 +95,10 @@ class ReferenceDecoder(Decoder):
         x.addcmul_(self._linear(name + "ff.w2", F.silu(gate) * up), self._weights[name + "scale2"])
 
     def _windows(self, grid: torch.Size, shift: tuple[int, ...]) -> Batches:
-        """A voxel sees its window and the tokens of each block that this touches. A token sees its whole block."""
+        """A layer's attention windows, batched by size.
+
+        A voxel sees its window, and the global tokens of each block that this touches. A global token sees its block.
+        """
         voxels, blocks = torch.arange(grid.numel()).view(grid), -(-grid[0] // BLOCK_LATENTS)
         tokens = grid.numel() + torch.arange(blocks * self.config.global_tokens).view(blocks, -1)
         pairs = [(own, block.flatten(), own) for own, block in zip(tokens, voxels.split(BLOCK_LATENTS), strict=True)]
@@ -107,9 +110,11 @@ class ReferenceDecoder(Decoder):
             equal[len(queries), sum(map(len, keys))].append((queries, torch.cat(keys)))
         batches: Batches = []
         for same in equal.values():
-            asking, seen = (torch.stack(side).to(self.device.torch_device) for side in zip(*same, strict=True))
-            count = math.ceil(ROWS_AT_ONCE / seen.shape[1])
-            batches += zip(asking.split(count), seen.split(count), strict=True)
+            query_indices, key_indices = (
+                torch.stack(side).to(self.device.torch_device) for side in zip(*same, strict=True)
+            )
+            count = math.ceil(CHUNK_TOKENS / key_indices.shape[1])
+            batches += zip(query_indices.split(count), key_indices.split(count), strict=True)
         return batches
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
@@ -118,6 +123,7 @@ class ReferenceDecoder(Decoder):
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Apply RoPE to the first channels of each head, paired half with half."""
     pairs, cos, sin = angles.shape[-1], angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     first, second, rest = x.tensor_split((pairs, 2 * pairs), -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)

@@ -21,11 +21,107 @@ from .network import FusedDecoder
 
 TILE_PIXELS = 256
 MIN_OVERLAP_PIXELS = 64
+WINDOW_LATENTS = BLOCK_LATENTS + 2  # a window in time is a block and the start of the next
+MAX_BATCH = 28  # tiles: one window of a 1344x768 clip, in about 3 GB
+
+
+class FullDecoder(FusedDecoder[Tensor]):
+    """Decodes a window in time after another, each as a batch of tiles, and cross-fades where they overlap."""
+
+    name = "full"
+    half_format = Format.FP16  # the released decoder's own, with three more bits than bf16
+    shares_tiles = True
+    _ranks = Ranks()
+    _decoded = 0  # tiles, by this rank
+
+    @staticmethod
+    def _working_bytes(config: VideoConfig, grid: Grid, token_bytes: int, scheme: LinearScheme) -> int:
+        down, across = (Axis.of(cells, config.patch) for cells in grid[1:])
+        tokens = _batch_size(len(down.starts) * len(across.starts)) * WINDOW_LATENTS * down.size * across.size
+        levels = WINDOW_LATENTS * FRAMES_A_LATENT * math.prod(grid[1:]) * config.patch**2 * 3
+        itemsize = scheme.outputs.dtype.itemsize
+        freed = 3 * config.width * itemsize  # q, k and v, before the feed-forward
+        return tokens * (4 * config.width + token_bytes - freed) + levels * (4 + itemsize)
+
+    def shared(self, ranks: Ranks) -> "FullDecoder":
+        other = copy(self)
+        other._ranks = ranks
+        return other
+
+    def chunks(self, latent: Tensor) -> Iterator[Chunk]:
+        self.reset_counts()
+        self._decoded = 0
+        left = frame_count(latent.shape[1])
+        for levels in self._runs(latent):
+            if left > 0:
+                yield Chunk.from_levels(levels[:left])
+            left -= len(levels)
+            del levels  # or two windows would be held at once
+
+    def _runs(self, latent: Tensor) -> Iterator[Tensor]:
+        """The clip's levels, a block at a time. A window also decodes the start of the next block, to fade from."""
+        ahead = None
+        for start in window_starts(latent.shape[1]):
+            levels = self._window(window_at(latent, start))
+            block = levels[DROPPED : DROPPED + BLOCK_FRAMES]
+            if ahead is not None:
+                fade_in(block, ahead, 0)
+            ahead = levels[BLOCK_LATENTS * FRAMES_A_LATENT + DROPPED :].clone()
+            yield block
+            del levels, block
+        if ahead is not None:
+            yield ahead
+
+    def _window(self, latent: Tensor) -> Tensor:
+        """Decode one window of the latent to fp32 levels [28, height, width, 3]."""
+        patch = self.config.patch
+        down, across = (Axis.of(cells, patch) for cells in latent.shape[2:])
+        tiles = [latent[:, :, y : y + down.size, x : x + across.size] for y in down.starts for x in across.starts]
+        return stitch(self._tiles_across_ranks(tiles), down, across, patch)
+
+    def _tiles_across_ranks(self, tiles: list[Tensor]) -> list[Tensor]:
+        """`tiles`, with each rank decoding its share, which may be none, and getting them all."""
+        ranks = self._ranks
+        own = tiles[ranks.span(len(tiles))]
+        self._decoded += len(own)
+        if not ranks.joined:
+            return self.tiles(own)
+        size = WINDOW_LATENTS * FRAMES_A_LATENT, *(cells * self.config.patch for cells in tiles[0].shape[2:]), 3
+        empty = tiles[0].new_empty((0, *size), dtype=self.network.levels_dtype)
+        return list(ranks.gather(torch.stack(self.tiles(own)) if own else empty, len(tiles)))
+
+    def report(self) -> dict[str, Any]:
+        return super().report() | {"tiles": self._decoded}
+
+    def tiles(self, tiles: list[Tensor]) -> list[Tensor]:
+        """Decode each tile to levels. Batches are equal, the last padded if need be, so one graph serves them all."""
+        size = _batch_size(len(tiles))
+        batches = torch.stack(tiles + tiles[: -len(tiles) % size]).split(size)
+        shape = batches[0].shape
+        decoded = [self.graphs.run(batch, lambda: self._program(shape)).clone() for batch in batches]
+        return [tile for batch in decoded for tile in batch][: len(tiles)]
+
+    def _program(self, shape: torch.Size) -> Program[Tensor]:
+        """The function that decodes a batch of tiles of that shape, with its tables built beforehand."""
+        network, (count, _, t, h, w) = self.network, shape
+        size, cells = network.config.global_tokens + t * h * w, (torch.arange(t), torch.arange(h), torch.arange(w))
+        transform = network.transform(cells, (t, h, w), torch.arange(size).repeat(count))
+        tiles = [range(n * size, (n + 1) * size) for n in range(count)]
+        groups = Groups.of([(torch.tensor(tokens), [tokens]) for tokens in tiles], self.device.torch_device)
+
+        def decode(x: Tensor, rehearsal: bool) -> Tensor:
+            stream = network.embed(x)
+            layers = zip(network.first_norms, network.layers(), strict=True)
+            for norm, layer in islice(layers, 2 if rehearsal else None):
+                layer.finish(stream, layer.attend(stream.norm(norm, layer.qkv.takes), transform, groups))
+            return network.frames(network.head(stream).view(count, size, -1)[:, -t * h * w :], h, w)
+
+        return decode
 
 
 @dataclass(frozen=True)
 class Axis:
-    """The tiles along one side, in latent cells."""
+    """How one side of the frame is cut into overlapping tiles, in latent cells."""
 
     starts: tuple[int, ...]
     size: int
@@ -59,9 +155,9 @@ def fade_in(later: Tensor, earlier: Tensor, dim: int) -> None:
 
 
 def stitch(tiles: list[Tensor], down: Axis, across: Axis, patch: int) -> Tensor:
-    """Tiles [frames, y, x, 3], row by row, as one fp32 picture. Each fades in from its unblended neighbours."""
+    """Join tiles [frames, y, x, 3], listed row by row, in fp32. Each fades in from its unblended neighbours."""
     heights, widths = ([step * patch for step in axis.steps()] for axis in (down, across))
-    picture = tiles[0].new_empty((len(tiles[0]), sum(heights), sum(widths), 3), dtype=torch.float32)
+    frames = tiles[0].new_empty((len(tiles[0]), sum(heights), sum(widths), 3), dtype=torch.float32)
     for n, raw in enumerate(tiles):
         i, j = divmod(n, len(widths))
         tile = raw.to(torch.float32, copy=True)
@@ -70,115 +166,21 @@ def stitch(tiles: list[Tensor], down: Axis, across: Axis, patch: int) -> Tensor:
         if j:
             fade_in(tile, tiles[n - 1][:, :, widths[j - 1] :], 2)
         y, x = down.starts[i] * patch, across.starts[j] * patch
-        picture[:, y : y + heights[i], x : x + widths[j]] = tile[:, : heights[i], : widths[j]]
-    return picture
-
-
-WINDOW_LATENTS = BLOCK_LATENTS + 2
-MAX_BATCH = 28  # tiles: one window of a 1344x768 clip, in about 3 GB
+        frames[:, y : y + heights[i], x : x + widths[j]] = tile[:, : heights[i], : widths[j]]
+    return frames
 
 
 def window_starts(latent_frames: int) -> range:
+    """The first latent frame of each window in time."""
     return range(0, max(latent_frames - 2, 1), BLOCK_LATENTS)
 
 
 def window_at(latent: Tensor, start: int) -> Tensor:
-    """Past the end, the last latent frame repeats."""
+    """The window of the latent that begins at `start`. Past the end, the last latent frame repeats."""
     frames = torch.arange(start, start + WINDOW_LATENTS, device=latent.device)
     return latent[:, frames.clamp_max(latent.shape[1] - 1)]
 
 
 def _batch_size(tiles: int) -> int:
+    """The size of the fewest equal batches that hold so many tiles."""
     return math.ceil(tiles / math.ceil(tiles / MAX_BATCH))
-
-
-class FullDecoder(FusedDecoder[Tensor]):
-    name = "full"
-    half_format = Format.FP16  # the released decoder's own, with three more bits than bf16
-    shares_tiles = True
-    _ranks = Ranks()
-    _decoded = 0  # tiles, by this rank
-
-    @staticmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, scheme: LinearScheme) -> int:
-        down, across = (Axis.of(cells, config.patch) for cells in grid[1:])
-        rows = _batch_size(len(down.starts) * len(across.starts)) * WINDOW_LATENTS * down.size * across.size
-        levels = WINDOW_LATENTS * FRAMES_A_LATENT * math.prod(grid[1:]) * config.patch**2 * 3
-        itemsize = scheme.outputs.dtype.itemsize
-        freed = 3 * config.width * itemsize  # q, k and v, before the feed-forward
-        return rows * (4 * config.width + row - freed) + levels * (4 + itemsize)
-
-    def shared(self, ranks: Ranks) -> "FullDecoder":
-        other = copy(self)
-        other._ranks = ranks
-        return other
-
-    def chunks(self, latent: Tensor) -> Iterator[Chunk]:
-        self.reset_counts()
-        self._decoded = 0
-        left = frame_count(latent.shape[1])
-        for levels in self._runs(latent):
-            if left > 0:
-                yield Chunk.from_levels(levels[:left])
-            left -= len(levels)
-            del levels  # or two windows would be held at once
-
-    def _runs(self, latent: Tensor) -> Iterator[Tensor]:
-        """Each window gives its own block, and the start of the next one to fade from."""
-        ahead = None
-        for start in window_starts(latent.shape[1]):
-            levels = self._window(window_at(latent, start))
-            block = levels[DROPPED : DROPPED + BLOCK_FRAMES]
-            if ahead is not None:
-                fade_in(block, ahead, 0)
-            ahead = levels[BLOCK_LATENTS * FRAMES_A_LATENT + DROPPED :].clone()
-            yield block
-            del levels, block
-        if ahead is not None:
-            yield ahead
-
-    def _window(self, latent: Tensor) -> Tensor:
-        """All of one window's frames as fp32 levels [28, height, width, 3]."""
-        patch = self.config.patch
-        down, across = (Axis.of(cells, patch) for cells in latent.shape[2:])
-        tiles = [latent[:, :, y : y + down.size, x : x + across.size] for y in down.starts for x in across.starts]
-        return stitch(self._shared(tiles), down, across, patch)
-
-    def _shared(self, tiles: list[Tensor]) -> list[Tensor]:
-        """Each rank decodes its share, which may be none, and gets them all."""
-        ranks = self._ranks
-        own = tiles[ranks.span(len(tiles))]
-        self._decoded += len(own)
-        if not ranks.joined:
-            return self.tiles(own)
-        size = WINDOW_LATENTS * FRAMES_A_LATENT, *(cells * self.config.patch for cells in tiles[0].shape[2:]), 3
-        none = tiles[0].new_empty((0, *size), dtype=self.network.levels_dtype)
-        return list(ranks.gather(torch.stack(self.tiles(own)) if own else none, len(tiles)))
-
-    def report(self) -> dict[str, Any]:
-        return super().report() | {"tiles": self._decoded}
-
-    def tiles(self, tiles: list[Tensor]) -> list[Tensor]:
-        """Unblended levels. Batches are equal, the last padded if need be, so that one graph serves them all."""
-        size = _batch_size(len(tiles))
-        batches = torch.stack(tiles + tiles[: -len(tiles) % size]).split(size)
-        shape = batches[0].shape
-        decoded = [self.graphs.run(batch, lambda: self._program(shape)).clone() for batch in batches]
-        return [tile for batch in decoded for tile in batch][: len(tiles)]
-
-    def _program(self, shape: torch.Size) -> Program[Tensor]:
-        network, (count, _, t, h, w) = self.network, shape
-        size, cells = network.config.global_tokens + t * h * w, (torch.arange(t), torch.arange(h), torch.arange(w))
-        transform = network.transform(cells, (t, h, w), torch.arange(size).repeat(count))
-        tiles = [range(n * size, (n + 1) * size) for n in range(count)]
-        groups = Groups.of([(torch.tensor(rows), [rows]) for rows in tiles], self.device.torch_device)
-
-        def decode(x: Tensor, rehearsal: bool) -> Tensor:
-            stream = network.embed(x)
-            for norm, layer in islice(
-                zip(network.first_norms, network.layers(), strict=True), 2 if rehearsal else None
-            ):
-                layer.finish(stream, layer.attend(stream.norm(norm, layer.qkv.takes), transform, groups))
-            return network.frames(network.head(stream).view(count, size, -1)[:, -t * h * w :], h, w)
-
-        return decode

@@ -36,7 +36,7 @@ _VECTORS = ("norm2.weight", "scale1", "scale2")
 
 
 class Layer:
-    """What follows a layer's first norm."""
+    """One layer's weights from its first norm on. A decoder applies that norm, which may be fused with other work."""
 
     def __init__(self, network: "Network", linears: Linears, vectors: Sequence[Tensor]) -> None:
         self._network = network
@@ -44,21 +44,21 @@ class Layer:
         self.norm2, self.scale1, self.scale2 = Norm(vectors[0], network.config.eps), *vectors[1:]
 
     def attend(self, x: Operand, transform: HeadTransform, groups: Groups, totals: Tensor | None = None) -> Tensor:
-        """[rows, heads, size]."""
+        """Attention's output [tokens, heads, size], within each group. `totals` is as in `grouped.attend`."""
         config, device = self._network.config, self._network.device
         q, k, v = self.qkv(x).view(-1, 3, config.heads, config.head_size).unbind(1)
         self._network.attention_calls[f"dense:{grouped.provider(device, config.head_size, q.dtype)}"] += 1
         return grouped.attend(q, transform, transform.applied(k[None], device)[0], v, groups, device, totals)
 
-    def finish(self, stream: ResidualStream, mixed: Tensor) -> None:
-        """Attention's output, and the feed-forward."""
-        stream.add(self.out(mixed.flatten(1)), self.scale1)
+    def finish(self, stream: ResidualStream, attended: Tensor) -> None:
+        """Add attention's projected output to the stream, and then the feed-forward's."""
+        stream.add(self.out(attended.flatten(1)), self.scale1)
         hidden = self.up.swiglu(stream.norm(self.norm2, self.up.takes), self.down.takes)
         stream.add(self.down(hidden), self.scale2)
 
 
 class Network:
-    """The residual stream, norms and embedding are fp32; the layers' GEMMs follow `route`."""
+    """The decoders' transformer. Its stream, norms and embedding are fp32, and its layers' GEMMs follow `scheme`."""
 
     def __init__(
         self, config: VideoConfig, weights: Checkpoint, scheme: LinearScheme, device: Device, offloaded: int = 0
@@ -72,9 +72,7 @@ class Network:
 
         def linear(name: str) -> Linear:
             weight, bias = (weights.read(f"{name}.{part}", device.torch_device) for part in ("weight", "bias"))
-            narrows = scheme.gemm == "quack" and len(weight) <= weight.shape[1]  # it leads only in layers that widen
-            own = plain_scheme(scheme.outputs) if narrows else scheme
-            return Linear(weight, own, device, bias=bias, calls=self.linear_calls)
+            return Linear(weight, _scheme_for(weight, scheme), device, bias=bias, calls=self.linear_calls)
 
         self.first_norms = [Norm(read(f"blocks.{n}.norm1.weight")[None], config.eps) for n in range(config.layers)]
         self._vectors = [[read(f"blocks.{n}.{name}")[None] for name in _VECTORS] for n in range(config.layers)]
@@ -96,45 +94,53 @@ class Network:
         )
         weight = read("proj_out.weight").unflatten(0, (3, -1)).transpose(0, 1) * colour_std[:, None]
         bias = read("proj_out.bias").view(3, -1).T * colour_std + colour_mean
-        head_route = plain_scheme(Format.FP32 if scheme.outputs is Format.FP32 else Format.FP16)
-        self.levels_dtype = head_route.outputs.dtype
-        self._head = Linear(weight.flatten(0, 1), head_route, device, bias=bias.flatten())
+        head_scheme = plain_scheme(Format.FP32 if scheme.outputs is Format.FP32 else Format.FP16)
+        self.levels_dtype = head_scheme.outputs.dtype
+        self._head = Linear(weight.flatten(0, 1), head_scheme, device, bias=bias.flatten())
         self._head_norm = Norm(read("norm_out.weight")[None], config.eps, read("norm_out.bias")[None], centred=True)
 
     def layers(self) -> Iterator[Layer]:
-        """Each is valid until the next is asked for."""
+        """The layers in turn. Each has its weights on the device until the next is asked for."""
         for linears, vectors in zip(self._linears, self._vectors, strict=True):
             yield Layer(self, linears, vectors)
 
     def embed(self, latents: Tensor) -> ResidualStream:
-        """Normalised latents [pieces, C, t, h, w] as rows: for each piece, its global tokens and then its voxels."""
+        """Embed normalised latents [batch, C, t, h, w] as one sequence: each one's global tokens, then its voxels."""
         voxels = torch.addmm(self._embed_bias, latents.movedim(1, -1).flatten(0, 3), self._embed_weight)
         tokens = self._global_tokens.expand(len(latents), -1, -1)
-        return ResidualStream(
-            torch.cat([tokens, voxels.unflatten(0, (len(latents), -1))], 1).flatten(0, 1), self.device
-        )
+        x = torch.cat([tokens, voxels.unflatten(0, (len(latents), -1))], 1)
+        return ResidualStream(x.flatten(0, 1), self.device)
 
     def head(self, stream: ResidualStream) -> Tensor:
-        """Each row's unclamped levels."""
+        """The levels of each token's pixels."""
         return self._head(stream.norm(self._head_norm, self._head.takes))
 
     def frames(self, voxels: Tensor, h: int, w: int) -> Tensor:
-        """The head's rows [pieces, t x h x w, levels] as [pieces, 4t, 16h, 16w, 3]."""
-        pieces, patch = len(voxels), self.config.patch
-        cells = voxels.view(pieces, -1, h, w, FRAMES_A_LATENT, patch, patch * 3)
-        return cells.permute(0, 1, 4, 2, 5, 3, 6).reshape(pieces, -1, h * patch, w * patch, 3)
+        """Arrange the head's output [batch, t * h * w, levels] as frames [batch, 4t, 16h, 16w, 3]."""
+        batch, patch = len(voxels), self.config.patch
+        cells = voxels.view(batch, -1, h, w, FRAMES_A_LATENT, patch, patch * 3)
+        return cells.permute(0, 1, 4, 2, 5, 3, 6).reshape(batch, -1, h * patch, w * patch, 3)
 
-    def transform(self, cells: tuple[Tensor, ...], extents: tuple[int, ...], rows: Tensor) -> HeadTransform:
-        """The norm and rope of q and k, for those `rows` of one piece. `cells` counts within each axis's extent."""
+    def transform(self, cells: tuple[Tensor, ...], extents: tuple[int, ...], tokens: Tensor) -> HeadTransform:
+        """The norm and RoPE of q and k, for the `tokens` with those indices in one latent's sequence.
+
+        `cells` holds the coordinates along each axis, counted within that axis's extent.
+        """
         angles = rope_angles(self.config, cells, extents).flatten(0, 2)
         angles = torch.cat([angles.new_zeros(self.config.global_tokens, angles.shape[1]), angles])
-        angles = angles.to(self.device.torch_device)[rows]
+        angles = angles.to(self.device.torch_device)[tokens]
         rope = Rope.from_angles(angles, self.config.head_size, self.scheme.outputs.dtype)
         return HeadTransform(self.config.eps, rope=rope)
 
 
+def _scheme_for(weight: Tensor, scheme: LinearScheme) -> LinearScheme:
+    """The scheme of one of a layer's linears. Quack's GEMM is faster than the plain one only where a linear widens."""
+    outputs, inputs = weight.shape
+    return plain_scheme(scheme.outputs) if scheme.gemm == "quack" and outputs <= inputs else scheme
+
+
 def rope_angles(config: VideoConfig, cells: tuple[Tensor, ...], extents: tuple[int, ...]) -> Tensor:
-    """[t, h, w, pairs]: each cell's centre in (-1, 1), axis by axis, at each frequency."""
+    """RoPE's angles [t, h, w, pairs]: each cell's centre in (-1, 1), axis by axis, at each frequency."""
     count = int(config.head_size * config.rope_share) // 6
     frequencies = config.rope_theta ** (-torch.arange(count) / count)
     centres = [(2 * index + 1) / extent - 1 for index, extent in zip(cells, extents, strict=True)]
@@ -143,6 +149,8 @@ def rope_angles(config: VideoConfig, cells: tuple[Tensor, ...], extents: tuple[i
 
 
 class FusedDecoder(Decoder, Generic[Output]):
+    """The base of the decoders that run `Network` with fused kernels, as CUDA Graphs."""
+
     def __init__(
         self,
         config: VideoConfig,
@@ -153,7 +161,7 @@ class FusedDecoder(Decoder, Generic[Output]):
         graphs: bool = True,
         offloaded: int = 0,
     ) -> None:
-        """`streamed` layers stay in host memory, which rules out graphs."""
+        """Load the weights. `offloaded` layers stay in host memory, which rules out graphs."""
         super().__init__(config, weights, scheme, device)
         self.network = Network(config, weights, scheme, device, offloaded)
         counters = self.network.linear_calls, self.network.attention_calls
@@ -165,14 +173,14 @@ class FusedDecoder(Decoder, Generic[Output]):
     ) -> Footprint:
         width, hidden = config.width, config.expansion * config.width
         layer = (4 * width + 3 * hidden) * width * scheme.weights.dtype.itemsize
-        row = 6 * width * scheme.outputs.dtype.itemsize + swiglu_bytes(hidden, scheme, device)
-        working = cls._working_bytes(config, grid, row, scheme)
+        token_bytes = 6 * width * scheme.outputs.dtype.itemsize + swiglu_bytes(hidden, scheme, device)
+        working = cls._working_bytes(config, grid, token_bytes, scheme)
         return Footprint(layers=(layer,) * config.layers, working=working, graphs=True)
 
     @staticmethod
     @abstractmethod
-    def _working_bytes(config: VideoConfig, grid: Grid, row: int, scheme: LinearScheme) -> int:
-        """`row` is a layer's temporaries for one row."""
+    def _working_bytes(config: VideoConfig, grid: Grid, token_bytes: int, scheme: LinearScheme) -> int:
+        """The memory of a decode beside the weights, given a layer's temporaries for one token."""
 
     @classmethod
     def scheme(cls, precision: str, config: VideoConfig, device: Device) -> LinearScheme:
@@ -182,10 +190,10 @@ class FusedDecoder(Decoder, Generic[Output]):
                     "quack needs a Hopper or Blackwell GPU and `pip install 'quack-kernels[cu13]'`; use auto"
                 )
             return replace(plain_scheme(cls.half_format), name=f"{cls.half_format.value}:quack", gemm="quack")
-        eight_bit = precision in ("int8", "fp8")
-        scheme = (
-            choose_scheme(precision, device, [config.width]) if eight_bit else super().scheme(precision, config, device)
-        )
+        if precision in ("int8", "fp8"):
+            scheme = choose_scheme(precision, device, [config.width])
+        else:
+            scheme = super().scheme(precision, config, device)
         if not device.kernels or config.width % MX_GROUP:
             return scheme
         if scheme.name == "fp8" and device.capability == 90:  # at this depth torch's GEMM is the faster, SwiGLU aside
@@ -199,6 +207,7 @@ class FusedDecoder(Decoder, Generic[Output]):
         return scheme
 
     def reset_counts(self) -> None:
+        """Start the counters that `report` gives from zero."""
         for counter in (self.network.linear_calls, self.network.attention_calls, self.graphs.events):
             counter.clear()
 
@@ -215,6 +224,7 @@ class FusedDecoder(Decoder, Generic[Output]):
 
 @functools.cache
 def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
+    """Check the grouped attention kernel against its torch reference, once, if this device uses it."""
     if grouped.provider(device, head_size, dtype) != "h3gen":
         return
     generator = torch.Generator().manual_seed(0)
@@ -226,6 +236,5 @@ def self_test(device: Device, head_size: int, dtype: torch.dtype) -> None:
     def kernel() -> Tensor:
         return grouped.attend(q, transform, transform.applied(k[None], device)[0], v, groups, device)
 
-    require_agreement(
-        kernel, grouped.reference(q, transform, transform(k[None])[0], v.float(), groups), device, limit=0.02
-    )
+    expected = grouped.reference(q, transform, transform(k[None])[0], v.float(), groups)
+    require_agreement(kernel, expected, device, limit=0.02)

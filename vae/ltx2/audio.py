@@ -20,25 +20,30 @@ from .checkpoint import STATISTIC_NAMES
 from .config import STATISTICS
 
 MEL_BINS = 64
-_VAE: dict[str, Any] = {"base_channels": 128, "latent_channels": 8, "ch_mult": [1, 2, 4], "num_res_blocks": 2}
-_VAE_KIND = {"norm_type": "pixel", "causality_axis": "height", "output_channels": 2}
-_VAE_KIND |= {"mid_block_add_attention": False, "mel_bins": MEL_BINS}
+BYTES_A_LATENT = 3 * 2**20  # of the vocoder's temporaries, for each latent in time
+RELEASED_AUDIO: dict[str, Any] = {"latent_channels": 8}  # like the next, with diffusers' defaults
+RELEASED_VOCODER: dict[str, Any] = {"hidden_channels": 1536, "bwe_hidden_channels": 512}
 
-_EITHER = {"resnet_kernel_sizes": [3, 7, 11], "resnet_dilations": [[1, 3, 5]] * 3}
-_HIFIGAN = _EITHER | {"hidden_channels": 1024, "upsample_factors": [6, 5, 2, 2, 2]}
+# Each network's default sizes, and the settings that are fixed in our implementation of it.
+_VAE: dict[str, Any] = {"base_channels": 128, "latent_channels": 8, "ch_mult": [1, 2, 4], "num_res_blocks": 2}
+_VAE_FIXED = {"norm_type": "pixel", "causality_axis": "height", "output_channels": 2}
+_VAE_FIXED |= {"mid_block_add_attention": False, "mel_bins": MEL_BINS}
+
+_RESNETS = {"resnet_kernel_sizes": [3, 7, 11], "resnet_dilations": [[1, 3, 5]] * 3}
+_HIFIGAN = _RESNETS | {"hidden_channels": 1024, "upsample_factors": [6, 5, 2, 2, 2]}
 _HIFIGAN |= {"upsample_kernel_sizes": [16, 15, 8, 4, 4], "leaky_relu_negative_slope": 0.1}
-_BIGVGAN = _EITHER | {"hidden_channels": 1536, "upsample_factors": [5, 2, 2, 2, 2, 2]}
+_BIGVGAN = _RESNETS | {"hidden_channels": 1536, "upsample_factors": [5, 2, 2, 2, 2, 2]}
 _BIGVGAN |= {"upsample_kernel_sizes": [11, 4, 4, 4, 4, 4]}
-_EXTENDER = _EITHER | {"upsample_factors": [6, 5, 2, 2, 2], "upsample_kernel_sizes": [12, 11, 4, 4, 4]}
+_EXTENDER = _RESNETS | {"upsample_factors": [6, 5, 2, 2, 2], "upsample_kernel_sizes": [12, 11, 4, 4, 4]}
 _STEREO = {"in_channels": 2 * MEL_BINS, "out_channels": 2}
-_HIFIGAN_KIND = _STEREO | {"act_fn": "leaky_relu", "antialias": False, "final_act_fn": "tanh", "final_bias": True}
-_BIGVGAN_KIND = _STEREO | {"act_fn": "snakebeta", "antialias": True, "final_act_fn": None, "final_bias": False}
-_BIGVGAN_KIND |= {"antialias_ratio": 2, "antialias_kernel_size": TAPS}
+_HIFIGAN_FIXED = _STEREO | {"act_fn": "leaky_relu", "antialias": False, "final_act_fn": "tanh", "final_bias": True}
+_BIGVGAN_FIXED = _STEREO | {"act_fn": "snakebeta", "antialias": True, "final_act_fn": None, "final_bias": False}
+_BIGVGAN_FIXED |= {"antialias_ratio": 2, "antialias_kernel_size": TAPS}
 
 WINDOW, HOP = 512, 80  # of the spectrogram between the two generators
 NARROW_RATE, WIDENING = 16000, 3  # the first one's sample rate, and the second's multiple of it
-_EXTENDED_KIND = {"filter_length": WINDOW, "window_length": WINDOW, "hop_length": HOP, "num_mel_channels": MEL_BINS}
-_EXTENDED_KIND |= {"input_sampling_rate": NARROW_RATE, "output_sampling_rate": WIDENING * NARROW_RATE}
+_EXTENDED_FIXED = {"filter_length": WINDOW, "window_length": WINDOW, "hop_length": HOP, "num_mel_channels": MEL_BINS}
+_EXTENDED_FIXED |= {"input_sampling_rate": NARROW_RATE, "output_sampling_rate": WIDENING * NARROW_RATE}
 _NAMES = Names(
     first="conv_in",
     upsampler="upsamplers.{level}",
@@ -48,11 +53,48 @@ _NAMES = Names(
     last="conv_out",
     lowpass="downsample",
 )
+_VOCODER_NAMES = {
+    r"\bups\b": "upsamplers",
+    "resblocks": "resnets",
+    "conv_pre": "conv_in",
+    "conv_post": "conv_out",
+    "act_post": "act_out",
+    r"downsample\.lowpass": "downsample",
+}
+
+
+class AudioChain:
+    """LTX-2's audio decoder: the audio VAE from a latent to a spectrogram, and the vocoder from there to a waveform."""
+
+    def __init__(self, audio_vae: Component, vocoder: Component, device: Device) -> None:
+        self._decoder, self._vocoder = MelDecoder.of(audio_vae[0]), Vocoder.of(vocoder[0])
+        self._weights = {key: audio_vae[1].read(key, device.torch_device).float() for key in self._decoder.shapes()}
+        self._weights |= {key: vocoder[1].read(key, device.torch_device).float() for key in self._vocoder.shapes()}
+        self._mean, self._std = (self._weights[key].view(self._decoder.channels, 1, -1) for key in STATISTICS)
+        self.sample_rate = self._vocoder.sample_rate
+
+    @staticmethod
+    def latent_shape(audio_vae: Component) -> tuple[int, int]:
+        """The channels and the mel bins of a latent."""
+        config, weights = audio_vae
+        return config["latent_channels"], weights.shapes["latents_mean"][0] // config["latent_channels"]
+
+    @staticmethod
+    def footprint(audio_vae: Component, vocoder: Component, latents: int) -> Footprint:
+        """The memory that decoding a latent of that length takes."""
+        shapes = [*audio_vae[1].shapes.values(), *vocoder[1].shapes.values()]
+        return Footprint(fixed=4 * sum(map(math.prod, shapes)), working=BYTES_A_LATENT * latents)
+
+    @torch.no_grad()
+    def __call__(self, latent: Tensor, seconds: float) -> Waveform:
+        """Decode a normalised latent [C, L, bins] to a stereo waveform, cut or padded to the video's length."""
+        mel = self._decoder(self._weights, (latent.to(self._mean.device) * self._std + self._mean)[None])
+        return fitted(self._vocoder(self._weights, mel), round(seconds * self.sample_rate))
 
 
 @dataclass(frozen=True)
 class MelDecoder:
-    """Convolutions over time and frequency, which look only backwards in time."""
+    """The audio VAE's decoder: convolutions over time and frequency, causal in time."""
 
     channels: int
     widths: tuple[int, ...]  # by level; the last runs first
@@ -60,7 +102,8 @@ class MelDecoder:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
-        _require(config, _VAE_KIND)
+        """The decoder that diffusers' config describes."""
+        _require_fixed(config, _VAE_FIXED)
         config = _VAE | config
         channels, widths = config["latent_channels"], tuple(config["base_channels"] * x for x in config["ch_mult"])
         if len(widths) != 3 or 4 * config["base_channels"] != channels * MEL_BINS:
@@ -74,15 +117,16 @@ class MelDecoder:
                 sizes[f"{name}.conv"] = width, width, 3, 3
                 continue
             sizes |= {f"{name}.conv1": (outputs, width, 3, 3), f"{name}.conv2": (outputs, outputs, 3, 3)}
-            sizes |= {f"{name}.nin_shortcut": (outputs, width, 1, 1)} if outputs != width else {}
+            if outputs != width:
+                sizes[f"{name}.nin_shortcut"] = outputs, width, 1, 1
             width = outputs
         sizes["decoder.conv_out"] = 2, width, 3, 3
         weights = {f"{name}.conv.weight": shape for name, shape in sizes.items()}
         biases = {f"{name}.conv.bias": shape[:1] for name, shape in sizes.items()}
-        return {**weights, **biases, **dict.fromkeys(("latents_mean", "latents_std"), (self.channels * MEL_BINS // 4,))}
+        return {**weights, **biases, **dict.fromkeys(STATISTICS, (self.channels * MEL_BINS // 4,))}
 
     def __call__(self, weights: Tensors, x: Tensor) -> Tensor:
-        """[1, channels, L, bins / 4] to a log-mel spectrogram [2, bins, 4L - 3]."""
+        """Decode a latent [1, channels, L, bins / 4] to a log-mel spectrogram [2, bins, 4L - 3]."""
 
         def convolve(name: str, x: Tensor) -> Tensor:
             weight = weights[f"{name}.conv.weight"]
@@ -102,17 +146,18 @@ class MelDecoder:
         return convolve("decoder.conv_out", activated(x))[0].mT
 
     def _layers(self) -> list[tuple[str, int]]:
-        """In order, with the width that each leaves."""
+        """The layers' names in the order in which they run, each with its output width."""
         layers = [(f"decoder.mid.block_{n}", self.widths[-1]) for n in (1, 2)]
         for level, width in reversed(list(enumerate(self.widths))):
             layers += [(f"decoder.up.{level}.block.{n}", width) for n in range(self.blocks)]
-            layers += [(f"decoder.up.{level}.upsample", width)] * (level > 0)
+            if level > 0:
+                layers.append((f"decoder.up.{level}.upsample", width))
         return layers
 
 
 @dataclass(frozen=True)
 class Vocoder:
-    """Since 2.3 a second generator reads the spectrogram of the first one's sound, and adds the higher frequencies."""
+    """Turns a spectrogram into a waveform. Since 2.3, a second generator then adds the higher frequencies."""
 
     generator: Generator
     extender: Generator | None
@@ -120,13 +165,14 @@ class Vocoder:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
+        """The vocoder that diffusers' config describes."""
         if "bwe_hidden_channels" not in config:
-            generator = _generator("", _HIFIGAN | config, _HIFIGAN_KIND)
+            generator = _generator("", _HIFIGAN | config, _HIFIGAN_FIXED)
             return cls(generator, None, config.get("output_sampling_rate", 24000))
-        _require(config, _EXTENDED_KIND)
+        _require_fixed(config, _EXTENDED_FIXED)
         second = {name.removeprefix("bwe_"): x for name, x in config.items() if name.startswith("bwe_")}
-        extender = _generator("bwe_generator.", _EXTENDER | second, _BIGVGAN_KIND)
-        generator = _generator("vocoder.", _BIGVGAN | config, _BIGVGAN_KIND)
+        extender = _generator("bwe_generator.", _EXTENDER | second, _BIGVGAN_FIXED)
+        generator = _generator("vocoder.", _BIGVGAN | config, _BIGVGAN_FIXED)
         if math.prod(generator.rates) % HOP or math.prod(extender.rates) != WIDENING * HOP:
             raise ValueError("its two generators' rates do not suit each other")
         return cls(generator, extender, WIDENING * NARROW_RATE)
@@ -139,18 +185,18 @@ class Vocoder:
         return {**self.generator.shapes(), **self.extender.shapes(), **bases, **mel}
 
     def __call__(self, weights: Tensors, mel: Tensor) -> Tensor:
-        """[2, bins, frames] to [2, samples]."""
+        """Turn a log-mel spectrogram [2, bins, frames] into a waveform [2, samples]."""
         wave = self.generator(weights, mel.flatten(0, 1)[None])[0]
         if not self.extender:
             return wave.tanh()
         basis = weights["mel_stft.stft_fn.forward_basis"]
         real, imaginary = F.conv1d(F.pad(wave[:, None], (WINDOW - HOP, 0)), basis, stride=HOP).chunk(2, 1)
         mel = (weights["mel_stft.mel_basis"] @ (real.square() + imaginary.square()).sqrt()).clamp_min(1e-5).log()
-        return self.extender(weights, mel.flatten(0, 1)[None])[0] + _widened(wave)
+        return self.extender(weights, mel.flatten(0, 1)[None])[0] + _upsampled(wave)
 
 
-def _widened(wave: Tensor) -> Tensor:
-    """At the higher rate, through a sinc of six lobes a side under a Hann window, cut off at 99% of the band."""
+def _upsampled(wave: Tensor) -> Tensor:
+    """A waveform at the higher rate, by a Hann-windowed sinc of six lobes a side, cut off at 99% of the band."""
     lobes, cutoff, reach = 6, 0.99, 7
     times = (torch.arange(2 * reach * WIDENING + 1, device=wave.device) / WIDENING - reach) * cutoff
     taps = cutoff * times.sinc() * (times.clamp(-lobes, lobes) * math.pi / (2 * lobes)).cos().square()
@@ -158,72 +204,31 @@ def _widened(wave: Tensor) -> Tensor:
     return longer[:, 0].narrow(1, 2 * reach * WIDENING, WIDENING * wave.shape[1])
 
 
-def _generator(owner: str, config: dict[str, Any], kind: dict[str, Any]) -> Generator:
-    _require(config, kind)
+def _generator(prefix: str, config: dict[str, Any], fixed: dict[str, Any]) -> Generator:
+    _require_fixed(config, fixed)
     return Generator(
-        names=Names(*(owner + name for name in _NAMES))._replace(lowpass=_NAMES.lowpass),
-        inputs=kind["in_channels"],
+        names=Names(*(prefix + name for name in _NAMES))._replace(lowpass=_NAMES.lowpass),
+        inputs=fixed["in_channels"],
         width=config["hidden_channels"],
-        outputs=kind["out_channels"],
+        outputs=fixed["out_channels"],
         rates=config["upsample_factors"],
         rate_kernels=config["upsample_kernel_sizes"],
         kernels=config["resnet_kernel_sizes"],
         dilations=config["resnet_dilations"],
-        slope=None if kind["antialias"] else config["leaky_relu_negative_slope"],
-        last_bias=kind["final_bias"],
+        slope=None if fixed["antialias"] else config["leaky_relu_negative_slope"],
+        last_bias=fixed["final_bias"],
     )
 
 
-def _require(config: dict[str, Any], kind: dict[str, Any]) -> None:
-    for name, value in kind.items():
+def _require_fixed(config: dict[str, Any], fixed: dict[str, Any]) -> None:
+    """Refuse a config that changes a setting which is fixed here."""
+    for name, value in fixed.items():
         if config.get(name, value) != value:
             raise ValueError(f"its {name} is {config[name]!r}, not {value!r}")
 
 
-BYTES_A_LATENT = 3 * 2**20  # the vocoder's temporaries
-
-
-class AudioChain:
-    def __init__(self, audio_vae: Component, vocoder: Component, device: Device) -> None:
-        self._decoder, self._vocoder = MelDecoder.of(audio_vae[0]), Vocoder.of(vocoder[0])
-        self._weights = {key: audio_vae[1].read(key, device.torch_device).float() for key in self._decoder.shapes()}
-        self._weights |= {key: vocoder[1].read(key, device.torch_device).float() for key in self._vocoder.shapes()}
-        self._mean, self._std = (self._weights[key].view(self._decoder.channels, 1, -1) for key in STATISTICS)
-        self.sample_rate = self._vocoder.sample_rate
-
-    @staticmethod
-    def latent_shape(audio_vae: Component) -> tuple[int, int]:
-        """Channels and mel bins."""
-        config, weights = audio_vae
-        return config["latent_channels"], weights.shapes["latents_mean"][0] // config["latent_channels"]
-
-    @staticmethod
-    def footprint(audio_vae: Component, vocoder: Component, latents: int) -> Footprint:
-        shapes = [*audio_vae[1].shapes.values(), *vocoder[1].shapes.values()]
-        return Footprint(fixed=4 * sum(map(math.prod, shapes)), working=BYTES_A_LATENT * latents)
-
-    @torch.no_grad()
-    def __call__(self, latent: Tensor, seconds: float) -> Waveform:
-        """A normalised latent [C, L, bins] as stereo sound, cut or padded to the picture's length."""
-        mel = self._decoder(self._weights, (latent.to(self._mean.device) * self._std + self._mean)[None])
-        return fitted(self._vocoder(self._weights, mel), round(seconds * self.sample_rate))
-
-
-RELEASED_AUDIO: dict[str, Any] = {"latent_channels": 8}  # like the next, with diffusers' defaults
-RELEASED_VOCODER: dict[str, Any] = {"hidden_channels": 1536, "bwe_hidden_channels": 512}
-
-_VOCODER_NAMES = {
-    r"\bups\b": "upsamplers",
-    "resblocks": "resnets",
-    "conv_pre": "conv_in",
-    "conv_post": "conv_out",
-    "act_post": "act_out",
-    r"downsample\.lowpass": "downsample",
-}
-
-
 def open_audio_vae(path: Path, model_config: ConfigFinder | None = None) -> Component:
-    """Its decoder, with the latents' statistics."""
+    """Open the audio VAE's decoder, with the latents' statistics."""
     role, anchor = "LTX-2's audio VAE", "decoder.mid.block_1.conv1.conv.weight"
     header = Header(open_weights(path), role, anchor, rename=lambda key: renamed(key, STATISTIC_NAMES))
     with config_errors(path, role):
@@ -232,10 +237,10 @@ def open_audio_vae(path: Path, model_config: ConfigFinder | None = None) -> Comp
 
 
 def open_vocoder(path: Path, model_config: ConfigFinder | None = None) -> Component:
-    """Since 2.3 it is two generators, of which the second extends the bandwidth."""
+    """Open the vocoder: one generator, or since 2.3 two, of which the second extends the bandwidth."""
     role = "LTX-2's vocoder"
     anchors = (
-        f"{owner}{name}.0.convs1.0.weight" for owner in ("bwe_generator.", "") for name in ("resnets", "resblocks")
+        f"{prefix}{name}.0.convs1.0.weight" for prefix in ("bwe_generator.", "") for name in ("resnets", "resblocks")
     )
     header = Header(open_weights(path), role, *anchors, rename=lambda key: renamed(key, _VOCODER_NAMES))
     with config_errors(path, role):
@@ -249,14 +254,17 @@ def open_vocoder(path: Path, model_config: ConfigFinder | None = None) -> Compon
 
 
 def audio_shapes(config: dict[str, Any]) -> Shapes:
+    """The shapes of the audio VAE's tensors that decoding needs."""
     return MelDecoder.of(config).shapes()
 
 
 def vocoder_shapes(config: dict[str, Any]) -> Shapes:
+    """The shape of every tensor of the vocoder."""
     return Vocoder.of(config).shapes()
 
 
 def _measured_vae(header: Header) -> dict[str, Any]:
+    """The audio VAE's config, from its tensors' shapes."""
     levels = range(count(header.shapes, "decoder.up"))
     widths = [header.sizes(f"decoder.up.{n}.block.0.conv2.conv.weight", 4)[0] for n in levels]
     return {
@@ -267,11 +275,11 @@ def _measured_vae(header: Header) -> dict[str, Any]:
     }
 
 
-def _measured_generator(header: Header, owner: str) -> dict[str, Any]:
-    """Strides and dilations leave no trace in a shape, and are the released ones."""
-    blocks = range(count(header.shapes, f"{owner}resnets") // count(header.shapes, f"{owner}upsamplers"))
+def _measured_generator(header: Header, prefix: str) -> dict[str, Any]:
+    """A generator's config, from its tensors' shapes. Strides and dilations do not show there, and are as released."""
+    blocks = range(count(header.shapes, f"{prefix}resnets") // count(header.shapes, f"{prefix}upsamplers"))
     return {
-        "hidden_channels": header.sizes(f"{owner}conv_in.weight", 3)[0],
-        "resnet_kernel_sizes": [header.sizes(f"{owner}resnets.{n}.convs1.0.weight", 3)[2] for n in blocks],
-        "resnet_dilations": [[1, 3, 5][: count(header.shapes, f"{owner}resnets.{n}.convs1")] for n in blocks],
+        "hidden_channels": header.sizes(f"{prefix}conv_in.weight", 3)[0],
+        "resnet_kernel_sizes": [header.sizes(f"{prefix}resnets.{n}.convs1.0.weight", 3)[2] for n in blocks],
+        "resnet_dilations": [[1, 3, 5][: count(header.shapes, f"{prefix}resnets.{n}.convs1")] for n in blocks],
     }

@@ -23,15 +23,15 @@ STATISTIC_NAMES = {
     r"per_channel_\w+\.std-of-means$": "latents_std",
 }
 
-_EITHER: dict[str, Any] = {
+_COMMON: dict[str, Any] = {
     "latent_channels": 128,
     "decoder_causal": False,
     "spatial_compression_ratio": 32,
     "temporal_compression_ratio": 8,
 }
-# What each has beyond diffusers' defaults.
-_EARLIER: dict[str, Any] = _EITHER | {"upsample_factor": [2, 2, 2]}
-RELEASED: dict[str, Any] = _EITHER | {
+# How the VAE of 2.0, and that of later versions, differ from diffusers' defaults.
+_EARLIER: dict[str, Any] = _COMMON | {"upsample_factor": [2, 2, 2]}
+RELEASED: dict[str, Any] = _COMMON | {
     "block_out_channels": [256, 512, 1024, 1024],
     "layers_per_block": [4, 6, 4, 2, 2],
     "decoder_block_out_channels": [256, 512, 512, 1024],
@@ -62,8 +62,33 @@ _DIFFUSION_NAMES = {
 }
 
 
+def open_conv(path: Path, model_config: ConfigFinder) -> DecoderFile:
+    """Open the convolutional decoder in a VAE's file or folder."""
+    return conv_source(*open_decoder(path))
+
+
+def open_diffusion(path: Path, model_config: ConfigFinder) -> DecoderFile:
+    """Open the diffusion decoder's file or folder."""
+    return diffusion_source(*open_diffusion_decoder(path))
+
+
+def conv_source(config: dict[str, Any], weights: Checkpoint) -> DecoderFile:
+    """The convolutional decoder of diffusers' config and weights that are already open, with their shapes checked."""
+    with config_errors(Path(weights.name), ROLE):
+        sizes = ConvConfig.from_diffusers(config)
+    others = {key: shape for key, shape in weights.shapes.items() if not key.startswith("decoder.")}
+    require_shapes(weights, {**others, **sizes.shapes()}, ROLE)
+    return DecoderFile.of(sizes, weights)
+
+
+def diffusion_source(config: dict[str, Any], weights: Checkpoint) -> DecoderFile:
+    """The diffusion decoder of diffusers' config and weights that are already open."""
+    with config_errors(Path(weights.name), DIFFUSION_ROLE):
+        return DecoderFile.of(DiffusionConfig.from_diffusers(config), weights)
+
+
 def open_encoder(path: Path, model_config: ConfigFinder | None = None) -> Component:
-    """That of either VAE, with the latents' statistics."""
+    """Open the encoder of either VAE, with the latents' statistics."""
     header = _header(open_weights(path), "encoder.down_blocks")
     with config_errors(path, ROLE):
         stages = [f"encoder.down_blocks.{n}" for n in range(4)] + ["encoder.mid_block"]
@@ -77,7 +102,7 @@ def open_encoder(path: Path, model_config: ConfigFinder | None = None) -> Compon
 
 
 def open_decoder(path: Path) -> Component:
-    """The convolutional one. Its tensors are checked by whoever builds it."""
+    """The convolutional decoder's config and weights. `conv_source` checks their shapes."""
     header = _header(open_weights(path), "decoder.up_blocks")
     with config_errors(path, ROLE):
         config = own_config(path, ROLE, "decoder_layers_per_block") or _measured_decoder(header)
@@ -86,6 +111,7 @@ def open_decoder(path: Path) -> Component:
 
 
 def open_diffusion_decoder(path: Path) -> Component:
+    """The diffusion decoder's config and weights, with their shapes checked."""
     file, role = open_weights(path), DIFFUSION_ROLE
     header = Header(
         file, role, "decoder.conv_in_x_t.weight", rename=lambda x: renamed(x, STATISTIC_NAMES | _DIFFUSION_NAMES)
@@ -102,10 +128,12 @@ def open_diffusion_decoder(path: Path) -> Component:
 
 
 def encoder_shapes(config: dict[str, Any]) -> Shapes:
+    """The shapes of the encoder's tensors and of the latents' statistics."""
     return module_shapes(empty_module("AutoencoderKLLTX2Video", config), _outside("decoder."))
 
 
 def diffusion_shapes(config: dict[str, Any]) -> Shapes:
+    """The shape of every tensor of the diffusion decoder."""
     return module_shapes(empty_module("LTX2VideoDiffusionDecoderModel", config))
 
 
@@ -119,7 +147,10 @@ def _header(file: Checkpoint, blocks: str) -> Header:
 
 
 def _to_diffusers(key: str) -> str:
-    """The official lists take turns between residual blocks and a change of size, and hold the middle block too."""
+    """diffusers' name for an official key.
+
+    The official lists alternate between residual blocks and a change of size, and hold the middle block too.
+    """
     if not (found := re.match(r"(encoder\.down|decoder\.up)_blocks\.(\d+)\.(res_blocks|conv)\.(.*)", key)):
         return renamed(key, STATISTIC_NAMES)
     (side, way), number, rest = found[1].split("."), int(found[2]), found[4]
@@ -135,7 +166,10 @@ def _width(header: Header, stage: str) -> int:
 
 
 def _measured_decoder(header: Header) -> dict[str, Any]:
-    """2.0's has three stages after its middle block, and later ones four. diffusers lists them from the last."""
+    """The decoder's config, from its tensors' shapes.
+
+    2.0's has three stages after its middle block, and later ones four. diffusers lists them from the last.
+    """
     stages = [f"decoder.up_blocks.{n}" for n in reversed(range(count(header.shapes, "decoder.up_blocks")))]
     config = _EARLIER if len(stages) == 3 else RELEASED
     return config | {
@@ -148,6 +182,7 @@ def _measured_decoder(header: Header) -> dict[str, Any]:
 
 
 def _as_official(stated: dict[str, Any], header: Header) -> dict[str, Any]:
+    """The diffusion decoder's config in diffusers' terms, from the official file's metadata and shapes."""
     names = "head_dim", "stage_channels", "stage_depths", "stage5_kernel", "timestep_scale_multiplier"
     config = {f"decoder_{name}": stated[name] for name in names if name in stated}
     if stated:
@@ -177,24 +212,3 @@ class _Unfused(Checkpoint):
             return self._source.read(key, device)
         fused, third = self._thirds[key]
         return self._source.read(fused, device).chunk(3)[third].clone()
-
-
-def open_conv(path: Path, model_config: ConfigFinder) -> DecoderFile:
-    return conv_source(*open_decoder(path))
-
-
-def open_diffusion(path: Path, model_config: ConfigFinder) -> DecoderFile:
-    return diffusion_source(*open_diffusion_decoder(path))
-
-
-def conv_source(config: dict[str, Any], weights: Checkpoint) -> DecoderFile:
-    with config_errors(Path(weights.name), ROLE):
-        sizes = ConvConfig.from_diffusers(config)
-    others = {key: shape for key, shape in weights.shapes.items() if not key.startswith("decoder.")}
-    require_shapes(weights, {**others, **sizes.shapes()}, ROLE)
-    return DecoderFile.of(sizes, weights)
-
-
-def diffusion_source(config: dict[str, Any], weights: Checkpoint) -> DecoderFile:
-    with config_errors(Path(weights.name), DIFFUSION_ROLE):
-        return DecoderFile.of(DiffusionConfig.from_diffusers(config), weights)

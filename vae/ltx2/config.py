@@ -13,19 +13,22 @@ from ...engine.weights.checkpoint import Checkpoint, Shapes
 from ..decoder import Grid
 
 STATISTICS = "latents_mean", "latents_std"
-TAPS = 3, 3, 3
+TAPS = 3, 3, 3  # of every convolution, in time, height and width
+NORM_EPS = 1e-8  # of the norms between them
 
 Stride = tuple[int, int, int]
 _STRIDES: dict[str, Stride] = {"spatial": (1, 2, 2), "temporal": (2, 1, 1), "spatiotemporal": (2, 2, 2)}
 
 
 def grown(grid: Grid, stride: Sequence[int]) -> tuple[int, int, int]:
-    """The first frame stays one frame."""
+    """A grid after upsampling by `stride`. The first frame stays one frame."""
     return (grid[0] - 1) * stride[0] + 1, grid[1] * stride[1], grid[2] * stride[2]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentConfig:
+    """How LTX-2's latents compress a video, which is the same for all its decoders."""
+
     channels: int
     patch: int = 32  # pixels a latent cell, each way
     span: int = 8  # frames a latent frame, but for the first
@@ -35,7 +38,7 @@ class LatentConfig:
         return (latent_frames - 1) * self.span + 1
 
     def statistics(self, weights: Checkpoint, device: torch.device) -> tuple[Tensor, Tensor]:
-        """What to multiply a normalised latent's channels by, and what to add."""
+        """Read the scale and the offset that undo a latent's normalisation, channel by channel."""
         mean, std = (weights.read(key, device).float() for key in STATISTICS)
         return std / self.scaling, mean
 
@@ -49,19 +52,22 @@ class UpBlockConfig(NamedTuple):
     stride: Stride = (1, 1, 1)
     shortcut: bool = False  # the last one's input is added to its output
 
-    def sides(self) -> Iterator[tuple[str, int]]:
+    def convolutions(self) -> Iterator[tuple[str, int]]:
+        """Each convolution's name and output channels."""
         return zip(self.names, [self.width] * (len(self.names) - 1) + [self.out], strict=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvConfig(LatentConfig):
+    """The sizes of the convolutional decoder."""
+
     stages: tuple[UpBlockConfig, ...]
     pixels: int  # that the last convolution makes of a cell, each way
-    reflect: bool  # pictures are padded with their mirror image, not with zeros
+    reflect: bool  # frames are padded with their mirror image, not with zeros
 
     @classmethod
     def from_diffusers(cls, config: dict[str, Any]) -> "ConvConfig":
-        """What a config leaves out is diffusers' default."""
+        """Read diffusers' config, with its defaults, and refuse one that no released VAE has."""
         widths, depths = config["decoder_block_out_channels"][::-1], config["decoder_layers_per_block"][::-1]
 
         def each(name: str, default: object) -> list[Any]:
@@ -104,30 +110,34 @@ class ConvConfig(LatentConfig):
         )
 
     def shapes(self) -> Shapes:
+        """The shape of every tensor, under diffusers' names."""
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(STATISTICS, (self.channels,))
         for stage in self.stages:
-            for name, out in stage.sides():
+            for name, out in stage.convolutions():
                 shapes[f"decoder.{name}.conv.weight"] = out, stage.width, *TAPS
                 shapes[f"decoder.{name}.conv.bias"] = (out,)
         return shapes
 
     def grids(self, grid: Grid) -> list[Grid]:
-        """Each stage's."""
+        """The grid that each stage works on, for a latent of that grid."""
         grids = [grid]
         for stage in self.stages[:-1]:
             grids.append(grown(grids[-1], stage.stride))
         return grids
 
     def flops(self, grid: Grid) -> int:
+        """The FLOPs of decoding a latent of that grid, without tiles."""
         return sum(
             2 * math.prod((*cells, *TAPS)) * stage.width * out
             for stage, cells in zip(self.stages, self.grids(grid), strict=True)
-            for _, out in stage.sides()
+            for _, out in stage.convolutions()
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiffusionConfig(LatentConfig):
+    """The sizes of the diffusion decoder."""
+
     stated: dict[str, Any]  # diffusers' own
     widths: Sequence[int]  # of the five stages, like the next two
     depths: Sequence[int]
@@ -153,7 +163,7 @@ class DiffusionConfig(LatentConfig):
         )
 
     def grids(self, grid: Grid) -> list[Grid]:
-        """Each stage's. All but the last see the final latent frame repeated."""
+        """The grid that each stage works on. All but the last see the final latent frame repeated."""
         padded, plain = [(grid[0] + self.windows[0][0] // 2 * 2, grid[1], grid[2])], grid
         for stride in self.strides:
             padded.append(grown(padded[-1], stride))
@@ -161,6 +171,6 @@ class DiffusionConfig(LatentConfig):
         return [*padded[:-1], plain]
 
     def flops(self, grid: Grid) -> int:
-        """Without the overlap of tiles. A block has 16 square matrices' worth of weights."""
+        """The FLOPs of a decode, without the overlap of tiles. A block has 16 square matrices' worth of weights."""
         stages = zip(self.grids(grid), self.widths, self.depths, self.windows, strict=True)
         return sum(math.prod(cells) * n * w * (32 * w + 4 * math.prod(window)) for cells, w, n, window in stages)

@@ -24,22 +24,26 @@ from .conv import RUN
 
 
 class DiffusionTiling(NamedTuple):
+    """The size of a tile, or of the overlap between two: its pixels a side, and its frames."""
+
     pixels: int
     frames: int
 
 
-TILINGS = (
+TILINGS = (  # the released one, and smaller ones for when memory is short
     DiffusionTiling(768, 80),
     DiffusionTiling(512, 80),
     DiffusionTiling(384, 56),
     DiffusionTiling(256, 40),
-)  # the first is the released one
+)
 OVERLAP = DiffusionTiling(64, 24)
 COPIES = 10  # of a stage's activations, at the peak of a block
 CLIPS = 2  # of pixels that diffusers holds while it decodes tiles, and twice as many while it joins them
 
 
 class DiffusionDecoder(TiledDecoder):
+    """Decodes by denoising pixels, so its frames depend on a seed, and slightly on the size of its tiles."""
+
     name = "diffusion"
     half_format = Format.BF16
     config: DiffusionConfig
@@ -76,7 +80,7 @@ class DiffusionDecoder(TiledDecoder):
         grid: Grid,
         budget: float = math.inf,
     ) -> Footprint:
-        return _choose(config, weights, grid, scheme.outputs.dtype.itemsize, budget)[1]
+        return _choose_tiling(config, weights, grid, scheme.outputs.dtype.itemsize, budget)[1]
 
     def seeded(self, seed: int) -> "DiffusionDecoder":
         decoder = copy.copy(self)
@@ -85,7 +89,7 @@ class DiffusionDecoder(TiledDecoder):
 
     def chunks(self, latent: Tensor) -> Iterator[Chunk]:
         dtype = self._format.dtype
-        self._tiling, _ = _choose(self.config, self._weights, latent.shape[1:], dtype.itemsize, self.budget)
+        self._tiling, _ = _choose_tiling(self.config, self._weights, latent.shape[1:], dtype.itemsize, self.budget)
         self._calls.clear()
         pixels, frames = self._tiling
         step = pixels - OVERLAP.pixels
@@ -108,16 +112,17 @@ class DiffusionDecoder(TiledDecoder):
 
 
 def _attend(device: Device, calls: Counter[str], layer: Any, x: Tensor, _mask: None) -> Tensor:
+    """Our neighbourhood attention, in the form of one of diffusers' attention processors."""
     q, k, v = (part[0] for part in layer.project_qkv(x))
     calls[f"neighbours:{neighbours.provider(device, layer.head_dim, q.dtype)}"] += 1
     out: Tensor = layer.to_out[0](neighbours.attend(q, k, v, layer.kernel_size, device).view(x.shape))
     return out
 
 
-def _choose(
+def _choose_tiling(
     config: DiffusionConfig, weights: Checkpoint, grid: Grid, itemsize: int, budget: float
 ) -> tuple[DiffusionTiling, Footprint]:
-    """The largest tiles that fit, or else the smallest. Only the last two stages are tiled."""
+    """The largest tiles that fit, or else the smallest, with their memory. Only the last two stages are tiled."""
     grids = config.grids(grid)
     frames, height, width = config.frames(grid[0]), grid[1] * config.patch, grid[2] * config.patch
     for cells, window in zip(grids, config.windows, strict=True):
@@ -126,7 +131,7 @@ def _choose(
                 f"{width}x{height} with {frames} frames is smaller than the diffusion decoder's windows; "
                 "raise --size or --frames, or use --decoder full"
             )
-    *early, features, last = (math.prod(cells) * wide for cells, wide in zip(grids, config.widths, strict=True))
+    *early, features, last = (math.prod(cells) * channels for cells, channels in zip(grids, config.widths, strict=True))
     fixed, pixels = itemsize * sum(map(math.prod, weights.shapes.values())), frames * height * width
     held = CLIPS * 3 * pixels
     for tiling in TILINGS:

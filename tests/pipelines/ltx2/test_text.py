@@ -234,7 +234,7 @@ def test_the_released_gemma_4_opens_and_is_synthetics(test_data, tmp_path):
     )
     bare = open_gemma(tmp_path / "bare.safetensors", lambda: None)
     assert bare.weights.shapes == gemma_shapes(RELEASED[4])
-    guessed, stated = bare._empty("Gemma4UnifiedText", CPU).config, model.config.text_config
+    guessed, stated = bare._empty_model("Gemma4UnifiedText", CPU).config, model.config.text_config
     for name in ("layer_types", "rope_parameters", "rms_norm_eps", "sliding_window", "hidden_activation"):
         assert getattr(guessed, name) == getattr(stated, name)
 

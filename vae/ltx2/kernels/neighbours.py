@@ -1,4 +1,4 @@
-"""`../neighbours.py`. A program takes one head of a box of queries, and walks the box of keys that they see."""
+"""The kernel of `../neighbours.py`. A program takes one head of a box of queries, and walks the keys that they see."""
 
 import math
 from collections.abc import Sequence
@@ -79,6 +79,7 @@ def _neighbours(
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: Sequence[int]) -> Tensor:
+    """Launch the kernel on contiguous [T, H, W, heads, size] tensors, of which q is already scaled."""
     frames, height, across, heads, size = q.shape
     assert q.is_contiguous() and k.is_contiguous() and v.is_contiguous() and q[0].numel() < 2**31
     out, (t, y, x) = torch.empty_like(q), BOX

@@ -1,4 +1,4 @@
-"""`../between.py` in one pass over memory. A program takes some neighbouring cells of one row."""
+"""The kernel of `../norm_act.py`, in one pass over memory. A program takes some neighbouring cells of one line."""
 
 import triton
 import triton.language as tl
@@ -6,11 +6,10 @@ from torch import Tensor
 
 from ....engine.kernels.casts import narrow
 from ....engine.kernels.launch import launch
-from .. import norm_act as twins
-from ..norm_act import Raw, Shortcut
+from ..config import NORM_EPS, Stride
 
-EPS = tl.constexpr(twins.EPS)
-VALUES = 2048  # a program's
+EPS = tl.constexpr(NORM_EPS)
+VALUES = 2048  # that one program takes
 WARPS = 4
 
 # Flags and strides are arguments, so that a width is compiled once. Memory is the limit, not arithmetic.
@@ -63,21 +62,31 @@ def _between(
     tl.store(out + place, narrow(z, out.dtype.element_ty), inside)
 
 
-def norm_act(raw: Raw, residual: Shortcut | None, normed: bool, out: Tensor) -> Tensor:
-    """`out` may be the inside of a padded picture."""
+def norm_act(
+    values: Tensor,
+    bias: Tensor,
+    stride: Stride,
+    skipped: int,
+    residual: tuple[Tensor, int, bool] | None,
+    normed: bool,
+    out: Tensor,
+) -> Tensor:
+    """Launch the kernel on the fields of a `ConvOutput` and a `Shortcut`. `out` may be the inside of padded frames."""
     frames, height, across, width = out.shape
-    ring, first, adds = residual or (raw.values, 0, False)
-    assert out.shape == raw.shape and out.stride()[2:] == (width, 1) and max(raw.stride) <= 2
-    assert raw.values.is_contiguous() and ring.is_contiguous()
+    ring, first, adds = residual or (values, 0, False)
+    t, y, x = stride
+    assert values.shape == ((frames + skipped) / t, height / y, across / x, width * t * y * x)
+    assert out.stride()[2:] == (width, 1) and max(stride) <= 2
+    assert values.is_contiguous() and ring.is_contiguous()
     span = triton.next_power_of_2(width)
     cells = max(VALUES // span, 1)
     launch(
         _between,
         (triton.cdiv(across, cells), height, frames),
-        *(raw.values, raw.bias, ring, out),
+        *(values, bias, ring, out),
         *(height, across, out.stride(0) // width, out.stride(1) // width),
-        *(step - 1 for step in raw.stride),
-        *(raw.skipped, first, len(ring), int(adds), int(residual is not None), int(normed)),
+        *(step - 1 for step in stride),
+        *(skipped, first, len(ring), int(adds), int(residual is not None), int(normed)),
         WIDTH=width,
         SPAN=span,
         CELLS=cells,
