@@ -36,7 +36,7 @@ def stock(device):
 
 def ours(device, name, precision, eager=None):
     spec = H3_DECODERS[name]
-    file = SYNTHETIC.decoder(spec.component)
+    file = SYNTHETIC.open_decoder(spec.component)
     scheme = spec.decoder.scheme(precision, file.config, device)
     options = {"graphs": False} if eager else {}
     decoder = spec.decoder(file.config, file.weights, scheme, device, **options)

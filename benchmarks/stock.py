@@ -32,7 +32,7 @@ def transformer(synthetic, device):
             time_embed_hidden_dim=config.time_hidden,
             time_embed_dim=config.time_width,
         )
-    source, state = synthetic.transformer_file().weights, {}
+    source, state = synthetic.open_transformer().weights, {}
     for name in source.shapes:
         state |= _stored(source.read(name, device), *checkpoint.in_diffusers(name))
     state |= {key: x.float() for key, x in state.items() if key.split(".")[0] in model._keep_in_fp32_modules}
@@ -45,7 +45,7 @@ def vae(synthetic, device):
     """The decoding half of diffusers' VAE, in the types that `from_pretrained` gives it for fp16."""
     from diffusers import AutoencoderKLMiniMaxH3
 
-    source, state = synthetic.decoder("vae"), {}
+    source, state = synthetic.open_decoder("vae"), {}
     config = source.config
     with torch.device("meta"):
         model = AutoencoderKLMiniMaxH3(

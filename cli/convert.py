@@ -1,4 +1,4 @@
-"""`h3gen convert`."""
+"""`h3gen convert`: its flags, checked before torch is imported."""
 
 from typing import Annotated
 
@@ -33,7 +33,10 @@ def convert(
     if component is None:
         component = "text-encoder" if text_encoder and not transformer else "transformer"
     component, precision = choice("--component", component, COMPONENTS), choice("--precision", precision, FORMATS)
-    own = {"qkv_layout": qkv_layout.lower(), "recipe": None if recipe is None else choice("--recipe", recipe, RECIPES)}
+    options = {
+        "qkv_layout": qkv_layout.lower(),
+        "recipe": None if recipe is None else choice("--recipe", recipe, RECIPES),
+    }
     path = user_path(output)
     if path.suffix.lower() != ".safetensors":
         raise InputError(f"convert writes safetensors; give -o a name that ends in .safetensors, not {output!r}")
@@ -42,13 +45,13 @@ def convert(
     from ..engine.runtime.device import find_device
     from ..pipelines.models.convert import convert as write
 
-    given = {"transformer": transformer, "text_encoder": text_encoder, "connectors": connectors}
-    overrides = {name: user_path(place) for name, place in given.items() if place is not None}
+    paths = {"transformer": transformer, "text_encoder": text_encoder, "connectors": connectors}
+    overrides = {name: user_path(text) for name, text in paths.items() if text is not None}
     with progress_bars() as progress:
         write(
             model,
             overrides,
-            own,
+            options,
             component=component,
             precision=precision,
             output=path,

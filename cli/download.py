@@ -1,4 +1,4 @@
-"""`h3gen download`."""
+"""`h3gen download`, and the question that any command asks before it fetches weights."""
 
 import sys
 import threading
@@ -13,19 +13,18 @@ from typer import Option
 from ..engine.errors import InputError, choice
 from ..engine.files import user_path, write_json
 from ..engine.runtime.torchrun import place
-from ..pipelines.h3 import files as h3
-from ..pipelines.h3.files import OFFICIAL
-from ..pipelines.ltx2 import files as ltx2
-from ..pipelines.models.detect import families_in
+from ..pipelines.h3.files import OFFICIAL, HubWithTimeEmbedder
+from ..pipelines.models.detect import family_of_repository
 from ..pipelines.models.download import COMPONENTS, TASKS, needed_files
-from ..pipelines.models.folders import CONFIRM, Hub, nearest_existing, reaching
+from ..pipelines.models.folders import CONFIRM, Hub, explaining_hub_errors, nearest_existing
+from ..pipelines.models.registry import family_named
 from ..pipelines.request import RECIPES
 from . import flags
 from .console import say
 from .report.tables import Table, show
 from .result_files import checked_output
 
-_PARTS = [component.replace("_", "-") for component in COMPONENTS]
+_ONLY_CHOICES = [component.replace("_", "-") for component in COMPONENTS]
 Pick = Annotated[str | None, Option(metavar="NAME", help="Which file or folder, if the repository has several.")]
 
 
@@ -36,7 +35,7 @@ def download(
     ] = "t2va",
     recipe: Annotated[str | None, Option(help="LTX-2: distilled or dev, if the repository has both.")] = None,
     only: Annotated[
-        list[str] | None, Option(metavar="PART", help=f"Just this, and repeatable: {', '.join(_PARTS)}.")
+        list[str] | None, Option(metavar="PART", help=f"Just this, and repeatable: {', '.join(_ONLY_CHOICES)}.")
     ] = None,
     to: Annotated[
         str | None, Option(metavar="FOLDER", help="Default: the hub's cache, where --model finds it.")
@@ -56,7 +55,7 @@ def download(
     """Fetch only the files that a task needs, and check them."""
     task = choice("--task", task, TASKS)
     recipe = recipe and choice("--recipe", recipe, RECIPES)
-    parts = [choice("--only", part.replace("_", "-"), _PARTS).replace("-", "_") for part in only or []]
+    components = [choice("--only", name.replace("_", "-"), _ONLY_CHOICES).replace("-", "_") for name in only or []]
     picks = {"transformer": transformer, "text_encoder": text_encoder, "vae": vae}
     picks |= {"audio_vae": audio_vae, "fast_vae": fast_vae, "connectors": connectors, "upsampler": upsampler}
     picks |= {"distilled_lora": distilled_lora}
@@ -65,17 +64,17 @@ def download(
         raise InputError(f"{nearest_existing(folder)} is a file; give --to a folder")
     json = checked_output("--json", json)
     hub: Hub
-    if "time_embedder" in parts:
-        hub = h3.HubWithTimeEmbedder(model, _note, folder, task)
+    if "time_embedder" in components:
+        hub = HubWithTimeEmbedder(model, _note, folder, task)
     else:
-        with reaching(model):
+        with explaining_hub_errors(model):
             hub = Hub(model, _note, folder)
-    family = ltx2 if "ltx2" in families_in(hub) else h3
-    needs = family.needs(hub, {component: Path(name) for component, name in picks.items() if name}, task, recipe)
-    files, notes = needed_files(hub, needs, parts)
+    picked = {component: Path(name) for component, name in picks.items() if name}
+    needs = family_named(family_of_repository(hub)).needs(hub, picked, task, recipe)
+    files, notes = needed_files(hub, needs, components, list(picked))
     names = [name for group in files.values() for name in group]
     missing = hub.missing(names)
-    hub.warn()
+    hub.show_licence()
 
     rows = [
         [component, str(len(group)), decimal(hub.size(group)), decimal(hub.size(hub.missing(group)))]
@@ -110,7 +109,7 @@ def _note(message: str) -> None:
 
 
 def _confirm(question: str) -> None:
-    """Nobody is asked from a server's threads, or from torchrun's processes, which share one terminal."""
+    """Ask on the terminal, though not from a server's threads, or from torchrun's processes, which share one."""
     if sys.stdin and sys.stdin.isatty() and threading.current_thread() is threading.main_thread() and not place():
         say(f"{question} [y/N]")
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):

@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
@@ -20,7 +20,7 @@ from ..vae.decoder import Decoder, Geometry, Grid, Waveform
 from ..vae.options import FUSED_PRECISIONS
 from .clip_spec import ClipSpec
 from .models.model import ModelBase
-from .models.registry import TITLES
+from .models.registry import title_of
 from .outputs.latents import Latents, decoding_seed
 from .request import flag
 
@@ -44,6 +44,10 @@ class Decoders(ABC):
 
     def __init__(self, model: ModelBase[Any, Any], precision: str, device: Device, memory: Memory) -> None:
         self.model, self.precision, self.device, self.memory = model, precision, device, memory
+
+    def for_model(self, model: ModelBase[Any, Any]) -> Self:
+        """The decoders of the model that `for_request` or `for_latents` gave, which may be of another version."""
+        return type(self)(model, self.precision, self.device, self.memory)
 
     @abstractmethod
     def fps(self, latents: Latents, run: Run) -> float: ...
@@ -99,9 +103,9 @@ class Decoders(ABC):
 
     def require_family(self, latents: Latents) -> None:
         if latents.family not in (None, self.family):
-            title, maker = TITLES.get(str(latents.family), repr(latents.family)), latents.request.get("model")
+            title, maker = title_of(str(latents.family)), latents.request.get("model")
             raise InputError(
-                f"these latents are of the {title} family, and {self.model.name} is an {TITLES[self.family]} model; "
+                f"these latents are of the {title} family, and {self.model.name} is an {title_of(self.family)} model; "
                 + (f"pass {maker} as --model" if maker else "give --model one of that family")
             )
 
@@ -169,7 +173,8 @@ class Decoders(ABC):
         return self.specs[name].build(self.model.decoder(name), precision, self.device, offloaded, self.memory.budget)
 
     def kept(self, choice: Choice, grid: Grid) -> Decoder:
-        return self.memory.keep(choice, self.footprint(choice, grid), lambda: self.build(choice, grid))
+        key = *choice, self.model.decoder(choice[0]).weights.identity  # a model's folder may hold several versions
+        return self.memory.keep(key, self.footprint(choice, grid), lambda: self.build(choice, grid))
 
     def video(self, name: str, latents: Latents, min_psnr_full: float, run: Run) -> Decoder:
         with run.stage("load"):
@@ -178,6 +183,7 @@ class Decoders(ABC):
     def audio(self, latent: Tensor, seconds: float, run: Run) -> tuple[Waveform, int]:
         """With its sample rate."""
         with run.stage("load"):
-            decoder = self.memory.keep("audio", self.audio_footprint(seconds), self.audio_decoder)
+            key = "audio", self.model.audio_vae[1].identity
+            decoder = self.memory.keep(key, self.audio_footprint(seconds), self.audio_decoder)
         with run.stage("decode"):
             return decoder(latent, seconds), decoder.sample_rate

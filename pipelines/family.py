@@ -91,6 +91,6 @@ class Family:
 
     name: str  # in records and latent files
     open: Callable[[LoadOptions], Model]
-    check: Callable[[Any, Request], None]  # refuses bad input files before any download
+    check: Callable[[Request], None]  # refuses bad input files before any download
     denoiser: Callable[[LoadOptions, Device, Memory], Denoiser]
     decoders: type[Decoders]

@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from ..vae.options import DECODER_PRECISIONS, MIN_PSNR_FULL
 from .family import Family
 from .measuring.validation import validate
 from .models.detect import family_of, model_name
-from .models.registry import require_own
+from .models.registry import family_named, require_own
 from .outputs.latents import Latents
 from .outputs.result import Result
 from .request import PRECISIONS, LoadOptions, Request
@@ -74,7 +73,7 @@ def load(
         max_vram=None if max_vram is None else float(max_vram),
     )
 
-    family: Family = import_module(f".{family_of(options.model, overrides)}.pipeline", __package__).FAMILY
+    family: Family = family_named(family_of(options.model, overrides)).pipeline()
     require_own(family.name, model_name(options.model) or ("this" if overrides else "demo"), options.as_flags())
     opened = family.open(options)
     found = find_device(device)

@@ -15,6 +15,7 @@ from ..engine.runtime.device import Device
 from ..engine.runtime.memory import Footprint, Memory, SharedMemory
 from ..vae.options import DECODERS, require_limit
 from .clip_spec import drawn_seed
+from .decoding import Decoders
 from .denoise import Probe
 from .estimate import estimate, forecast, require_runnable
 from .family import Family, Model, Plan
@@ -82,11 +83,12 @@ class Runner:
             prompt = self._denoiser.encode(plan, footprints["encode"], run)
             latents = self._denoise(plan, prompt, footprints["denoise"], outputs.preview, Probe(), run)
 
+            decoders = self.decoders.for_model(plan.model)
             if ranks.rank:  # only the first rank has files to write, or to rescue
-                return self.decode(latents, request.decoder, request.min_psnr_full, clip, run)
+                return self.decode(decoders, latents, request.decoder, request.min_psnr_full, clip, run)
             rescue = LatentsRescue(latents, outputs, run, shared=ranks.size > 1)
             with rescue.guarding():
-                write = self.decode(latents, request.decoder, request.min_psnr_full, clip, run)
+                write = self.decode(decoders, latents, request.decoder, request.min_psnr_full, clip, run)
 
         return partial(rescue.finish, write)
 
@@ -102,7 +104,8 @@ class Runner:
     def plan_report(self, request: Request, *, preview: bool) -> dict[str, Any]:
         """Describe what a request would run, and estimate its memory and time. Nothing is downloaded."""
         with self.running(None) as run, run.planning(), self.model.without_downloads():
-            return forecast(self._plan(request, preview, run), self.decoders, run, preview=preview)
+            plan = self._plan(request, preview, run)
+            return forecast(plan, self.decoders.for_model(plan.model), run, preview=preview)
 
     def encode_ahead(self, requests: Sequence[Request], progress: Progress | None = None) -> None:
         """Put the requests' prompts into the text cache, in as few passes over the text encoder as memory allows."""
@@ -120,21 +123,23 @@ class Runner:
             prompt = self._denoiser.encode(plan, footprints["encode"], run)
             return self._denoise(plan, prompt, footprints["denoise"], None, probe, run), run.as_json()
 
-    def decode(self, latents: Latents, decoder: str, min_psnr_full: float, clip: ClipOutput, run: Run) -> Write:
+    def decode(
+        self, decoders: Decoders, latents: Latents, decoder: str, min_psnr_full: float, clip: ClipOutput, run: Run
+    ) -> Write:
         """Decode the audio, then stream the video into `clip`. Ranks after the first only decode tiles for it."""
-        ranks, spec = self.device.ranks, self.decoders.specs.get(decoder)
+        ranks, spec = self.device.ranks, decoders.specs.get(decoder)
         shares_tiles = spec is not None and spec.decoder.shares_tiles
         if ranks.rank:
             if shares_tiles:
-                deque(self.decoders.video(decoder, latents, min_psnr_full, run).shared(ranks).stream(latents.video), 0)
+                deque(decoders.video(decoder, latents, min_psnr_full, run).shared(ranks).stream(latents.video), 0)
             result = Result(
                 frames=None, fps=clip.fps, sound=None, sample_rate=None, latents=latents, record=run.as_json()
             )
             return lambda: result
         if ranks.size > 1 and not shares_tiles:
             run.warn(f"this {decoder} decoder has no tiles to share out, so the first rank decodes alone")
-        audio = None if latents.audio is None else self.decoders.audio(latents.audio, clip.frames / clip.fps, run)
-        video_decoder = self.decoders.video(decoder, latents, min_psnr_full, run).shared(ranks)
+        audio = None if latents.audio is None else decoders.audio(latents.audio, clip.frames / clip.fps, run)
+        video_decoder = decoders.video(decoder, latents, min_psnr_full, run).shared(ranks)
         return clip.stream(latents, video_decoder, audio, run)
 
     def decode_saved(
@@ -148,12 +153,12 @@ class Runner:
         progress: Progress | None,
     ) -> Result:
         """Check the latents of an earlier run, then decode and write them."""
-        decoders = self.decoders
         file = None if isinstance(latents, Latents) else os.fspath(latents)
         outputs = self._outputs(output, inputs=[*self.input_files(), *filter(None, [file])])
         decoder = choice("--decoder", decoder, DECODERS)
         require_limit("--min-psnr-full", min_psnr_full)
         latents = latents if isinstance(latents, Latents) else Latents.load(latents)
+        decoders = self.decoders.for_model(self.model.for_latents(latents.request))
         settings = {"decoder": decoder, "min_psnr_full": min_psnr_full}
         with self.running(progress) as run:
             with run.planning():
@@ -167,7 +172,7 @@ class Runner:
                 clip = ClipOutput(output_size(latents, config.patch), frames, fps, outputs.clip, keep_frames)
             run.record.request = {"latents": file, **settings, **self.options.as_flags()}
             run.record.latents_request, run.record.fps = latents.request, fps
-            write = self.decode(latents, decoder, min_psnr_full, clip, run)
+            write = self.decode(decoders, latents, decoder, min_psnr_full, clip, run)
             return write()
 
     def require_own(self, settings: dict[str, Any]) -> None:
@@ -205,13 +210,14 @@ class Runner:
 
     def _plan(self, request: Request, preview: bool, run: Run) -> Plan:
         """Check everything about a request but its memory, and note in the record what will run."""
-        model, decoders = self.model, self.decoders
         self.require_own(vars(request))
-        self.family.check(model, request)
+        self.family.check(request)
+        model = self.model.for_request(request)
+        decoders = self.decoders.for_model(model)
         choices = decoders.choices(request.decoder)
         if preview:
             choices = [*choices, decoders.reference("preview")]
-        self._approve_download(request, [name for name, _ in choices], preview)
+        self._approve_download(model, request, [name for name, _ in choices], preview)
         transformer = model.transformer[0]
         config = decoders.plan(choices, run)
         decoders.require_channels(
@@ -228,15 +234,15 @@ class Runner:
     def _plan_with_memory(self, request: Request, preview: bool, run: Run) -> tuple[Plan, Footprints]:
         """Plan a request, and fit each of its phases into memory. One that cannot fit is refused."""
         plan = self._plan(request, preview, run)
-        footprints = estimate(plan, self.decoders, self.memory, preview=preview)
+        footprints = estimate(plan, self.decoders.for_model(plan.model), self.memory, preview=preview)
         run.record.memory.estimated_bytes = {phase: footprint.peak for phase, footprint in footprints.items()}
         return plan, footprints
 
-    def _approve_download(self, request: Request, decoders: list[str], preview: bool) -> None:
+    def _approve_download(self, model: Model, request: Request, decoders: list[str], preview: bool) -> None:
         """Refuse what this machine cannot run or hold before any weights are fetched, and ask once about them all."""
-        components, generic = self._denoiser.before_download(self.model, request)
+        components, generic = self._denoiser.before_download(model, request)
         components |= {self.decoders.specs[name].component: bool for name in decoders}
-        if download := self.model.download_of(components):
+        if download := model.download_of(components):
             for lora in map(parse_lora, request.loras):
                 if not lora.path.exists():
                     raise InputError(f"there is no file {lora.path}; check --lora")
@@ -253,9 +259,10 @@ class Runner:
         """Run the plan's stages on an encoded prompt, refreshing the GIF at `preview` if there is one."""
         live_preview = None
         if preview:
+            decoders = self.decoders.for_model(plan.model)
             with run.stage("load"):
-                preview_decoder = self.decoders.kept(self.decoders.reference("preview"), plan.clip.grid)
+                preview_decoder = decoders.kept(decoders.reference("preview"), plan.clip.grid)
             live_preview = LivePreview(preview, preview_decoder, plan.clip.fps, run)
         video, audio = self._denoiser.denoise(plan, prompt, footprint, live_preview, run, probe)
-        version = self.model.facts.get("version")
+        version = plan.model.facts.get("version")
         return Latents(video=video, audio=audio, family=self.family.name, version=version, request=self._settings(plan))

@@ -13,14 +13,15 @@ from ...engine.weights.checkpoint import Checkpoint
 from ..models.convert import Contents, Entry
 from .model import H3Model
 
-_LARGE = re.compile(r"(blocks|model\.layers)\.\d+\.(attn|self_attn|mlp)\.(\w+_proj|fc\d)\.weight")
+_LARGE_LINEAR = re.compile(r"(blocks|model\.layers)\.\d+\.(attn|self_attn|mlp)\.(\w+_proj|fc\d)\.weight")
 
 
-def source(name: str | None, overrides: dict[str, Path], flags: dict[str, Any]) -> H3Model:
-    return H3Model(name, overrides, flags["qkv_layout"])
+def open_model(name: str | None, overrides: dict[str, Path], options: dict[str, Any]) -> H3Model:
+    return H3Model(name, overrides, options["qkv_layout"])
 
 
-def transformer(model: H3Model, flags: dict[str, Any]) -> Contents:
+def transformer(model: H3Model, options: dict[str, Any]) -> Contents:
+    """List the transformer's tensors, with q, k and v stacked, and RoPE's frequencies for ComfyUI."""
     config, weights = model.transformer
     metadata = {"qkv_layout": "stacked", "h3gen_config": json.dumps(asdict(config))}
     metadata |= {"partition": model.partition} if model.partition else {}
@@ -33,6 +34,7 @@ def transformer(model: H3Model, flags: dict[str, Any]) -> Contents:
 
 
 def text_encoder(model: H3Model) -> Contents:
+    """List the layers of Qwen that a prompt passes through, and the vision tower if the source has one."""
     entries = _entries(model.text_encoder.weights, "model.")
     try:
         _, tower = model.vision_tower
@@ -42,4 +44,4 @@ def text_encoder(model: H3Model) -> Contents:
 
 
 def _entries(weights: Checkpoint, prefix: str) -> list[Entry]:
-    return [Entry(weights, key, (prefix + key,), bool(_LARGE.fullmatch(prefix + key))) for key in weights.shapes]
+    return [Entry(weights, key, (prefix + key,), bool(_LARGE_LINEAR.fullmatch(prefix + key))) for key in weights.shapes]

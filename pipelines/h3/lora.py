@@ -13,9 +13,9 @@ from ...engine.errors import InputError, brief
 from ...engine.weights.checkpoint import Checkpoint, Shapes
 from ...engine.weights.keymap import Header, as_named, stack_heads
 from ...engine.weights.loader import Weights, open_weights
+from ..models.detect import header_of
 from ..models.lora import Alpha, LoraFile, Loras, LoraTarget, Module, stated_alpha, targets
 from ..models.model import ModelBase
-from ..models.roles import header_of
 from ..request import MAX_STEPS, SHIFT_RANGE, LoraSpec
 from . import qkv_order
 from .checkpoint import in_diffusers
@@ -26,20 +26,26 @@ from .sampler import H3Schedule
 
 MAX_NAMED_STEPS = 16  # a larger number in a name counts steps of training
 HYPERFLOW_GRID = (1.0, 0.931506, 0.839236, 0.703462, 0.5, 0.296538, 0.160764, 0.068494, 0.0)
+END_EMBEDDER = "endpoint_time_embedder"  # HyperFlow's: the model's time embedder, with changes of its own
+UNPRUNED = "unpruned."  # before the name of an AdaLN weight: that weight at the full width, in a pruned model
+
+EmbedderFinder = Callable[[Path], Checkpoint]  # finds the time embedder that the LoRA at this path needs
 
 
 @dataclass(frozen=True)
 class H3Recipe:
+    """The sampling settings that a published few-step LoRA was trained for."""
+
     name: str
     steps: int
     video_shift: float
     alpha: float | None = None  # for a file that states none
     audio_shift: float = 3.0
-    grid: tuple[float, ...] | None = None
+    grid: tuple[float, ...] | None = None  # noise levels before the shift, if they are not evenly spaced
     end_gate: float | None = None  # the share of a step's end time in the time embedding
 
 
-_BY_NAME = (
+_RECIPES = (
     H3Recipe("fl2v_turbo_4step_v0.1", 4, 12.0, 8),
     H3Recipe("fl2v_turbo_4step_v0.1_768p_sla", 4, 6.0, 128),
     H3Recipe("fl2v_turbo_4step_v1.0_768p", 4, 6.0, 128),
@@ -60,55 +66,13 @@ _STEPS = re.compile(
     r"(?=[^a-z\d]|(?-i:[A-Z])|v\d|lora|$)",  # the word ends: "4step_v1", "4stepV10"
     re.IGNORECASE,
 )
+_FEW_STEP = re.compile(r"turbo|distil|lightning|dmd|h3.flex", re.IGNORECASE)  # in names that give no steps
 _UNNAMED = "adapter_model", "pytorch_lora_weights"  # as PEFT and diffusers save every LoRA
 
 
-def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> H3Recipe | None:
-    name = re.sub(r"[-. ]", "_", path.name.lower())
-    name = re.sub(r"lightx2v_|alpha\d+_", "", name).replace("larryvrh_v", "turbo_v")  # as other hosts rename them
-    if has_end_embedder or "hyperflow_sigmas" in metadata or "hyperflow_8step" in name:
-        try:
-            return _hyperflow(metadata, has_end_embedder)
-        except (ValueError, TypeError) as error:
-            raise InputError(
-                f"the HyperFlow settings in {path} are unusable ({brief(error)}); fetch it again"
-            ) from error
-    for recipe in _BY_NAME:
-        entry = recipe.name.replace(".", "_")
-        if re.search(rf"{entry}(?!\d)", name) and set(_VARIANT.findall(name)) == set(_VARIANT.findall(entry)):
-            return recipe
-    return None
-
-
-def steps_in_name(path: Path) -> int | None:
-    """The steps that a few-step LoRA's name gives, if it gives one number. An unnamed file goes by its folder."""
-    name = path.absolute().parent.name if path.stem in _UNNAMED else path.name
-    counts = {int(joined or apart) for joined, apart in _STEPS.findall(name)}
-    few = counts & set(range(1, MAX_NAMED_STEPS + 1))
-    return few.pop() if len(few) == 1 else None
-
-
-def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> H3Recipe:
-    stated = metadata.get("hyperflow_sigmas")
-    grid = tuple(map(float, json.loads(f"[{stated.strip(' []')}]"))) if stated else HYPERFLOW_GRID
-    if grid[:1] + grid[-1:] != (1, 0) or not all(a > b for a, b in pairwise(grid)) or len(grid) > MAX_STEPS + 1:
-        raise ValueError(f"hyperflow_sigmas must fall from 1 to 0 in at most {MAX_STEPS} steps")
-    usual = {"gate": 0.25, "video_shift": 12, "audio_shift": 3}
-    gate, video, audio = (float(metadata.get(f"hyperflow_{name}", value)) for name, value in usual.items())
-    if not (0 <= gate <= 1 and all(SHIFT_RANGE[0] <= shift <= SHIFT_RANGE[1] for shift in (video, audio))):
-        raise ValueError("the gate must be from 0 to 1, and the shifts from {} to {}".format(*SHIFT_RANGE))
-    if not has_end_embedder:
-        return H3Recipe("HyperFlow without its end time", len(grid) - 1, video, audio_shift=audio, grid=grid)
-    return H3Recipe("HyperFlow", len(grid) - 1, video, audio_shift=audio, grid=grid, end_gate=gate)
-
-
-END_EMBEDDER = "endpoint_time_embedder"  # HyperFlow's: the model's time embedder, with changes of its own
-UNPRUNED = "unpruned."  # before the name of an AdaLN weight: that weight at the full width, in a pruned model
-
-EmbedderFinder = Callable[[Path], Checkpoint]  # the time embedder that this LoRA needs of a pruned model
-
-
 class H3LoraFile(LoraFile):
+    """A LoRA for H3's transformer, under the original names or diffusers'."""
+
     family = "MiniMax H3"
 
     def __init__(self, spec: LoraSpec, config: H3Config, shapes: Shapes, find_embedder: EmbedderFinder | None) -> None:
@@ -154,14 +118,14 @@ class H3LoraFile(LoraFile):
         evidence = qkv_order.in_lora(self.source, self.source.metadata, ups, self._config.heads)
         if not any(item.source == "metadata" for item in evidence):
             evidence += self._origin(modules)
-        words = f"--lora {self._spec._replace(qkv_layout='stacked')}, or the same with :interleaved"
+        advice = f"--lora {self._spec._replace(qkv_layout='stacked')}, or the same with :interleaved"
         if not evidence and not stated:
             raise InputError(
-                f"{self.path} has DiffSynth-Studio's keys, which do not tell the order of q, k and v; give {words} "
+                f"{self.path} has DiffSynth-Studio's keys, which do not tell the order of q, k and v; give {advice} "
                 "(stacked if it was trained on a Comfy-Org or pruned base, "
                 "interleaved if on the original shards or an unpruned NF4 file)"
             )
-        found, notices = qkv_order.settled(self.path, evidence, Evidence(stated, "--lora") if stated else None, words)
+        found, notices = qkv_order.settled(self.path, evidence, Evidence(stated, "--lora") if stated else None, advice)
         self.notices += notices
         self.facts |= {"qkv_layout": found.order, "qkv_evidence": found.source}
         if found.order == "stacked":
@@ -170,7 +134,7 @@ class H3LoraFile(LoraFile):
         return [x._replace(target=x.target._replace(reorder=stack)) if x in fused else x for x in modules]
 
     def _origin(self, modules: list[Module]) -> list[Evidence]:
-        """DiffSynth-Studio keeps the order of the base that it trains on, and every pruned base of its is stacked."""
+        """Infer the order from the trainer. DiffSynth-Studio keeps its base's, and its pruned bases are stacked."""
         if self.style != "diffsynth":
             return [Evidence("stacked", f"{self.style} keys")]
         if self._config.pruned and self._config.time_width in map(self._adaln_width, modules):
@@ -178,12 +142,12 @@ class H3LoraFile(LoraFile):
         return []
 
     def _adaln_width(self, module: Module) -> int | None:
-        """The columns of the factor A, if this is a LoRA of AdaLN."""
+        """Return the columns of the factor A, if this module changes AdaLN."""
         shape = self.source.shapes.get(module.keys.get("down", ""), ())
         return shape[1] if "adaln" in module.target.module and len(shape) == 2 else None
 
     def _low_rank_target(self, module: Module) -> str:
-        """A pruned model's AdaLN reads a few coordinates, so wider factors read the time embedder beside it."""
+        """Give full-width factors a weight of their own in a pruned model, fed by the unpruned time embedder."""
         key, config = super()._low_rank_target(module), self._config
         if not (config.pruned and self._find_embedder and (self._adaln_width(module) or 0) > config.time_width):
             return key
@@ -216,10 +180,9 @@ class H3LoraFile(LoraFile):
         )
 
 
-_FEW_STEP = re.compile(r"turbo|distil|lightning|dmd|h3.flex", re.IGNORECASE)  # in names that give no steps
-
-
 class H3Loras(Loras):
+    """The LoRAs of one H3 request, which also decide its schedule."""
+
     _active: Sequence[H3LoraFile]
 
     @classmethod
@@ -230,12 +193,12 @@ class H3Loras(Loras):
         weights: Checkpoint,
         find_embedder: EmbedderFinder | None = None,
     ) -> Self:
-        """From the fields of each file's `LoraSpec`. They are checked against the model before its weights are read."""
+        """Open LoRAs from the fields of their `LoraSpec`s, and check them against the transformer's shapes."""
         return cls([H3LoraFile(LoraSpec(*spec), config, weights.shapes, find_embedder) for spec in files])
 
     @property
     def time_embedder(self) -> Checkpoint | None:
-        """The unpruned model's, if a LoRA changes a pruned model's AdaLN at the full width."""
+        """The unpruned model's time embedder, if a LoRA changes a pruned model's AdaLN at the full width."""
         return next((file.time_embedder for file in self._active if file.time_embedder), None)
 
     @property
@@ -247,9 +210,12 @@ class H3Loras(Loras):
     def schedule(
         self, *, steps: int | None, shift: float | None, audio_shift: float | None, sampler: str, default: H3Schedule
     ) -> tuple[H3Schedule, list[str]]:
-        """What was asked for, else the first known recipe, else the steps in a name, else `default`; and notices."""
-        given = {"steps": steps, "video_shift": shift, "audio_shift": audio_shift}
-        asked: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        """Choose the schedule, and return notices.
+
+        Each setting is what was asked for, else the first known recipe's, else the steps in a name, else `default`'s.
+        """
+        settings = {"steps": steps, "video_shift": shift, "audio_shift": audio_shift}
+        asked: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
         schedule, notices, leader = replace(default, sampler=sampler, **asked), [], None
         for file in sorted(self._active, key=lambda file: file.recipe is None):
             name, recipe, named = file.path.name, file.recipe, steps_in_name(file.path)
@@ -281,7 +247,7 @@ class H3Loras(Loras):
         return schedule, [*self.notices, *notices]
 
     def mismatches(self, partition: str | None) -> list[str]:
-        """Notices for LoRAs trained on the other of H3's two transformers, whose keys and shapes are the same."""
+        """Return notices of LoRAs trained on the other of H3's two transformers, whose keys and shapes are the same."""
         other = {"fl2va": "ref2v", "ref2va": "fl2v"}.get(partition or "")
         return [
             f"{file.path.name} was trained on the {other}a transformer, and this is the {partition} one"
@@ -293,6 +259,47 @@ class H3Loras(Loras):
         return key.replace(END_EMBEDDER, "time_embedder")
 
 
+def find_recipe(path: Path, metadata: Mapping[str, str], has_end_embedder: bool) -> H3Recipe | None:
+    """Recognise a few-step LoRA: HyperFlow by its tensors or metadata, and the others by their files' names."""
+    name = re.sub(r"[-. ]", "_", path.name.lower())
+    name = re.sub(r"lightx2v_|alpha\d+_", "", name).replace("larryvrh_v", "turbo_v")  # as other hosts rename them
+    if has_end_embedder or "hyperflow_sigmas" in metadata or "hyperflow_8step" in name:
+        try:
+            return _hyperflow(metadata, has_end_embedder)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"the HyperFlow settings in {path} are unusable ({brief(error)}); fetch it again"
+            ) from error
+    for recipe in _RECIPES:
+        entry = recipe.name.replace(".", "_")
+        if re.search(rf"{entry}(?!\d)", name) and set(_VARIANT.findall(name)) == set(_VARIANT.findall(entry)):
+            return recipe
+    return None
+
+
+def steps_in_name(path: Path) -> int | None:
+    """Read the steps from a few-step LoRA's name, if it gives one number. An unnamed file goes by its folder."""
+    name = path.absolute().parent.name if path.stem in _UNNAMED else path.name
+    counts = {int(joined or apart) for joined, apart in _STEPS.findall(name)}
+    few = counts & set(range(1, MAX_NAMED_STEPS + 1))
+    return few.pop() if len(few) == 1 else None
+
+
+def _hyperflow(metadata: Mapping[str, str], has_end_embedder: bool) -> H3Recipe:
+    """Read HyperFlow's recipe from its metadata, with the published values for what that lacks."""
+    stated = metadata.get("hyperflow_sigmas")
+    grid = tuple(map(float, json.loads(f"[{stated.strip(' []')}]"))) if stated else HYPERFLOW_GRID
+    if grid[:1] + grid[-1:] != (1, 0) or not all(a > b for a, b in pairwise(grid)) or len(grid) > MAX_STEPS + 1:
+        raise ValueError(f"hyperflow_sigmas must fall from 1 to 0 in at most {MAX_STEPS} steps")
+    usual = {"gate": 0.25, "video_shift": 12, "audio_shift": 3}
+    gate, video, audio = (float(metadata.get(f"hyperflow_{name}", value)) for name, value in usual.items())
+    if not (0 <= gate <= 1 and all(SHIFT_RANGE[0] <= shift <= SHIFT_RANGE[1] for shift in (video, audio))):
+        raise ValueError("the gate must be from 0 to 1, and the shifts from {} to {}".format(*SHIFT_RANGE))
+    if not has_end_embedder:
+        return H3Recipe("HyperFlow without its end time", len(grid) - 1, video, audio_shift=audio, grid=grid)
+    return H3Recipe("HyperFlow", len(grid) - 1, video, audio_shift=audio, grid=grid, end_gate=gate)
+
+
 def _described(schedule: H3Schedule) -> str:
     grid = " on its own grid" if schedule.grid else ""
     return (
@@ -301,13 +308,9 @@ def _described(schedule: H3Schedule) -> str:
     )
 
 
-_ROLE = "H3's time embedder"
-_FIRST, _SECOND = "time_embedder.proj_in", "time_embedder.proj_out"
-
-
 def find_time_embedder(model: ModelBase[Any, Any], partition: str, lora: Path) -> Checkpoint:
-    """The four tensors, under canonical names, of the unpruned transformer of this partition."""
-    if embedder := next(filter(None, map(_embedder_in, _candidates(model, partition))), None):
+    """Find the time embedder of this partition's unpruned transformer: four tensors, under canonical names."""
+    if embedder := next(filter(None, map(_embedder_in, _embedder_candidates(model, partition))), None):
         model.add_source(Path(embedder.name), in_time_embedder)
         return embedder
     raise InputError(
@@ -316,8 +319,8 @@ def find_time_embedder(model: ModelBase[Any, Any], partition: str, lora: Path) -
     )
 
 
-def _candidates(model: ModelBase[Any, Any], partition: str) -> Iterator[Weights | None]:
-    """The model's own come before the official one, since it may be a fine-tune."""
+def _embedder_candidates(model: ModelBase[Any, Any], partition: str) -> Iterator[Weights | None]:
+    """Yield the files that may hold the time embedder: the model's own first, since it may be a fine-tune."""
     if path := model.find(time_embedder_name(partition)):
         yield open_weights(path)
     for path in model.weight_files():
@@ -327,11 +330,13 @@ def _candidates(model: ModelBase[Any, Any], partition: str) -> Iterator[Weights 
 
 
 def _embedder_in(file: Weights | None) -> Checkpoint | None:
+    """Return the time embedder in a file of either layout, if there is one."""
+    proj_in, proj_out = "time_embedder.proj_in", "time_embedder.proj_out"
     for key_map in as_named, in_diffusers:
-        first, second = (key_map(f"{layer}.weight").keys[0] for layer in (_FIRST, _SECOND))
+        first, second = (key_map(f"{layer}.weight").keys[0] for layer in (proj_in, proj_out))
         if file and any(f".{key}".endswith(f".{first}") for key in file.shapes):
-            header = Header(file, _ROLE, first)
+            header = Header(file, "H3's time embedder", first)
             (hidden, features), (width, _) = header.sizes(first, 2), header.sizes(second, 2)
-            shapes = {f"{_FIRST}.weight": (hidden, features), f"{_SECOND}.weight": (width, hidden)}
-            return header.present({**shapes, f"{_FIRST}.bias": (hidden,), f"{_SECOND}.bias": (width,)}, key_map)
+            shapes = {f"{proj_in}.weight": (hidden, features), f"{proj_out}.weight": (width, hidden)}
+            return header.present({**shapes, f"{proj_in}.bias": (hidden,), f"{proj_out}.bias": (width,)}, key_map)
     return None

@@ -116,9 +116,8 @@ def _sampler(stage: H3Stage, transformer: H3Transformer, context: H3Context) -> 
     return trajectory
 
 
-def _check(model: H3Model, request: Request) -> None:
+def _check(request: Request) -> None:
     Inputs.opened(request.first_frame, request.last_frame, request.references)
-    model.select(references=bool(request.references))
 
 
 FAMILY = Family(

@@ -1,4 +1,4 @@
-"""Whether the rows of a fused q, k and v are stacked or interleaved by head. Names and shapes are the same in both."""
+"""Telling whether a fused q, k and v is stacked or interleaved by head. Names and shapes are the same in both."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,15 +23,44 @@ _MIN_HEADS = 8  # the norms of fewer could fall into either pattern by chance
 
 
 class Evidence(NamedTuple):
+    """One sign of a file's order: `stacked` or `interleaved`."""
+
     order: str
     source: str  # for messages and the run record
     inferred: bool = False  # from how a publisher is known to write its files, which the user is told
 
 
-def settled(
-    path: Path, evidence: Sequence[Evidence], stated: Evidence | None, words: str
+def of_transformer(
+    path: Path, file: Weights, weights: Checkpoint, config: H3Config, stated: str | None
 ) -> tuple[Evidence, list[str]]:
-    """The order of a file, and notices. `evidence` has the strongest first, and `words` say how to state the order."""
+    """Decide the order of a fused transformer, and return notices. `weights` is `file` under canonical names."""
+    evidence = _in_metadata(file.metadata)
+    converted = bool(evidence) and "h3gen_config" in file.metadata  # `h3gen convert` settled the order, and wrote it
+    origins = [] if evidence else _origins(path, file, config)
+    if config.heads >= _MIN_HEADS and config.refiner_layers and not converted:
+        evidence += _by_norms(weights.read(_SAMPLE, _CPU), config.heads)
+    evidence += origins
+    if not evidence and not stated:
+        evidence = [Evidence("stacked", "a single file of unknown origin, and most are", inferred=True)]
+    advice = "--qkv-layout stacked or --qkv-layout interleaved"
+    return settled(path, evidence, Evidence(stated, "--qkv-layout") if stated else None, advice)
+
+
+def in_lora(file: Checkpoint, metadata: Mapping[str, str], ups: Sequence[str], heads: int) -> list[Evidence]:
+    """Gather evidence from a LoRA's header and from a few of `ups`, the factors B of its fused modules."""
+    evidence = _in_metadata(metadata)
+    for key in ups[:: len(ups) // _LORA_SAMPLES + 1]:
+        shape = file.shapes[key]
+        if len(shape) == 2 and all(shape) and shape[0] % (3 * heads) == 0:  # any other is refused as a misfit
+            up = file.read(key, _CPU).float()
+            evidence += _by_zeros(up, heads) or _by_norms(up, heads)
+    return evidence
+
+
+def settled(
+    path: Path, evidence: Sequence[Evidence], stated: Evidence | None, advice: str
+) -> tuple[Evidence, list[str]]:
+    """Decide a file's order, and return notices. `evidence` has the strongest first; `advice` says how to state it."""
     if stated:
         against = [item for item in evidence if item.order != stated.order]
         if evidence and len(against) == len(evidence):
@@ -44,38 +73,13 @@ def settled(
     if other := next((item for item in evidence if item.order != first.order), None):
         raise InputError(
             f"the evidence for the order of q, k and v in {path} conflicts: {first.order} ({first.source}) against "
-            f"{other.order} ({other.source}); give {words}"
+            f"{other.order} ({other.source}); give {advice}"
         )
     if first.inferred:
-        return first, [f"q, k and v of {path} are taken to be {first.order} ({first.source}); to be sure, give {words}"]
+        return first, [
+            f"q, k and v of {path} are taken to be {first.order} ({first.source}); to be sure, give {advice}"
+        ]
     return first, []
-
-
-def of_transformer(
-    path: Path, file: Weights, weights: Checkpoint, config: H3Config, stated: str | None
-) -> tuple[Evidence, list[str]]:
-    """The order of a transformer whose q, k and v are fused, and notices. `weights` is `file` under canonical names."""
-    evidence = _in_metadata(file.metadata)
-    converted = bool(evidence) and "h3gen_config" in file.metadata  # `h3gen convert` settled the order, and wrote it
-    origins = [] if evidence else _origins(path, file, config)
-    if config.heads >= _MIN_HEADS and config.refiner_layers and not converted:
-        evidence += _by_norms(weights.read(_SAMPLE, _CPU), config.heads)
-    evidence += origins
-    if not evidence and not stated:
-        evidence = [Evidence("stacked", "a single file of unknown origin, and most are", inferred=True)]
-    words = "--qkv-layout stacked or --qkv-layout interleaved"
-    return settled(path, evidence, Evidence(stated, "--qkv-layout") if stated else None, words)
-
-
-def in_lora(file: Checkpoint, metadata: Mapping[str, str], ups: Sequence[str], heads: int) -> list[Evidence]:
-    """What a LoRA's header says, and what a few of `ups` show, which are the factors B of its fused modules."""
-    evidence = _in_metadata(metadata)
-    for key in ups[:: len(ups) // _LORA_SAMPLES + 1]:
-        shape = file.shapes[key]
-        if len(shape) == 2 and all(shape) and shape[0] % (3 * heads) == 0:  # any other is refused as a misfit
-            up = file.read(key, _CPU).float()
-            evidence += _by_zeros(up, heads) or _by_norms(up, heads)
-    return evidence
 
 
 def _in_metadata(metadata: Mapping[str, str]) -> list[Evidence]:
@@ -84,7 +88,7 @@ def _in_metadata(metadata: Mapping[str, str]) -> list[Evidence]:
 
 
 def _origins(path: Path, file: Weights, config: H3Config) -> list[Evidence]:
-    """The known publishers that a transformer's header points to, or else its name."""
+    """Gather evidence from the known publishers that a transformer's header, or else its name, points to."""
     if "convrot_format" in file.metadata:  # its converter stacks the rows, and copies its source's metadata
         return [Evidence("stacked", "WanGP's ConvRot metadata", inferred=True)]
     origins = []
@@ -95,8 +99,8 @@ def _origins(path: Path, file: Weights, config: H3Config) -> list[Evidence]:
     elif path.is_file() and container(path) == "gguf":
         origins.append(Evidence("stacked", "GGUF for ComfyUI"))
     elif any(bnb.STATE in key for key in file.dtypes):
-        order, kind = ("stacked", "pruned") if config.pruned else ("interleaved", "unpruned")
-        origins.append(Evidence(order, f"{kind} bitsandbytes file, as DiffSynth-Studio's", inferred=True))
+        order, pruning = ("stacked", "pruned") if config.pruned else ("interleaved", "unpruned")
+        origins.append(Evidence(order, f"{pruning} bitsandbytes file, as DiffSynth-Studio's", inferred=True))
     if {"repo_id", "partition", "source_revision"} <= file.metadata.keys():
         origins.append(Evidence("interleaved", "metadata of merged original shards", inferred=True))
     if origins:
@@ -109,12 +113,12 @@ def _origins(path: Path, file: Weights, config: H3Config) -> list[Evidence]:
 
 
 def _groupings(x: Tensor) -> dict[str, Tensor]:
-    """A value or a row for each head of q, k and v, as [3, heads, ...] under each order."""
+    """Arrange a value or a row for each head of q, k and v as [3, heads, ...], under each of the two orders."""
     return {"stacked": x.unflatten(0, (3, -1)), "interleaved": x.unflatten(0, (-1, 3)).transpose(0, 1)}
 
 
 def _by_norms(rows: Tensor, heads: int) -> list[Evidence]:
-    """Where training has left q, k and v at different scales, only the true grouping of the heads explains them."""
+    """Find the order under which the heads' norms fall into three groups, as training tends to leave q, k and v."""
     if heads < _MIN_HEADS:
         return []
     scales = torch.linalg.vector_norm(rows.unflatten(0, (3 * heads, -1)), dim=(1, 2), dtype=torch.float32).log()
@@ -126,7 +130,7 @@ def _by_norms(rows: Tensor, heads: int) -> list[Evidence]:
 
 
 def _by_zeros(up: Tensor, heads: int) -> list[Evidence]:
-    """Separate LoRAs of q, k and v that were fused leave blocks of zeros, which are the same in every head."""
+    """Find the order under which all heads have the same blocks of zeros, as fusing three LoRAs leaves them."""
     used = up.unflatten(0, (3 * heads, -1)).ne(0).any(1)
     even = [order for order, x in _groupings(used).items() if x.eq(x[:, :1]).all()]
     return [Evidence(even[0], "blocks of zeros")] if len(even) == 1 else []

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ...engine.weights.checkpoint import Checkpoint, RandomWeights, Shapes
+from ...engine.weights.keymap import Component
 from ...vae.decoder import DecoderFile
-from ...vae.h3.audio import RELEASED_AUDIO
+from ...vae.h3.audio import RELEASED_AUDIO, audio_shapes
 from ...vae.h3.checkpoint import decoder_shapes
 from ...vae.h3.config import RELEASED, RELEASED_CONFIG, VideoConfig
 from ...vae.h3.preview import preview_shapes
@@ -15,11 +16,14 @@ from ...vae.preview import RELEASED_WIDTHS
 from ..request import Defaults
 from .checkpoint import H3TransformerFile, transformer_shapes
 from .config import DEFAULTS, H3Config
-from .text import RELEASED_VISION, text_config
+from .encoders import audio_encoder_shapes, video_encoder_shapes, vision_shapes
+from .text import RELEASED_VISION, TextEncoder, text_config, text_shapes
 
 
 @dataclass(frozen=True, kw_only=True)
 class H3Synthetic:
+    """The configs of a model with random weights. Each `open_` method stands in for opening that component's file."""
+
     name: str
     transformer: H3Config
     text_encoder: dict[str, Any]
@@ -30,15 +34,30 @@ class H3Synthetic:
     preview_widths: tuple[int, ...]
     audio_vae: dict[str, Any]
     defaults: Defaults
-    portable: bool
+    portable: bool  # whether the weights are drawn on the CPU, and so are the same on every device
 
     def weights(self, shapes: Shapes) -> Checkpoint:
         return RandomWeights(self.name, shapes, torch.bfloat16, portable=self.portable)
 
-    def transformer_file(self) -> H3TransformerFile:
+    def open_transformer(self) -> H3TransformerFile:
         return H3TransformerFile(self.transformer, self.weights(transformer_shapes(self.transformer)), {}, [])
 
-    def decoder(self, component: str) -> DecoderFile:
+    def open_text_encoder(self) -> TextEncoder:
+        return TextEncoder.checked(self.text_encoder, self.weights(text_shapes(self.text_encoder)))
+
+    def open_vision_tower(self) -> Component:
+        return self.vision_tower, self.weights(vision_shapes(self.vision_tower))
+
+    def open_video_encoder(self) -> Component:
+        return self.video_encoder, self.weights(video_encoder_shapes(self.video_encoder))
+
+    def open_audio_encoder(self) -> Component:
+        return self.audio_vae, self.weights(audio_encoder_shapes(self.audio_vae))
+
+    def open_audio_vae(self) -> Component:
+        return self.audio_vae, self.weights(audio_shapes(self.audio_vae))
+
+    def open_decoder(self, component: str) -> DecoderFile:
         if component == "preview_vae":
             return DecoderFile(self.vae, self.weights(preview_shapes(self.vae.channels, self.preview_widths)))
         config = replace(self.vae, layers=self.fast_layers) if component == "fast_vae" else self.vae

@@ -154,10 +154,9 @@ def _sampler(
     return trajectory
 
 
-def _check(model: Ltx2Model, request: Request) -> None:
+def _check(request: Request) -> None:
     if request.first_frame is not None:
         probe_input(request.first_frame, "--first-frame")
-    model.select(request.recipe)
 
 
 FAMILY = Family(

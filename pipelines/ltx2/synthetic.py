@@ -18,19 +18,27 @@ from .config import Ltx2Config
 from .connectors import connector_shapes
 from .upsampler import RELEASED_UPSAMPLER, upsampler_shapes
 
-NAME = "synthetic:ltx2"
+SYNTHETIC_NAME = "synthetic:ltx2"
 
-_CONNECTORS: dict[str, Any] = {"caption_channels": 3840, "text_proj_in_factor": 49, "rope_type": "split"}
-_CONNECTORS |= {"per_modality_projections": True, "proj_bias": True}
-for _stream, _size in ("video", 128), ("audio", 64):
-    _CONNECTORS |= {
-        f"{_stream}_connector_num_attention_heads": 32,
-        f"{_stream}_connector_attention_head_dim": _size,
-        f"{_stream}_connector_num_layers": 8,
-        f"{_stream}_hidden_dim": 32 * _size,
-        f"{_stream}_gated_attn": True,
-    }
-_PARTS: dict[str, tuple[dict[str, Any], Callable[[dict[str, Any]], Shapes]]] = {
+_CONNECTORS: dict[str, Any] = {
+    "caption_channels": 3840,
+    "text_proj_in_factor": 49,
+    "rope_type": "split",
+    "per_modality_projections": True,
+    "proj_bias": True,
+    "video_connector_num_attention_heads": 32,
+    "video_connector_attention_head_dim": 128,
+    "video_connector_num_layers": 8,
+    "video_hidden_dim": 4096,
+    "video_gated_attn": True,
+    "audio_connector_num_attention_heads": 32,
+    "audio_connector_attention_head_dim": 64,
+    "audio_connector_num_layers": 8,
+    "audio_hidden_dim": 2048,
+    "audio_gated_attn": True,
+}
+# Each component's released config, and the function that gives its tensors' shapes.
+_COMPONENTS: dict[str, tuple[dict[str, Any], Callable[[dict[str, Any]], Shapes]]] = {
     "connectors": (_CONNECTORS, connector_shapes),
     "upsampler": (RELEASED_UPSAMPLER, upsampler_shapes),
     "encoder": (checkpoint.RELEASED, checkpoint.encoder_shapes),
@@ -50,21 +58,23 @@ _SPREADS = {
 
 
 class Ltx2Synthetic:
-    def transformer_file(self) -> Ltx2TransformerFile:
+    """A model with random weights. Each method stands in for opening that component's file."""
+
+    def open_transformer(self) -> Ltx2TransformerFile:
         return Ltx2TransformerFile(Ltx2Config(), _weights(Ltx2Config().shapes()))
 
-    def text_encoder(self) -> gemma.Gemma:
+    def open_text_encoder(self) -> gemma.Gemma:
         return gemma.Gemma(gemma.RELEASED[4], _weights(gemma.gemma_shapes(gemma.RELEASED[4])))
 
-    def part(self, name: str) -> Component:
-        config, shapes = _PARTS[name]
+    def open(self, name: str) -> Component:
+        config, shapes = _COMPONENTS[name]
         return config, _weights(shapes(config))
 
-    def decoder(self, component: str) -> DecoderFile:
+    def open_decoder(self, component: str) -> DecoderFile:
         if component == "preview_vae":
             return ltx2_preview_source(_weights(ltx2_preview_shapes(Ltx2Config.video_channels)))
-        return (conv_source if component == "vae" else diffusion_source)(*self.part(component))
+        return (conv_source if component == "vae" else diffusion_source)(*self.open(component))
 
 
 def _weights(shapes: Shapes) -> Checkpoint:
-    return RandomWeights(NAME, shapes, torch.bfloat16, spreads=_SPREADS)
+    return RandomWeights(SYNTHETIC_NAME, shapes, torch.bfloat16, spreads=_SPREADS)

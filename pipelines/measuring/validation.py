@@ -37,8 +37,9 @@ def validate(
     require_limit("--min-psnr-full", min_psnr_full)
     runner.require_own({"min_psnr_full": min_psnr_full})
     latents = latents if isinstance(latents, Latents) else Latents.load(latents)
+    decoders = runner.decoders.for_model(runner.model.for_latents(latents.request))
     with runner.running(progress) as run:
-        return _compare(runner.decoders, latents, repeat, min_psnr, min_psnr_full, run)
+        return _compare(decoders, latents, repeat, min_psnr, min_psnr_full, run)
 
 
 def _compare(

@@ -1,10 +1,9 @@
-"""A transformer or a text encoder, from any layout, as one quantised file in ComfyUI's."""
+"""Converting a transformer or a text encoder, from any layout, to one quantised file in ComfyUI's."""
 
 import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,30 +22,35 @@ from ...engine.weights.checkpoint import Checkpoint, open_safetensors
 from ...engine.weights.files import preferred_indexes, unsharded
 from ...engine.weights.loader import FORMAT_VERSION
 from ...engine.weights.writer import as_comfy, as_nf4, rounded, write_layers
-from .detect import family_of, model_name
-from .registry import require_own
-from .roles import header_of, holds
+from .detect import family_of, header_of, holds, model_name
+from .registry import FAMILY_NAMES, family_named, require_own
+
+_BYTES_PER_WEIGHT = {None: 2, "nf4": 0.5}  # by target format; the others take one
 
 
 class Entry(NamedTuple):
+    """One tensor of the source, and what it becomes in the new file."""
+
     weights: Checkpoint
     key: str
-    names: tuple[str, ...]  # in the new file, each for an equal run of its rows
-    large: bool = False  # and so rounded
+    names: tuple[str, ...]  # in the new file, each for an equal share of its rows
+    large: bool = False  # whether it is a block's linear, and so is quantised
 
 
 @dataclass(frozen=True)
 class Contents:
+    """What a family puts into a converted file."""
+
     entries: list[Entry]
     metadata: dict[str, str] = field(default_factory=dict)
-    extras: dict[str, Tensor] = field(default_factory=dict)
+    extras: dict[str, Tensor] = field(default_factory=dict)  # tensors that other programs expect, written as they are
     notices: list[str] = field(default_factory=list)
 
 
 def convert(
     name: str | None,
     overrides: dict[str, Path],
-    flags: dict[str, Any],
+    options: dict[str, Any],
     *,
     component: str,
     precision: str,
@@ -54,20 +58,26 @@ def convert(
     device: Device,
     progress: Progress,
 ) -> None:
-    """`flags` are those that only one family takes."""
+    """Write one component of a model to `output`. `options` are the flags that only one family takes."""
     if precision == "nf4" and not find_spec("bitsandbytes"):
         raise InputError("writing NF4 needs bitsandbytes; run `pip install bitsandbytes`")
-    lone = model_name(name) is None and overrides.keys() == {"text_encoder"}
-    is_gemma = lone and holds(header_of(overrides["text_encoder"]), "ltx2", "text_encoder")
-    family = "ltx2" if is_gemma else family_of(name, overrides)
-    own = import_module(f"..{family}.convert", __package__)
-    model = own.source(name, overrides, flags)
-    require_own(family, model.name, overrides | flags)
+    spec = family_named(_family_of_lone_text_encoder(name, overrides) or family_of(name, overrides))
+    converter = spec.converter()
+    model = converter.open_model(name, overrides, options)
+    require_own(spec.name, model.name, overrides | options)
     _require_harmless(output, {file.resolve() for file in model.weight_files()})
-    contents = own.transformer(model, flags) if component == "transformer" else own.text_encoder(model)
+    contents = converter.transformer(model, options) if component == "transformer" else converter.text_encoder(model)
     if component.replace("-", "_") not in overrides and model.defaults.notice:
         contents.notices.append(model.defaults.notice)
     _write(contents, precision, output, device, progress)
+
+
+def _family_of_lone_text_encoder(name: str | None, overrides: dict[str, Path]) -> str | None:
+    """Name the family that reads this text encoder, if no other file was given to tell by."""
+    if model_name(name) is not None or overrides.keys() != {"text_encoder"}:
+        return None
+    header = header_of(overrides["text_encoder"])
+    return next((family for family in FAMILY_NAMES if holds(header, family, "text_encoder")), None)
 
 
 def _require_harmless(output: Path, model_files: set[Path]) -> None:
@@ -83,7 +93,7 @@ def _require_harmless(output: Path, model_files: set[Path]) -> None:
 
 
 def _holds_other_tensors(file: Path) -> bool:
-    """Whether it is a safetensors file that is no conversion, such as a LoRA or latents."""
+    """Tell whether a file is safetensors that `convert` did not write, such as a LoRA or latents."""
     try:
         return "h3gen_format" not in (open_safetensors(file).metadata() or {})
     except InputError:
@@ -91,26 +101,15 @@ def _holds_other_tensors(file: Path) -> bool:
 
 
 def _write(contents: Contents, precision: str, output: Path, device: Device, progress: Progress) -> None:
-    """Under `auto`, a layer that is already in an 8-bit format is copied as it is."""
-    notices, targets, size = list(contents.notices), [], 0.0
-    linears = {entry.key: entry.weights.shapes[entry.key] for entry in contents.entries if entry.large}
-    ragged = {key for key, shape in linears.items() if precision != "nf4" and is_ragged(shape)}
-    if ragged == linears.keys():
-        raise InputError("8 bits need sides that are multiples of 32, and no large linear has those; use it as it is")
-    notices += [ragged_notice(len(ragged), len(linears))] * bool(ragged)
-    for weights, key, _, large in contents.entries:
-        encoding, shape = weights.encodings.get(key), weights.shapes[key]
-        format = encoding.format if encoding else None
-        target = own = format.value if format and format is not Format.NVFP4 else None  # only 8 bits are copied
-        if large and key not in ragged:
-            target = (own or best_8bit(device)) if precision == "auto" else precision
-            if encoding and own != target:
-                notices.append(f"the {encoding.name} weights of {weights.name} are rounded a second time")
-        targets.append(target)
-        size += math.prod(shape) * (2 if target is None else 0.5 if target == "nf4" else 1)
+    """Check that the file will fit on its disk, and write it a layer at a time."""
+    targets, notices = _target_formats(contents.entries, precision, device)
+    size = sum(
+        math.prod(entry.weights.shapes[entry.key]) * _BYTES_PER_WEIGHT.get(target, 1)
+        for entry, target in zip(contents.entries, targets, strict=True)
+    )
     if size > (free := shutil.disk_usage(output.resolve().parent).free):
         raise InputError(f"{output} needs about {size / 1e9:.1f} GB, and its disk has {free / 1e9:.1f}; make room")
-    for notice in dict.fromkeys(notices):
+    for notice in dict.fromkeys(contents.notices + notices):
         log.warning("%s", notice)
 
     def layers() -> Iterator[dict[str, Tensor]]:
@@ -126,7 +125,27 @@ def _write(contents: Contents, precision: str, output: Path, device: Device, pro
     log.warning("wrote %s, with the large linears in %s", decimal(output.stat().st_size), " and ".join(formats))
 
 
+def _target_formats(entries: list[Entry], precision: str, device: Device) -> tuple[list[str | None], list[str]]:
+    """Choose each entry's format, None for 16 bits, and return notices. `auto` keeps a layer's own 8-bit format."""
+    linears = {entry.key: entry.weights.shapes[entry.key] for entry in entries if entry.large}
+    ragged = {key for key, shape in linears.items() if precision != "nf4" and is_ragged(shape)}
+    if ragged == linears.keys():
+        raise InputError("8 bits need sides that are multiples of 32, and no large linear has those; use it as it is")
+    targets, notices = [], [ragged_notice(len(ragged), len(linears))] if ragged else []
+    for weights, key, _, large in entries:
+        encoding = weights.encodings.get(key)
+        format = encoding.format if encoding else None
+        target = own = format.value if format and format is not Format.NVFP4 else None  # only 8 bits are copied
+        if large and key not in ragged:
+            target = (own or best_8bit(device)) if precision == "auto" else precision
+            if encoding and own != target:
+                notices.append(f"the {encoding.name} weights of {weights.name} are rounded a second time")
+        targets.append(target)
+    return targets, notices
+
+
 def _layers(entry: Entry, target: str | None, device: torch.device) -> Iterator[dict[str, Tensor]]:
+    """Yield the tensors of each layer that an entry becomes. One already in the target format is copied."""
     weights, key, names, _ = entry
     encoding = weights.encodings.get(key)
     if encoding and encoding.format and encoding.format.value == target:

@@ -16,8 +16,17 @@ from ...engine.errors import InputError, RunError, brief
 from ...engine.files import read_json, user_path
 from ...engine.weights.files import preferred_indexes
 
-LISTING = "extra_model_paths.yaml"
-# Older names, and ComfyUI-GGUF's, for the same two kinds of model.
+Needed = Callable[[str], bool]  # picks, by name, the tensors that are going to be read; `bool` picks all
+
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
+TOP = "."  # among the folders to search: the model's folder itself
+# A command may set this, to put a question to its user before weights are fetched. It raises if the answer is no.
+CONFIRM: ContextVar[Callable[[str], None] | None] = ContextVar("confirm", default=None)
+
+_SMALL_SUFFIXES = (".json", ".txt", ".model")
+_MAX_DEPTH = 4  # of folders, which also ends a loop of links
+_EXTRA_PATHS = "extra_model_paths.yaml"
+# ComfyUI's older names, and ComfyUI-GGUF's, for the same two subfolders.
 _ALIASES = {
     "unet": "diffusion_models",
     "unet_gguf": "diffusion_models",
@@ -26,73 +35,38 @@ _ALIASES = {
 }
 
 
-def search_paths(models: Path, listing: Path) -> dict[str, list[Path]]:
-    """For each subfolder of `models` that the listing adds to, the folders to search, in ComfyUI's order."""
-    import yaml
-
-    places: dict[str, list[Path]] = {}
-    try:
-        for section in filter(None, (yaml.safe_load(listing.read_bytes()) or {}).values()):
-            base = listing.parent / user_path(os.path.expandvars(section.pop("base_path", None) or "."))
-            is_default = section.pop("is_default", False)
-            for name, lines in section.items():
-                kind = _ALIASES.get(name, name)
-                known = places.setdefault(kind, [models / kind])
-                own = [(models / other).resolve() for other in (kind, *_ALIASES) if _ALIASES.get(other, other) == kind]
-                for line in filter(None, map(str.strip, (lines or "").splitlines())):
-                    place = Path(os.path.normpath(base / line))
-                    if os.path.isdir(place) and place.resolve() not in own:  # noqa: PTH112 (pathlib's raises if denied)
-                        known.insert(0 if is_default else len(known), place)
-    except (OSError, yaml.YAMLError) as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise InputError(f"cannot read {listing}{line} ({brief(error)}); correct it, or move it away") from error
-    except (AttributeError, TypeError) as error:
-        raise InputError(
-            f"each section of {listing} must give folders as text, one on a line; correct it, or move it away"
-        ) from error
-    return places
-
-
-Needed = Callable[[str], bool]  # of a tensor's name
-
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
-TOP = "."  # as a place for files: the model's folder itself
-_SMALL_SUFFIXES = (".json", ".txt", ".model")
-_DEPTH = 4  # of folders, which also ends a loop of links
-# A command may set this, to put a question to its user before weights are fetched. It raises if the answer is no.
-CONFIRM: ContextVar[Callable[[str], None] | None] = ContextVar("confirm", default=None)
-
-
 class Folder:
-    """A folder on this machine."""
+    """A model's folder on this machine. A name is a relative path within it, with forward slashes."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def path(self, name: str) -> Path:
-        """Where a file or folder of the model is, or will be once it is fetched."""
+        """Return where a file or folder of the model is, or will be once it is fetched."""
         return self.root / name
 
     def has(self, name: str) -> bool:
         return self.path(name).exists()
 
     def files_in(self, folder: str) -> list[str]:
-        """At any depth, and through links, which is how people share large files between programs."""
+        """List a subfolder's files at any depth. Links are followed: people share large files by them."""
         names = []
         for parent, folders, files in os.walk(self.root / folder, followlinks=True):
-            place = Path(parent).relative_to(self.root)
-            folders[:] = [name for name in folders if not name.startswith(".") and len(place.parts) < _DEPTH]
-            names += [(place / name).as_posix() for name in files if not name.startswith(".")]
+            inner = Path(parent).relative_to(self.root)
+            folders[:] = [name for name in folders if not name.startswith(".") and len(inner.parts) < _MAX_DEPTH]
+            names += [(inner / name).as_posix() for name in files if not name.startswith(".")]
         return sorted(names)
 
     def top(self) -> list[str]:
+        """List the files and folders at the model's top."""
         return sorted(path.name for path in self.root.glob("[!.]*"))
 
     def file(self, name: str) -> Path:
+        """Return the path of a small file, ready to read."""
         return self.path(name)
 
     def component(self, name: str, needed: Needed) -> Path:
-        """A weight file or a component's folder, ready to open."""
+        """Return the path of a weight file or a component's folder, ready to open."""
         return self.path(name)
 
 
@@ -101,19 +75,20 @@ class ComfyFolder(Folder):
 
     def __init__(self, root: Path, listing: Path) -> None:
         super().__init__(root)
-        self._places = search_paths(root, listing)
+        self._search_paths = _search_paths(root, listing)
 
     def path(self, name: str) -> Path:
         """As in ComfyUI, the first folder to have a name hides the later ones' files of that name."""
         kind, _, inner = name.partition("/")
-        found = (place / inner for place in self._places.get(kind, ()))
+        found = (folder / inner for folder in self._search_paths.get(kind, ()))
         return next(filter(Path.exists, found), self.root / name)
 
     def files_in(self, folder: str) -> list[str]:
         kind, _, inner = folder.partition("/")
-        if kind not in self._places:
+        if kind not in self._search_paths:
             return super().files_in(folder)
-        return sorted({f"{kind}/{name}" for place in self._places[kind] for name in Folder(place).files_in(inner)})
+        roots = map(Folder, self._search_paths[kind])
+        return sorted({f"{kind}/{name}" for root in roots for name in root.files_in(inner)})
 
 
 class Hub(Folder):
@@ -153,7 +128,7 @@ class Hub(Folder):
         return self.root / name
 
     def select(self, name: str, needed: Needed) -> list[str]:
-        """The files of a component: configs and vocabularies, and of its shards those that hold a needed tensor."""
+        """List a component's files: its configs and vocabularies, and the shards that hold a needed tensor."""
         if name in self._files:
             return [name]
         names = sorted(self.files_in(name), key=lambda file: (file.count("."), file))  # variants have longer names
@@ -161,13 +136,15 @@ class Hub(Folder):
         index = next(iter(preferred_indexes(names)), None)
         if index is None:
             return small + [file for file in names if file.endswith(WEIGHT_SUFFIXES)][:1]
-        where = read_json(self._download(index, None)).get("weight_map", {})
-        shards = sorted({f"{index.rpartition('/')[0]}/{shard}" for key, shard in where.items() if needed(key)})
+        weight_map = read_json(self._download(index, None)).get("weight_map", {})
+        shards = sorted({f"{index.rpartition('/')[0]}/{shard}" for key, shard in weight_map.items() if needed(key)})
         if absent := [shard for shard in shards if shard not in self._files]:
             raise InputError(f"{self._repository} lacks {absent[0]}, which its index names; use another repository")
         return small + shards
 
     def missing(self, names: Iterable[str]) -> list[str]:
+        """List the files among these that still have to be downloaded."""
+
         def is_here(name: str) -> bool:
             path, file = self.root / name, self._files[name]
             if file.lfs and not self._to and not path.exists():  # an earlier commit may have brought the same content
@@ -180,7 +157,7 @@ class Hub(Folder):
         return sum(self._files[name].size for name in names)
 
     def approve(self, names: Iterable[str]) -> None:
-        """Before these files move: refuse a disk that cannot hold them, show the licence, and ask about new weights."""
+        """Check that the disk can hold these files, show the licence, and ask the user about new weights."""
         if not (missing := set(self.missing(names)) - self._approved):
             return
         size, disk = self.size(missing), nearest_existing(self.root)
@@ -190,19 +167,19 @@ class Hub(Folder):
                 f"{self._repository} needs {decimal(size)}, and {disk} has {decimal(free)} free; "
                 f"make room, or {elsewhere}"
             )
-        self.warn()
+        self.show_licence()
         if (confirm := CONFIRM.get()) and any(name.endswith(WEIGHT_SUFFIXES) for name in missing):
             confirm(f"Fetch {decimal(size)} of {self._repository} under that licence?")
         self._approved |= missing
 
-    def warn(self) -> None:
-        """Once, and before the first file."""
+    def show_licence(self) -> None:
+        """Announce the licence, unless that has been done."""
         if self.licence:
             self._announce(self.licence)
             self.licence = ""
 
     def fetch(self, names: list[str], *, recheck: bool = False) -> None:
-        """Large files are checked against the hub's hashes as they arrive, and with `recheck` if they were here."""
+        """Download the missing files, and check the large ones' hashes. `recheck` checks those already here too."""
         missing = self.missing(names)
         for name in names:
             if name not in missing and not (self.root / name).exists():
@@ -226,7 +203,7 @@ class Hub(Folder):
         from huggingface_hub.errors import GatedRepoError
 
         if self.missing([name]):
-            self.warn()
+            self.show_licence()
         try:
             return Path(
                 hf_hub_download(self._repository, name, revision=self._revision, local_dir=to, force_download=again)
@@ -239,8 +216,8 @@ class Hub(Folder):
             raise RunError(f"downloading {name} failed ({brief(error)}); run the command again to go on") from error
 
 
-def check_model(model: str) -> bool:
-    """True of a folder, and false of what may be a hub id."""
+def is_local_folder(model: str) -> bool:
+    """Tell a folder from what may be a hub id, and refuse a --model that is neither."""
     root = user_path(model)
     if model and root.is_dir():
         return True
@@ -252,19 +229,19 @@ def check_model(model: str) -> bool:
 
 
 def open_folder(model: str, announce: Callable[[str], None]) -> Folder:
-    """A folder, ComfyUI's own included, or a repository. Out of the hub's reach, that is what the cache holds of it."""
-    if check_model(model):
+    """Open a folder, ComfyUI's included, or a repository. If the hub is out of reach, open the cached snapshot."""
+    if is_local_folder(model):
         root = user_path(model)
-        if (root / LISTING).is_file() and (root / "models").is_dir():
-            return ComfyFolder(root / "models", root / LISTING)
-        if root.absolute().name == "models" and (listing := root.absolute().with_name(LISTING)).is_file():
+        if (root / _EXTRA_PATHS).is_file() and (root / "models").is_dir():
+            return ComfyFolder(root / "models", root / _EXTRA_PATHS)
+        if root.absolute().name == "models" and (listing := root.absolute().with_name(_EXTRA_PATHS)).is_file():
             return ComfyFolder(root, listing)
         is_comfy = any((root / "models" / name).is_dir() for name in ("diffusion_models", "checkpoints"))
         return Folder(root / "models" if is_comfy else root)
     from huggingface_hub import resolve_revision
 
     try:
-        with reaching(model):
+        with explaining_hub_errors(model):
             return Hub(model, announce)
     except InputError as error:
         try:
@@ -276,7 +253,8 @@ def open_folder(model: str, announce: Callable[[str], None]) -> Folder:
 
 
 @contextmanager
-def reaching(repository: str) -> Iterator[None]:
+def explaining_hub_errors(repository: str) -> Iterator[None]:
+    """Turn any failure to list a repository into a message that names the likely causes."""
     try:
         yield
     except Exception as error:
@@ -285,8 +263,36 @@ def reaching(repository: str) -> Iterator[None]:
         ) from error
 
 
+def _search_paths(models: Path, listing: Path) -> dict[str, list[Path]]:
+    """Map each subfolder of `models` that extra_model_paths.yaml adds to, to its folders in ComfyUI's order."""
+    import yaml
+
+    paths: dict[str, list[Path]] = {}
+    try:
+        for section in filter(None, (yaml.safe_load(listing.read_bytes()) or {}).values()):
+            base = listing.parent / user_path(os.path.expandvars(section.pop("base_path", None) or "."))
+            is_default = section.pop("is_default", False)
+            for name, lines in section.items():
+                kind = _ALIASES.get(name, name)
+                known = paths.setdefault(kind, [models / kind])
+                own = [(models / other).resolve() for other in (kind, *_ALIASES) if _ALIASES.get(other, other) == kind]
+                for line in filter(None, map(str.strip, (lines or "").splitlines())):
+                    path = Path(os.path.normpath(base / line))
+                    if os.path.isdir(path) and path.resolve() not in own:  # noqa: PTH112 (pathlib's raises if denied)
+                        known.insert(0 if is_default else len(known), path)
+    except (OSError, yaml.YAMLError) as error:
+        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise InputError(f"cannot read {listing}{line} ({brief(error)}); correct it, or move it away") from error
+    except (AttributeError, TypeError) as error:
+        raise InputError(
+            f"each section of {listing} must give folders as text, one on a line; correct it, or move it away"
+        ) from error
+    return paths
+
+
 def nearest_existing(path: Path) -> Path:
-    return next(place for place in (path, *path.absolute().parents) if place.exists())
+    """Return the path if it exists, or else its nearest parent that does."""
+    return next(x for x in (path, *path.absolute().parents) if x.exists())
 
 
 def _snapshot(repository: str, commit: str) -> Path:

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from h3gen.pipelines import Request, load
 
 from ..ltx2_layouts import export_comfy, export_single, export_split
 
@@ -128,3 +131,15 @@ def test_saved_latents_refuse_the_vae_of_another_latent_space(h3gen, ltx2_folder
     for words in ("decode", "--model", ltx2_folder(other)), ("validate-vae", "--vae", ltx2_folder(other) / "vae"):
         run = h3gen(*words, "l.safetensors")
         assert (run.code, len(run.err.splitlines())) == (2, 1) and f"latents of LTX-{maker}" in run.err, run.err
+
+
+def test_each_recipe_in_a_folder_of_two_versions_has_its_own_decoders(ltx2_folder, tmp_path):
+    export_comfy(ltx2_folder("2.3"), export_comfy(ltx2_folder("2.0"), tmp_path, "2.0"), "2.3")
+    (old,) = tmp_path.glob("diffusion_models/ltx-2.0-*")
+    old.rename(old.with_name("ltx-2.0-dev_transformer_only.safetensors"))
+    request = Request(prompt="a red fox", seed=1, steps=1, size="64x64", frames=9, recipe="dev")
+    alone, shared = load(tmp_path, device="cpu").generate(request), load(tmp_path, device="cpu")
+    assert shared.generate(replace(request, recipe="distilled")).latents.version == "2.3"
+    assert alone.latents.version == "2.0"
+    for clip in shared.decode(alone.latents), shared.generate(request):
+        assert np.array_equal(clip.frames, alone.frames) and np.array_equal(clip.sound, alone.sound)

@@ -66,7 +66,7 @@ def test_kernels_err_no_more_than_their_references(golden, case_a, fp8_device, p
 
 def test_frames_come_as_soon_as_they_can_and_offloaded_layers_give_the_same(cpu):
     """Each pair of layers needs a block more than the next, so the first frames take 2 x (3 + 2 + 1) of 36 steps."""
-    file, latent = replace(TINY, fast_layers=6).decoder("fast_vae"), torch.randn(24, 27, 2, 3)
+    file, latent = replace(TINY, fast_layers=6).open_decoder("fast_vae"), torch.randn(24, 27, 2, 3)
     resident, offloaded = (H3_DECODERS["fast"].build(file, "fp32", cpu, layers) for layers in (0, 5))
     steps = [resident.report()["attention"]["dense:sdpa"] for _ in resident.chunks(latent)]
     assert steps == [12, 18, 24, 30, 34, 36]

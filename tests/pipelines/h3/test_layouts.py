@@ -1,6 +1,7 @@
 """One tiny model in each layout makes the same clip."""
 
 import shutil
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -122,16 +123,16 @@ def test_an_int8_files_scales_move_with_its_rows(tiny_model, tmp_path):
     assert torch.equal(results[0].latents.video, results[1].latents.video)
 
 
-def partition_for(model, references):
-    model.select(references=references)
-    return model.partition
+def chosen(model, references):
+    return model.for_request(replace(SMALL, references=["fox.png"] if references else []))
 
 
 def test_references_take_the_other_transformer(tiny_model, tmp_path):
     layouts.export_comfy(tiny_model, tmp_path)
     alone = H3Model(str(tmp_path), {})
-    assert partition_for(alone, references=False) == "fl2va" and not alone.notices
-    assert partition_for(alone, references=True) == "fl2va" and "meant for Ref2VA" in alone.notices[0]
+    plain, referring = chosen(alone, references=False), chosen(alone, references=True)
+    assert plain.partition == referring.partition == "fl2va" and plain.transformer[1] is referring.transformer[1]
+    assert "meant for Ref2VA" in referring.notices[0] and not plain.notices
 
     write(
         tmp_path / "diffusion_models/H3/MiniMax_H3_Ref2VA.safetensors",
@@ -142,10 +143,13 @@ def test_references_take_the_other_transformer(tiny_model, tmp_path):
     shutil.copytree(misnamed / "transformer", misnamed / "transformer_ref")
     for folder, name in [(tmp_path, "Ref2VA.safetensors"), (misnamed, "transformer_ref")]:
         both = H3Model(str(folder), {})
-        assert partition_for(both, references=True) == "ref2va" and not both.notices
-        assert both.facts["transformer"].endswith(name) and partition_for(both, references=False) == "fl2va"
+        referring = chosen(both, references=True)
+        assert referring.partition == "ref2va" and referring.facts["transformer"].endswith(name)
+        assert not referring.notices and referring.text_encoder is both.text_encoder
+        assert both.partition == chosen(both, references=False).partition == "fl2va"
+        assert any(name in str(file) for file in both.sources().files)
 
     for partition in ("FL2VA", "Ref2VA"):
         layouts.export_original(tiny_model, tmp_path / "repository" / partition, partition.lower())
-    repository = H3Model(str(tmp_path / "repository"), {})
-    assert partition_for(repository, references=True) == "ref2va" and "Ref2VA" in repository.facts["transformer"]
+    referring = chosen(H3Model(str(tmp_path / "repository"), {}), references=True)
+    assert referring.partition == "ref2va" and "Ref2VA" in referring.facts["transformer"]

@@ -102,7 +102,7 @@ def library_shapes(test_data):
 
 def check_video(model, test_data, library_shapes):
     decoder, (config, encoder) = model.decoder("full"), model.video_encoder
-    assert decoder.weights.shapes == SYNTHETIC.decoder("vae").weights.shapes
+    assert decoder.weights.shapes == SYNTHETIC.open_decoder("vae").weights.shapes
     assert replace(decoder.config, mean=(), std=()) == replace(SYNTHETIC.vae, mean=(), std=())
     assert encoder.shapes == library_shapes["video"]
     for name in ("block_out_channels", "layers_per_block", "norm_num_groups", "spatial_downsample_factors"):
@@ -144,7 +144,7 @@ def test_the_original_folder_opens(released, test_data, library_shapes):
 def test_opening_a_model_imports_neither_library(released):
     code = (
         "import sys; from h3gen.pipelines.h3.model import H3Model; m = H3Model(sys.argv[1], {}); "
-        "m.transformer, m.text_encoder, m.audio_vae, m.decoder('full'), Model('synthetic', {}).audio_vae; "
+        "m.transformer, m.text_encoder, m.audio_vae, m.decoder('full'), H3Model('synthetic', {}).audio_vae; "
         "assert not {'diffusers', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code, released], check=True)

@@ -180,8 +180,9 @@ def test_a_folder_with_both_transformers_takes_the_recipes(ltx2_folder, tmp_path
     shutil.copytree(folder / "transformer", folder / "transformer_full")
     model = Ltx2Model(str(folder), {})
     for asked, name in (None, "transformer"), ("dev", "transformer_full"), ("distilled", "transformer"):
-        model.select(asked)
-        assert (model.recipe, Path(model.facts["transformer"]).name) == (asked or "distilled", name)
+        chosen = model.for_recipe(asked)
+        assert (chosen.recipe, Path(chosen.facts["transformer"]).name) == (asked or "distilled", name)
+        assert model.recipe == "distilled" and chosen.audio_vae is model.audio_vae
 
 
 def test_another_versions_file_is_noticed(crowded):

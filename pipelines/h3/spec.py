@@ -1,0 +1,27 @@
+"""H3's entry in the registry of families. Imports no torch."""
+
+from functools import partial
+
+from ..models.registry import FamilySpec, Role
+from .files import LAYOUT, needs
+
+_role = partial(Role, "h3")
+
+SPEC = FamilySpec(
+    name="h3",
+    title="H3",
+    built_in=("demo", "synthetic", "synthetic:h3", "synthetic:tiny"),
+    own_options=frozenset(
+        {"last_frame", "references", "sampler", "shift", "audio_shift", "fast_vae", "qkv_layout", "min_psnr_full"}
+    ),
+    own_decoders=frozenset({"fast", "fast-ref", "auto"}),
+    roles=(
+        _role("transformer", "H3's transformer", r"audio_patch_proj\.weight$|refiner_blocks\.0\.attn\.norm_q"),
+        _role("text_encoder", "a Qwen text encoder", r"layers\.0\.self_attn\.q_norm\.weight$|^blk\.0\.attn_q_norm\."),
+        _role("vae", "H3's full VAE", r"decoder\.transformer_blocks\.0\.scale1$"),
+        _role("fast_vae", "H3's Fast VAE", r"(^|\.)blocks\.0\.scale1$"),
+        _role("audio_vae", "H3's audio VAE", r"dec_in_proj\.weight$"),
+    ),
+    layout=LAYOUT,
+    needs=needs,
+)
