@@ -15,25 +15,25 @@ class RunError(RuntimeError):
 
 
 def brief(error: BaseException) -> str:
-    """A library's error as a phrase that fits inside one of our one-line messages."""
+    """Shorten a library's error to a phrase that fits inside one of our one-line messages."""
     text = getattr(error, "strerror", None) or str(error)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     return lines[0].rstrip(".")[:200] if lines else type(error).__name__
 
 
 def explained(error: Exception) -> str:
-    """As one line. The error itself is not kept, since its traceback holds tensors."""
+    """Put an error and its notes on one line, to keep in place of the error, whose traceback holds tensors."""
     cause = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {brief(error)}"
     return "; ".join([cause, *getattr(error, "__notes__", [])])
 
 
 def shell_line(words: Sequence[str]) -> str:
-    """A command for a message, quoted so that it runs as printed."""
+    """Quote a command for a message, so that it runs as printed."""
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def choice(flag: str, value: str, choices: Collection[str]) -> str:
-    """`value` in lower case, if that is one of `choices`."""
+    """Return a flag's value in lower case, or refuse it if it is none of `choices`."""
     if value.lower() not in choices:
         raise InputError(f"unknown {flag} {value!r}; use {', '.join(choices)}")
     return value.lower()

@@ -1,4 +1,4 @@
-"""Reading JSON, and writing so that a file that exists is whole."""
+"""Users' paths, JSON files, and atomic writes, after which a file is whole or as it was before."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ ABANDONED_SECONDS = 24 * 3600  # the age at which a workspace is cleared if its 
 
 
 def user_path(path: PathLike) -> Path:
-    """A path as a user typed it, with ~ expanded. One that the system cannot look up is refused."""
+    """Expand ~ in a path that a user typed, and refuse one that the system cannot look up."""
     expanded = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for a name such as ~clip.mp4)
     try:
         expanded.exists()
@@ -29,6 +29,7 @@ def user_path(path: PathLike) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -96,6 +97,7 @@ def clear_abandoned(folder: Path) -> None:
 
 
 def _is_abandoned(entry: Path) -> bool:
+    """Tell whether a workspace's process has ended. Another machine's workspace is judged by its age."""
     import psutil
 
     if owner := next(entry.glob(f"{_machine()}-*"), None):
@@ -127,10 +129,11 @@ def copy_permissions(old: Path, new: Path) -> None:
 
 
 def fingerprint(files: Iterable[Path]) -> str:
-    """Changes when the files do, without reading them."""
+    """Describe files by path, size and date: a text that changes when they do, made without reading them."""
     return repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 
 def cache_folder() -> Path:
+    """Return H3GEN_CACHE, or else `h3gen` in the user's cache folder."""
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("H3GEN_CACHE") or shared / "h3gen")

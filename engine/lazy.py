@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, modules: dict[str, str]) -> Callable[[str], Any]:
-    """A module-level `__getattr__` that finds each name in the given submodule of `package`."""
+    """Make a package's `__getattr__`, which imports each name from the submodule that `modules` gives for it."""
 
     def find(name: str) -> Any:
         if name not in modules:

@@ -23,7 +23,7 @@ Tensors = dict[str, Tensor]
 
 MAX_BYTES = {"text": 8 * 2**30, "tables": 2 * 2**30, "kernels": 2**28}
 MAX_ENTRIES = 512
-_OF_A_REQUEST = ("text", "tables")  # the other caches describe the machine
+_FROM_REQUESTS = ("text", "tables")  # the other caches describe the machine
 _ENTRY = re.compile(r"[0-9a-f]{64}(\.\w+)?")
 _listener: ContextVar[Callable[[Path], None] | None] = ContextVar("listener", default=None)
 
@@ -38,7 +38,7 @@ class TensorCache:
         self._name, self._folder, self._what, self._warn, self._most = name, cache_folder() / name, what, warn, most
 
     def get(self, key: object) -> Tensors:
-        """The entry's tensors, or none if it is missing or damaged."""
+        """Return an entry's tensors, or an empty dict if it is missing or damaged."""
         path = self.path(key)
         try:
             with safe_open(path, "pt", backend="pread") as file:
@@ -57,10 +57,10 @@ class TensorCache:
         return tensors
 
     def put(self, key: object, tensors: Tensors) -> None:
-        """A cache that cannot be written gives a warning, and the run goes on."""
+        """Store an entry. If the cache cannot be written, that is a warning, and the run goes on."""
         path, tensors = self.path(key), {name: x.cpu().contiguous() for name, x in tensors.items()}
         try:
-            if self._name in _OF_A_REQUEST and (listener := _listener.get()):
+            if self._name in _FROM_REQUESTS and (listener := _listener.get()):
                 listener(path)
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             with atomic(path) as partial:
@@ -99,7 +99,7 @@ def trim(folder: Path, most_bytes: int = 2**20, most_entries: int = MAX_ENTRIES)
 
 
 def remove_entry(path: Path) -> None:
-    """A file that is not named like an entry is left alone."""
+    """Delete an entry. A file that is not named like one is left alone."""
     if _ENTRY.fullmatch(path.name):
         with suppress(OSError):
             path.unlink()
@@ -107,7 +107,7 @@ def remove_entry(path: Path) -> None:
 
 @contextmanager
 def reporting_entries(listener: Callable[[Path], None]) -> Iterator[None]:
-    """`listener` is told of each entry that this thread makes from a request, before the entry is written.
+    """Tell `listener` of each entry that this thread makes from a request, before the entry is written.
 
     If it raises an OSError, the entry is not written.
     """

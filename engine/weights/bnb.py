@@ -16,6 +16,7 @@ STATE = ".quant_state.bitsandbytes__"
 
 
 def find(raw: RawTensors) -> dict[str, Quantised]:
+    """Find the weights that bitsandbytes has quantised, and check each one's sizes."""
     found = {}
     for state in (key for key in raw.shapes if STATE in key):
         key = state.partition(STATE)[0]
@@ -58,6 +59,7 @@ def _decode(
     scales: Tensor,
     *nested: Tensor,
 ) -> Tensor:
+    """Decode `count` values. `nesting` has the block size and offset of the scales, if those are quantised too."""
     if nesting:
         (block, offset), (table, outer) = nesting, nested
         scales = table[scales.int()] * outer[:, None].expand(-1, block).flatten()[: len(scales)] + offset

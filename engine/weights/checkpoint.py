@@ -22,15 +22,77 @@ from ..files import fingerprint
 from ..ops.formats import Format, Held
 from .files import container, weight_files
 
-CHUNK = 4 << 20
+Shapes = Mapping[str, tuple[int, ...]]
+KeyTest = Callable[[str], object]  # true for the tensors that are meant
+FLOAT_TYPES = ("F64", "F32", "BF16", "F16")
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+CHUNK = 4 << 20  # bytes of the pinned buffer through which each thread copies to a GPU
 PAGE = 4096
 THREADS = min(12, os.cpu_count() or 1)
 _POOL = ThreadPoolExecutor(THREADS, "h3gen-read")
 
 
+def anything(key: str) -> bool:
+    return True
+
+
+def nothing(key: str) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a weight is quantised."""
+
+    name: str
+    size: int  # bytes, with the scales
+    format: Format | None = None  # set if a GEMM takes it as it is: `stored` then gives an Operand
+    full_precision: bool = False  # the file asks that this layer's inputs are not rounded
+
+
+class Checkpoint:
+    """A model's tensors by name. Their shapes are known at once, and each is read when it is asked for."""
+
+    name: str  # for messages
+    identity: str  # changes when the weights do, for cache keys
+    shapes: Shapes
+    encodings: Mapping[str, Encoding] = MappingProxyType({})  # of the quantised weights alone
+
+    def read(self, key: str, device: torch.device) -> Tensor:
+        """Read a tensor as plain values, dequantising it if need be."""
+        raise NotImplementedError
+
+    def stored(self, key: str, device: torch.device) -> Held:
+        """Read a tensor as the file has it, so that a quantised weight stays small on the device."""
+        return self.read(key, device)
+
+
+class Quantised(NamedTuple):
+    """One quantised weight, as its format's reader finds it among a file's tensors."""
+
+    shape: tuple[int, ...]
+    encoding: Encoding
+    load: Callable[[torch.device], Held]
+    companions: tuple[str, ...] = ()  # the keys of its scales and markers
+
+
 @dataclass(frozen=True)
 class Extent:
-    """Where a tensor lies. Nothing is mapped: Windows would charge a mapping of all 144 GB to the page file."""
+    """A tensor's bytes in a file. They are read, not mapped: Windows would charge all 144 GB to the page file."""
 
     path: Path
     modified: int  # the file's time when its header was read
@@ -38,6 +100,7 @@ class Extent:
     size: int
 
     def read(self, device: torch.device) -> Tensor:
+        """Read the bytes onto a device, in several threads if they are many."""
         out = torch.empty(self.size, dtype=torch.uint8, device=device)
         if out.is_meta:
             return out
@@ -76,70 +139,11 @@ class Extent:
 
 
 def _staging() -> Tensor:
+    """Allocate a host buffer for copies to a GPU, pinned if the system allows."""
     try:
         return torch.empty(CHUNK, dtype=torch.uint8, pin_memory=True)  # torch keeps these for reuse
-    except RuntimeError:  # streamed weights may have taken all that the system will pin
+    except RuntimeError:  # offloaded weights may have taken all that the system will pin
         return torch.empty(CHUNK, dtype=torch.uint8)
-
-
-Shapes = Mapping[str, tuple[int, ...]]
-KeyTest = Callable[[str], object]  # true for the tensors that are meant
-FLOAT_TYPES = ("F64", "F32", "BF16", "F16")
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-
-
-def anything(key: str) -> bool:
-    return True
-
-
-def nothing(key: str) -> bool:
-    return False
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """How a weight is quantised."""
-
-    name: str
-    size: int  # bytes, with the scales
-    format: Format | None = None  # set if a GEMM takes it as it is: `stored` then gives an Operand
-    full_precision: bool = False  # the file asks that this layer's inputs are not rounded
-
-
-class Checkpoint:
-    name: str  # for messages
-    identity: str  # changes when the weights do, for cache keys
-    shapes: Shapes
-    encodings: Mapping[str, Encoding] = MappingProxyType({})  # of the quantised weights alone
-
-    def read(self, key: str, device: torch.device) -> Tensor:
-        """Plain values, whatever the file holds."""
-        raise NotImplementedError
-
-    def stored(self, key: str, device: torch.device) -> Held:
-        return self.read(key, device)
-
-
-class Quantised(NamedTuple):
-    """One weight, as a format's reader finds it among a file's tensors."""
-
-    shape: tuple[int, ...]
-    encoding: Encoding
-    load: Callable[[torch.device], Held]
-    companions: tuple[str, ...] = ()  # the keys of its scales and markers
 
 
 class RawTensors(Checkpoint):
@@ -153,7 +157,7 @@ class RawTensors(Checkpoint):
         return self.extents[key].read(device).view(DTYPES[self.dtypes[key]]).view(self.shapes[key])
 
     def json(self, key: str) -> Any:
-        """Quantisers keep their settings as JSON in a tensor of bytes."""
+        """Parse a tensor of bytes as JSON, which is how quantisers keep their settings."""
         return json.loads(self.extents[key].read(torch.device("cpu")).numpy().tobytes())
 
 
@@ -168,16 +172,17 @@ class Safetensors(RawTensors):
             self.metadata |= open_safetensors(file).metadata() or {}  # the library checks the header
             with file.open("rb") as stream:
                 header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-                origin, place, modified = stream.tell(), file.resolve(), file.stat().st_mtime_ns
+                data_start, resolved, modified = stream.tell(), file.resolve(), file.stat().st_mtime_ns
             header.pop("__metadata__", None)
             for key, entry in header.items():
                 start, end = entry["data_offsets"]
                 shapes[key], self.dtypes[key] = tuple(entry["shape"]), entry["dtype"]
-                self.extents[key] = Extent(place, modified, origin + start, end - start)
+                self.extents[key] = Extent(resolved, modified, data_start + start, end - start)
         self.shapes, self.identity = shapes, fingerprint(files)
 
 
 def open_safetensors(path: Path) -> safe_open:
+    """Open a file with the safetensors library, which checks its header and its length."""
     if container(path) == "gguf":
         raise InputError(f"{path} is a GGUF file; give a safetensors file here")
     try:
@@ -190,7 +195,7 @@ def open_safetensors(path: Path) -> safe_open:
 
 @contextmanager
 def config_errors(path: Path, role: str) -> Iterator[None]:
-    """Around code that reads a config: some other model's lacks a field, or has one of another type."""
+    """Report a missing or mistyped field, met while a config is read, as the config of some other model."""
     try:
         yield
     except InputError:
@@ -217,7 +222,10 @@ def require_shapes(checkpoint: Checkpoint, expected: Shapes, role: str, *, spare
 
 
 class RandomWeights(Checkpoint):
-    """Matrices keep unit variance, gains lie near 1, and no vector is zero, so every layer affects the result."""
+    """A synthetic checkpoint in which every layer affects the result.
+
+    Matrices keep unit variance, norms' weights lie near 1, and no vector is zero.
+    """
 
     def __init__(
         self,
@@ -228,7 +236,7 @@ class RandomWeights(Checkpoint):
         portable: bool = False,
         spreads: Mapping[str, tuple[float, float]] | None = None,
     ) -> None:
-        """`portable` weights are drawn on the CPU, and so equal on every device; others where they are needed.
+        """`portable` weights are drawn on the CPU, and so are equal on every device. Others are drawn on the device.
 
         `spreads` gives another mean and deviation to the tensors whose names match a pattern.
         """
@@ -237,16 +245,16 @@ class RandomWeights(Checkpoint):
         self._dtype, self._portable, self._spreads = dtype, portable, spreads or {}
 
     def read(self, key: str, device: torch.device) -> Tensor:
-        shape, origin = self.shapes[key], torch.device("cpu") if self._portable else device
+        shape, drawn_on = self.shapes[key], torch.device("cpu") if self._portable else device
         if stated := [spread for pattern, spread in self._spreads.items() if re.search(pattern, key)]:
             mean, deviation = stated[0]
         elif len(shape) == 1 or math.prod(shape[1:]) == 1:
             mean, deviation = 1.0 if "weight" in key else 0.3 if "scale" in key else 0.0, 0.1
         else:
             mean, deviation = 0.0, math.prod(shape[1:]) ** -0.5
-        generator = torch.Generator(origin).manual_seed(zlib.crc32(key.encode()))
+        generator = torch.Generator(drawn_on).manual_seed(zlib.crc32(key.encode()))
         return (
-            torch.empty(shape, dtype=self._dtype, device=origin)
+            torch.empty(shape, dtype=self._dtype, device=drawn_on)
             .normal_(mean, deviation, generator=generator)
             .to(device)
         )

@@ -11,21 +11,21 @@ from .checkpoint import Checkpoint, KeyTest, Shapes, anything
 
 
 class _NoWeights(TorchFunctionMode):
-    """Only layers' weights go to the meta device, where a vocoder would take seconds to compute its filters."""
+    """Puts only layers' weights on the meta device. With all there, a vocoder's filters take seconds to compute."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
 def diffusers_class(name: str) -> Any:
-    """Before 0.43, diffusers exports some of LTX-2's modules only beside its pipelines."""
+    """Find a class of diffusers by name. Version 0.42 exports some of LTX-2's only beside its pipelines."""
     import diffusers
 
     return getattr(diffusers, name, None) or getattr(importlib.import_module("diffusers.pipelines.ltx2"), name)
 
 
 def empty_module(name: str, config: dict[str, Any]) -> Any:
-    """That class of diffusers', on the meta device."""
+    """Build a module of diffusers from its class's name and its config, on the meta device."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # for torch's older kind of weight norm
         module_class = diffusers_class(name)
         with _NoWeights():
@@ -38,6 +38,6 @@ def module_shapes(module: Any, wanted: KeyTest = anything) -> Shapes:
 
 
 def filled(module: Any, weights: Checkpoint, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> Any:
-    """That module with those tensors read into it. Its others stay empty."""
+    """Read the tensors named in `shapes` into an empty module, and return it. Its other tensors stay empty."""
     module.load_state_dict({key: weights.read(key, device).to(dtype) for key in shapes}, strict=False, assign=True)
     return module

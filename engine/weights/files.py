@@ -14,7 +14,7 @@ _NO_PICKLES = "pickles can run code, so h3gen never reads them; use the .safeten
 
 
 def weight_files(path: Path, needed: Callable[[str], object]) -> list[Path]:
-    """The file itself, a folder's one file, or those of its shards that hold a needed tensor."""
+    """List the weight files at a path: the file itself, a folder's one file, or its shards with a needed tensor."""
     if re.search(r"(-\d+-of-(?!0*1\.)\d+\.safetensors|\.index\.json)$", path.name.lower()):
         raise InputError(f"{path} is one file of a sharded checkpoint; give its folder")
     if not path.is_dir():
@@ -33,23 +33,23 @@ def weight_files(path: Path, needed: Callable[[str], object]) -> list[Path]:
 
 
 def preferred_indexes(names: Iterable[str]) -> list[str]:
-    """The indexes of shards among a folder's files. Lightricks' Gemma has a stale one under diffusers' name."""
+    """Pick the shard indexes among a folder's files. diffusers' name is last: Lightricks' Gemma has a stale one."""
     return sorted(_plainest(names, "*.safetensors.index*.json"), key=lambda name: "diffusion_pytorch_model" in name)
 
 
 def unsharded(names: Collection[str]) -> list[str]:
-    """Of a folder's files, those that may be its weights if it has no index."""
+    """Pick the files that may be a folder's weights, if it has no index."""
     return _plainest(names, "*.safetensors") or _plainest(names, "*.gguf")
 
 
 def _plainest(names: Iterable[str], pattern: str) -> list[str]:
-    """The matches that are no variants: model.fp16.safetensors has more dots than the file that it varies."""
+    """Pick the matches with the fewest dots, which leaves out variants such as model.fp16.safetensors."""
     found = sorted((name.count("."), name) for name in names if Path(name.lower()).match(pattern))
     return [name for dots, name in found if dots == found[0][0]]
 
 
 def container(path: Path) -> Literal["safetensors", "gguf"]:
-    """From the first bytes, whatever the name. What is plainly something else is refused."""
+    """Tell a file's format from its first bytes, whatever its name, and refuse one that is plainly no weights."""
     if not path.is_file():
         raise InputError(f"there is no file {path}; check the path, or finish the download")
     try:
@@ -71,13 +71,13 @@ def container(path: Path) -> Literal["safetensors", "gguf"]:
 
 
 def _shards(indexes: list[Path], needed: Callable[[str], object]) -> list[Path]:
-    """Those of the first index whose download is complete."""
+    """List the needed shards of the first index whose download is complete."""
     faults = []
     for index in indexes:
-        places = read_json(index).get("weight_map")
-        if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        weight_map = read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
             raise InputError(f"{index} does not list the shards; download it again")
-        shards = sorted({index.parent / name for key, name in places.items() if needed(key)})
+        shards = sorted({index.parent / name for key, name in weight_map.items() if needed(key)})
         if not (missing := [shard for shard in shards if not shard.is_file()]):
             return shards
         faults.append(f"there is no file {missing[0]} (missing shards: {len(missing)} of {len(shards)})")

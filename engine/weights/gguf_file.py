@@ -13,7 +13,48 @@ from ..files import fingerprint
 from ..ops.formats import Packed, bit_fields, constant, in_slices
 from .checkpoint import DTYPES, Encoding, Extent, Quantised, RawTensors
 
+_ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # a tensor whose rows do not divide into blocks is stored reshaped
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+class Gguf(RawTensors):
+    """The tensors of one GGUF file. `quantised` has those in a block format."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            reader = gguf.GGUFReader(path)
+            fields = {name: field for name, field in reader.fields.items() if not name.startswith("tokenizer.")}
+            stated = {name: field.contents() for name, field in fields.items()}
+        except (OSError, ValueError, IndexError, KeyError, OverflowError) as error:
+            raise InputError(
+                f"{path} is not a whole GGUF file ({brief(error)}); if it was cut off, download it again"
+            ) from error
+        if stated.get("split.count", 1) > 1:
+            raise InputError(f"{path} is one part of a split GGUF; join the parts with `llama-gguf-split --merge`")
+        self.name, self.identity = str(path), fingerprint([path])
+        self.metadata = {name: str(value) for name, value in stated.items()}
+        self.dtypes = {tensor.name: tensor.tensor_type.name for tensor in reader.tensors}
+        self.shapes = {
+            tensor.name: tuple(stated.get(_ORIGINAL_SHAPE + tensor.name) or tensor.shape[::-1].tolist())
+            for tensor in reader.tensors
+        }
+        extent = partial(Extent, path.resolve(), path.stat().st_mtime_ns)
+        self.extents = {tensor.name: extent(tensor.data_offset, tensor.n_bytes) for tensor in reader.tensors}
+        self.quantised = {key: self._quantised(key, dtype) for key, dtype in self.dtypes.items() if dtype not in DTYPES}
+
+    def _quantised(self, key: str, dtype: str) -> Quantised:
+        if dtype not in DECODERS:
+            raise InputError(f"h3gen cannot read {self.name}: {key} is {dtype}; use a GGUF in {', '.join(DECODERS)}")
+        shape, extent = self.shapes[key], self.extents[key]
+        values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+
+        def load(device: torch.device) -> Packed:
+            return Packed((extent.read(device).view(-1, size),), shape, partial(in_slices, DECODERS[dtype], values))
+
+        return Quantised(shape, Encoding(dtype.lower(), extent.size), load)
+
+
+# Each decoder below takes bytes [blocks, bytes of a block] in one of ggml's formats, and returns the values in fp32.
 
 
 def _half(data: Tensor) -> Tensor:
@@ -25,7 +66,7 @@ def _centred(codes: Tensor, zero: int) -> Tensor:
 
 
 def _scaled(codes: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Tensor:
-    """Each of a block's equal groups of codes has a scale, and perhaps an offset."""
+    """Multiply each of a block's equal groups of codes by its scale, and add its offset if it has one."""
     values = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
     return values if offsets is None else values.add_(offsets[..., None])
 
@@ -67,7 +108,7 @@ def _q3_k(blocks: Tensor) -> Tensor:
 
 
 def _k_groups(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Eight 6-bit scales and floors. Four of each fill a byte's low bits; the others use what is left."""
+    """Unpack a K block's eight 6-bit scales and floors. Four of each fill bytes' low bits, and four what is left."""
     whole, nibbles = blocks[:, 4:12], bit_fields(blocks[:, 12:16], 4, 4)
     halves = (whole & 63).unflatten(1, (2, 4)), nibbles.add_(whole >> 6, alpha=16).unflatten(1, (2, 4))
     scales, floors = (torch.cat(halves, 2) * _half(blocks[:, :4])[..., None]).unbind(1)
@@ -118,41 +159,3 @@ DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
     "Q3_K": _q3_k,
     "Q2_K": _q2_k,
 }
-
-
-_ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # a tensor whose rows do not divide into blocks is stored reshaped
-
-
-class Gguf(RawTensors):
-    def __init__(self, path: Path) -> None:
-        try:
-            reader = gguf.GGUFReader(path)
-            fields = {name: field for name, field in reader.fields.items() if not name.startswith("tokenizer.")}
-            stated = {name: field.contents() for name, field in fields.items()}
-        except (OSError, ValueError, IndexError, KeyError, OverflowError) as error:
-            raise InputError(
-                f"{path} is not a whole GGUF file ({brief(error)}); if it was cut off, download it again"
-            ) from error
-        if stated.get("split.count", 1) > 1:
-            raise InputError(f"{path} is one part of a split GGUF; join the parts with `llama-gguf-split --merge`")
-        self.name, self.identity = str(path), fingerprint([path])
-        self.metadata = {name: str(value) for name, value in stated.items()}
-        self.dtypes = {tensor.name: tensor.tensor_type.name for tensor in reader.tensors}
-        self.shapes = {
-            tensor.name: tuple(stated.get(_ORIGINAL_SHAPE + tensor.name) or tensor.shape[::-1].tolist())
-            for tensor in reader.tensors
-        }
-        place = partial(Extent, path.resolve(), path.stat().st_mtime_ns)
-        self.extents = {tensor.name: place(tensor.data_offset, tensor.n_bytes) for tensor in reader.tensors}
-        self.quantised = {key: self._blocks(key, dtype) for key, dtype in self.dtypes.items() if dtype not in DTYPES}
-
-    def _blocks(self, key: str, dtype: str) -> Quantised:
-        if dtype not in DECODERS:
-            raise InputError(f"h3gen cannot read {self.name}: {key} is {dtype}; use a GGUF in {', '.join(DECODERS)}")
-        shape, extent = self.shapes[key], self.extents[key]
-        values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
-
-        def load(device: torch.device) -> Packed:
-            return Packed((extent.read(device).view(-1, size),), shape, partial(in_slices, DECODERS[dtype], values))
-
-        return Quantised(shape, Encoding(dtype.lower(), extent.size), load)

@@ -14,9 +14,12 @@ from ..files import read_json
 from ..ops.formats import Held, Operand, combine_rows, derived
 from .checkpoint import Checkpoint, Encoding, KeyTest, Shapes, anything, nothing, require_shapes
 
+ConfigFinder = Callable[[], Path | None]  # fetches the model's own config, for a weight file that has none
+Component = tuple[dict[str, Any], Checkpoint]  # a library's config, and weights under its names
+
 
 class Stored(NamedTuple):
-    """How one canonical tensor is stored: as equal runs of its rows, perhaps in another order."""
+    """How one canonical tensor is stored: its rows split equally among some keys, perhaps in another order."""
 
     keys: tuple[str, ...]
     reorder: Callable[[Tensor], Tensor] | None = None  # permutes the first dimension, and does nothing else
@@ -26,19 +29,33 @@ class Stored(NamedTuple):
         return self.reorder(whole) if self.reorder else whole
 
 
-KeyMap = Callable[[str], Stored]
+KeyMap = Callable[[str], Stored]  # from a canonical name to the way that one layout stores it
+
+
+def as_named(name: str) -> Stored:
+    """The key map of a layout whose names are the canonical ones."""
+    return Stored((name,))
+
+
+def renamed(name: str, patterns: dict[str, str]) -> str:
+    """Apply each pattern's replacement to a name, in order."""
+    for pattern, replacement in patterns.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def stack_heads(x: Tensor, heads: int) -> Tensor:
-    """Rows that hold q, k and v head by head, as all of q, then k, then v."""
+    """Reorder rows that hold q, k and v head by head into all of q, then all of k, then all of v."""
     return x.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
 
 def swap_halves(x: Tensor) -> Tensor:
+    """Exchange the two halves of the rows, as between a gated MLP's gate and value."""
     return x.roll(len(x) // 2, 0)
 
 
 def stored_shapes(canonical: Shapes, key_map: KeyMap) -> Shapes:
+    """Give the shapes that a layout's file has, from the canonical ones."""
     stored: dict[str, tuple[int, ...]] = {}
     for name, (rows, *rest) in canonical.items():
         keys = key_map(name).keys
@@ -47,6 +64,8 @@ def stored_shapes(canonical: Shapes, key_map: KeyMap) -> Shapes:
 
 
 class Remapped(Checkpoint):
+    """A checkpoint under canonical names. Making one checks that the source has every tensor, in its shape."""
+
     def __init__(
         self, source: Checkpoint, canonical: Shapes, key_map: KeyMap, role: str, *, spare: KeyTest = nothing
     ) -> None:
@@ -56,22 +75,22 @@ class Remapped(Checkpoint):
         self.encodings = {name: encoding for name in canonical if (encoding := self._encoding(name))}
 
     def read(self, key: str, device: torch.device) -> Tensor:
-        layout = self._key_map(key)
-        return layout.assemble(*(self._source.read(part, device) for part in layout.keys))
+        stored = self._key_map(key)
+        return stored.assemble(*(self._source.read(part, device) for part in stored.keys))
 
     def stored(self, key: str, device: torch.device) -> Held:
         if key not in self.encodings:
             return self.read(key, device)
-        layout = self._key_map(key)
-        parts = [self._source.stored(part, device) for part in layout.keys]
-        if len(parts) == 1 and not layout.reorder:
+        stored = self._key_map(key)
+        parts = [self._source.stored(part, device) for part in stored.keys]
+        if len(parts) == 1 and not stored.reorder:
             return parts[0]
         if self.encodings[key].format:
-            return combine_rows([part for part in parts if isinstance(part, Operand)], layout.assemble)
-        return derived(parts, self.shapes[key], layout.assemble)
+            return combine_rows([part for part in parts if isinstance(part, Operand)], stored.assemble)
+        return derived(parts, self.shapes[key], stored.assemble)
 
     def _encoding(self, name: str) -> Encoding | None:
-        """Parts in different formats have no GEMM in common, so they are joined once they are decoded."""
+        """Combine the encodings of a tensor's parts. Parts in different formats have no GEMM in common."""
         keys, source = self._key_map(name).keys, self._source
         if not any(key in source.encodings for key in keys):
             return None
@@ -116,44 +135,17 @@ class Joined(Checkpoint):
         return self._sources[key].stored(key, device)
 
 
-ConfigFinder = Callable[[], Path | None]  # the model's config for a component that came from elsewhere
-Component = tuple[dict[str, Any], Checkpoint]  # a library's config, and weights under its names
-
-
-def own_config(path: Path, role: str, *marks: str) -> dict[str, Any]:
-    """The config in a folder or beside a file, known by one of these fields. Beside a file, another's is no fault."""
-    file = (path if path.is_dir() else path.parent) / "config.json"
-    if not file.is_file():
-        return {}
-    if (config := read_json(file)).keys() & marks:
-        return config
-    if path.is_dir():
-        raise InputError(f"the config of {path} is not that of {role}; restore it, or download it again")
-    return {}
-
-
-def shared_config(finder: ConfigFinder) -> dict[str, Any]:
-    return read_json(path) if (path := finder()) else {}
-
-
-def as_named(name: str) -> Stored:
-    return Stored((name,))
-
-
-def renamed(name: str, patterns: dict[str, str]) -> str:
-    for pattern, replacement in patterns.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def count(shapes: Shapes, stack: str) -> int:
-    """How long the list of modules named `stack` is."""
+    """Count the numbered modules in the list named `stack`, such as `blocks`."""
     numbers = (re.match(rf"{re.escape(stack)}\.(\d{{1,4}})\.", key) for key in shapes)
     return 1 + max((int(number[1]) for number in numbers if number), default=-1)
 
 
 class Header:
-    """The tensors that share a prefix with the first of `anchors` to be found, less that prefix, and renamed."""
+    """The names and shapes of one component within a file, which may put any prefix before them.
+
+    The prefix is that of the first of `anchors` to be found. It is removed from each name, and `rename` is applied.
+    """
 
     def __init__(self, source: Checkpoint, role: str, *anchors: str, rename: Callable[[str], str] = str) -> None:
         found = [key[: -len(end)] for end in anchors for key in source.shapes if f".{key}".endswith(f".{end}")]
@@ -164,12 +156,13 @@ class Header:
         self.shapes = {name: source.shapes[key] for name, key in self._keys.items()}
 
     def sizes(self, key: str, dimensions: int) -> tuple[int, ...]:
+        """Return a tensor's shape, refusing a file in which it is missing, empty or of another rank."""
         if len(self.shapes.get(key, ())) != dimensions or not all(self.shapes[key]):
             raise InputError(f"{self._source.name} has no {dimensions}-d tensor {key}; check that it is {self._role}")
         return self.shapes[key]
 
     def present(self, canonical: Shapes, key_map: KeyMap = as_named, *, spare: KeyTest = anything) -> Checkpoint:
-        """These tensors under canonical names. Any other is refused, unless it is known to be `spare`."""
+        """Return the component under canonical names. A tensor that is left over is refused, unless it is `spare`."""
 
         def prefixed(name: str) -> Stored:
             stored = key_map(name)
@@ -177,3 +170,23 @@ class Header:
 
         refused = {key for name, key in self._keys.items() if not spare(name)}
         return Remapped(self._source, canonical, prefixed, self._role, spare=lambda key: key not in refused)
+
+
+def own_config(path: Path, role: str, *fields: str) -> dict[str, Any]:
+    """Read the config in a folder or beside a file, if it has one of the `fields`.
+
+    A config without them is an error in a folder. Beside a file it is another model's, and is passed over.
+    """
+    file = (path if path.is_dir() else path.parent) / "config.json"
+    if not file.is_file():
+        return {}
+    if (config := read_json(file)).keys() & fields:
+        return config
+    if path.is_dir():
+        raise InputError(f"the config of {path} is not that of {role}; restore it, or download it again")
+    return {}
+
+
+def shared_config(finder: ConfigFinder) -> dict[str, Any]:
+    """Read the model's own config of a component, which is empty if there is none."""
+    return read_json(path) if (path := finder()) else {}

@@ -12,7 +12,7 @@ from .checkpoint import FLOAT_TYPES, Checkpoint, KeyTest, Quantised, RawTensors,
 from .files import container, weight_files
 
 FORMAT_VERSION = "1"  # of the files that `h3gen convert` writes
-_FOREIGN = {  # how a tensor's name ends, in schemes that we do not read
+_UNSUPPORTED = {  # how a tensor's name ends, in quantisation formats that we do not read
     (".wscales", ".smooth_factor"): "SVDQuant",
     (".qweight", ".qzeros"): "GPTQ or AutoAWQ",
     ("_qdata",): "torchao",
@@ -45,7 +45,7 @@ class Weights(Checkpoint):
 
 
 def open_weights(path: Path, needed: KeyTest = anything) -> Weights:
-    """A file or a folder. Shards that hold no `needed` tensor may be absent."""
+    """Open a weight file or folder from its headers. Shards that hold no `needed` tensor may be absent."""
     files = weight_files(path, needed)
     if len(files) == 1 and container(files[0]) == "gguf":
         from .gguf_file import Gguf
@@ -58,9 +58,9 @@ def open_weights(path: Path, needed: KeyTest = anything) -> Weights:
         raise InputError(
             f"{path} has h3gen's format {version!r}, not {FORMAT_VERSION}; upgrade h3gen, or convert again"
         )
-    for endings, scheme in _FOREIGN.items():
+    for endings, format_name in _UNSUPPORTED.items():
         if any(key.endswith(endings) for key in raw.shapes):
-            raise comfy.unreadable(raw, f"it is quantised with {scheme}")
+            raise comfy.unreadable(raw, f"it is quantised with {format_name}")
     quantised = bnb.find(raw) | quanto.find(raw)
     quantised |= comfy.find(raw, [key for key in raw.shapes if key not in quantised])
     weights = Weights(raw, quantised)

@@ -11,6 +11,7 @@ from .comfy import FP8_TYPES, unreadable
 
 
 def find(raw: RawTensors) -> dict[str, Quantised]:
+    """Find the weights that quanto has quantised, and check each from the header."""
     keys = (key.removesuffix("._data") for key in raw.shapes if key.endswith("weight._data"))
     return {key: _weight(raw, key) for key in keys}
 

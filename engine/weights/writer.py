@@ -12,11 +12,11 @@ from ..ops.formats import FP8_MAX, TINY, Format, Operand, quantize, reverse_grou
 from .checkpoint import DTYPES
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_HEADER_BYTES_A_LAYER = 2048  # ample for a weight with its scales and markers
+_HEADER_BYTES_PER_LAYER = 2048  # ample for a weight with its scales and markers
 
 
 def rounded(weight: Tensor, into: Format) -> Operand:
-    """As `quantize`, but ComfyUI's FP8 has one scale for the whole weight."""
+    """Quantise a weight for a ComfyUI file, whose FP8 has one scale for the whole weight."""
     if into is not Format.FP8:
         return quantize(weight, into)
     weight = weight.float()
@@ -25,6 +25,7 @@ def rounded(weight: Tensor, into: Format) -> Operand:
 
 
 def as_comfy(key: str, weight: Operand, full_precision: bool = False) -> dict[str, Tensor]:
+    """Return the tensors that ComfyUI stores for an 8-bit weight: its values, its scales and its marker."""
     values, scales = weight.values, weight.scales
     assert scales is not None
     marker: dict[str, object]
@@ -43,6 +44,7 @@ def as_comfy(key: str, weight: Operand, full_precision: bool = False) -> dict[st
 
 
 def as_nf4(key: str, weight: Tensor) -> dict[str, Tensor]:
+    """Quantise a weight to NF4, and return the tensors that bitsandbytes stores for it."""
     from bitsandbytes.functional import quantize_4bit
 
     codes, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
@@ -50,26 +52,29 @@ def as_nf4(key: str, weight: Tensor) -> dict[str, Tensor]:
 
 
 def write_layers(path: Path, layers: Iterable[dict[str, Tensor]], count: int, metadata: dict[str, str]) -> None:
-    """The header comes first in the file but is known last, so room is left for it, and padded with spaces."""
+    """Write at most `count` layers as a safetensors file.
+
+    The header comes first in the file but is known last, so room is left for it, and padded with spaces.
+    """
     header: dict[str, object] = {"__metadata__": metadata}
-    room = -(-(len(json.dumps(header)) + count * _HEADER_BYTES_A_LAYER) // 8) * 8
+    room = -(-(len(json.dumps(header)) + count * _HEADER_BYTES_PER_LAYER) // 8) * 8
     with atomic(path) as partial, partial.open("wb") as file:
 
         def append(key: str, tensor: Tensor) -> None:
-            start = file.tell() - origin
+            start = file.tell() - data_start
             file.write(tensor.flatten().contiguous().view(torch.uint8).cpu().numpy().data)
-            offsets = [start, file.tell() - origin]
+            offsets = [start, file.tell() - data_start]
             header[key] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
 
-        origin, ragged = file.seek(8 + room), {}
+        data_start, unaligned = file.seek(8 + room), {}
         for layer in layers:
             for key, tensor in layer.items():
                 if tensor.nbytes % 4:  # these go last: readers that map the file need the others aligned
-                    ragged[key] = tensor
+                    unaligned[key] = tensor
                 else:
                     append(key, tensor)
-        for key in sorted(ragged, key=lambda key: -ragged[key].itemsize):
-            append(key, ragged[key])
+        for key in sorted(unaligned, key=lambda key: -unaligned[key].itemsize):
+            append(key, unaligned[key])
         text = json.dumps(header).encode()
         assert len(text) <= room
         file.seek(0)

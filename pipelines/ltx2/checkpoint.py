@@ -1,4 +1,4 @@
-"""LTX-2's transformer from any layout: its version, its sizes, and its weights under the official names."""
+"""LTX-2's transformer from any layout: its version, its sizes, and its weights under diffusers' names."""
 
 import json
 import re
@@ -12,6 +12,15 @@ from ...engine.weights.keymap import ConfigFinder, Header, Stored, count, own_co
 from ...engine.weights.loader import open_weights
 from .config import FIXED, Ltx2Config
 
+ROLE = "LTX-2's transformer"
+BLOCK = "transformer_blocks.0"
+
+_OTHER_COMPONENTS = re.compile(r"(video|audio)_connector\.|(video_|audio_)?text_proj_in\.|(audio_)?vae\.|vocoder\.")
+_OFFICIAL_FIELDS = {
+    "positional_embedding_theta": "rope_theta",
+    "av_ca_timestep_scale_multiplier": "cross_attn_timestep_scale_multiplier",
+}
+# Segments of the official names, with what diffusers has in their place.
 _TO_DIFFUSERS = {
     "q_norm": "norm_q",
     "k_norm": "norm_k",
@@ -19,21 +28,21 @@ _TO_DIFFUSERS = {
     "av_ca_v2a_gate_adaln_single": "av_cross_attn_audio_v2a_gate",
     "text_embedding_projection.aggregate_embed": "text_proj_in",
 }
-for _prefix, _stream in ("", "video"), ("audio_", "audio"):
+for _prefix, _modality in ("", "video"), ("audio_", "audio"):
     _TO_DIFFUSERS |= {
         f"{_prefix}patchify_proj": f"{_prefix}proj_in",
         f"{_prefix}adaln_single": f"{_prefix}time_embed",
         f"{_prefix}prompt_adaln_single": f"{_prefix}prompt_adaln",
-        f"scale_shift_table_a2v_ca_{_stream}": f"{_stream}_a2v_cross_attn_scale_shift_table",
-        f"av_ca_{_stream}_scale_shift_adaln_single": f"av_cross_attn_{_stream}_scale_shift",
-        f"{_stream}_embeddings_connector.transformer_1d_blocks": f"{_stream}_connector.transformer_blocks",
-        f"{_stream}_embeddings_connector.learnable_registers": f"{_stream}_connector.learnable_registers",
-        f"text_embedding_projection.{_stream}_aggregate_embed": f"{_stream}_text_proj_in",
+        f"scale_shift_table_a2v_ca_{_modality}": f"{_modality}_a2v_cross_attn_scale_shift_table",
+        f"av_ca_{_modality}_scale_shift_adaln_single": f"av_cross_attn_{_modality}_scale_shift",
+        f"{_modality}_embeddings_connector.transformer_1d_blocks": f"{_modality}_connector.transformer_blocks",
+        f"{_modality}_embeddings_connector.learnable_registers": f"{_modality}_connector.learnable_registers",
+        f"text_embedding_projection.{_modality}_aggregate_embed": f"{_modality}_text_proj_in",
     }
 
 
 def _renamer(names: dict[str, str]) -> Callable[[str], str]:
-    """Of whole segments, since several are parts of others."""
+    """Make a function that renames whole segments of a key, since several of the names are parts of others."""
     pattern = re.compile(rf"(?<![^.])({'|'.join(map(re.escape, names))})(?![^.])")
     return lambda key: pattern.sub(lambda found: names[found[0]], key)
 
@@ -43,27 +52,19 @@ in_official = _renamer({name: official for official, name in _TO_DIFFUSERS.items
 
 
 def in_diffusers(name: str) -> Stored:
-    """A canonical tensor's parts."""
+    """Map a canonical name to diffusers' layout, which differs only in keeping q, k and v apart."""
     if stacked := re.search(r"\.to_(qkv|kv)\.", name):
         return Stored(tuple(name.replace(stacked[0], f".to_{part}.") for part in stacked[1]))
     return Stored((name,))
 
 
-ROLE = "LTX-2's transformer"
-BLOCK = "transformer_blocks.0"
-
-_OTHER_COMPONENTS = re.compile(r"(video|audio)_connector\.|(video_|audio_)?text_proj_in\.|(audio_)?vae\.|vocoder\.")
-_OFFICIAL_FIELDS = {
-    "positional_embedding_theta": "rope_theta",
-    "av_ca_timestep_scale_multiplier": "cross_attn_timestep_scale_multiplier",
-}
-
-
 @dataclass(frozen=True)
 class Ltx2TransformerFile:
+    """A transformer whose headers have been read and checked."""
+
     config: Ltx2Config
     weights: Checkpoint
-    gemma_version: str | None = None  # of the fine-tune that it was trained with
+    gemma_version: str | None = None  # of the Gemma fine-tune that it was trained with
     facts: dict[str, Any] = field(default_factory=dict)  # for the run record
     notices: list[str] = field(default_factory=list)
 
@@ -72,12 +73,8 @@ class Ltx2TransformerFile:
         return "2.0" if not self.config.gated else "2.3" if self.config.ff_bias else "2.5"
 
 
-def official_config(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """What an official file says of its transformer and connectors. Many repacks drop it."""
-    return dict(json.loads(metadata.get("config", "{}")).get("transformer", {}))
-
-
 def open_transformer(path: Path, model_config: ConfigFinder) -> Ltx2TransformerFile:
+    """Open a transformer from its headers, also within a file that holds other components."""
     file = open_weights(path)
     header = Header(file, ROLE, f"{BLOCK}.audio_to_video_attn.to_q.weight", rename=to_diffusers)
     with config_errors(path, ROLE):
@@ -88,18 +85,23 @@ def open_transformer(path: Path, model_config: ConfigFinder) -> Ltx2TransformerF
             config = Ltx2Config.from_diffusers(own)
         else:
             official = {_OFFICIAL_FIELDS.get(name, name): x for name, x in official_config(file.metadata).items()}
-            config = Ltx2Config.from_diffusers(_measured(header, FIXED | (official or own), model_config))
+            config = Ltx2Config.from_diffusers(_config_from_shapes(header, FIXED | (official or own), model_config))
         for block in range(config.layers):  # before listing the tensors of however many it claims
             header.sizes(f"transformer_blocks.{block}.scale_shift_table", 2)
         weights = header.present(config.shapes(), in_diffusers, spare=_OTHER_COMPONENTS.match)
         gemma = dict(json.loads(file.metadata.get("gemma_source_checkpoint", "{}"))).get("gemma_version")
     layout = "original" if any("patchify_proj" in key for key in file.shapes) else "diffusers"
-    notices = [f"{path} has random weights, and draws noise"] * ("h3gen_random" in file.metadata)
+    notices = [f"{path} has random weights, and draws noise"] if "h3gen_random" in file.metadata else []
     return Ltx2TransformerFile(config, weights, gemma, {"transformer": str(path), "layout": layout}, notices)
 
 
-def _measured(header: Header, stated: dict[str, Any], model_config: ConfigFinder) -> dict[str, Any]:
-    """`stated`, with what the tensors tell, under diffusers' names."""
+def official_config(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Read the config of the transformer and connectors from an official file's metadata. Many repacks drop it."""
+    return dict(json.loads(metadata.get("config", "{}")).get("transformer", {}))
+
+
+def _config_from_shapes(header: Header, stated: dict[str, Any], model_config: ConfigFinder) -> dict[str, Any]:
+    """Complete a config, under diffusers' names, with what the tensors' shapes tell."""
     gated, captioned = f"{BLOCK}.attn1.to_gate_logits.weight" in header.shapes, "caption_projection.linear_1.weight"
     config = stated | {
         "num_layers": count(header.shapes, "transformer_blocks"),
@@ -111,17 +113,17 @@ def _measured(header: Header, stated: dict[str, Any], model_config: ConfigFinder
         "use_prompt_embeddings": captioned in header.shapes,
         "caption_channels": header.shapes.get(captioned, (0,))[-1],
     }
-    for stream, usual in ("", Ltx2Config.head_size), ("audio_", Ltx2Config.audio_head_size):
-        width, config[f"{stream}in_channels"] = header.sizes(f"{stream}proj_in.weight", 2)
-        heads = count_heads(header, f"{BLOCK}.{stream}attn1", stream, stated, model_config, usual)
-        config |= {f"{stream}num_attention_heads": heads, f"{stream}attention_head_dim": width // heads}
+    for prefix, usual in ("", Ltx2Config.head_size), ("audio_", Ltx2Config.audio_head_size):
+        width, config[f"{prefix}in_channels"] = header.sizes(f"{prefix}proj_in.weight", 2)
+        heads = count_heads(header, f"{BLOCK}.{prefix}attn1", prefix, stated, model_config, usual)
+        config |= {f"{prefix}num_attention_heads": heads, f"{prefix}attention_head_dim": width // heads}
     return config
 
 
 def count_heads(
     header: Header, attention: str, prefix: str, stated: dict[str, Any], model_config: ConfigFinder, usual: int
 ) -> int:
-    """Each has a gate, since 2.3. Before that only their size tells: the file's, the model's, or the usual."""
+    """Count an attention's heads: by their gates since 2.3, else by the file's, the model's or the usual head size."""
     if (gates := f"{attention}.to_gate_logits.weight") in header.shapes:
         return header.sizes(gates, 2)[0]
     width, field = header.sizes(f"{attention}.to_q.weight", 2)[0], f"{prefix}attention_head_dim"

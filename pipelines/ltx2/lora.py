@@ -12,12 +12,12 @@ from .model import Ltx2Model
 
 
 def open_loras(files: Sequence[tuple[Any, ...]], model: Ltx2Model) -> Loras:
-    """From each file's path and strength. They are checked against the model from headers alone."""
+    """Open LoRAs from the fields of their `LoraSpec`s, and check them against the model's shapes."""
     if not files:
         return Loras()
     shapes = {**model.transformer[1].shapes, **model.connectors[1].shapes}
     known = targets(shapes, in_diffusers, lambda key: Stored(tuple(map(in_official, in_diffusers(key).keys))))
-    opened = [_File(LoraSpec(*spec), shapes, known) for spec in files]
+    opened = [Ltx2LoraFile(LoraSpec(*spec), shapes, known) for spec in files]
     notices = [
         f"{file.path.name} was made for LTX-{file.version}, and this is LTX-{model.version}; quality may suffer"
         for file in opened
@@ -26,15 +26,18 @@ def open_loras(files: Sequence[tuple[Any, ...]], model: Ltx2Model) -> Loras:
     return Loras(opened, notices)
 
 
-class _File(LoraFile):
+class Ltx2LoraFile(LoraFile):
+    """A LoRA for LTX-2's transformer and connectors."""
+
     family = "LTX-2"
 
     @property
     def version(self) -> str:
+        """The version of LTX-2 that it was trained on, or an empty text if the file does not say."""
         return ".".join(self.source.metadata.get("model_version", "").split(".")[:2])
 
     def _alpha(self) -> Alpha:
-        """The official files state an alpha that nothing applies: 450, even for modules of rank 32."""
+        """Ignore the alpha that official files state, which nothing applies: 450, even for modules of rank 32."""
         metadata = {name: x for name, x in self.source.metadata.items() if name not in ("alpha", "lora_alpha")}
         return stated_alpha(self.path, metadata) or Alpha("rank")
 

@@ -22,69 +22,8 @@ from ...engine.weights.files import weight_files
 from ...engine.weights.keymap import KeyMap
 from ..request import LoraSpec
 
-_METADATA_FIELDS = ("alpha", "lora_alpha", "ss_network_alpha")
-
-
-@dataclass(frozen=True)
-class Alpha:
-    source: str
-    value: float | None = None  # None stands for each module's rank
-    by_module: Mapping[re.Pattern[str], float] = field(default_factory=dict)
-    root_of_rank: bool = False  # rank-stabilised training divides by that instead
-    rank: float | None = None  # as PEFT's config of a LoKr states it
-    rank_by_module: Mapping[re.Pattern[str], float] = field(default_factory=dict)
-
-    def scale(self, module: str, rank: float) -> float:
-        value = _matching(self.by_module, module, self.value)
-        return 1.0 if value is None else value / (math.sqrt(rank) if self.root_of_rank else rank)
-
-    def stated_rank(self, module: str) -> float | None:
-        return _matching(self.rank_by_module, module, self.rank)
-
-
-def stated_alpha(path: Path, metadata: Mapping[str, str]) -> Alpha | None:
-    """The alpha of a whole file, from its header or from the config that PEFT saves beside it."""
-    beside = path.with_name("adapter_config.json")
-    try:
-        if "lora_adapter_metadata" in metadata:  # diffusers puts the component's name before each field
-            config = {
-                key.split(".", 1)[-1]: item for key, item in json.loads(metadata["lora_adapter_metadata"]).items()
-            }
-            return _from_peft("metadata lora_adapter_metadata", config)
-        for name in _METADATA_FIELDS:
-            if metadata.get(name, "None") not in ("None", "Dynamic"):  # kohya's words for none, and for one a module
-                return Alpha(f"metadata {name}", _finite(metadata[name]))
-        if path.name.lower().startswith("adapter_model") and beside.exists():
-            return _from_peft(beside.name, read_json(beside))
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError, AttributeError, re.error) as error:
-        raise InputError(f"cannot read the alpha of {path} ({brief(error)}); correct it, or fetch it again") from error
-    return None
-
-
-def _from_peft(source: str, config: dict[str, Any]) -> Alpha:
-    def patterns(name: str) -> dict[re.Pattern[str], float]:
-        return {re.compile(rf"(.*\.)?({pattern})"): _finite(x) for pattern, x in (config.get(name) or {}).items()}
-
-    if config.get("peft_type") not in ("LOKR", "LOHA"):
-        return Alpha(source, _finite(config["lora_alpha"]), patterns("alpha_pattern"), bool(config.get("use_rslora")))
-    rank, ranks = _finite(config["r"]), patterns("rank_pattern")
-    if min([rank, *ranks.values()]) < 1:
-        raise ValueError("a rank is under 1")
-    return Alpha(source, _finite(config["alpha"]), patterns("alpha_pattern"), rank=rank, rank_by_module=ranks)
-
-
-def _matching(by_module: Mapping[re.Pattern[str], float], module: str, usual: float | None) -> float | None:
-    return next((value for pattern, value in by_module.items() if pattern.fullmatch(module)), usual)
-
-
-def _finite(text: str | float) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError(f"it is {text}")
-    return value
-
-
+_ALPHA_FIELDS = ("alpha", "lora_alpha", "ss_network_alpha")
+# A tensor's name in a LoRA file: any prefixes, the module that it changes, and its role in that change.
 _KEY = re.compile(
     r"(?:(?:base_model|model|diffusion_model|transformer|transformer_ref|connectors|pipe|dit)\.)*"
     r"(?P<flat>(?:lora_unet|lycoris)_(?:model_)?)?(?P<module>.+?)\."
@@ -109,12 +48,31 @@ _FORMS: list[tuple[Kind, tuple[tuple[str, ...], ...]]] = [  # the roles of each 
 _STYLES = "diffsynth", "kohya", "comfyui", "diffusers"  # a file has the first that any of its keys has
 
 
+@dataclass(frozen=True)
+class Alpha:
+    """A LoRA's alpha: each change is scaled by alpha over its rank."""
+
+    source: str  # where it was stated, for the run record
+    value: float | None = None  # None stands for each module's rank
+    by_module: Mapping[re.Pattern[str], float] = field(default_factory=dict)
+    root_of_rank: bool = False  # rank-stabilised training divides by that instead
+    rank: float | None = None  # as PEFT's config of a LoKr states it
+    rank_by_module: Mapping[re.Pattern[str], float] = field(default_factory=dict)
+
+    def scale(self, module: str, rank: float) -> float:
+        value = _matching(self.by_module, module, self.value)
+        return 1.0 if value is None else value / (math.sqrt(rank) if self.root_of_rank else rank)
+
+    def stated_rank(self, module: str) -> float | None:
+        return _matching(self.rank_by_module, module, self.rank)
+
+
 class LoraTarget(NamedTuple):
-    """Where a module's rows lie in a canonical one."""
+    """The canonical layer that a LoRA's module changes, and which of that layer's rows."""
 
     module: str
     original: bool  # named as in the original release, not as in diffusers
-    part: int = 0
+    part: int = 0  # of the layer's `parts` equal runs of rows, as q is of a fused q, k and v
     parts: int = 1
     reorder: Callable[[Tensor], Tensor] | None = None
 
@@ -132,7 +90,7 @@ class Module(NamedTuple):
 
 
 def targets(shapes: Shapes, in_diffusers: KeyMap, in_original: KeyMap) -> dict[str, LoraTarget]:
-    """By name with underscores for dots, as kohya writes it."""
+    """Map every module name that a LoRA may use to its target. Names have underscores for dots, as kohya's do."""
     found: dict[str, LoraTarget] = {}
     for original, key_map in ((False, in_diffusers), (True, in_original)):
         for key in (key for key in shapes if key.endswith(".weight")):
@@ -144,7 +102,10 @@ def targets(shapes: Shapes, in_diffusers: KeyMap, in_original: KeyMap) -> dict[s
 
 
 class LoraFile:
-    """Opening reads the header and a few small tensors, and refuses a file that has a tensor which would go unused."""
+    """One LoRA file, as `deltas` and `merges` by the canonical tensor that they change.
+
+    Opening reads the header and a few small tensors, and refuses a file with a tensor that would go unused.
+    """
 
     family: str  # for messages
 
@@ -164,6 +125,7 @@ class LoraFile:
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """All that decides what the file changes, to tell whether a loaded transformer can be kept."""
         return self.source.identity, self.path, self.strength, repr(self.alpha)
 
     @property
@@ -171,24 +133,25 @@ class LoraFile:
         return None
 
     def _alpha(self) -> Alpha:
-        """Of the modules that have none of their own."""
+        """Find the alpha of the modules that have none of their own."""
         raise NotImplementedError
 
     def _style(self, key: re.Match[str], target: LoraTarget) -> str:
+        """Name the trainer's style, one of `_STYLES`, that a key is written in."""
         raise NotImplementedError
 
     def _in_order(self, modules: list[Module], stated: str | None) -> list[Module]:
-        """The modules, with the rows of any fused q, k and v put in the canonical order."""
+        """Return the modules, with the rows of any fused q, k and v put in the canonical order."""
         if stated:
             self.notices.append(f":{stated} is not used: {self.path.name} has no fused q, k and v")
         return modules
 
     def _low_rank_target(self, module: Module) -> str:
-        """The weight that a plain LoRA's factors change."""
+        """Name the weight that a plain LoRA's factors change."""
         return f"{module.target.module}.weight"
 
     def _modules(self, known: Mapping[str, LoraTarget]) -> list[Module]:
-        """The file's keys, grouped by layer. Also finds the file's style."""
+        """Group the file's keys by layer, and set the file's `style`."""
         modules: dict[str, Module] = {}
         styles = set()
         if not any(_KEY.fullmatch(key) for key in self.source.shapes):
@@ -207,6 +170,7 @@ class LoraFile:
         return list(modules.values())
 
     def _add_module(self, module: Module) -> None:
+        """Add a module's changes: its factors, and any whole differences to its weight and its bias."""
         target, keys = module.target, module.keys
         if keys.keys() - {"diff", "diff_b"}:
             self._add_factors(module)
@@ -217,6 +181,7 @@ class LoraFile:
                 self.deltas[tensor].append(Delta(self.source, keys[role], None, self.strength, *target.placement))
 
     def _add_factors(self, module: Module) -> None:
+        """Check a module's factors against its layer. A plain LoRA becomes a `Delta`, and any other kind a `Merge`."""
         target, (kind, matrices), magnitude = module.target, self._form(module), module.keys.get("magnitude")
         low_rank = kind == "lora" and magnitude is None
         tensor = self._low_rank_target(module) if low_rank else f"{target.module}.weight"
@@ -248,7 +213,7 @@ class LoraFile:
             self.merges[tensor].append(merge)
 
     def _form(self, module: Module) -> tuple[Kind, tuple[tuple[str, ...], ...]]:
-        """The kind of a module, and the keys of its matrices."""
+        """Tell whether a module is a LoRA, a LoHa or a LoKr, and list the keys of its matrices."""
         roles = module.keys.keys() - {"alpha", "magnitude", "diff", "diff_b"}
         key = module.keys[min(roles or module.keys.keys() - {"diff", "diff_b"})]  # for messages
         lacking = False
@@ -262,7 +227,7 @@ class LoraFile:
         raise self._unused(key, "its module has the factors of several adapters", "save one adapter to a file")
 
     def _scale(self, module: Module, rank: float | None) -> float:
-        """Alpha over the rank. A LoKr of two whole matrices has no rank, and only PEFT scales one."""
+        """Return alpha over the rank. A LoKr of two whole matrices has no rank, and only PEFT scales one."""
         if rank is None and (rank := self.alpha.stated_rank(module.name)) is None:
             return 1.0
         alpha = Alpha("tensor", self._scalar(module.keys["alpha"])) if "alpha" in module.keys else self.alpha
@@ -277,11 +242,11 @@ class LoraFile:
         raise InputError(f"{key} in {self.path} is not one finite number; fetch the LoRA again")
 
     def _side(self, key: str, dimension: int) -> int:
-        """A size of a matrix in the file. It is 1 where there is none, so that `_require_fit` refuses the tensor."""
+        """Return one side of a matrix in the file, or 1 if it has none, so that `_require_fit` refuses the tensor."""
         return max((*self.source.shapes[key], 0, 0)[dimension], 1)
 
     def _sides(self, tensor: str, target: LoraTarget, key: str) -> tuple[int, ...]:
-        """The shape of the part of the model's `tensor` that the file's `key` changes."""
+        """Return the shape of the part of the model's `tensor` that the file's `key` changes."""
         if tensor not in self._shapes:
             raise self._foreign(key)
         rows, *columns = self._shapes[tensor]
@@ -314,6 +279,8 @@ class LoraFile:
 
 
 class Loras:
+    """The LoRAs of one request. They count the changes that are applied, for the run record."""
+
     def __init__(self, files: Sequence[LoraFile] = (), notices: Sequence[str] = ()) -> None:
         self._active: Sequence[LoraFile] = [file for file in files if file.strength]
         self._applied: dict[LoraFile, set[Delta | Merge]] = {file: set() for file in files}
@@ -321,23 +288,24 @@ class Loras:
         self.notices = [*notices, *(notice for file in self._active for notice in file.notices)]
 
     def changes(self, key: str) -> bool:
+        """Tell whether any LoRA changes this tensor."""
         return any(key in file.deltas or key in file.merges for file in self._active)
 
     def merges_into(self, key: str) -> bool:
-        """Whether a LoKr, a LoHa or a DoRA changes this weight."""
+        """Tell whether a LoKr, a LoHa or a DoRA changes this weight."""
         return any(key in file.merges for file in self._active)
 
     def identity_at(self, keys: Collection[str]) -> list[object]:
-        """Of the files that change any of these tensors."""
+        """List the identities of the files that change any of these tensors, for a cache key."""
         return [file.identity for file in self._active if any(key in keys for key in (*file.deltas, *file.merges))]
 
     def factors(self, key: str, device: torch.device) -> Factors | None:
-        """The change to a weight that is too large or too coarse to merge it into."""
+        """Return a large linear's low-rank changes as one pair of factors, to run beside it as a side branch."""
         changes = [delta.factors(device) for delta in self._applying(key)]
         return summed(changes) if changes else None
 
     def read(self, weights: Checkpoint, key: str, device: torch.device) -> Tensor:
-        """A tensor in fp32 with its changes merged."""
+        """Read a tensor in fp32, with all its changes merged into it."""
         deltas = list(self._applying(key))
         tensor = self.merged(key, weights.read(self._base(key), device)).to(torch.float32, copy=bool(deltas))
         for delta in deltas:
@@ -345,11 +313,11 @@ class Loras:
         return tensor
 
     def merged(self, key: str, weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A weight with the changes that `factors` cannot give. If it has none, it keeps its type."""
+        """Merge into a weight the changes that `factors` cannot give. A weight with none keeps its type."""
         return merged(weight, self._merging(key), dtype) if self.merges_into(key) else weight
 
     def weight(self, weights: Checkpoint, key: str, scheme: LinearScheme, device: torch.device) -> Held:
-        """What a `Linear` on this route takes, beside the side branch of `factors`."""
+        """Read the weight that a `Linear` of this scheme takes, with the changes that `factors` cannot give."""
         weight = read_weight(weights, key, scheme, device)
         if scheme.as_stored:
             return merged_at_each_use(weight, self._merging(key)) if self.merges_into(key) else weight
@@ -357,18 +325,19 @@ class Loras:
         return self.merged(key, weight, torch.bfloat16 if scheme.weights is Format.BF16 else torch.float32)
 
     def merge_bytes(self, key: str, scheme: LinearScheme) -> int:
-        """About what a large linear keeps on the device, to merge at each call."""
+        """Estimate the bytes that a large linear keeps on the device in order to merge at each call."""
         merges = [merge for file in self._active for merge in file.merges.get(key, ())]
         return sum(merge.size for merge in merges) if scheme.as_stored else 0
 
     def branch_bytes(self, key: str, scheme: LinearScheme) -> int:
-        """About what the side branch of a large linear takes on the device."""
+        """Estimate the bytes that a large linear's side branch takes on the device."""
         deltas = [delta for file in self._active for delta in file.deltas.get(key, ())]
         if not deltas:
             return 0
         return branch_bytes(sum(delta.rank for delta in deltas), deltas[0].sides, scheme)
 
     def record(self) -> list[dict[str, Any]]:
+        """Describe each file, and how many of its changes were applied, for the run record."""
         return [
             {
                 "file": str(file.path),
@@ -385,10 +354,11 @@ class Loras:
         ]
 
     def _base(self, key: str) -> str:
-        """The model's tensor that `key` starts from."""
+        """Name the model's tensor to which the changes of `key` are added."""
         return key
 
     def _merging(self, key: str) -> list[Merge]:
+        """List a tensor's merges, and count them as applied."""
         merges = []
         for file in self._active:
             merges += file.merges.get(key, [])
@@ -396,7 +366,53 @@ class Loras:
         return merges
 
     def _applying(self, key: str) -> Iterator[Delta]:
+        """Yield a tensor's deltas, and count them as applied."""
         for file in self._active:
             for delta in file.deltas.get(key, ()):
                 self._applied[file].add(delta)
                 yield delta
+
+
+def stated_alpha(path: Path, metadata: Mapping[str, str]) -> Alpha | None:
+    """Read the alpha of a whole file, from its header or from the config that PEFT saves beside it."""
+    beside = path.with_name("adapter_config.json")
+    try:
+        if "lora_adapter_metadata" in metadata:  # diffusers puts the component's name before each field
+            config = {
+                key.split(".", 1)[-1]: item for key, item in json.loads(metadata["lora_adapter_metadata"]).items()
+            }
+            return _from_peft("metadata lora_adapter_metadata", config)
+        for name in _ALPHA_FIELDS:
+            if metadata.get(name, "None") not in ("None", "Dynamic"):  # kohya's words for none, and for one a module
+                return Alpha(f"metadata {name}", _finite(metadata[name]))
+        if path.name.lower().startswith("adapter_model") and beside.exists():
+            return _from_peft(beside.name, read_json(beside))
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, re.error) as error:
+        raise InputError(f"cannot read the alpha of {path} ({brief(error)}); correct it, or fetch it again") from error
+    return None
+
+
+def _from_peft(source: str, config: dict[str, Any]) -> Alpha:
+    """Read the alpha from a PEFT config, in which LoKr and LoHa name their fields differently."""
+
+    def patterns(name: str) -> dict[re.Pattern[str], float]:
+        return {re.compile(rf"(.*\.)?({pattern})"): _finite(x) for pattern, x in (config.get(name) or {}).items()}
+
+    if config.get("peft_type") not in ("LOKR", "LOHA"):
+        return Alpha(source, _finite(config["lora_alpha"]), patterns("alpha_pattern"), bool(config.get("use_rslora")))
+    rank, ranks = _finite(config["r"]), patterns("rank_pattern")
+    if min([rank, *ranks.values()]) < 1:
+        raise ValueError("a rank is under 1")
+    return Alpha(source, _finite(config["alpha"]), patterns("alpha_pattern"), rank=rank, rank_by_module=ranks)
+
+
+def _matching(by_module: Mapping[re.Pattern[str], float], module: str, default: float | None) -> float | None:
+    return next((value for pattern, value in by_module.items() if pattern.fullmatch(module)), default)
+
+
+def _finite(text: str | float) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"it is {text}")
+    return value
