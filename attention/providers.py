@@ -51,7 +51,7 @@ class Unsupported(NamedTuple):
 def choose_provider(
     method: str, named: str | None, device: Device, head_size: int, dtype: torch.dtype
 ) -> tuple[str, list[str]]:
-    """The named provider, or the fastest that works; and a notice for each installed one that was passed over."""
+    """Return the named provider or the fastest that works, and a notice for each installed one passed over."""
     fault_of = partial(_method_fault, method, device=device, head_size=head_size, dtype=dtype)
     if named is not None and (found := fault_of(named)):
         working = " or ".join(f"{method}:{other}" for other in PROVIDERS[method] if not fault_of(other))
@@ -73,7 +73,7 @@ def provider_function(method: str, provider: str) -> Provider:
 
 
 def providers_to_time(first: str, device: Device, head_size: int, dtype: torch.dtype) -> list[str]:
-    """`first` and the other installed providers of `sage` that might beat it here, or none if there is no contest."""
+    """List `first` and the other installed providers of `sage` that might beat it here, or none if there is no rival."""
     if device.capability == 90 or first == "torch":  # on Hopper the order is from our benchmarks
         return []
     order = _fastest_first("sage", device, head_size, dtype)[:-1]

@@ -294,8 +294,9 @@ def _blocks(x: Operand) -> Tensor:
 
 
 def _quantize_nvfp4(x: Tensor) -> Operand:
-    """Round to NVFP4 with an outer scale a row. Under the usual one a tensor, a row in the millions would zero the
-    rest.
+    """Round to NVFP4, with an outer scale for each row.
+
+    It usually has one for each tensor. Under that, a row in the millions would round all others to zero.
 
     The first value of a pair takes the high nibble, as in ComfyUI's files. Tensor cores read the low one first, which
     gives the same sum, since both operands are swapped alike and a pair shares its scale.

@@ -231,8 +231,7 @@ def _rows(factors: Sequence[Tensor], index: Tensor) -> Tensor:
 
 
 def _dithered(x: Tensor, first_row: int) -> Tensor:
-    """Round fp32 rows to bf16's grid so that they are right on average. The nearest would drop changes under half a
-    step.
+    """Round fp32 rows to bf16's grid, right on average. Rounding to the nearest would drop changes under half a step.
 
     The 16 bits that are cut off first get a threshold from the R2 sequence, which is even and the same on any device.
     """
