@@ -3,7 +3,9 @@
 import ast
 import importlib
 import re
+from collections import defaultdict
 from dataclasses import fields
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from inspect import signature
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["engine", "attention", "vae", "pipelines", "server", "cli"]  # each may import those before it
+SOURCES = {file for folder in LAYERS for file in (ROOT / folder).rglob("*.py")}
 
 
 def imports(folder):
@@ -27,7 +30,7 @@ def imports(folder):
             elif isinstance(node, ast.ImportFrom):
                 module = resolve_name("." * node.level + (node.module or ""), package)
                 names = [f"{module}.{alias.name}" for alias in node.names]
-            yield from ((file.name, name.split(".")[1:]) for name in names if name.startswith("h3gen."))
+            yield from ((file, name.split(".")[1:]) for name in names if name.startswith("h3gen."))
 
 
 @pytest.mark.parametrize("folder", LAYERS)
@@ -40,6 +43,32 @@ def test_a_folder_imports_only_those_beneath_it(folder):
 @pytest.mark.parametrize(("family", "other"), [("h3", "ltx2"), ("ltx2", "h3")])
 def test_neither_family_imports_the_other(folder, family, other):
     assert [(file, name) for file, name in imports(f"{folder}/{family}") if other in name[:2]] == []
+
+
+def module_of(name):
+    """The file that an imported name comes from, which is the longest start of the name that is a module."""
+    paths = (ROOT.joinpath(*name[:length]) for length in range(len(name), 0, -1))
+    return next(file for path in paths for file in (path.with_suffix(".py"), path / "__init__.py") if file in SOURCES)
+
+
+def test_no_import_makes_a_cycle():
+    """Imports within functions and under TYPE_CHECKING count too. The error lists the cycle's files."""
+    graph = defaultdict(set)
+    for folder in LAYERS:
+        for file, name in imports(folder):
+            graph[file].add(module_of(name))
+    order = list(TopologicalSorter(graph).static_order())
+    assert order.index(ROOT / "attention/kernels/heads.py") < order.index(ROOT / "attention/call.py")
+
+
+def test_no_two_public_classes_share_a_name():
+    files = defaultdict(list)
+    for file in SOURCES:
+        for node in ast.parse(file.read_bytes()).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                files[node.name].append(file)
+    assert len(files["Attention"]) == 1
+    assert {name: places for name, places in files.items() if len(places) > 1} == {}
 
 
 def public(thing):
