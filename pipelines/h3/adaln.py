@@ -65,7 +65,7 @@ class AdaLN:
     """A transformer's modulation at any noise level. It keeps the tables of the last schedule that it was told of."""
 
     def __init__(self, weights: H3Weights) -> None:
-        self._weights, self._device = weights, weights.device.torch_device
+        self.weights, self._device = weights, weights.device.torch_device
         self._keys: list[Hashable] = []  # one for each evaluation in the tables
         self._tables: Tables | None = None
 
@@ -73,12 +73,12 @@ class AdaLN:
         """Replace the kept tables by those of these levels, unless they are the same."""
         keys = [self._key(layout, level) for level in levels]
         if keys != self._keys:
-            self._tables, self._keys = cached_tables(self._weights, layout.time_table(levels), run), keys
+            self._tables, self._keys = cached_tables(self.weights, layout.time_table(levels), run), keys
             torch.cuda.empty_cache()
 
     def at(self, layout: H3Layout, levels: NoiseLevels) -> ForwardModulation:
         """One forward's modulation: from the kept tables, or else from a pass over the weights."""
-        key, weights = self._key(layout, levels), self._weights
+        key, weights = self._key(layout, levels), self.weights
         if self._tables is not None and key in self._keys:
             return self._tables.evaluation(self._keys.index(key), self._device)
         tables = tabulate(weights.config, weights.checkpoint, layout.time_table([levels]), self._device, weights.loras)
@@ -86,7 +86,7 @@ class AdaLN:
 
     def _key(self, layout: H3Layout, levels: NoiseLevels) -> Hashable:
         """What one evaluation's tables depend on. Where the step ends matters only to HyperFlow."""
-        if self._weights.loras.end_gate is None:
+        if self.weights.loras.end_gate is None:
             levels = NoiseLevels(levels.video, levels.audio)
         return layout.type_count, levels
 

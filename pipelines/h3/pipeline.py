@@ -17,6 +17,7 @@ from ..family import Family
 from ..models.folders import Needed
 from ..outputs.writers import LivePreview
 from ..request import LoadOptions, Request
+from .adaln import AdaLN
 from .conditioning import H3Prompt, Inputs, encode_texts
 from .cost import forward_work
 from .decoding import H3Decoders
@@ -31,6 +32,7 @@ class H3Denoiser:
     def __init__(self, options: LoadOptions, device: Device, memory: Memory) -> None:
         self._device, self._memory = device, memory
         self._transformers = TransformerCache(options.precision, device, memory)
+        self._adaln: AdaLN | None = None  # the newest: its tables, in host memory, outlive an evicted transformer
 
     def before_download(self, model: H3Model, request: Request) -> tuple[dict[str, Needed], Request]:
         components: dict[str, Needed] = dict.fromkeys(("transformer", "tokenizer", "audio_vae"), bool)
@@ -87,8 +89,10 @@ class H3Denoiser:
         """The stage's transformer, with its AdaLN tables for the stage's noise levels."""
         weights, layers = stage.weights, stage.weights.config.layers
         run.progress("load", 0, layers)
+        if self._adaln is None or self._adaln.weights is not weights:
+            self._adaln = AdaLN(weights)
         transformer = self._transformers.load(
-            weights, footprint, lambda: H3Transformer(weights, footprint.offloaded, run.progress)
+            weights, footprint, lambda: H3Transformer(weights, footprint.offloaded, run.progress, self._adaln)
         )
         transformer.precompute(stage.layout, stage.schedule.levels(), run)
         run.progress("load", layers, layers)

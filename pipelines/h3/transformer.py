@@ -44,15 +44,18 @@ class H3Context:
 class H3Transformer:
     """Predicts the velocities of a clip's video and audio tokens. Call `prepare` once, then the object at each step."""
 
-    def __init__(self, weights: H3Weights, offloaded: int, progress: Progress) -> None:
-        """Load the weights onto the device, but for `offloaded` blocks, which stay in host memory."""
+    def __init__(self, weights: H3Weights, offloaded: int, progress: Progress, adaln: AdaLN | None = None) -> None:
+        """Load the weights onto the device, but for `offloaded` blocks, which stay in host memory.
+
+        `adaln` is that of an earlier transformer on the same weights, whose tables can then be used again.
+        """
         self.config, self.device, self.weights = weights.config, weights.device, weights
         self.linear_calls: Counter[str] = Counter()
         self._video_in = weights.affine("video_patch_proj")
         self._audio_in = weights.affine("audio_patch_proj")
         self._video_out = weights.affine("final_layer.video_out")
         self._audio_out = weights.affine("final_layer.audio_out")
-        self._adaln = AdaLN(weights)
+        self._adaln = adaln or AdaLN(weights)
         self._qk_norms = [weights.qk_norms(f"blocks.{n}") for n in range(self.config.layers)]
 
         def load(n: int) -> BlockLinears:

@@ -7,6 +7,8 @@ from h3gen.engine.errors import InputError
 from h3gen.engine.measure.record import Run
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.ops.residual import ResidualStream
+from h3gen.engine.runtime.memory import Memory
+from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3 import adaln
 from h3gen.pipelines.h3.layout import AUDIO, TEXT, VIDEO, H3Layout, NoiseLevels
 from h3gen.pipelines.h3.lora import H3Loras
@@ -69,6 +71,16 @@ def test_levels_off_the_schedule_are_tabulated_and_leave_its_tables_alone(case, 
     case.ours(schedule[1])
     case.ours(NoiseLevels(schedule[2].video, schedule[2].audio))
     assert len(passes) == 1
+
+
+def test_the_tables_outlive_a_transformer_that_is_evicted(tiny_model, monkeypatch):
+    tabulate, passes = adaln.tabulate, []
+    monkeypatch.setattr(adaln, "tabulate", lambda *arguments: passes.append(1) or tabulate(*arguments))
+    monkeypatch.setattr(adaln, "CACHED_STEPS", 0)
+    monkeypatch.setattr(Memory, "keep", lambda self, name, footprint, build: build())
+    pipeline, request = load(tiny_model), Request(prompt="a fox", seed=1, size=(32, 32), frames=5, steps=2)
+    first, again = (pipeline.generate(request).latents.video for _ in range(2))
+    assert torch.equal(first, again) and len(passes) == 1
 
 
 @pytest.mark.parametrize(("video", "audio"), [([5, 6, 9], []), ([], [1, 4]), ([0, 11], [5])])
