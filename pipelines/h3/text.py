@@ -52,10 +52,9 @@ class TextEncoder(LanguageModel):
     def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
         """The most device memory that a prompt of so many tokens takes."""
         width, queries = self.config["hidden_size"], self.config["num_attention_heads"] * self.config["head_dim"]
-        running = max(
-            4.5 * tokens * queries, tokens * width + 3 * min(tokens, CHUNK_TOKENS) * self.config["intermediate_size"]
-        )
-        return self._peak_bytes(tokens, running, dtype)
+        attention = 4.5 * tokens * queries
+        feed_forward = tokens * width + 3 * min(tokens, CHUNK_TOKENS) * self.config["intermediate_size"]
+        return self._peak_bytes(tokens, max(attention, feed_forward), dtype)
 
     @torch.no_grad()
     def __call__(

@@ -101,7 +101,7 @@ class GgufTokenizer(_TransformersTokenizer):
         from transformers.tokenization_utils_base import generate_merges
 
         fields = GGUFReader(self._location).fields
-        tokens, kinds = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "token_type"))
+        tokens, token_types = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "token_type"))
         vocabulary = {token: n for n, token in enumerate(tokens)}
         if listed := fields.get("tokenizer.ggml.merges"):
             merges = [tuple(merge.split(" ")) for merge in listed.contents()]
@@ -110,8 +110,8 @@ class GgufTokenizer(_TransformersTokenizer):
         tokenizer = GemmaTokenizer(vocabulary, merges, add_bos_token=True)
         whole = (
             token
-            for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+            for token, token_type in zip(tokens, token_types, strict=True)
+            if token_type in (TokenType.CONTROL, TokenType.USER_DEFINED)
         )
         tokenizer.add_tokens([AddedToken(token, normalized=False) for token in whole])
         return tokenizer

@@ -26,7 +26,7 @@ MAX_BATCH = 28  # tiles: one window of a 1344x768 clip, in about 3 GB
 
 
 class FullDecoder(FusedDecoder[Tensor]):
-    """Decodes a window in time after another, each as a batch of tiles, and cross-fades where they overlap."""
+    """Decodes one window in time after another, each as a batch of tiles, and cross-fades where they overlap."""
 
     name = "full"
     half_format = Format.FP16  # the released decoder's own, with three more bits than bf16

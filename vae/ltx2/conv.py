@@ -30,8 +30,8 @@ MOST_VALUES = 2**31 - 1  # in one tensor that cuDNN sees
 class Tile(NamedTuple):
     """A tile's extent in cells: what it needs of the latent, and then of each stage's output."""
 
-    rows: list[range]
-    columns: list[range]
+    ys: list[range]
+    xs: list[range]
 
 
 class _Convolution(NamedTuple):
@@ -115,9 +115,9 @@ class ConvDecoder(TiledDecoder):
         outputs: Iterable[ConvOutput] = [ConvOutput(start, torch.zeros_like(self._mean))]
         corner, stride = (0, 0), (1, 1, 1)
         for n, (stage, grid) in enumerate(zip(config.stages, config.grids(latent.shape[1:]), strict=True)):
-            outputs = self._stage(stage, _runs(outputs, tile.rows[n], tile.columns[n], corner, stride), grid[0])
-            corner, stride = (tile.rows[n].start * stride[1], tile.columns[n].start * stride[2]), stage.stride
-        for output in _runs(outputs, tile.rows[-1], tile.columns[-1], corner, stride):
+            outputs = self._stage(stage, _runs(outputs, tile.ys[n], tile.xs[n], corner, stride), grid[0])
+            corner, stride = (tile.ys[n].start * stride[1], tile.xs[n].start * stride[2]), stage.stride
+        for output in _runs(outputs, tile.ys[-1], tile.xs[-1], corner, stride):
             frames, height, width, _ = output.shape
             levels = latent.new_empty((frames, height, side, width, side * 3))
             cells = output.values.unflatten(3, (side, -1)).transpose(2, 3)
@@ -187,10 +187,10 @@ class ConvDecoder(TiledDecoder):
 
 
 def _runs(
-    outputs: Iterable[ConvOutput], rows: range, columns: range, corner: tuple[int, int], stride: Stride
+    outputs: Iterable[ConvOutput], ys: range, xs: range, corner: tuple[int, int], stride: Stride
 ) -> Iterator[ConvOutput]:
     """Crop a stage's outputs, which begin at `corner`, to these cells, and cut them into runs for the next stage."""
-    y, x = (slice(part.start - at, part.stop - at) for part, at in zip((rows, columns), corner, strict=True))
+    y, x = (slice(part.start - at, part.stop - at) for part, at in zip((ys, xs), corner, strict=True))
     skipped = stride[0] - 1
     for values, bias, _, _ in outputs:
         for run in values.tensor_split(math.ceil(len(values) * stride[0] / RUN)):
@@ -246,8 +246,8 @@ def _receptive_field(config: ConvConfig, grid: Grid, axis: int, part: range) -> 
 def _tile_memory(config: ConvConfig, grid: Grid, tile: Tile, itemsize: int) -> tuple[int, int]:
     """A tile's working bytes, and the number of values in its largest tensor."""
     held, passing, largest, spread = 0, 0, 0, 1
-    for stage, (frames, _, _), rows, columns in zip(config.stages, config.grids(grid), *tile, strict=False):
-        cells, depth = len(rows) * len(columns) * spread, len(stage.names)
+    for stage, (frames, _, _), ys, xs in zip(config.stages, config.grids(grid), *tile, strict=False):
+        cells, depth = len(ys) * len(xs) * spread, len(stage.names)
         run, last_run = min(RUN, frames), min(RUN + depth, frames)  # the last brings out the frames that lag
         held += cells * max((2 * depth + last_run) * stage.width + run * stage.out, last_run * stage.out)
         passing = max(passing, cells * (run + last_run + 2) * stage.width)
