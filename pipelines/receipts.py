@@ -160,9 +160,7 @@ class Receipts:
 
         runner, model = self._runner, self._runner.model
         choices = (checked.settings.get(name) for name in ("lora", "distilled_lora", "recipe", "stages", "decoder"))
-        key = repr(
-            (*choices, list(checked.record.get("tags", ())), bool(request.references), bool(request.first_frame))
-        )
+        key = repr((*choices, list(checked.plan.tags), bool(request.references), bool(request.first_frame)))
         if key not in self._sources:
             options = replace(runner.options, model=model.name if model.named else None, overrides=model.overrides)
             fresh = runner.family.open(options)

@@ -21,7 +21,6 @@ LORA_SYNTAX = "FILE[:STRENGTH][:stacked|interleaved]"
 QKV_ORDERS = "stacked", "interleaved"
 MAX_STRENGTH = 1000
 
-
 PRECISIONS = ("auto", "mxfp8", "mxfp8-emulated", "nvfp4", "nvfp4-emulated", "fp8", "int8", "bf16", "fp32")
 SAMPLERS = ("euler", "res_multistep")
 RECIPES = ("distilled", "dev")
@@ -41,8 +40,6 @@ RANGES = {
     "fps": (1, 120),
     "step_cache": (0, 1_000_000),
 }
-
-
 _DEFAULTS_RANGES = {  # of the numbers in an h3gen.json
     "size": (1, MAX_SIDE),
     "frames": (1, MAX_FRAMES),

@@ -252,11 +252,10 @@ def small_clip(clip: Recording, max_bytes: int) -> bytes:
     waveform = None
     if clip.sound is not None and clip.sample_rate:
         samples = MAX_SECONDS * clip.sample_rate
-        shown = (
-            np.hstack(list(clip.sound.blocks(samples)))
-            if isinstance(clip.sound, AudioSource)
-            else clip.sound[:, :samples]
-        )
+        if isinstance(clip.sound, AudioSource):
+            shown = np.hstack(list(clip.sound.blocks(samples)))
+        else:
+            shown = clip.sound[:, :samples]
         waveform = resample(torch.tensor(shown), clip.sample_rate, SAMPLE_RATE).numpy()
     file = io.BytesIO()
     rate = int(8 * max_bytes / (count / fps + 1))  # the encoder's buffer holds one second more

@@ -113,7 +113,8 @@ class Profiler:
         self.events: list[Event] = []  # with `trace`
         self.clips: dict[str, Recording] = {}  # by row name, with `keep_clips`
         self._rows, self._options = [ProfileRow(configuration) for configuration in configurations], options
-        self._opened = runner_of(load(**load_options | {"precision": "auto"}))
+        load_options = load_options | {"precision": "auto"}  # each configuration has its own
+        self._opened = runner_of(load(**load_options))
         for configuration in configurations:
             self._opened.require_own({"decoder": configuration.decoder})
         self.input_files = self._opened.input_files(request)
@@ -271,17 +272,12 @@ class Profiler:
         """Denoise a row's request. Return the latents, the record, and the names of what stays on the device."""
         assert self._checked
         request, settings = row.configuration.applied(self._request), self._checked.settings
-        if probe.one_step and settings["dense_steps"] < self._total_steps():  # it stands for sparse and for dense steps
+        steps = sum(stage.schedule.steps for stage in self._checked.plan.stages)
+        if probe.one_step and settings["dense_steps"] < steps:  # the one step stands for sparse and for dense ones
             dense_layers = settings["dense_layers"] or int(settings["dense_steps"] > 0 and not row.records)
             request = replace(request, dense_steps=0, dense_layers=dense_layers)
         with self._memory.turn() as kept:
             return *self._runner(row).denoise(request, probe, self._progress), kept
-
-    def _total_steps(self) -> int:
-        """The sampler steps of all the request's stages."""
-        assert self._checked
-        later = self._checked.record.get("sampling", [])[1:]
-        return self._checked.plan.clip.steps + sum(len(stage["sigmas"]) - 1 for stage in later)
 
     def _decode(
         self, row: ProfileRow, latents: Latents, clip: Destination | None = None, keep_frames: bool = False
