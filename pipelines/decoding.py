@@ -1,4 +1,4 @@
-"""Latents to frames and sound: which decoder runs, and the decoders kept between requests."""
+"""Latents to frames and a waveform: which decoder runs, and the decoders kept between requests."""
 
 import math
 import os
@@ -38,6 +38,8 @@ class Trial(NamedTuple):
 
 
 class Decoders(ABC):
+    """A model's video and audio decoders: their checks, their memory and their loading. Each family subclasses it."""
+
     family: ClassVar[str]
     specs: ClassVar[Mapping[str, DecoderSpec]]
     min_psnr: ClassVar[float]  # `validate-vae`'s default
@@ -50,35 +52,39 @@ class Decoders(ABC):
         return type(self)(model, self.precision, self.device, self.memory)
 
     @abstractmethod
-    def fps(self, latents: Latents, run: Run) -> float: ...
+    def fps(self, latents: Latents, run: Run) -> float:
+        """The frame rate of saved latents."""
 
     @abstractmethod
     def audio_shape(self) -> tuple[int | None, ...]:
-        """Of the latent that the sound's decoder takes, with None for its length."""
+        """The shape of the latent that the audio decoder takes, with None for its length."""
 
     @abstractmethod
     def audio_channels(self) -> int:
-        """Of one of its rows in the transformer."""
+        """The channels of one audio token in the transformer."""
 
     @abstractmethod
-    def audio_footprint(self, seconds: float) -> Footprint: ...
+    def audio_footprint(self, seconds: float) -> Footprint:
+        """The audio decoder's memory, for a clip of that length."""
 
     @abstractmethod
     def audio_decoder(self) -> Any:
-        """A new one: called with a latent and its seconds, and with a `sample_rate`."""
+        """A newly loaded audio decoder. It is called with a latent and its seconds, and has a `sample_rate`."""
 
     @abstractmethod
     def work(self, clip: ClipSpec) -> list[Work]:
-        """Of the whole decode stage."""
+        """The work of decoding the clip's audio and video."""
 
     @abstractmethod
-    def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial: ...
+    def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial:
+        """The decoders that `validate-vae` compares, of those that the model has."""
 
     def reference(self, name: str) -> Choice:
-        """A decoder that checks or previews another runs the ordinary way."""
+        """The choice of a decoder that checks or previews another. It never takes a fused precision."""
         return name, "auto" if self.precision in FUSED_PRECISIONS else self.precision
 
     def choices(self, name: str) -> list[Choice]:
+        """The decoders that `--decoder name` runs. The first makes the frames, and any other checks them."""
         return [(name, self.precision)]
 
     def scheme(self, choice: Choice) -> LinearScheme:
@@ -88,17 +94,17 @@ class Decoders(ABC):
     def plan(self, choices: list[Choice], run: Run) -> Geometry:
         """Check, from headers alone, that these decoders can run, and on the same latents."""
         unused = self.model.overrides.keys() - {self.specs[name].component for name, _ in choices}
-        for name, kind in self.specs.items():
-            if kind.component in unused:
-                unused.remove(kind.component)
+        for name, spec in self.specs.items():
+            if spec.component in unused:
+                unused.remove(spec.component)
                 self.model.decoder(name)
-                run.warn(f"{flag(kind.component)} is not used; --decoder {name} would use it")
-        sources = [self.model.decoder(name) for name, _ in choices]
-        for (name, precision), source in zip(choices, sources, strict=True):
-            if (source.config.channels, source.config.patch) != (sources[0].config.channels, sources[0].config.patch):
+                run.warn(f"{flag(spec.component)} is not used; --decoder {name} would use it")
+        files = [self.model.decoder(name) for name, _ in choices]
+        for (name, precision), file in zip(choices, files, strict=True):
+            if (file.config.channels, file.config.patch) != (files[0].config.channels, files[0].config.patch):
                 raise InputError(f"the {name} and {choices[0][0]} decoders take different latents; use one model's")
-            run.warn(source.notice, self.scheme((name, precision)).notice)
-        geometry: Geometry = sources[0].config
+            run.warn(file.notice, self.scheme((name, precision)).notice)
+        geometry: Geometry = files[0].config
         return geometry
 
     def require_family(self, latents: Latents) -> None:
@@ -110,7 +116,7 @@ class Decoders(ABC):
             )
 
     def adopt(self, latents: Latents, name: str, run: Run) -> Latents:
-        """Saved latents, less what this model cannot honestly decode."""
+        """Saved latents as this model can decode them: without their audio if it has no audio VAE for them."""
         model, maker = self.model, str(latents.request.get("model", ""))
         noise = model.draws_noise(self.choices(name)[0][0])
         own = os.path.normpath(maker) == os.path.normpath(model.name)
@@ -126,14 +132,15 @@ class Decoders(ABC):
             return replace(latents, audio=None)
         return latents
 
-    def require_channels(self, video: int, audio: int | None, config: Geometry, source: str) -> None:
+    def require_channels(self, video: int, audio: int | None, config: Geometry, subject: str) -> None:
+        """Refuse channel counts that the decoders do not take. `subject` opens the message: "the latents have"."""
         wanted = {"video": (video, config.channels)}
         if audio is not None:
             wanted["audio"] = audio, self.audio_channels()
-        for name, (given, taken) in wanted.items():
-            if given != taken:
+        for name, (found, taken) in wanted.items():
+            if found != taken:
                 raise InputError(
-                    f"{source} {given} {name} channels and the {name} decoder takes {taken}; "
+                    f"{subject} {found} {name} channels and the {name} decoder takes {taken}; "
                     "use the model that they belong to"
                 )
 
@@ -150,16 +157,19 @@ class Decoders(ABC):
                 raise InputError(f"the audio latent is {list(audio.shape)}, not this model's [{taken}]; {_ADVICE}")
 
     def demand(self, choice: Choice, grid: Grid) -> Demand:
-        advice = "lower --size or --frames" + ", or use --decoder full" * (choice[0] not in ("full", "preview"))
+        advice = "lower --size or --frames"
+        if choice[0] not in ("full", "preview"):
+            advice += ", or use --decoder full"
         return Demand(self.footprint(choice, grid), f"the {choice[0]} decoder", advice)
 
     def footprint(self, choice: Choice, grid: Grid) -> Footprint:
+        """A video decoder's memory for a latent of this grid, with as many layers offloaded as the budget needs."""
         (name, precision), memory = choice, self.memory
-        source = self.model.decoder(name)
-        return memory.arranged(self.specs[name].footprint(source, precision, self.device, grid, memory.budget))
+        file = self.model.decoder(name)
+        return memory.arranged(self.specs[name].footprint(file, precision, self.device, grid, memory.budget))
 
     def preview_work(self, choice: Choice, grid: Grid, block: int) -> Work:
-        """That decoder takes `block` latent frames at once."""
+        """The work of a preview decoder that takes `block` latent frames at once."""
         footprint, scheme, work = self.footprint(choice, grid), self.scheme(choice), Work()
         work.multiply(scheme, math.prod(grid), int(PREVIEW_USES * footprint.fixed / scheme.outputs.dtype.itemsize))
         work.add("row_bytes", PREVIEW_PASSES * footprint.working / 3 * math.ceil(grid[0] / block))
@@ -173,15 +183,17 @@ class Decoders(ABC):
         return self.specs[name].build(self.model.decoder(name), precision, self.device, offloaded, self.memory.budget)
 
     def kept(self, choice: Choice, grid: Grid) -> Decoder:
+        """The video decoder that an earlier request loaded, or else a new one, which is kept for the next."""
         key = *choice, self.model.decoder(choice[0]).weights.identity  # a model's folder may hold several versions
         return self.memory.keep(key, self.footprint(choice, grid), lambda: self.build(choice, grid))
 
     def video(self, name: str, latents: Latents, min_psnr_full: float, run: Run) -> Decoder:
+        """The loaded video decoder that `--decoder name` asks for."""
         with run.stage("load"):
             return self.kept((name, self.precision), latents.video.shape[1:]).seeded(decoding_seed(latents))
 
     def audio(self, latent: Tensor, seconds: float, run: Run) -> tuple[Waveform, int]:
-        """With its sample rate."""
+        """The waveform of an audio latent, and its sample rate."""
         with run.stage("load"):
             key = "audio", self.model.audio_vae[1].identity
             decoder = self.memory.keep(key, self.audio_footprint(seconds), self.audio_decoder)

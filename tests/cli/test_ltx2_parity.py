@@ -56,9 +56,9 @@ def assert_clip(want, fps=24):
     assert np.abs(frames - want.frames).max() < 0.55
     with av.open("clip.mkv") as clip:
         rate = clip.streams.audio[0].rate
-        sound = np.concatenate([frame.to_ndarray().reshape(-1, 2) for frame in clip.decode(audio=0)]).T
-    assert sound.shape == (2, round(FRAMES / fps * rate)) and sound.std() > 1e-3
-    assert np.abs(sound[:, : want.sound.shape[1]] - want.sound).max() < 1e-4
+        waveform = np.concatenate([frame.to_ndarray().reshape(-1, 2) for frame in clip.decode(audio=0)]).T
+    assert waveform.shape == (2, round(FRAMES / fps * rate)) and waveform.std() > 1e-3
+    assert np.abs(waveform[:, : want.sound.shape[1]] - want.sound).max() < 1e-4
 
 
 @pytest.mark.parametrize("start", ["text", "image"])
@@ -106,7 +106,7 @@ def test_the_distilled_lora_changes_only_the_second_stage(generate):
         ("2.5", "distilled", 1, "text"),  # the ancestral step, and the first frame's marker
         ("2.5", "distilled", 2, "image"),  # no noise in stage 2's steps; the image cropped, clean and encoded again
         ("2.3", "distilled", 2, "text"),  # nothing departs
-        ("2.3", "dev", 2, "image"),  # the fixed shift, rescaling with clean rows, and stage 1's sound
+        ("2.3", "dev", 2, "image"),  # the fixed shift, rescaling with clean tokens, and stage 1's audio
         ("2.0", "dev", 1, "text"),  # STG does something
     ],
 )

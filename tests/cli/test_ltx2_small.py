@@ -1,4 +1,4 @@
-"""An LTX-2 with 2 narrow blocks, whose sound is 16 wide: nothing may lean on the released sizes."""
+"""An LTX-2 with 2 narrow blocks, whose audio is 16 wide: nothing may lean on the released sizes."""
 
 import json
 import shutil

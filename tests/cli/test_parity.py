@@ -24,6 +24,6 @@ def test_the_command_gives_diffusers_clip(h3gen, components, tiny_model):
     assert frames.shape == (39, 288, 480, 3) and frames.std() > 20
     assert np.abs(frames - 255 * want["videos"][0]).max() < 0.52
     with av.open("clip.mkv") as clip:
-        sound = np.concatenate([frame.to_ndarray().reshape(-1, 2) for frame in clip.decode(audio=0)]).T
-    assert sound.shape == (2, 52_000) and sound.std() > 1e-3
-    assert np.abs(sound - want["audio"][0].numpy()).max() < 1e-4
+        waveform = np.concatenate([frame.to_ndarray().reshape(-1, 2) for frame in clip.decode(audio=0)]).T
+    assert waveform.shape == (2, 52_000) and waveform.std() > 1e-3
+    assert np.abs(waveform - want["audio"][0].numpy()).max() < 1e-4

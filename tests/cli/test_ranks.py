@@ -60,15 +60,15 @@ from h3gen.attention import Attention
 from h3gen.attention.call import HeadTransform, Rope
 from h3gen.attention.ulysses import across_ranks
 from h3gen.engine.runtime.ranks import join
-ranks, rows = join(torch.device("cpu")), 1001
+ranks, tokens = join(torch.device("cpu")), 1001
 torch.manual_seed(0)
-transform = HeadTransform(1e-5, torch.rand(64) + 1, Rope.from_angles(torch.randn(rows, 16), 64, torch.float32))
+transform = HeadTransform(1e-5, torch.rand(64) + 1, Rope.from_angles(torch.randn(tokens, 16), 64, torch.float32))
 options = {"q_transform": transform, "k_transform": transform, "prefix": 70}
 for method, heads in ("dense", 4), ("sage", 4), ("sparse", 4), ("sparse", 2):
     attention = Attention(method, device="cpu", head_size=64, dtype=torch.float32)
-    qkv = torch.randn(3, 1, rows, heads, 64)
-    want = attention(*qkv, **options)[:, ranks.span(rows)]
-    got = across_ranks(attention, ranks, rows)(*qkv[:, :, ranks.span(rows)], **options)
+    qkv = torch.randn(3, 1, tokens, heads, 64)
+    want = attention(*qkv, **options)[:, ranks.span(tokens)]
+    got = across_ranks(attention, ranks, tokens)(*qkv[:, :, ranks.span(tokens)], **options)
     assert (got - want).norm() < 1e-6 * want.norm() and (attention.density or 0) < 0.6, method
     print(".", end="", flush=True)
 """
@@ -136,7 +136,7 @@ def test_three_ranks_make_the_clips_that_one_does(h3gen, tiny_model, tmp_path):
     assert np.array_equal(np.load(tmp_path / "again.npy"), np.load(tmp_path / "dense.npy"))
 
 
-def test_shared_attention_is_the_same_with_uneven_rows_and_heads(tmp_path):
+def test_shared_attention_is_the_same_with_uneven_tokens_and_heads(tmp_path):
     done = torchrun(3, tmp_path, script=ATTENDING)
     assert done.returncode == 0 and done.stdout == "." * 12, done.stderr
 
@@ -218,7 +218,7 @@ def test_one_process_needs_no_torch_distributed(h3gen, tiny_model, monkeypatch):
     assert done.code == 2 and "built without torch.distributed" in done.err
 
 
-def test_fewer_rows_than_ranks_are_refused_by_the_plan(tiny_model):
+def test_fewer_tokens_than_ranks_are_refused_by_the_plan(tiny_model):
     alone = load(tiny_model, device="cpu")._runner
     shared = Runner(alone.family, alone.model, alone.options, replace(alone.device, ranks=Ranks(size=20)))
     with pytest.raises(InputError, match="20 processes cannot share 19 rows"):

@@ -61,8 +61,8 @@ def test_a_lora_on_a_pruned_bases_adaln_is_the_merge_and_leaves_no_table_behind(
     assert same(base, after)
 
 
-def test_h3s_sound_attends_exactly_in_a_sparse_block(tiny_model):
-    """Only the last block is sparse, so the picture's error cannot reach the sound."""
+def test_h3s_audio_attends_exactly_in_a_sparse_block(tiny_model):
+    """Only the last block is sparse, so the video's error cannot reach the audio."""
     runner = runner_of(load(tiny_model, precision="fp32"))
     request = replace(SMALL, size=(224, 192), frames=56, steps=1, dense_steps=0, dense_layers=2, tau=3)
     sage, _ = runner.denoise(replace(request, attention="sage:torch"), Probe(), None)
@@ -71,8 +71,8 @@ def test_h3s_sound_attends_exactly_in_a_sparse_block(tiny_model):
     assert relative_error(sparse.audio, sage.audio) < relative_error(sparse.video, sage.video) / 30
 
 
-def test_ltx2s_sound_attends_exactly_under_sparse_attention(cpu):
-    """In an isolated pass the picture's error cannot reach the sound."""
+def test_ltx2s_audio_attends_exactly_under_sparse_attention(cpu):
+    """In an isolated pass the video's error cannot reach the audio."""
     case = Case("2.5", Ltx2Layout((3, 12, 13), audio_tokens=400, fps=25.0))
     transformer, passes = case.transformer(cpu), [ltx2.Pass(case.text, isolated=True)]
     context, policy = transformer.prepare(case.layout, compat=False), SparsePolicy(tau=3, dense_steps=0, dense_layers=0)
@@ -83,12 +83,14 @@ def test_ltx2s_sound_attends_exactly_under_sparse_attention(cpu):
     assert torch.equal(sparse[1], dense[1]) and relative_error(sparse[0], dense[0]) > 1e-3
 
 
-def test_the_step_cache_judges_the_sound_by_itself(model, monkeypatch):
+def test_the_step_cache_judges_the_audio_by_itself(model, monkeypatch):
     judged, before = set(), StepCache.before
-    monkeypatch.setattr(StepCache, "before", lambda self, parts: judged.update(map(len, parts)) or before(self, parts))
+    monkeypatch.setattr(
+        StepCache, "before", lambda self, states: judged.update(map(len, states)) or before(self, states)
+    )
     latents = load(model).generate(replace(SMALL, step_cache=0.1)).latents
-    picture, sound = latents.video[0].numel(), latents.audio.numel()
-    assert judged == ({picture // 4, sound // 32} if latents.family == "h3" else {picture, sound // 128})
+    video, audio = latents.video[0].numel(), latents.audio.numel()
+    assert judged == ({video // 4, audio // 32} if latents.family == "h3" else {video, audio // 128})
 
 
 def test_h3s_tiles_keep_their_size_under_the_lowest_cap(h3gen, tiny_model):
@@ -103,12 +105,12 @@ def test_h3s_tiles_keep_their_size_under_the_lowest_cap(h3gen, tiny_model):
 
 def test_h3s_frames_leave_the_decoder_a_block_at_a_time(tiny_model, monkeypatch):
     windows, tiles = [], FullDecoder.tiles
-    monkeypatch.setattr(FullDecoder, "tiles", lambda *given: windows.append(1) or tiles(*given))
+    monkeypatch.setattr(FullDecoder, "tiles", lambda *arguments: windows.append(1) or tiles(*arguments))
     runs = [(len(x), len(windows)) for x in load_decoder("full", tiny_model / "vae").stream(torch.randn(24, 37, 2, 2))]
     assert runs == [(17, min(n + 2, 7)) for n in range(7)] + [(5, 7)]
 
 
-def test_loud_sound_reaches_the_mp4_clipped_and_as_long_as_the_picture(model, monkeypatch, tmp_path):
+def test_loud_audio_reaches_the_mp4_clipped_and_as_long_as_the_video(model, monkeypatch, tmp_path):
     def loud(wave, samples):
         return fitted(1.5 * torch.arange(wave.shape[1]).div(50).sin().expand(2, -1), samples)
 
@@ -117,11 +119,11 @@ def test_loud_sound_reaches_the_mp4_clipped_and_as_long_as_the_picture(model, mo
     request = replace(SMALL, size=(32, 32), frames=124, steps=1)
     result = load(model).generate(request, output=tmp_path / "clip.mp4")
     with av.open(tmp_path / "clip.mp4") as clip:
-        picture, sound = (float(x.duration * x.time_base) for x in (clip.streams.video[0], clip.streams.audio[0]))
-        heard = np.concatenate([frame.to_ndarray() for frame in clip.decode(audio=0)], 1)[:, 2000:100_000]
-    assert picture == pytest.approx(len(result.frames) / 24) and sound == pytest.approx(picture, abs=1e-3)
-    # FFmpeg's AAC encoder turns full scale down by a tenth. Unclipped, the sound would be 0.5 away, and wrapped, 2.
-    assert np.abs(heard - np.clip(1.5 * np.sin(np.arange(2000, 100_000) / 50), -1, 1)).max() < 0.25
+        video, audio = (float(x.duration * x.time_base) for x in (clip.streams.video[0], clip.streams.audio[0]))
+        waveform = np.concatenate([frame.to_ndarray() for frame in clip.decode(audio=0)], 1)[:, 2000:100_000]
+    assert video == pytest.approx(len(result.frames) / 24) and audio == pytest.approx(video, abs=1e-3)
+    # FFmpeg's AAC encoder turns full scale down by a tenth. Unclipped, the audio would be 0.5 away, and wrapped, 2.
+    assert np.abs(waveform - np.clip(1.5 * np.sin(np.arange(2000, 100_000) / 50), -1, 1)).max() < 0.25
 
 
 def test_a_turned_photo_gives_the_upright_ones_clip(model, monkeypatch, tmp_path):
@@ -144,9 +146,9 @@ def test_a_batch_stops_only_the_job_with_a_nan_and_names_no_file_after_its_promp
     forwards = []
 
     def poison(owner, forward):
-        def poisoned(self, video, sound, *rest):
+        def poisoned(self, video, audio, *rest):
             forwards.append(1)
-            return forward(self, video, sound * torch.nan if len(forwards) == 2 else sound, *rest)
+            return forward(self, video, audio * torch.nan if len(forwards) == 2 else audio, *rest)
 
         monkeypatch.setattr(owner, "__call__", poisoned)
 
@@ -171,7 +173,7 @@ def test_a_batch_draws_and_records_a_seed_for_each_job_whatever_the_global_state
     assert np.array_equal(again.frames, np.load("1.npy")) and not np.array_equal(again.frames, np.load("0.npy"))
 
 
-def test_ltx2_streamed_with_a_lora_is_the_resident_run_twice_in_a_row(ltx2_folder, monkeypatch, tmp_path):
+def test_ltx2_offloaded_with_a_lora_is_the_resident_run_twice_in_a_row(ltx2_folder, monkeypatch, tmp_path):
     names = (f"transformer.transformer_blocks.{n}.attn1.to_v" for n in (0, 2))
     sides = {"A": (4, 256), "B": (256, 4)}
     factors = {f"{name}.lora_{side}.weight": torch.randn(shape) / 8 for name in names for side, shape in sides.items()}
@@ -179,9 +181,9 @@ def test_ltx2_streamed_with_a_lora_is_the_resident_run_twice_in_a_row(ltx2_folde
     requests = [replace(SMALL, loras=loras) for loras in ([lora], [lora], [])]
     resident = [result.latents for result in map(load(ltx2_folder()).generate, requests)]
     monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
-    streamed = list(map(load(ltx2_folder()).generate, requests))
-    assert [result.record["memory"]["streamed_blocks"] for result in streamed] == [3, 3, 3]
-    assert all(same(result.latents, want) for result, want in zip(streamed, resident, strict=True))
+    offloaded = list(map(load(ltx2_folder()).generate, requests))
+    assert [result.record["memory"]["streamed_blocks"] for result in offloaded] == [3, 3, 3]
+    assert all(same(result.latents, want) for result, want in zip(offloaded, resident, strict=True))
     assert same(resident[0], resident[1]) and not same(resident[0], resident[2])
 
 
@@ -196,11 +198,11 @@ def test_a_full_host_gets_one_line(h3gen, tiny_model, monkeypatch, words):
 
 
 @pytest.mark.gpu
-def test_ltx2s_norm_of_q_and_k_reaches_rows_past_two_to_the_31(fp8_device):
+def test_ltx2s_norm_of_q_and_k_reaches_tokens_past_two_to_the_31(fp8_device):
     projected = torch.randn(180_000, 3, 32, 128, device=fp8_device.torch_device, dtype=torch.bfloat16)
-    gains = torch.randn(2, 4096, device=fp8_device.torch_device)
-    want = normalised(projected[-99:, :2], gains, 1e-6, None)
-    normalise(projected[:, :2], gains, 1e-6, None, fp8_device)
+    norm_weights = torch.randn(2, 4096, device=fp8_device.torch_device)
+    want = normalised(projected[-99:, :2], norm_weights, 1e-6, None)
+    normalise(projected[:, :2], norm_weights, 1e-6, None, fp8_device)
     assert relative_error(projected[-99:, :2], want) < 3e-3
 
 

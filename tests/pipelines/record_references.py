@@ -17,7 +17,7 @@ VIDEO_PIXELS = {"shortest_edge": 4096, "longest_edge": 60_000}  # the longest vi
 
 
 def references(folder):
-    """A long video with mono sound, a picture, stereo sound, and two videos of under 22 frames."""
+    """A long video with mono audio, an image, stereo audio, and two videos of under 22 frames."""
 
     def frames(count, width, height):
         return [media.pattern(width, height, n) for n in range(count)]
@@ -44,13 +44,13 @@ def record():
         transformers.Qwen3VLVideoProcessor(size=VIDEO_PIXELS, **oracle.PIXELS),
     )
     with tempfile.TemporaryDirectory() as folder:
-        given = [
+        loaded = [
             getattr(minimax_h3, f"MiniMaxH3{kind.title()}Reference").from_file(path)
             for kind, path in references(Path(folder))
         ]
     components |= oracle.sizes(USUAL_SIZE, REFERENCE_EDGE)
     out = oracle.run_diffusers(
-        components, **REQUEST, width=SIZE[0], height=SIZE[1], references=given, processor=processor
+        components, **REQUEST, width=SIZE[0], height=SIZE[1], references=loaded, processor=processor
     )
     latents = {"video": out["latents"][0].contiguous(), "audio": out["audio_latents"].contiguous()}
     save_file(latents, RECORDING, {module.__name__: module.__version__ for module in (diffusers, transformers)})

@@ -75,7 +75,7 @@ def test_a_long_clip(planned, frames):
     assert plan["peak_bytes"] / GIB == pytest.approx(max(real["peak_gib"].values()), rel=0.1)
 
 
-def test_under_a_cap_blocks_stream_and_the_transformer_goes_before_decoding(planned):
+def test_under_a_cap_blocks_are_offloaded_and_the_transformer_goes_before_decoding(planned):
     real = measured("memory.json", "capped")
     plan = planned(replace(ONE_STEP, attention="sparse", steps=2, dense_layers=2), max_vram=10.7)  # less the context
     assert plan["memory"]["streamed_blocks"] == pytest.approx(real["streamed_blocks"], abs=1)
@@ -84,14 +84,14 @@ def test_under_a_cap_blocks_stream_and_the_transformer_goes_before_decoding(plan
         assert plan["stages"][name]["peak_bytes"] / GIB == pytest.approx(real["gib"][name]["allocated"], rel=0.1)
 
 
-def test_a_small_streamed_clip_waits_for_its_weights(planned):
+def test_a_small_offloaded_clip_waits_for_its_weights(planned):
     small = replace(ONE_STEP, size=(256, 256), frames=22)
     resident, capped = planned(small), planned(small, max_vram=6)
     copying = capped["memory"]["host_bytes"] / rates.H100["host_bytes"]
     assert capped["stages"]["denoise"]["seconds"] == copying > 2 * resident["stages"]["denoise"]["seconds"]
 
 
-def test_ltx2_at_1080p_streams_to_stay_under_16_gib(planned):
+def test_ltx2_at_1080p_offloads_to_stay_under_16_gib(planned):
     request = Request(prompt="a fox", size=(1920, 1080), stages=2, attention="sparse")
     roomy, capped = (planned(request, "synthetic:ltx2", max_vram=cap) for cap in (None, 14.7))  # less the context
     assert capped["peak_bytes"] < 14.7 * GIB < roomy["peak_bytes"]

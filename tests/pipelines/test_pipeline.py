@@ -12,9 +12,10 @@ from h3gen.engine.numerics import relative_error
 from h3gen.engine.ops.residual import ResidualStream
 from h3gen.engine.weights.checkpoint import Safetensors
 from h3gen.pipelines import Request, load
+from h3gen.pipelines.denoise import Probe
 from h3gen.pipelines.h3.cost import Chunking
 from h3gen.pipelines.h3.model import H3Model
-from h3gen.pipelines.runner import Runner
+from h3gen.pipelines.pipeline import runner_of
 from h3gen.pipelines.text.tokenizers import FolderTokenizer
 
 SMALL = Request(prompt="a fox", seed=3, size=(64, 32), frames=22, steps=2)
@@ -31,7 +32,7 @@ def test_a_result_does_not_depend_on_what_ran_before(tiny_model):
 
 
 @pytest.mark.parametrize(("frames", "samples"), [(124, 165_333), (158, 210_667)])
-def test_sound_is_cut_or_padded_to_the_picture(tiny_model, frames, samples):
+def test_audio_is_cut_or_padded_to_the_video(tiny_model, frames, samples):
     assert load(tiny_model).generate(replace(SMALL, size=(32, 32), frames=frames, steps=1)).sound.shape == (2, samples)
 
 
@@ -44,29 +45,30 @@ def test_each_precision_runs_and_stays_near_fp32(tiny_model, precision, most):
     assert [(scheme.startswith(precision), count) for scheme, count in result.record["linears"].items()] == [(True, 24)]
 
 
-def test_the_fused_path_errs_no_more_than_its_twins(tiny_model, fp8_device, monkeypatch):
+def test_the_fused_path_errs_no_more_than_its_torch_reference(tiny_model, fp8_device, monkeypatch):
     def denoise(device, precision, attention):
         monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda _: device)
-        monkeypatch.setattr(Runner, "decode", lambda self, latents, *rest: lambda: (latents.video, rest[-1].as_json()))
         request = replace(SMALL, size=(224, 192), attention=attention, steps=1, dense_steps=0, dense_layers=1)
-        return load(tiny_model, precision=precision).generate(request)
+        latents, record = runner_of(load(tiny_model, precision=precision)).denoise(request, Probe(), None)
+        return latents.video, record["attention"]
 
     unfused = replace(fp8_device, kernels=False)
     exact = denoise(unfused, "fp32", "dense")[0]
-    (fused, facts), (twins, _) = denoise(fp8_device, "fp8", "sparse:h3gen"), denoise(unfused, "fp8", "sparse:torch")
-    assert facts["attention"]["calls"] == {"sage:h3gen": 1, "sparse:h3gen": 2} and facts["attention"]["density"] < 1
-    assert relative_error(fused, exact) < 1.05 * relative_error(twins, exact)
+    fused, attention = denoise(fp8_device, "fp8", "sparse:h3gen")
+    reference = denoise(unfused, "fp8", "sparse:torch")[0]
+    assert attention["calls"] == {"sage:h3gen": 1, "sparse:h3gen": 2} and attention["density"] < 1
+    assert relative_error(fused, exact) < 1.05 * relative_error(reference, exact)
 
 
 @pytest.mark.parametrize("chunks", [1, 7])
-def test_each_chunk_knows_where_its_rows_become_video(tiny_model, monkeypatch, chunks):
-    """Hopper's GEMMs give every later row the video's gate."""
+def test_each_chunk_knows_where_its_tokens_become_video(tiny_model, monkeypatch, chunks):
+    """Hopper's GEMMs give every later token the video's gate."""
     told = []
 
-    def stream(x, device, kinds=None, mixed=None):
-        if kinds is not None:
-            told.append((min(mixed, len(x)), int(kinds.count_nonzero())))
-        return ResidualStream(x, device, kinds, mixed)
+    def stream(x, device, token_types=None, mixed=None):
+        if token_types is not None:
+            told.append((min(mixed, len(x)), int(token_types.count_nonzero())))
+        return ResidualStream(x, device, token_types, mixed)
 
     monkeypatch.setattr("h3gen.pipelines.h3.transformer.ResidualStream", stream)
     monkeypatch.setattr("h3gen.pipelines.h3.transformer.choose_chunking", lambda *_: Chunking(1, chunks))
@@ -98,9 +100,9 @@ def test_the_text_encoder_holds_one_layer_at_a_time(tiny_model, monkeypatch):
     encoder, built, resident = H3Model(str(tiny_model), {}).text_encoder, [], []
     build, read = type(encoder)._empty, Safetensors.read
 
-    def reading(self, key, where):
+    def reading(self, key, device):
         resident.append(sum(not next(layer.parameters()).is_meta for model in built for layer in model.layers))
-        return read(self, key, where)
+        return read(self, key, device)
 
     monkeypatch.setattr(type(encoder), "_empty", lambda *a, **k: built.append(build(*a, **k)) or built[0])
     monkeypatch.setattr(Safetensors, "read", reading)
@@ -109,13 +111,13 @@ def test_the_text_encoder_holds_one_layer_at_a_time(tiny_model, monkeypatch):
 
 
 def test_components_can_come_from_elsewhere(tiny_model, tmp_path):
-    parts = {name: tiny_model / name for name in ("transformer", "text_encoder", "tokenizer", "audio_vae")}
+    components = {name: tiny_model / name for name in ("transformer", "text_encoder", "tokenizer", "audio_vae")}
     (tmp_path / "model/vae").mkdir(parents=True)
     shutil.copy(tiny_model / "vae/config.json", tmp_path / "model/vae")
     for name in ("scheduler", "audio_scheduler"):
         shutil.copytree(tiny_model / name, tmp_path / "model" / name)
     bare = shutil.copy(tiny_model / "vae/diffusion_pytorch_model.safetensors", tmp_path / "vae.safetensors")
-    mixed = load(tmp_path / "model", vae=bare, **parts).generate(SMALL)
+    mixed = load(tmp_path / "model", vae=bare, **components).generate(SMALL)
     assert np.array_equal(mixed.frames, load(tiny_model).generate(SMALL).frames)
 
 

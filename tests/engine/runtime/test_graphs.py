@@ -29,8 +29,8 @@ def test_the_cache_is_bounded_and_replays_add_their_counts():
         calls["multiply"] += 1
         return x @ weight
 
-    for rows in (1, 2, 1, 3, 1, 3):  # 3 finds the cache full
-        x = torch.randn(rows, 512, device="cuda")
+    for tokens in (1, 2, 1, 3, 1, 3):  # 3 finds the cache full
+        x = torch.randn(tokens, 512, device="cuda")
         GraphCache(find_device("cuda"), []).run(x[:1], lambda: lambda y, _: y @ weight)  # another, dropped at once
         torch.cuda.empty_cache()
         torch.testing.assert_close(cache.run(x, lambda: multiply), x @ weight)
@@ -67,7 +67,7 @@ def captures(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(GraphCache, "__init__", enabled)
-    monkeypatch.setattr(ltx2, "launches_dominate", lambda parts, rows: True)
+    monkeypatch.setattr(ltx2, "launches_dominate", lambda weights, tokens: True)
     return state
 
 

@@ -26,15 +26,15 @@ def machine(monkeypatch):
     ones = torch.ones
     monkeypatch.setattr("psutil.virtual_memory", lambda: state)
     monkeypatch.setattr(torch, "ones", lambda *shape, device: ones(*shape))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda where: (state.free, None))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda where: state.reserved)
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda where: state.share)
-    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda x, where: setattr(state, "share", x))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (state.free, None))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: state.reserved)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: state.share)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda x, device: setattr(state, "share", x))
     return state
 
 
 @pytest.mark.parametrize("free", [3, 15])
-def test_unified_memory_counts_the_page_cache_as_free_and_never_streams(machine, free):
+def test_unified_memory_counts_the_page_cache_as_free_and_never_offloads(machine, free):
     machine.free, spark = free * GIB, replace(RTX, name="GB10", arch="sm_121", memory=128 * GIB, unified=True)
     assert Memory(spark).fit(BLOCKS)[0].offloaded == 0
     machine.available = 20 * GIB
@@ -129,8 +129,8 @@ def driver(monkeypatch):
     monkeypatch.setattr(offload, "_PINNED", type(offload._PINNED)())
     monkeypatch.setattr(torch, "empty", allocate)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda x: any(x is page for page in state.pinned))
-    monkeypatch.setattr(torch.cuda, "Stream", lambda where: stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda where: stream)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     return state
 

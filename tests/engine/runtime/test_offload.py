@@ -15,7 +15,7 @@ LAYERS = 7
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def stack(device, streamed, width=64):
+def stack(device, offloaded, width=64):
     """Layers that differ in format and size."""
 
     def load(n):
@@ -24,7 +24,7 @@ def stack(device, streamed, width=64):
         up, down = (torch.randn(s, generator=generator) / s[1] ** 0.5 for s in ((hidden, width), (width, hidden)))
         return Linear(up, scheme, device, bias=torch.randn(hidden, generator=generator)), Linear(down, scheme, device)
 
-    return OffloadedBlocks(load, LAYERS, streamed, device)
+    return OffloadedBlocks(load, LAYERS, offloaded, device)
 
 
 def forward(layers, x, pause=lambda: None):
@@ -34,12 +34,12 @@ def forward(layers, x, pause=lambda: None):
     return x
 
 
-@pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize("streamed", [1, 2, 3, 6, 7])
-def test_streamed_layers_give_the_same_bits_even_after_a_pass_was_cut_short(where, streamed, monkeypatch):
+@pytest.mark.parametrize("device_name", DEVICES)
+@pytest.mark.parametrize("offloaded", [1, 2, 3, 6, 7])
+def test_offloaded_layers_give_the_same_bits_even_after_a_pass_was_cut_short(device_name, offloaded, monkeypatch):
     monkeypatch.setattr(offload, "PAGE_BYTES", 3000)
-    device = find_device(where)
-    x, layers = torch.randn(40, 64, device=device.torch_device), stack(device, streamed)
+    device = find_device(device_name)
+    x, layers = torch.randn(40, 64, device=device.torch_device), stack(device, offloaded)
     expected = forward(stack(device, 0), x)
     assert torch.equal(forward(layers, x), expected)
     forward(islice(layers, 4), x)
@@ -60,13 +60,13 @@ def test_neither_stream_overtakes_the_other_however_much_is_pinned(late, pinned,
         with torch.cuda.stream(layers._host._copier if late == "copy" else torch.cuda.current_stream()):
             torch.cuda._sleep(20_000_000)
 
-    kinds = {page.is_pinned() for pages in layers._host._buffers for page in pages}
-    assert kinds == {2**30: {True}, 2**21: {True, False}, 0: {False}}[pinned]
+    pinnings = {page.is_pinned() for pages in layers._host._buffers for page in pages}
+    assert pinnings == {2**30: {True}, 2**21: {True, False}, 0: {False}}[pinned]
     forward(islice(layers, 3), x, pause)
     assert all(torch.equal(out, expected) for out in [forward(layers, x, pause) for _ in range(3)])
 
 
-def test_streamed_layers_are_spread_evenly():
+def test_offloaded_layers_are_spread_evenly():
     assert [spread(count, 6) for count in (0, 2, 3, 6)] == [[], [2, 5], [1, 3, 5], [0, 1, 2, 3, 4, 5]]
 
 

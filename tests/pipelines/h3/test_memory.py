@@ -28,7 +28,7 @@ RESULTS = Path(__file__).parents[3] / "benchmarks/results"
 
 @pytest.fixture
 def cramped(monkeypatch):
-    """Opens a model with room to spare, but plans as if there were none: every layer streams, and stages take turns."""
+    """Opens a model with room to spare, but plans as if there were none: all is offloaded, and models take turns."""
 
     def opened(*arguments, **options):
         monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
@@ -50,26 +50,26 @@ def lora(tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "decoder"), [("auto", "fast"), ("int8", "auto")])
-def test_a_streamed_run_is_the_resident_one_with_and_without_a_lora(cramped, lora, precision, decoder):
+def test_an_offloaded_run_is_the_resident_one_with_and_without_a_lora(cramped, lora, precision, decoder):
     plain = replace(SMALL, attention="sparse", decoder=decoder)
     requests = [replace(plain, loras=[lora]), replace(plain, loras=[lora]), plain]
     roomy = load("synthetic:tiny", precision=precision)
     expected = [roomy.generate(request) for request in requests]
     pipeline = cramped("synthetic:tiny", precision=precision)
     for request, resident in zip(requests, expected, strict=True):
-        streamed = pipeline.generate(request)
-        assert torch.equal(streamed.latents.video, resident.latents.video)
-        assert torch.equal(streamed.latents.audio, resident.latents.audio)
-        assert np.array_equal(streamed.frames, resident.frames)
-        assert (streamed.record["memory"]["streamed_blocks"], resident.record["memory"]["streamed_blocks"]) == (4, 0)
-        assert streamed.record["decoder"]["streamed_layers"] == 2
-        assert all(streamed.record[key] == resident.record[key] for key in ("linears", "attention", "loras"))
+        offloaded = pipeline.generate(request)
+        assert torch.equal(offloaded.latents.video, resident.latents.video)
+        assert torch.equal(offloaded.latents.audio, resident.latents.audio)
+        assert np.array_equal(offloaded.frames, resident.frames)
+        assert (offloaded.record["memory"]["streamed_blocks"], resident.record["memory"]["streamed_blocks"]) == (4, 0)
+        assert offloaded.record["decoder"]["streamed_layers"] == 2
+        assert all(offloaded.record[key] == resident.record[key] for key in ("linears", "attention", "loras"))
         assert len(pipeline._runner.memory._tenants) == 1 < len(roomy._runner.memory._tenants)
     assert not torch.equal(expected[0].latents.video, expected[2].latents.video)
 
 
 @pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-5), ("int8", 1e-2), ("mxfp8-emulated", 1e-2)])
-def test_groups_of_heads_and_chunks_of_rows_give_the_whole(monkeypatch, lora, precision, most):
+def test_groups_of_heads_and_chunks_of_tokens_give_the_whole(monkeypatch, lora, precision, most):
     request = replace(SMALL, size=(320, 320), steps=1, loras=[lora], decoder="preview")
     whole = load("synthetic:tiny", precision=precision).generate(request)
     monkeypatch.setattr(cost, "PIECE_BYTES", 250_000)
@@ -95,20 +95,20 @@ def released():
 
 
 def test_the_standard_clip_runs_whole_and_the_longest_fits_in_12_gib(released):
-    assert [choose_chunking(released, rows) for rows in (38_222, 104_500)] == [(1, 1), (7, 6)]
-    for rows in (38_222, 104_500):
-        stage = transformer_footprint(released, rows).within(10.75 * GIB)
+    assert [choose_chunking(released, tokens) for tokens in (38_222, 104_500)] == [(1, 1), (7, 6)]
+    for tokens in (38_222, 104_500):
+        stage = transformer_footprint(released, tokens).within(10.75 * GIB)
         assert stage.reserved() <= 10.75 * GIB < replace(stage, offloaded=stage.offloaded - 1).reserved()
 
 
-def test_the_refiner_and_the_given_rows_are_counted(released):
-    text, rows = 65_500, 146_000  # nine 16:9 references on a short clip
-    assert transformer_footprint(released, rows, text, text).working / GIB == pytest.approx(7.3, rel=0.02)
-    plain, given = (transformer_footprint(released, 40_000, 500, count).working for count in (500, 10_500))
-    assert given - plain == 10_000 * released.config.width * 2
+def test_the_refiner_and_the_condition_tokens_are_counted(released):
+    text, tokens = 65_500, 146_000  # nine 16:9 references on a short clip
+    assert transformer_footprint(released, tokens, text, text).working / GIB == pytest.approx(7.3, rel=0.02)
+    plain, conditioned = (transformer_footprint(released, 40_000, 500, count).working for count in (500, 10_500))
+    assert conditioned - plain == 10_000 * released.config.width * 2
 
 
-def test_streamed_weights_must_fit_the_host_memory_that_was_available_at_the_start(monkeypatch):
+def test_offloaded_weights_must_fit_the_host_memory_that_was_available_at_the_start(monkeypatch):
     host = SimpleNamespace(total=64 * GIB, available=32 * GIB)
     monkeypatch.setattr("psutil.virtual_memory", lambda: host)
     memory = Memory(H100, max_vram=3)
@@ -132,11 +132,11 @@ def test_the_transformers_estimate_is_near_what_was_measured(released):
     ("file", "name"), [("decoders.json", "full"), ("decoders.json", "fast"), ("decoders_362_frames.json", "fast")]
 )
 def test_a_decoders_estimate_is_near_what_was_measured(file, name):
-    (workload, peak), source, kind = (
+    (workload, peak), file, spec = (
         measured(file, f"{name}/auto"),
         H3Model("synthetic", {}).decoder(name),
         H3_DECODERS[name],
     )
-    scheme = kind.decoder.scheme("auto", source.config, H100)
-    stage = kind.decoder.footprint(source.config, source.weights, scheme, H100, workload["latent"][1:])
+    scheme = spec.decoder.scheme("auto", file.config, H100)
+    stage = spec.decoder.footprint(file.config, file.weights, scheme, H100, workload["latent"][1:])
     assert stage.peak / GIB == pytest.approx(peak, rel=0.1)

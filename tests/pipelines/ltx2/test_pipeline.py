@@ -42,7 +42,7 @@ def denoised(runner, request):
 def watch(monkeypatch, owner, name, note):
     """Tells `note` of each call to that method."""
     method = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given, **named: note(*given, **named) or method(*given, **named))
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: note(*args, **kwargs) or method(*args, **kwargs))
 
 
 @pytest.mark.parametrize(
@@ -56,15 +56,15 @@ def watch(monkeypatch, owner, name, note):
     ],
 )
 def test_the_sparse_policy_of_each_stage(runner, monkeypatch, fields, sage, taus):
-    seen = Counter()
+    calls = Counter()
 
     def count(attention, method, call):
         if attention.method == "sparse":
-            seen[call.selector.tau if method == "sparse" else None] += 1
+            calls[call.selector.tau if method == "sparse" else None] += 1
 
     watch(monkeypatch, Attention, "_answer", count)
     _, record = denoised(runner, replace(ONE, attention="sparse", **fields))
-    assert seen == {None: sage, **taus}
+    assert calls == {None: sage, **taus}
     assert Counter(record["attention"]["calls"]) == Counter({"sage:torch": sage, "sparse:torch": sum(taus.values())})
     assert {tau for stage in record["sampling"] for tau in stage["taus"]} == {None, *taus}
     assert ("no call is sparse" in str(record["warnings"])) == (not taus)
@@ -94,13 +94,13 @@ def test_one_load_serves_both_stages_and_the_next_request(ltx2_folder, monkeypat
     assert built == [Ltx2Transformer, Upsampler]
 
 
-def test_streamed_stages_that_take_turns_give_the_same_latents(runner, ltx2_folder, monkeypatch):
+def test_offloaded_stages_that_take_turns_give_the_same_latents(runner, ltx2_folder, monkeypatch):
     resident, _ = denoised(runner, TWO)
     monkeypatch.setattr(Footprint, "within", lambda stage, _: replace(stage, offloaded=len(stage.layers)))
     monkeypatch.setattr(Footprint, "idle", np.inf)
-    streamed, record = denoised(load(ltx2_folder(), device="cpu")._runner, TWO)
+    offloaded, record = denoised(load(ltx2_folder(), device="cpu")._runner, TWO)
     assert record["memory"]["streamed_blocks"] == 3
-    assert torch.equal(resident.video, streamed.video) and torch.equal(resident.audio, streamed.audio)
+    assert torch.equal(resident.video, offloaded.video) and torch.equal(resident.audio, offloaded.audio)
 
 
 def test_the_full_size_1080p_clip_fits_16_gib_and_loads_its_transformer_once(monkeypatch):
@@ -108,9 +108,9 @@ def test_the_full_size_1080p_clip_fits_16_gib_and_loads_its_transformer_once(mon
     built = []
 
     class Still:
-        def __init__(self, parts, streamed, progress):
-            self.device, self.linear_calls, self.prepare = parts.device, Counter(), lambda *_, compat: None
-            built.append(streamed)
+        def __init__(self, weights, offloaded, progress):
+            self.device, self.linear_calls, self.prepare = weights.device, Counter(), lambda *_, compat: None
+            built.append(offloaded)
 
         def __call__(self, video, audio, *_):
             return [(video, audio)]
@@ -155,8 +155,8 @@ def test_a_gpu_gives_the_cpus_latents(runner, ltx2_folder, tmp_path, fields):
 def test_a_nan_in_the_second_stage_stops_the_run_there(runner, monkeypatch):
     forward, calls = Ltx2Transformer.__call__, []
 
-    def poisoned(*given):
-        calls.append(forward(*given))
+    def poisoned(*arguments):
+        calls.append(forward(*arguments))
         return [(video, audio * torch.nan if len(calls) == 10 else audio) for video, audio in calls[-1]]
 
     monkeypatch.setattr(Ltx2Transformer, "__call__", poisoned)
@@ -191,7 +191,7 @@ def test_compat_leaves_out_the_stg_pass_that_diffusers_wastes_on_2_0(ltx2_folder
     )
 
 
-def test_fewer_rows_than_ranks_are_refused_by_the_plan(runner):
+def test_fewer_tokens_than_ranks_are_refused_by_the_plan(runner):
     shared = Runner(runner.family, runner.model, runner.options, replace(runner.device, ranks=Ranks(size=5)))
     assert shared.check(ONE).record["ranks"] == 5
     with pytest.raises(InputError, match="5 processes cannot share 4 rows"):
