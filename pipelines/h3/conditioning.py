@@ -29,22 +29,29 @@ from .model import H3Model
 
 MAX_REFERENCES = 12
 MAX_OF_A_KIND = {"image": 9, "video": 3, "audio": 3}
+MAX_USED_SECONDS = 30  # of a reference, whose frames are held in memory; twice the trained length
+VISION_FPS = 2  # at which the text encoder's vision tower reads a video
+TOKENS_A_PASS = 2**16  # over the text encoder's weights; a vision token takes 90 kB of host memory meanwhile
 LANCZOS = Image.Resampling.LANCZOS
 
 
 @dataclass(frozen=True)
 class Input:
+    """A keyframe's file, or a reference's."""
+
     media: Media
     keyframe: Literal["first", "last"] | None = None
 
 
 @dataclass(frozen=True)
 class Inputs:
-    items: tuple[Input, ...] = ()  # in the order of the text and of the rows
+    """A request's keyframes or references, and the size at which each is used."""
+
+    items: tuple[Input, ...] = ()  # in the order of their tags in the text, and of their tokens
 
     @classmethod
     def opened(cls, first: PathLike | None, last: PathLike | None, references: Sequence[PathLike]) -> "Inputs":
-        """From the files' headers."""
+        """Open the files' headers, and refuse a set of them that H3 does not take."""
         if references and (first is not None or last is not None):
             raise InputError(
                 "--reference does not go with --first-frame or --last-frame, since H3 has a transformer for each; "
@@ -68,21 +75,24 @@ class Inputs:
         keyframes = [item.media.size for item in self.items if item.keyframe]
         return canvas_like(keyframes[0], defaults.size, step) if keyframes else None
 
-    def outline(self, item: Input, canvas: Size, most: int, defaults: Defaults, step: int) -> Tensor:
+    def outline(self, item: Input, canvas: Size, max_frames: int, defaults: Defaults, step: int) -> Tensor:
         """A meta tensor in the shape of `frames`. The file is checked to its last used frame, and no pixel is kept."""
         if item.media.kind == "video":
-            count = count_frames(item.media.path, FPS, most)
+            count = count_frames(item.media.path, FPS, max_frames)
         else:
             check_image(item.media.path)
             count = 1
         width, height = _used_size(item, canvas, defaults, step)
         return torch.empty(count, height, width, 3, dtype=torch.uint8, device="meta")
 
-    def frames(self, item: Input, canvas: Size, most: int, defaults: Defaults, step: int) -> Tensor:
-        """uint8 [F, H, W, 3]: the pixels that both the VAE and the text encoder are given."""
+    def frames(self, item: Input, canvas: Size, max_frames: int, defaults: Defaults, step: int) -> Tensor:
+        """The pixels that both the VAE and the text encoder read, as uint8 [F, H, W, 3].
+
+        A second keyframe is cropped to the canvas. Any other image is stretched to its size.
+        """
         path, size, used = item.media.path, item.media.size, _used_size(item, canvas, defaults, step)
         if item.media.kind == "video":
-            return read_frames(path, used, FPS, most)
+            return read_frames(path, used, FPS, max_frames)
         image = read_image(path, used[0] * used[1])
         if not item.keyframe or item is self.items[0]:
             image = image.resize(used, LANCZOS)
@@ -111,154 +121,146 @@ def _require_counts(references: list[Media]) -> None:
         raise InputError(f"H3 cannot take the sound {references[0].path} alone; add an image or a video as --reference")
 
 
-SEEN_FPS = 2  # of a video, by the text encoder
-TOKENS_A_PASS = 2**16  # over the text encoder's weights; a picture's row takes 90 kB of host memory meanwhile
-MAX_USED_SECONDS = 30  # of a reference, whose frames are held in memory; twice the trained length
-
-
 @dataclass(frozen=True)
 class H3Prompt:
-    """On the CPU."""
+    """A request's encoded prompt and conditions, on the CPU."""
 
-    states: Tensor
-    vision_spans: tuple[range, ...]  # as `Layout` takes it
-    latents: list[tuple[int, Tensor]]  # in packed order, by kind: rows of sound, or a video latent
+    states: Tensor  # the text encoder's hidden states
+    vision_spans: tuple[range, ...]  # as `H3Layout` takes them
+    latents: list[tuple[int, Tensor]]  # in packed order, with their token types: audio tokens, or a video latent
 
     def cond_tokens(self, generator: torch.Generator) -> list[tuple[int, Tensor]]:
-        """Their noise is drawn before the clip's."""
+        """The conditions as tokens, with their types. Video gets a trace of noise, drawn before the clip's noise."""
         time = torch.tensor(COND_VIDEO_TIME)
 
         def noised(latent: Tensor) -> Tensor:
             return patchify(time * latent + (1 - time) * torch.randn(latent.shape, generator=generator))
 
-        return [(kind, noised(latent) if kind == COND_VIDEO else latent) for kind, latent in self.latents]
+        return [(token_type, noised(x) if token_type == COND_VIDEO else x) for token_type, x in self.latents]
 
 
 class Conditioning:
-    """Making one checks the media and the encoders' headers, so bad input is found before weights load.
+    """What the text encoder and the VAEs read of a request's keyframes and references, and the tokens that result.
 
-    Pictures and videos are then only shapes, since a plan needs no more. Encoding reads them again, `with_pixels`.
+    Making one checks the media and the encoders' headers, so bad input is found before weights load.
+    Images and videos are then only shapes, since a plan needs no more. Encoding reads them again, `with_pixels`.
     """
 
     def __init__(
-        self,
-        inputs: Inputs,
-        model: H3Model,
-        canvas: Size,
-        frames: int,
-        pixels_a_cell: int,
-        *,
-        with_pixels: bool = False,
+        self, inputs: Inputs, model: H3Model, canvas: Size, frames: int, cell: int, *, with_pixels: bool = False
     ) -> None:
         self._inputs, self._model, self._read = inputs, model, inputs.frames if with_pixels else inputs.outline
-        self._canvas, self._frames, self._cell = canvas, min(frames, MAX_USED_SECONDS * FPS), pixels_a_cell
+        self._canvas, self._frames, self._cell = canvas, min(frames, MAX_USED_SECONDS * FPS), cell
         self.tags: dict[str, str] = {}  # as a prompt names each file
         self.notices: list[str | None] = []
         self._counts: Counter[str] = Counter()
-        self._pieces: list[str | Tensor] = []  # what the text encoder reads before the prompt: labels and views
-        self._given: list[tuple[int, Tensor]] = []  # what the VAEs read, by kind
+        self._preamble: list[str | Tensor] = []  # what the text encoder reads before the prompt: tags, and views
+        self._vae_inputs: list[tuple[int, Tensor]] = []  # frames or a waveform, with its token type
         self.spans = tuple(self._add(item) for item in inputs.items)
 
     @property
     def vision_tokens(self) -> int:
-        """At most this many text rows come before the prompt's own."""
-        return sum(len(x) if isinstance(x, str) else self._rows(x) for x in self._pieces)
+        """The most text tokens that come before the prompt's own."""
+        return sum(len(x) if isinstance(x, str) else self._view_tokens(x) for x in self._preamble)
 
     def peak_bytes(self, prompt_tokens: int, dtype: torch.dtype) -> int:
         """About the most that `encode` holds on the device. The encoders take turns."""
         peaks = [self._model.text_encoder.peak_bytes(self.vision_tokens + prompt_tokens, dtype)]
-        peaks += [self._tower.peak_bytes(self._rows(x), dtype) for x in self._pieces if not isinstance(x, str)]
-        for kind, x in self._given:
-            peaks.append((self._video_encoder if kind == COND_VIDEO else self._audio_encoder).peak_bytes(x))
+        peaks += [self._tower.peak_bytes(self._view_tokens(x), dtype) for x in self._preamble if not isinstance(x, str)]
+        for token_type, x in self._vae_inputs:
+            peaks.append((self._video_encoder if token_type == COND_VIDEO else self._audio_encoder).peak_bytes(x))
         return max(peaks)
 
     def encode(self, prompt: str, device: torch.device, dtype: torch.dtype, run: Run) -> H3Prompt:
         (text,) = encode_texts([(self, prompt)], device, dtype, run)
-        states, pictured = text["states"], text["pictured"]
+        states, vision_spans = text["states"], tuple(range(*ends) for ends in text["pictured"].tolist())
         run.record.text.tokens = len(states)
 
-        given = self._with_pixels._given
-        videos, sounds = ([x for kind, x in given if kind == wanted] for wanted in (COND_VIDEO, COND_AUDIO))
+        inputs = self._with_pixels._vae_inputs
+        videos = [x for token_type, x in inputs if token_type == COND_VIDEO]
+        waveforms = [x for token_type, x in inputs if token_type == COND_AUDIO]
         latents = {
             COND_VIDEO: iter(self._video_encoder(videos, device, run.progress) if videos else ()),
-            COND_AUDIO: iter(self._audio_encoder(sounds, device) if sounds else ()),
+            COND_AUDIO: iter(self._audio_encoder(waveforms, device) if waveforms else ()),
         }
-        ranges = tuple(range(*ends) for ends in pictured.tolist())
-        return H3Prompt(states, ranges, [(kind, next(latents[kind])) for kind, _ in self._given])
+        return H3Prompt(states, vision_spans, [(token_type, next(latents[token_type])) for token_type, _ in inputs])
 
     def _text_key(self, prompt: str) -> str:
         """Everything that the text states depend on, but the device."""
         model = self._model
         read = [
-            x if isinstance(x, str) else (x.shape, hashlib.sha256(x.numpy().data).hexdigest()) for x in self._pieces
+            x if isinstance(x, str) else (x.shape, hashlib.sha256(x.numpy().data).hexdigest()) for x in self._preamble
         ]
         encoders = model.text_encoder.weights.identity, model.text_encoder.config, read and self._tower.identity
         return repr((read, prompt, model.tokenizer.identity, encoders))
 
     def _tokens(self, prompt: str, device: torch.device, dtype: torch.dtype) -> tuple[list[int | VisionTokens], Tensor]:
-        """What the text encoder reads, and the first and end row of each view with its two markers."""
-        tokenizer, views = self._model.tokenizer, [x for x in self._pieces if not isinstance(x, str)]
+        """The tokens that the text encoder reads, and where each view starts and ends, with its two markers."""
+        tokenizer, views = self._model.tokenizer, [x for x in self._preamble if not isinstance(x, str)]
         start, end = ([tokenizer.token(name)] if views else [] for name in ("<|vision_start|>", "<|vision_end|>"))
-        sights = iter(self._tower(views, device, dtype) if views else ())
+        embedded = iter(self._tower(views, device, dtype) if views else ())
         tokens: list[int | VisionTokens] = []
-        pictured, rows = [], 0
-        for piece in [*self._pieces, prompt]:
-            if isinstance(piece, str):
-                tokens += (words := tokenizer(piece))
-                rows += len(words)
+        spans, count = [], 0
+        for segment in [*self._preamble, prompt]:
+            if isinstance(segment, str):
+                tokens += (words := tokenizer(segment))
+                count += len(words)
             else:
-                tokens += [*start, next(sights), *end]
-                pictured.append((rows, rows + self._rows(piece)))
-                rows += self._rows(piece)
-        return tokens, torch.tensor(pictured)
+                tokens += [*start, next(embedded), *end]
+                spans.append((count, count + self._view_tokens(segment)))
+                count += self._view_tokens(segment)
+        return tokens, torch.tensor(spans)
 
-    def _rows(self, view: Tensor) -> int:
+    def _view_tokens(self, view: Tensor) -> int:
+        """The text tokens of a view (an image, or a few of a video's frames): the vision tower's, and two markers."""
         return 2 + view.shape[1] * view.shape[2] // self._tower.side**2
 
     def _add(self, item: Input) -> Span:
+        """Add a file to what the encoders read, and return its span in the layout."""
         media, audio_latents, grid, seconds = item.media, 0, None, 0.0
         if media.has_audio:
-            sound = read_audio(media.path, self._audio_encoder.sample_rate, self._frames / FPS)
-            self._label("Audio", media)
-            self._given.append((COND_AUDIO, sound))
-            audio_latents = self._audio_encoder.latents(sound.shape[1])
-            seconds = sound.shape[1] / self._audio_encoder.sample_rate
+            waveform = read_audio(media.path, self._audio_encoder.sample_rate, self._frames / FPS)
+            self._tag("Audio", media)
+            self._vae_inputs.append((COND_AUDIO, waveform))
+            audio_latents = self._audio_encoder.latents(waveform.shape[1])
+            seconds = waveform.shape[1] / self._audio_encoder.sample_rate
         if media.kind != "audio":
             frames = self._read(item, self._canvas, self._frames, self._model.defaults, PATCH * self._cell)
-            (self._show_video if media.kind == "video" else self._show_picture)(frames, media)
-            self._given.append((COND_VIDEO, frames))
+            (self._show_video if media.kind == "video" else self._show_image)(frames, media)
+            self._vae_inputs.append((COND_VIDEO, frames))
             count, height, width, _ = frames.shape
             grid = self._video_encoder.latent_frames(count), height // self._cell, width // self._cell
             seconds = count / FPS
         self._notice(item, seconds)
         return Span(audio_latents, grid, item.keyframe)
 
-    def _show_picture(self, frames: Tensor, media: Media) -> None:
+    def _show_image(self, frames: Tensor, media: Media) -> None:
         pixels = IMAGE_PIXELS.overridden_by(self._model.find("processor/preprocessor_config.json"))
-        self._label("Picture", media)
-        self._pieces.append(self._tower.fit(frames, pixels))
+        self._tag("Picture", media)
+        self._preamble.append(self._tower.fit(frames, pixels))
 
     def _show_video(self, frames: Tensor, media: Media) -> None:
         pixels = VIDEO_PIXELS.overridden_by(self._model.find("processor/video_preprocessor_config.json"))
-        seen, depth = frames[:: FPS // SEEN_FPS], self._tower.depth
-        if len(seen) < depth:
+        sampled, depth = frames[:: FPS // VISION_FPS], self._tower.depth
+        if len(sampled) < depth:
             raise InputError(
                 f"{media.path} gives {len(frames)} frames at {FPS} fps, and a reference video needs more than "
-                f"{(depth - 1) * FPS // SEEN_FPS}; use a longer video and clip, or give one frame as an image"
+                f"{(depth - 1) * FPS // VISION_FPS}; use a longer video and clip, or give one frame as an image"
             )
-        seen = self._tower.fit(seen, pixels)
-        self._label("Video", media)
-        for numbers in torch.arange(len(seen) + -len(seen) % depth).clamp(max=len(seen) - 1).split(depth):
-            middle = int(numbers[0] + numbers[-1]) / 2 / SEEN_FPS
-            self._pieces += [f"<{middle:.1f} seconds>", seen[numbers].contiguous()]
+        sampled = self._tower.fit(sampled, pixels)
+        self._tag("Video", media)
+        for numbers in torch.arange(len(sampled) + -len(sampled) % depth).clamp(max=len(sampled) - 1).split(depth):
+            middle = int(numbers[0] + numbers[-1]) / 2 / VISION_FPS
+            self._preamble += [f"<{middle:.1f} seconds>", sampled[numbers].contiguous()]
 
-    def _label(self, word: str, media: Media) -> None:
+    def _tag(self, word: str, media: Media) -> None:
         self._counts[word] += 1
         tag = f"<{word} {self._counts[word]}>"
         self.tags[tag] = str(media.path)
-        self._pieces.append(f"{tag}: ")
+        self._preamble.append(f"{tag}: ")
 
     def _notice(self, item: Input, seconds: float) -> None:
+        """Tell the user what is left out or changed of a file, of which so many `seconds` are used."""
         media = item.media
         self.notices.append(media.notice)
         if media.seconds and media.seconds > seconds + 0.25:
@@ -270,6 +272,7 @@ class Conditioning:
 
     @cached_property
     def _with_pixels(self) -> "Conditioning":
+        """The same conditioning with the files' pixels read."""
         whole = Conditioning(self._inputs, self._model, self._canvas, self._frames, self._cell, with_pixels=True)
         if whole.spans != self.spans:
             raise RunError("a --reference file changed while the run was reading it; start again")
@@ -296,7 +299,7 @@ def encode_texts(
     def encode(missing: list[tuple[Conditioning, str]]) -> list[Tensors]:
         read = [conditioning._tokens(prompt, device, dtype) for conditioning, prompt in missing]
         encoded = missing[0][0]._model.text_encoder([tokens for tokens, _ in read], device, dtype, run.progress)
-        return [{"states": states, "pictured": pictured} for states, (_, pictured) in zip(encoded, read, strict=True)]
+        return [{"states": states, "pictured": spans} for states, (_, spans) in zip(encoded, read, strict=True)]
 
     prompts = [(conditioning._with_pixels, prompt) for conditioning, prompt in prompts]
     keyed = {(item[0]._text_key(item[1]), device.type, dtype): item for item in prompts}

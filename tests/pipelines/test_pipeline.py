@@ -98,13 +98,13 @@ def test_an_unusable_cache_is_a_warning(tiny_model, tmp_path, monkeypatch):
 
 def test_the_text_encoder_holds_one_layer_at_a_time(tiny_model, monkeypatch):
     encoder, built, resident = H3Model(str(tiny_model), {}).text_encoder, [], []
-    build, read = type(encoder)._empty, Safetensors.read
+    build, read = type(encoder)._empty_model, Safetensors.read
 
     def reading(self, key, device):
         resident.append(sum(not next(layer.parameters()).is_meta for model in built for layer in model.layers))
         return read(self, key, device)
 
-    monkeypatch.setattr(type(encoder), "_empty", lambda *a, **k: built.append(build(*a, **k)) or built[0])
+    monkeypatch.setattr(type(encoder), "_empty_model", lambda *a, **k: built.append(build(*a, **k)) or built[0])
     monkeypatch.setattr(Safetensors, "read", reading)
     encoder([[1, 2, 3], [4, 5]], torch.device("cpu"), torch.float32, lambda *_: None)
     assert resident == [0] * (1 + 50 * 11)

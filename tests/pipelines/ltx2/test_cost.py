@@ -40,6 +40,6 @@ def test_the_stg_pass_starts_at_its_block_and_skips_its_attention(released):
 
 def test_the_heads_gates_count_with_their_blocks_alone(released):
     config = replace(released.config, gated=False)
-    ungated = replace(released, config=config, weights=RandomWeights("ltx2", config.shapes(), torch.bfloat16))
+    ungated = replace(released, config=config, checkpoint=RandomWeights("ltx2", config.shapes(), torch.bfloat16))
     more, less = (transformer_footprint(weights, Ltx2Layout((16, 22, 30), 126, 24)) for weights in (released, ungated))
     assert more.layers[0] > less.layers[0] and more.fixed - less.fixed == 48 * 6 * 32 * 4  # their fp32 biases
