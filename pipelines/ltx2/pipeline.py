@@ -126,8 +126,9 @@ class Ltx2Denoiser:
     def _upsample(self, plan: Ltx2Plan, latent: Tensor, run: Run) -> Tensor:
         model, dtype = plan.model, plan.weights.compute_format.dtype
         with run.stage("load"):
+            files = model.upsampler[1].identity, model.statistics.identity  # a folder may hold several versions
             upsampler = self._memory.keep(
-                ("upsampler", dtype),
+                ("upsampler", files, dtype),
                 plan.upsampler_footprint(),
                 lambda: Upsampler(model.upsampler, model.statistics, self._device.torch_device, dtype),
             )
