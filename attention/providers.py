@@ -73,7 +73,7 @@ def provider_function(method: str, provider: str) -> Provider:
 
 
 def providers_to_time(first: str, device: Device, head_size: int, dtype: torch.dtype) -> list[str]:
-    """List `first` and the other installed providers of `sage` that might beat it here, or none if there is no rival."""
+    """List `first` and the other installed providers of `sage` that might beat it here; empty without a rival."""
     if device.capability == 90 or first == "torch":  # on Hopper the order is from our benchmarks
         return []
     order = _fastest_first("sage", device, head_size, dtype)[:-1]
