@@ -30,6 +30,7 @@ from h3gen.pipelines.h3.plan import clip_layout, make_h3_clip_spec
 from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.weights import H3Weights
 from h3gen.pipelines.pipeline import runner_of
+from h3gen.pipelines.request import LoraSpec
 
 PARTS = ["stock", "h3gen", "kernels"]
 TURBO = Path("fl2v_turbo_4step_v1.2_768p.safetensors")  # the name sets the schedule
@@ -66,7 +67,7 @@ class TurboClip:
     def floors(self, record):
         """The seconds that a run's operations alone would take. Attention counts only the pairs that it computed."""
         config, checkpoint = self.runner.model.transformer
-        loras = H3Loras.opened([(self.lora, 1.0)], config, checkpoint)
+        loras = H3Loras.opened([LoraSpec(self.lora)], config, checkpoint)
         weights = H3Weights.planned(config, checkpoint, self.runner.options.precision, loras, self.device)
         plan, attention = self.plan(record["request"]["frames"]), record["attention"]
         forward, calls = forward_work(weights, clip_layout(plan, TEXT_TOKENS)), Counter(attention["calls"])

@@ -28,6 +28,7 @@ from h3gen.pipelines.h3.sampler import H3Schedule, draw_noise
 from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.transformer import H3Transformer
 from h3gen.pipelines.h3.weights import H3Weights
+from h3gen.pipelines.request import LoraSpec
 
 TEXT_TOKENS = 512
 
@@ -71,7 +72,7 @@ class Workload:
             if lora:
                 path = Path(folder) / "turbo.safetensors"
                 write_turbo(path, self.config, self.checkpoint)
-                files.append((path, 1.0))
+                files.append(LoraSpec(path))
             loras = H3Loras.opened(files, self.config, self.checkpoint)
             weights = H3Weights.planned(self.config, self.checkpoint, precision, loras, device)
             transformer = H3Transformer(weights, 0, lambda *_: None)

@@ -20,6 +20,7 @@ from h3gen.engine.weights.keymap import stored_shapes
 from h3gen.pipelines.h3.checkpoint import in_diffusers
 from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
+from h3gen.pipelines.request import LoraSpec
 
 LINEARS = ("attn.qkv_proj.weight", "attn.out_proj.weight", "mlp.fc1.weight", "mlp.fc2.weight")
 RANK, ALPHA = 128, 8
@@ -95,7 +96,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "block.safetensors"
         write_turbo(path, config, weights, "blocks.0.", options.size)
-        loras = H3Loras.opened([(path, 1.0)], config, weights)
+        loras = H3Loras.opened([LoraSpec(path)], config, weights)
         changes = {name: loras.factors(f"blocks.0.{name}", device.torch_device) for name in LINEARS}
 
     report = Report(options.json, device, rows=options.rows, rank=RANK, size=options.size)

@@ -188,13 +188,13 @@ class H3Loras(Loras):
     @classmethod
     def opened(
         cls,
-        files: Sequence[tuple[Any, ...]],
+        specs: Sequence[LoraSpec],
         config: H3Config,
         weights: Checkpoint,
         find_embedder: EmbedderFinder | None = None,
     ) -> Self:
-        """Open LoRAs from the fields of their `LoraSpec`s, and check them against the transformer's shapes."""
-        return cls([H3LoraFile(LoraSpec(*spec), config, weights.shapes, find_embedder) for spec in files])
+        """Open a request's LoRAs from their headers, and check them against the transformer's shapes."""
+        return cls([H3LoraFile(spec, config, weights.shapes, find_embedder) for spec in specs])
 
     @property
     def time_embedder(self) -> Checkpoint | None:

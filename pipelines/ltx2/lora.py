@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from ...engine.weights.keymap import Stored
 from ..models.lora import Alpha, LoraFile, Loras, LoraTarget, stated_alpha, targets
@@ -11,13 +10,13 @@ from .checkpoint import in_diffusers, in_official
 from .model import Ltx2Model
 
 
-def open_loras(files: Sequence[tuple[Any, ...]], model: Ltx2Model) -> Loras:
-    """Open LoRAs from the fields of their `LoraSpec`s, and check them against the model's shapes."""
-    if not files:
+def open_loras(specs: Sequence[LoraSpec], model: Ltx2Model) -> Loras:
+    """Open a request's LoRAs from their headers, and check them against the model's shapes."""
+    if not specs:
         return Loras()
     shapes = {**model.transformer[1].shapes, **model.connectors[1].shapes}
     known = targets(shapes, in_diffusers, lambda key: Stored(tuple(map(in_official, in_diffusers(key).keys))))
-    opened = [Ltx2LoraFile(LoraSpec(*spec), shapes, known) for spec in files]
+    opened = [Ltx2LoraFile(spec, shapes, known) for spec in specs]
     notices = [
         f"{file.path.name} was made for LTX-{file.version}, and this is LTX-{model.version}; quality may suffer"
         for file in opened

@@ -14,6 +14,7 @@ from h3gen.pipelines.h3.layout import H3Layout, Span
 from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
 from h3gen.pipelines.h3.sampler import H3Schedule, sample
+from h3gen.pipelines.request import LoraSpec
 
 ALL_TYPES = H3Layout(1, 1, (1, 2, 2), conditions=(Span(1, (1, 2, 2)),))
 
@@ -72,7 +73,7 @@ def test_hyperflow_blends_the_start_and_the_end_of_each_step(components, tiny_mo
             weight += b @ a
     save_file(tensors, tmp_path / "a.safetensors", {"hyperflow_gate": "0.4", "hyperflow_sigmas": "[1, 0.75, 0.5, 0]"})
     config, weights = H3Model(str(tiny_model), {}).transformer
-    loras = H3Loras.opened([(tmp_path / "a.safetensors", 1.0)], config, weights)
+    loras = H3Loras.opened([LoraSpec(tmp_path / "a.safetensors")], config, weights)
     schedule, _ = loras.schedule(steps=None, shift=1.0, audio_shift=3.0, sampler="euler", default=H3Schedule(9, 9, 9))
     gates = tabulate(config, weights, ALL_TYPES.time_table(schedule.levels()), cpu.torch_device, loras).blocks[
         1, 2, 0, 2
@@ -99,7 +100,7 @@ def test_a_curve_sampled_from_the_time_embedder_gives_its_tables(components, tin
         table = ALL_TYPES.time_table(H3Schedule(7, 12.0, 3.0).levels())
         return tabulate(*model, table, cpu.torch_device, H3Loras.opened(files, *model))
 
-    for files in ([], [(tmp_path / "a.safetensors", 1.0)]):
+    for files in ([], [LoraSpec(tmp_path / "a.safetensors")]):
         found, expected = tables(pruned, files), tables((config, weights), files)
         assert relative_error(found.blocks, expected.blocks) < 1e-5
         assert relative_error(found.final, expected.final) < 1e-5

@@ -13,6 +13,7 @@ from h3gen.engine.numerics import relative_error
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.ltx2.lora import open_loras
 from h3gen.pipelines.ltx2.model import Ltx2Model
+from h3gen.pipelines.request import LoraSpec
 
 from ...headers import write_hollow
 from ...ltx2_models import save, tiny_components
@@ -37,7 +38,7 @@ def official(name):
 
 
 def spelled(lora, style):
-    """kohya's and musubi's have an alpha of twice the rank."""
+    """Spell a LoRA in one trainer's style. kohya's and musubi's have an alpha of twice the rank."""
     for (component, name), (a, b) in lora.items():
         if style in ("kohya", "musubi"):
             name = ("lora_unet_model_" if style == "musubi" else "lora_unet_") + official(name).replace(".", "_")
@@ -105,7 +106,7 @@ def test_another_models_lora_is_refused(ltx2_folder, tmp_path, name, columns, ca
     lora = {("transformer", name): (torch.randn(2, columns), torch.randn(256, 2))}
     save_file(dict(spelled(lora, "comfyui")), file := tmp_path / "lora.safetensors")
     with pytest.raises(InputError, match=f"{cause}.*LTX-2"):
-        open_loras([(file, 1.0)], Ltx2Model(str(ltx2_folder("2.5")), {}))
+        open_loras([LoraSpec(file)], Ltx2Model(str(ltx2_folder("2.5")), {}))
 
 
 def test_the_released_distilled_lora_reaches_every_linear(test_data, tmp_path):
@@ -122,6 +123,6 @@ def test_the_released_distilled_lora_reaches_every_linear(test_data, tmp_path):
     assert (len(shapes), sum(map(math.prod, shapes.values()))) == (real["tensors"], real["elements_by_dtype"]["BF16"])
     write_hollow(file := tmp_path / "lora.safetensors", {k: {"dtype": "BF16", "shape": x} for k, x in shapes.items()})
     model = Ltx2Model("synthetic:ltx2", {})
-    loras, weights = open_loras([(file, 1.0)], model), model.transformer[1]
+    loras, weights = open_loras([LoraSpec(file)], model), model.transformer[1]
     for key, shape in weights.shapes.items():
         assert loras.changes(key) == (key.endswith(".weight") and len(shape) == 2)

@@ -13,6 +13,7 @@ from h3gen.pipelines.h3.config import H3Config
 from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.sampler import H3Schedule
 from h3gen.pipelines.h3.synthetic import TINY
+from h3gen.pipelines.request import LoraSpec
 
 from ...headers import write_hollow
 
@@ -32,7 +33,7 @@ def lokr(*shapes):
 
 def opened(*paths, config=FULL):
     weights = RandomWeights("model", transformer_shapes(config), torch.float32)
-    return H3Loras.opened([(path, 1.0) for path in paths], config, weights)
+    return H3Loras.opened([LoraSpec(path) for path in paths], config, weights)
 
 
 def saved(path, tensors, **metadata):

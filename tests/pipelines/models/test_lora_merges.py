@@ -20,6 +20,7 @@ from h3gen.pipelines.h3 import cost
 from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.model import H3Model
 from h3gen.pipelines.h3.weights import H3Weights, linear_keys
+from h3gen.pipelines.request import LoraSpec
 
 from ... import ltx2_models
 from ...layouts import fused_transformer, write
@@ -33,7 +34,7 @@ RANK, ALPHA = 3, 6.0
 
 
 def adapter(kind, weight, size=0.1):
-    """A module's tensors by their endings, and the change that they make, which is about `size` of the weight."""
+    """Return a module's tensors by their endings, and the change that they make, about `size` of the weight."""
     weight = weight.detach().double()
     (n, k), unit = weight.shape, size * weight.std()
 
@@ -66,7 +67,7 @@ def adapter(kind, weight, size=0.1):
 
 
 def adapted(model, prefix, strength):
-    """The tensors of an adapter with every kind in turn on the model's linears, which is merged into the model."""
+    """Merge an adapter into the model, with each kind in turn on its linears, and return the adapter's tensors."""
     tensors = {}
     linears = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
     for number, (name, layer) in enumerate(linears):
@@ -117,7 +118,7 @@ QKV = "blocks.0.attn.qkv_proj"
 
 def opened(tiny_model, path, *specs):
     config, weights = H3Model(str(tiny_model), {"transformer": path} if path else {}, "stacked").transformer
-    return config, weights, H3Loras.opened(specs, config, weights)
+    return config, weights, H3Loras.opened([LoraSpec(*spec) for spec in specs], config, weights)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -152,50 +153,50 @@ def test_pefts_spellings_and_its_scale_of_a_whole_lokr(tiny_model, tmp_path, mag
 
 @pytest.mark.parametrize("kind", ["lokr", "loha", "dora"])
 @pytest.mark.parametrize(
-    ("scheme", "precision"),
+    ("encoding", "precision"),
     [
         *((None, precision) for precision in ("bf16", "int8", "fp8")),
-        *((scheme, "auto") for scheme in ("int8", "fp8", "mxfp8", "nvfp4", "nf4")),
+        *((encoding, "auto") for encoding in ("int8", "fp8", "mxfp8", "nvfp4", "nf4")),
         ("int8", "int8"),
         ("mxfp8", "bf16"),
         ("fp8", "mxfp8-emulated"),
     ],
 )
-def test_a_change_far_under_the_weights_rounding_step_is_kept(tiny_model, tmp_path, scheme, precision, kind):
+def test_a_change_far_under_the_weights_rounding_step_is_kept(tiny_model, tmp_path, encoding, precision, kind):
     """Rounding a merged weight back to the format that it came in would leave nothing of these changes."""
     state, key, device = fused_transformer(tiny_model), f"{QKV}.weight", find_device("auto")
     state[key] = state[key].bfloat16()
-    state |= quantised(QKV, state[key].float(), scheme)[0] if scheme else {}
+    state |= quantised(QKV, state[key].float(), encoding)[0] if encoding else {}
     path = write(tmp_path / "base.safetensors", state)
     base = opened(tiny_model, path)[1].read(key, CPU).float()
-    rounds_once = not scheme and precision != "bf16"  # which adds noise of its own, so the change must stand out
+    rounds_once = not encoding and precision != "bf16"  # which adds noise of its own, so the change must stand out
     tensors, change = adapter(kind, base, 0.01 if rounds_once else 0.001)
     config, weights, loras = opened(tiny_model, path, (write(tmp_path / "a.safetensors", tensors, f"{QKV}."), 1.0))
-    parts = H3Weights.planned(config, weights, precision, loras, device)
-    linear, x = parts.linears("blocks.0")[0].map(torch.clone), torch.eye(base.shape[1], device=device.torch_device)
+    planned = H3Weights.planned(config, weights, precision, loras, device)
+    linear, x = planned.linears("blocks.0")[0].map(torch.clone), torch.eye(base.shape[1], device=device.torch_device)
     if rounds_once:
-        format = parts.schemes[key].weights
+        format = planned.schemes[key].weights
         found, before = dequantize(linear._weight).cpu(), dequantize(quantize(base, format))
         assert relative_error(found, base + change) < 1.05 * relative_error(before, base)
     else:
         plain = Linear(as_packed(weights.stored(key, device.torch_device)), plain_scheme(linear.takes), device)
         found, before = (layer(x).T.float().cpu() for layer in (linear, plain))
         assert linear.takes in (Format.FP32, Format.BF16)
-        if scheme:
+        if encoding:
             held = []
             linear.map(lambda tensor: held.append(tensor.nbytes))
             plain.map(lambda tensor: held.append(-tensor.nbytes))
-            assert sum(held) == loras.merge_bytes(key, parts.schemes[key]) > 0
+            assert sum(held) == loras.merge_bytes(key, planned.schemes[key]) > 0
     kept = ((found - before) * change).sum() / change.square().sum()
     assert 0.9 < kept < 1.1
 
 
-def test_a_quantised_file_takes_them_streamed_and_in_pieces(tiny_model, tmp_path, monkeypatch):
+def test_a_quantised_file_takes_them_offloaded_and_in_chunks(tiny_model, tmp_path, monkeypatch):
     state, tensors = fused_transformer(tiny_model), {}
     file, merged = dict(state), dict(state)
-    schemes, kinds = itertools.cycle(["int8", "nf4", "mxfp8", "nvfp4-awq", "fp8"]), itertools.cycle(KINDS)
+    encodings, kinds = itertools.cycle(["int8", "nf4", "mxfp8", "nvfp4-awq", "fp8"]), itertools.cycle(KINDS)
     for name in (key.removesuffix(".weight") for n in range(3) for key in linear_keys(f"blocks.{n}")):
-        stored, decoded = quantised(name, state[f"{name}.weight"], next(schemes))
+        stored, decoded = quantised(name, state[f"{name}.weight"], next(encodings))
         module, change = adapter(next(kinds), decoded)
         file, merged[f"{name}.weight"] = file | stored, decoded + change
         tensors |= {f"diffusion_model.{name}.{ending}": x for ending, x in module.items()}
