@@ -7,7 +7,7 @@ _BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "I8": 1, "U8": 1}
 
 
 def write_hollow(path, tensors, contents=None, metadata=None):
-    """`contents` gives the bytes of a few tensors."""
+    """Write a sparse safetensors file. `contents` gives the bytes of a few tensors."""
     header, end = {"__metadata__": metadata} if metadata else {}, 0
     for key, entry in tensors.items():
         start, end = end, end + math.prod(entry["shape"]) * _BYTES[entry["dtype"]]

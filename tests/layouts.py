@@ -55,7 +55,7 @@ def write(path, content, prefix="", metadata=None):
 
 
 def write_shards(folder, state, shard_of):
-    """`shard_of` gives a key's shard as a number from 1."""
+    """Write a state as shards with an index. `shard_of` gives a key's shard as a number from 1."""
     last = max(map(shard_of, state))
     names = {key: f"model-{shard_of(key):05}-of-{last:05}.safetensors" for key in state}
     for name in set(names.values()):
@@ -85,7 +85,7 @@ def fused_transformer(model, interleaved=False):
 
 
 def pruned(state, points=1025, rank=16):
-    """AdaLN as a curve: the time embedding less its mean, on its leading singular vectors."""
+    """Prune AdaLN to a curve: the time embedding less its mean, on its leading singular vectors."""
     state = {key: x.double() for key, x in state.items()}
     first, second = (
         [state.pop(f"time_embedder.proj_{n}.{part}") for part in ("weight", "bias")] for n in ("in", "out")
@@ -123,7 +123,7 @@ def statistics(folder):
 
 
 def export_comfy(model, folder, prefix=""):
-    """No configs. The tokenizer is where `download` puts it, and the tiny model's unusual shifts come along."""
+    """Export a ComfyUI folder: no configs but the tiny model's shifts, and the tokenizer where `download` puts it."""
     write(folder / "diffusion_models/minimax_h3_fl2va.safetensors", fused_transformer(model), prefix)
     write(folder / "text_encoders/qwen3vl_minimax_h3.safetensors", cut_text_encoder(model), prefix)
     write(folder / "vae/minimax_h3_video_vae.safetensors", fused_vae(model) | statistics(model / "vae"), prefix)

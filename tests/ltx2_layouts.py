@@ -57,7 +57,7 @@ _NAMES = {
 
 
 def official(component, state):
-    """Takes meta tensors too."""
+    """Convert a component's tensors, which may be on the meta device, to the official layout."""
     out = {}
     for key, x in state.items():
         if component == "diffusion_decoder" and re.search(r"\.to_[qkv]\.", key):
@@ -76,14 +76,14 @@ def having(state, pattern):
 
 
 def whole(states):
-    """The one file of 2.0 or 2.3, from each component's official tensors."""
+    """Make the one file of 2.0 or 2.3, from each component's official tensors."""
     vae = states["vae"] | {"per_channel_statistics.channel": torch.ones(4)}
     others = (states[name] for name in ("transformer", "connectors", "audio_vae", "vocoder"))
     return {f"vae.{key}": x for key, x in vae.items()} | {key: x for state in others for key, x in state.items()}
 
 
 def split(states):
-    """The files of 2.5, less Gemma's own tensors."""
+    """Make the files of 2.5, less Gemma's own tensors."""
     decoder = states["diffusion_decoder"] | {"decoder.type_emb": states["vae"]["per_channel_statistics.std-of-means"]}
     return {
         "transformer": states["transformer"] | having(states["connectors"], "^model"),
@@ -109,18 +109,18 @@ METADATA_2_0 = {"config": json.dumps({"transformer": {"connector_attention_head_
 
 
 def export_single(model, folder, version):
-    """As in the repositories of 2.0 and 2.3, with Gemma's folder put beside the files."""
+    """Export a model as in the repositories of 2.0 and 2.3, with Gemma's folder put beside the files."""
     states, name = _start(model, folder), {"2.0": "ltx-2-19b", "2.3": "ltx-2.3-22b"}[version]
     metadata = METADATA_2_0 if version == "2.0" else {"model_version": "2.3.0"}
     write(folder / f"{name}-distilled.safetensors", whole(states), metadata=metadata)
     write(folder / f"{name[:-4]}-spatial-upscaler-x2-1.0.safetensors", states["latent_upsampler"])
-    for part in "text_encoder", "tokenizer":
-        shutil.copytree(model / part, folder / "gemma-3-12b-it", dirs_exist_ok=True)
+    for component in "text_encoder", "tokenizer":
+        shutil.copytree(model / component, folder / "gemma-3-12b-it", dirs_exist_ok=True)
     return folder
 
 
 def export_split(model, folder):
-    """As in the repository of 2.5, which is also a ComfyUI `models` folder."""
+    """Export a model as in the repository of 2.5, which is also a ComfyUI `models` folder."""
     states, stated = _start(model, folder), {"model_version": "2.5.0"}
     files, config = split(states), json.loads((model / "diffusion_decoder/config.json").read_text())
     decoder = {
@@ -154,7 +154,7 @@ def export_split(model, folder):
 
 
 def export_comfy(model, folder, version):
-    """The community's repacks: 2.0's connectors have a file to themselves, and 2.3's text projection has."""
+    """Export the community's repacks, in which 2.0's connectors and 2.3's text projection have their own files."""
     states, name = _start(model, folder), {"2.0": "LTX2", "2.3": "LTX23"}[version]
     transformer, connectors = states["transformer"], states["connectors"]
     if version == "2.0":
@@ -166,6 +166,6 @@ def export_comfy(model, folder, version):
     write(folder / f"vae/{name}_video_vae.safetensors", states["vae"])
     write(folder / f"vae/{name}_audio_vae.safetensors", states["audio_vae"] | states["vocoder"])
     write(folder / f"latent_upscale_models/ltx-{version}-spatial-upscaler-x2.safetensors", states["latent_upsampler"])
-    for part in "text_encoder", "tokenizer":
-        shutil.copytree(model / part, folder / "text_encoders/gemma-3", dirs_exist_ok=True)
+    for component in "text_encoder", "tokenizer":
+        shutil.copytree(model / component, folder / "text_encoders/gemma-3", dirs_exist_ok=True)
     return folder

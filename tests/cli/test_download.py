@@ -33,7 +33,7 @@ def type_in(monkeypatch, text):
 
 @pytest.fixture(scope="module")
 def repositories(tiny_model, tmp_path_factory):
-    """The official one has both layouts and both transformers, and ComfyUI's has several formats of each."""
+    """H3's repositories: the official one has both layouts and transformers, and ComfyUI's several formats."""
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("hub") / "official")
     text = layouts.state_of(folder / "text_encoder")
     (folder / "text_encoder/model.safetensors").unlink()
@@ -209,7 +209,7 @@ SPLIT = "diffusion_models/ltx-2.5-22b-{}.safetensors"
 
 @pytest.fixture(scope="module")
 def ltx2_repositories(repositories, ltx2_folder, tmp_path_factory):
-    """With the released names. Files that no test opens hold their names alone."""
+    """LTX-2's repositories, with the released names. Files that no test opens hold their names alone."""
 
     def named(*names):
         return {f"{name}.safetensors": name.encode() for name in names}

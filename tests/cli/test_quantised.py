@@ -52,20 +52,20 @@ def state(tiny_model):
     return {key: weights.read(key, CPU) for key in weights.shapes}
 
 
-def export(state, scheme, name="quantised"):
-    """Returns the file, and saves beside it `decoded.safetensors`, the weights as the library reads them back."""
+def export(state, encoding, name="quantised"):
+    """Write a quantised file, and beside it `decoded.safetensors`: the weights as the library reads them back."""
     tensors, decoded = dict(state), dict(state)
     for key in filter(LARGE.fullmatch, state):
-        if scheme in gguf.GGMLQuantizationType.__members__:
-            kind = gguf.GGMLQuantizationType[scheme]
-            tensors[key] = gguf.quantize(state[key].numpy(), kind), kind
+        if encoding in gguf.GGMLQuantizationType.__members__:
+            ggml_type = gguf.GGMLQuantizationType[encoding]
+            tensors[key] = gguf.quantize(state[key].numpy(), ggml_type), ggml_type
             decoded[key] = torch.from_numpy(gguf.dequantize(*tensors[key]))
         else:
-            layer, decoded[key] = quantised(key.removesuffix(".weight"), state[key], scheme)
+            layer, decoded[key] = quantised(key.removesuffix(".weight"), state[key], encoding)
             del tensors[key]
             tensors |= layer
     save_file({key: x.contiguous() for key, x in decoded.items()}, "decoded.safetensors")
-    if scheme in gguf.GGMLQuantizationType.__members__:
+    if encoding in gguf.GGMLQuantizationType.__members__:
         write_gguf(f"{name}.gguf", {key: x.numpy() if torch.is_tensor(x) else x for key, x in tensors.items()})
         return f"{name}.gguf"
     save_file(tensors, f"{name}.safetensors")
@@ -73,7 +73,7 @@ def export(state, scheme, name="quantised"):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "layout", "route", "rounding"),
+    ("encoding", "layout", "scheme", "rounding"),
     [
         ("fp8", "comfy", "fp8-storage", 0.027),
         ("mxfp8", "diffusers", "mxfp8-storage", 0.027),
@@ -85,12 +85,12 @@ def export(state, scheme, name="quantised"):
         ("Q8_0", "comfy", "q8_0-storage", 0.006),
     ],
 )
-def test_each_format_gives_its_librarys_latents(generate, state, components, scheme, layout, route, rounding):
+def test_each_format_gives_its_librarys_latents(generate, state, components, encoding, layout, scheme, rounding):
     """`rounding` is what the format does to a Gaussian weight, and the latents move less than that."""
     run = generate(
-        "--transformer", export(state if layout == "comfy" else components["transformer"].state_dict(), scheme)
+        "--transformer", export(state if layout == "comfy" else components["transformer"].state_dict(), encoding)
     )
-    assert run.linears == {route: 2 * 3 * 4}
+    assert run.linears == {scheme: 2 * 3 * 4}
     assert relative_error(run.latents, generate("--transformer", "decoded.safetensors").latents) < 1e-5
     assert rounding / 100 < relative_error(run.latents, generate().latents) < rounding
 
@@ -108,7 +108,7 @@ def test_int8_with_interleaved_rows_under_each_precision(generate, state):
     assert any("second time" in warning for warning in other.warnings)
 
 
-def test_formats_that_differ_by_layer_stream_and_take_a_lora(generate, state, monkeypatch):
+def test_formats_that_differ_by_layer_are_offloaded_and_take_a_lora(generate, state, monkeypatch):
     tensors, decoded, lora = dict(state), dict(state), {}
     schemes = itertools.cycle(["nf4", "mxfp8", "nvfp4-awq", "fp8", "int8-g16"])
     for key in [key for key in state if LARGE.fullmatch(key)][:-1]:
@@ -126,8 +126,8 @@ def test_formats_that_differ_by_layer_stream_and_take_a_lora(generate, state, mo
     assert relative_error(run.latents, expected.latents) < 1e-5
 
 
-@pytest.mark.parametrize("scheme", ["int8-g16", "nvfp4-awq", "nf4", "quanto-int8"])
-def test_the_text_encoder_runs_from_quantised_files(tiny_model, components, monkeypatch, tmp_path, scheme):
+@pytest.mark.parametrize("encoding", ["int8-g16", "nvfp4-awq", "nf4", "quanto-int8"])
+def test_the_text_encoder_runs_from_quantised_files(tiny_model, components, monkeypatch, tmp_path, encoding):
     monkeypatch.chdir(tmp_path)
     state = {
         key.replace("model.language_model.", "model."): x
@@ -137,7 +137,7 @@ def test_the_text_encoder_runs_from_quantised_files(tiny_model, components, monk
     embedding, state["model.embed_tokens.weight"] = quantised(
         "model.embed_tokens", state["model.embed_tokens.weight"], "int8-g1"
     )
-    save_file(load_file(export(state, scheme)) | embedding, "both.safetensors")
+    save_file(load_file(export(state, encoding)) | embedding, "both.safetensors")
     actual, expected = (
         H3Model(str(tiny_model), {"text_encoder": Path(f"{name}.safetensors")}).text_encoder(
             [[5, 6, 7]], CPU, torch.float32, lambda *_: None
@@ -212,8 +212,8 @@ def test_convert_writes_the_text_encoder_as_nf4(convert, tiny_model, components)
 def test_a_random_model_passes_through_a_few_tensors_at_a_time(convert, generate, monkeypatch):
     read, alive, counts = RandomWeights.read, weakref.WeakValueDictionary(), []
 
-    def counting(self, key, where):
-        alive[key] = tensor = read(self, key, where)
+    def counting(self, key, device):
+        alive[key] = tensor = read(self, key, device)
         counts.append(len(alive))
         return tensor
 
@@ -287,5 +287,5 @@ def test_a_gguf_text_encoder_has_its_vision_tower(generate, tiny_model):
     folded = {key: (x.flatten(0, 1) if x.ndim == 5 else x).numpy() for key, x in state.items()}
     write_gguf("qwen.gguf", folded)
     Image.effect_noise((32, 32), 60).convert("RGB").save("first.png")
-    picture = "--first-frame", "first.png"
-    assert torch.equal(generate(*picture, "--text-encoder", "qwen.gguf").latents, generate(*picture).latents)
+    keyframe = "--first-frame", "first.png"
+    assert torch.equal(generate(*keyframe, "--text-encoder", "qwen.gguf").latents, generate(*keyframe).latents)

@@ -14,7 +14,7 @@ STATES = {"states": torch.arange(600.0).view(20, 30).bfloat16(), "none": torch.t
 
 
 def filled(content, byte):
-    """The header stays, as a power cut can leave it."""
+    """Damage an entry's data and keep its header, as a power cut can leave it."""
     start = 8 + int.from_bytes(content[:8], "little")
     return content[:start] + byte * (len(content) - start)
 

@@ -14,7 +14,7 @@ from h3gen.engine.weights.loader import open_weights
 
 from ...quantisers import write_gguf
 
-WHERE = find_device("auto").torch_device
+TORCH_DEVICE = find_device("auto").torch_device
 TENSORS = {"a.weight": torch.arange(4096.0)}
 
 
@@ -81,7 +81,7 @@ def test_threads_put_every_chunk_in_its_place(tmp_path, monkeypatch, mode):
     save_file(tensors, tmp_path / "w.safetensors")
     weights = open_weights(tmp_path)
     with mode():
-        assert all(torch.equal(weights.read(key, WHERE).cpu(), tensor) for key, tensor in tensors.items())
+        assert all(torch.equal(weights.read(key, TORCH_DEVICE).cpu(), tensor) for key, tensor in tensors.items())
 
 
 def test_a_file_replaced_after_opening_is_not_read_at_the_old_offsets(tmp_path):
@@ -90,7 +90,7 @@ def test_a_file_replaced_after_opening_is_not_read_at_the_old_offsets(tmp_path):
     weights = open_weights(tmp_path)
     save_file(TENSORS | {"a": torch.ones(9)}, tmp_path / "w.safetensors")
     with pytest.raises(RunError, match="has changed"):
-        weights.read("a.weight", WHERE)
+        weights.read("a.weight", TORCH_DEVICE)
 
 
 def test_the_live_index_is_preferred_and_a_complete_stale_one_still_opens(tmp_path):

@@ -1,4 +1,4 @@
-"""The readers against comfy-kitchen, gguf and bitsandbytes, and the route that each layer then takes."""
+"""The readers against comfy-kitchen, gguf and bitsandbytes, and the scheme that each layer then takes."""
 
 import json
 from dataclasses import replace
@@ -20,14 +20,14 @@ from h3gen.engine.weights.gguf_file import DECODERS
 from h3gen.engine.weights.keymap import Remapped, Stored, swap_halves
 from h3gen.engine.weights.loader import open_weights
 
-from ...quantisers import COMFY, SCHEMES, as_bytes, grouped, quantised, write_gguf
+from ...quantisers import COMFY, ENCODINGS, as_bytes, grouped, quantised, write_gguf
 
 DEVICE = find_device("auto")
-WHERE = DEVICE.torch_device
+TORCH_DEVICE = DEVICE.torch_device
 
 
 def uneven(rows=160, columns=192):
-    """Rows and columns of different sizes, so that a scale in the wrong place shows."""
+    """Make a weight whose rows and columns differ in size, so that a scale in the wrong place shows."""
     return torch.randn(rows, columns) * (0.1 + torch.rand(rows, 1)) * (0.1 + torch.rand(columns))
 
 
@@ -49,13 +49,13 @@ def several_slices(monkeypatch):
     monkeypatch.setattr(formats, "SLICE", 5000)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_weight_reads_as_its_library_decodes_it(opened, scheme):
-    tensors, expected = quantised("a", uneven(), scheme)
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_weight_reads_as_its_library_decodes_it(opened, encoding):
+    tensors, expected = quantised("a", uneven(), encoding)
     weights = opened(tensors | {"a.bias": torch.ones(160)})
     assert weights.shapes == {"a.weight": (160, 192), "a.bias": (160,)}
-    assert weights.encodings["a.weight"].name == scheme.removesuffix("-awq")
-    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+    assert weights.encodings["a.weight"].name == encoding.removesuffix("-awq")
+    assert relative_error(weights.read("a.weight", TORCH_DEVICE).cpu(), expected) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -68,17 +68,19 @@ def test_every_variant_of_w4a8_reads_as_comfy_kitchen_decodes_it(opened, options
     if tensors["weight_s_rel"].itemsize == 1:  # as some writers type it
         tensors["weight_s_rel"] = tensors["weight_s_rel"].view(torch.uint8)
     weights = opened({f"a.{name}": x for name, x in tensors.items()} | {"a.comfy_quant": as_bytes(COMFY["w4a8"])})
-    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+    assert relative_error(weights.read("a.weight", TORCH_DEVICE).cpu(), expected) < 1e-6
 
 
-@pytest.mark.parametrize("scheme", [scheme for scheme in COMFY if "convrot" in scheme])
-def test_a_rotated_float_weight_is_the_weight_that_was_quantised(opened, scheme):
+@pytest.mark.parametrize("encoding", [encoding for encoding in COMFY if "convrot" in encoding])
+def test_a_rotated_float_weight_is_the_weight_that_was_quantised(opened, encoding):
     weight = uneven()
-    assert relative_error(opened(quantised("a", weight, scheme)[0]).read("a.weight", WHERE).cpu(), weight) < 0.12
+    assert (
+        relative_error(opened(quantised("a", weight, encoding)[0]).read("a.weight", TORCH_DEVICE).cpu(), weight) < 0.12
+    )
 
 
 @pytest.mark.parametrize(
-    ("scheme", "field", "value"),
+    ("encoding", "field", "value"),
     [
         ("fp8", "transposed", True),
         ("int8", "tiled", True),
@@ -93,31 +95,31 @@ def test_a_rotated_float_weight_is_the_weight_that_was_quantised(opened, scheme)
     ],
 )
 @pytest.mark.parametrize("nested", [False, True])
-def test_a_marker_field_that_would_change_the_values_is_refused(opened, scheme, field, value, nested):
+def test_a_marker_field_that_would_change_the_values_is_refused(opened, encoding, field, value, nested):
     fields = {"params": {field: value}} if nested else {field: value}
     with pytest.raises(InputError, match=f'the marker of a.weight has "{field}"'):
-        opened(quantised("a", uneven(), scheme, **fields)[0])
+        opened(quantised("a", uneven(), encoding, **fields)[0])
 
 
 def test_marker_fields_that_only_describe_the_weight_are_passed_over(opened):
     fields = {"orig_dtype": "torch.bfloat16", "orig_shape": [160, 192], "group_size": 16, "transposed": False}
     tensors, expected = quantised("a", uneven(), "nvfp4", **fields, convrot=False, params=None, made_by="a tool")
-    assert relative_error(opened(tensors).read("a.weight", WHERE).cpu(), expected) < 1e-6
+    assert relative_error(opened(tensors).read("a.weight", TORCH_DEVICE).cpu(), expected) < 1e-6
 
 
-def test_a_field_outweighs_its_twin_under_params_as_in_comfyui(opened):
+def test_a_field_outweighs_its_namesake_under_params_as_in_comfyui(opened):
     tensors, expected = quantised("a", uneven(), "int8")
     tensors["a.comfy_quant"] = as_bytes(COMFY["int8"] | {"params": {"convrot_groupsize": 16}})
-    assert relative_error(opened(tensors).read("a.weight", WHERE).cpu(), expected) < 1e-6
+    assert relative_error(opened(tensors).read("a.weight", TORCH_DEVICE).cpu(), expected) < 1e-6
 
 
-@pytest.mark.parametrize("scheme", ["int8", "fp8-convrot"])
-def test_a_rotation_that_only_the_header_states_is_undone(opened, scheme):
-    tensors, expected = quantised("a", uneven(), scheme)
-    header = {"_quantization_metadata": json.dumps({"layers": {"a": COMFY[scheme]}})}
-    bare = {"format": COMFY[scheme]["format"]}
+@pytest.mark.parametrize("encoding", ["int8", "fp8-convrot"])
+def test_a_rotation_that_only_the_header_states_is_undone(opened, encoding):
+    tensors, expected = quantised("a", uneven(), encoding)
+    header = {"_quantization_metadata": json.dumps({"layers": {"a": COMFY[encoding]}})}
+    bare = {"format": COMFY[encoding]["format"]}
     weights = opened(tensors | {"a.comfy_quant": as_bytes(bare)}, header)
-    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+    assert relative_error(weights.read("a.weight", TORCH_DEVICE).cpu(), expected) < 1e-6
     with pytest.raises(InputError, match='disagree about "convrot"'):
         opened(tensors | {"a.comfy_quant": as_bytes(bare | {"convrot": False})}, header)
 
@@ -125,33 +127,33 @@ def test_a_rotation_that_only_the_header_states_is_undone(opened, scheme):
 def test_a_header_left_from_another_format_says_nothing_of_a_layer(opened):
     tensors, expected = quantised("a", uneven(), "fp8")
     weights = opened(tensors, {"_quantization_metadata": json.dumps({"layers": {"a": COMFY["int8"]}})})
-    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+    assert relative_error(weights.read("a.weight", TORCH_DEVICE).cpu(), expected) < 1e-6
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "int8"])
+@pytest.mark.parametrize("encoding", ["fp8", "int8"])
 @pytest.mark.parametrize("shape", [(1, 64), (8, 8)])
-def test_scales_of_columns_or_blocks_are_not_taken_for_those_of_rows(opened, scheme, shape):
+def test_scales_of_columns_or_blocks_are_not_taken_for_those_of_rows(opened, encoding, shape):
     with pytest.raises(InputError, match="not one scale for each row"):
-        opened(quantised("a", uneven(64, 64), scheme)[0] | {"a.weight_scale": torch.ones(shape)})
+        opened(quantised("a", uneven(64, 64), encoding)[0] | {"a.weight_scale": torch.ones(shape)})
 
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_ggml_blocks_read_as_gguf_decodes_them(tmp_path, name):
     """Any bytes are a block. Drawing them until the scales are finite reaches every bit."""
-    kind = gguf.GGMLQuantizationType[name]
-    values, size = gguf.GGML_QUANT_SIZES[kind]
+    ggml_type = gguf.GGMLQuantizationType[name]
+    values, size = gguf.GGML_QUANT_SIZES[ggml_type]
     blocks = np.random.default_rng(0).integers(0, 256, (400, size), dtype=np.uint8)
     with np.errstate(invalid="ignore"):
-        data = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(1)][:192].reshape(64, -1)
+        data = blocks[np.isfinite(gguf.dequantize(blocks, ggml_type)).all(1)][:192].reshape(64, -1)
     write_gguf(
         tmp_path / "w.gguf",
-        {"a.weight": (data, kind), "b.weight": (data, kind), "a.bias": np.arange(64, dtype=np.float16)},
+        {"a.weight": (data, ggml_type), "b.weight": (data, ggml_type), "a.bias": np.arange(64, dtype=np.float16)},
         {"comfy.gguf.orig_shape.b.weight": [values * 24, 8]},
     )
-    weights, expected = open_weights(tmp_path), torch.from_numpy(gguf.dequantize(data, kind))
-    assert torch.equal(weights.read("a.weight", WHERE).cpu(), expected)
-    assert torch.equal(weights.read("b.weight", WHERE).cpu(), expected.view(-1, 8))
-    assert weights.read("a.bias", WHERE).tolist() == list(range(64))
+    weights, expected = open_weights(tmp_path), torch.from_numpy(gguf.dequantize(data, ggml_type))
+    assert torch.equal(weights.read("a.weight", TORCH_DEVICE).cpu(), expected)
+    assert torch.equal(weights.read("b.weight", TORCH_DEVICE).cpu(), expected.view(-1, 8))
+    assert weights.read("a.bias", TORCH_DEVICE).tolist() == list(range(64))
     assert weights.encodings["a.weight"].size == data.size
 
 
@@ -160,16 +162,16 @@ def test_markers_in_the_header_may_have_another_prefix(opened, layer, named):
     tensors, expected = quantised(layer, uneven(), "fp8-convrot")
     del tensors[f"{layer}.comfy_quant"]
     weights = opened(tensors, {"_quantization_metadata": json.dumps({"layers": {named: COMFY["fp8-convrot"]}})})
-    assert relative_error(weights.read(f"{layer}.weight", WHERE).cpu(), expected) < 1e-6
+    assert relative_error(weights.read(f"{layer}.weight", TORCH_DEVICE).cpu(), expected) < 1e-6
 
 
 @pytest.mark.parametrize(
-    ("scheme", "marker"), [("int8", {"convrot": True, "convrot_groupsize": 64}), ("nvfp4", "nvfp4")]
+    ("encoding", "marker"), [("int8", {"convrot": True, "convrot_groupsize": 64}), ("nvfp4", "nvfp4")]
 )
-def test_terse_markers(opened, scheme, marker):
-    tensors, expected = quantised("a", uneven(), scheme)
+def test_terse_markers(opened, encoding, marker):
+    tensors, expected = quantised("a", uneven(), encoding)
     weights = opened(tensors | {"a.comfy_quant": as_bytes(marker)})
-    assert relative_error(weights.read("a.weight", WHERE).cpu(), expected) < 1e-6
+    assert relative_error(weights.read("a.weight", TORCH_DEVICE).cpu(), expected) < 1e-6
 
 
 def test_older_fp8_files_have_no_marker(opened):
@@ -177,52 +179,56 @@ def test_older_fp8_files_have_no_marker(opened):
     tensors = {"a.weight": values, "a.scale_weight": torch.tensor([3.0]), "scaled_fp8": values[0, :2].clone()}
     weights = opened(tensors | {"b.weight": values.clone(), "b.bias": values[0].clone()})
     assert weights.shapes.keys() == {"a.weight", "b.weight", "b.bias"}
-    assert torch.equal(weights.read("a.weight", WHERE).cpu(), 3 * values.float())
-    assert torch.equal(weights.read("b.weight", WHERE).cpu(), values.float())
-    assert weights.read("b.bias", WHERE).dtype == torch.float32
+    assert torch.equal(weights.read("a.weight", TORCH_DEVICE).cpu(), 3 * values.float())
+    assert torch.equal(weights.read("b.weight", TORCH_DEVICE).cpu(), values.float())
+    assert weights.read("b.bias", TORCH_DEVICE).dtype == torch.float32
 
 
-@pytest.mark.parametrize("schemes", [*((scheme, scheme) for scheme in SCHEMES), ("int8", "nvfp4"), ("mxfp8", None)])
-def test_joining_and_reordering_rows_keeps_the_stored_weight(opened, schemes):
+@pytest.mark.parametrize(
+    "encodings", [*((encoding, encoding) for encoding in ENCODINGS), ("int8", "nvfp4"), ("mxfp8", None)]
+)
+def test_joining_and_reordering_rows_keeps_the_stored_weight(opened, encodings):
     first, second = (
-        quantised(name, weight, scheme) if scheme else ({f"{name}.weight": weight}, weight)
-        for name, weight, scheme in zip("qk", (uneven(), 9 * uneven()), schemes, strict=True)
+        quantised(name, weight, encoding) if encoding else ({f"{name}.weight": weight}, weight)
+        for name, weight, encoding in zip("qk", (uneven(), 9 * uneven()), encodings, strict=True)
     )
     layout = Stored(("q.weight", "k.weight"), lambda rows: swap_halves(rows).roll(3, 0))
     weights = Remapped(opened(first[0] | second[0]), {"qk": (320, 192)}, lambda _: layout, "a test")
-    stored = weights.stored("qk", WHERE)
+    stored = weights.stored("qk", TORCH_DEVICE)
     assert relative_error(as_packed(stored).decode().cpu(), layout.assemble(first[1], second[1])) < 1e-6
-    assert isinstance(stored, Operand) == (schemes[0] == schemes[1] and schemes[0] in ("fp8", "int8", "mxfp8", "nvfp4"))
+    assert isinstance(stored, Operand) == (
+        encodings[0] == encodings[1] and encodings[0] in ("fp8", "int8", "mxfp8", "nvfp4")
+    )
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_90", "sm_120", "gfx1100"])
-def test_a_file_keeps_its_size_and_its_values_on_every_gpu(opened, scheme, arch):
-    tensors, expected = quantised("a", uneven(512, 640), scheme)
+def test_a_file_keeps_its_size_and_its_values_on_every_gpu(opened, encoding, arch):
+    tensors, expected = quantised("a", uneven(512, 640), encoding)
     weights = opened(tensors)
-    route = choose_schemes("auto", posing_as(arch), weights, ["a.weight"])["a.weight"]
-    held = as_packed(read_weight(weights, "a.weight", route, WHERE))
+    scheme = choose_schemes("auto", posing_as(arch), weights, ["a.weight"])["a.weight"]
+    held = as_packed(read_weight(weights, "a.weight", scheme, TORCH_DEVICE))
     size = sum(tensor.untyped_storage().nbytes() for tensor in held.tensors)
     assert size == pytest.approx(sum(tensor.nbytes for tensor in tensors.values()), rel=0.02)
-    assert size == pytest.approx(weight_bytes(weights, "a.weight", route), rel=0.02)
+    assert size == pytest.approx(weight_bytes(weights, "a.weight", scheme), rel=0.02)
     assert relative_error(held.decode().cpu(), expected) < 1e-6
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_linear_adds_no_rounding_of_its_own_to_the_weight(opened, scheme):
-    tensors, expected = quantised("a", uneven(), scheme)
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_linear_adds_no_rounding_of_its_own_to_the_weight(opened, encoding):
+    tensors, expected = quantised("a", uneven(), encoding)
     weights = opened(tensors)
-    route = choose_schemes("auto", DEVICE, weights, ["a.weight"])["a.weight"]
-    linear = Linear(read_weight(weights, "a.weight", route, WHERE), route, DEVICE)
-    x = formats.quantize(torch.randn(40, 192, device=WHERE), route.inputs)
-    limit = 1e-6 if route.outputs is Format.FP32 else 4e-3
+    scheme = choose_schemes("auto", DEVICE, weights, ["a.weight"])["a.weight"]
+    linear = Linear(read_weight(weights, "a.weight", scheme, TORCH_DEVICE), scheme, DEVICE)
+    x = formats.quantize(torch.randn(40, 192, device=TORCH_DEVICE), scheme.inputs)
+    limit = 1e-6 if scheme.outputs is Format.FP32 else 4e-3
     assert relative_error(linear(x).cpu(), formats.dequantize(x).cpu() @ expected.T) < limit
 
 
 def test_a_row_of_zeros_survives_folding(opened):
     weight = uneven().index_fill(0, torch.tensor([5]), 0)
     tensors, expected = quantised("a", weight, "mxfp8")
-    folded = formats.fold_exponents(opened(tensors).stored("a.weight", WHERE))
+    folded = formats.fold_exponents(opened(tensors).stored("a.weight", TORCH_DEVICE))
     assert relative_error(formats.dequantize(folded).cpu(), expected) < 1e-5
 
 
@@ -238,13 +244,13 @@ def test_a_row_of_zeros_survives_folding(opened):
         ("int8", "sm_86", "int8 " * 7, "abdef"),
     ],
 )
-def test_each_layer_has_its_own_route(opened, precision, arch, names, rounded_again):
+def test_each_layer_has_its_own_scheme(opened, precision, arch, names, rounded_again):
     tensors = {"g.weight": uneven()}
-    for layer, scheme in zip("abcdef", ["fp8", "fp8", "int8", "int8-g16", "mxfp8", "nvfp4"], strict=True):
-        tensors |= quantised(layer, uneven(), scheme, full_precision_matrix_mult=layer == "b")[0]
+    for layer, encoding in zip("abcdef", ["fp8", "fp8", "int8", "int8-g16", "mxfp8", "nvfp4"], strict=True):
+        tensors |= quantised(layer, uneven(), encoding, full_precision_matrix_mult=layer == "b")[0]
     schemes = choose_schemes(precision, posing_as(arch), opened(tensors), [f"{layer}.weight" for layer in "abcdefg"])
-    assert [route.name for route in schemes.values()] == names.split()
-    assert "".join(key[0] for key, route in schemes.items() if "second time" in (route.notice or "")) == rounded_again
+    assert [scheme.name for scheme in schemes.values()] == names.split()
+    assert "".join(key[0] for key, scheme in schemes.items() if "second time" in (scheme.notice or "")) == rounded_again
 
 
 INT8 = {"a.weight": torch.ones(8, 64, dtype=torch.int8), "a.weight_scale": torch.ones(8, 1)}

@@ -86,9 +86,9 @@ def test_the_encoders_are_the_same_from_single_files(tiny_model, tmp_path):
     names = {"vae": "vae/*video*", "audio_vae": "vae/*audio*", "text_encoder": "text_encoders/*"}
     ours = H3Model(str(tiny_model), {component: next(tmp_path.glob(name)) for component, name in names.items()})
     theirs = H3Model(str(tiny_model), {})
-    for part in ("video_encoder", "vision_tower"):
-        assert getattr(ours, part)[0] == getattr(theirs, part)[0]
-        assert same_weights(getattr(ours, part)[1], getattr(theirs, part)[1])
+    for component in ("video_encoder", "vision_tower"):
+        assert getattr(ours, component)[0] == getattr(theirs, component)[0]
+        assert same_weights(getattr(ours, component)[1], getattr(theirs, component)[1])
     config, weights = ours.audio_encoder
     assert config.items() <= theirs.audio_encoder[0].items() and weights.shapes == theirs.audio_encoder[1].shapes
 

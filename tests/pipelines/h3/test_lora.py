@@ -39,7 +39,7 @@ SPELLINGS = {
 
 
 def random_lora(transformer, seed):
-    """(A, B) for every linear of diffusers' model, AdaLN and the heads among them."""
+    """Draw the factors (A, B) for every linear of diffusers' model, AdaLN and the heads among them."""
     torch.manual_seed(seed)
     linears = {name: m.weight.shape for name, m in transformer.named_modules() if isinstance(m, torch.nn.Linear)}
     return {name: (torch.randn(RANK, k) / k**0.5, torch.randn(n, RANK) / 20) for name, (n, k) in linears.items()}
@@ -61,7 +61,7 @@ def as_original(lora, interleaved):
 
 
 def styled(lora, style):
-    """The tensors and the metadata of a file."""
+    """Return the tensors and the metadata of a LoRA's file in one trainer's style."""
     original, tensors = style not in ("diffusers", "peft"), {}
     for name, pair in as_original(lora, style == "diffsynth") if original else lora.items():
         name = name.replace(".", "_") if style == "kohya" else name

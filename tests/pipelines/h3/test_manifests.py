@@ -91,7 +91,7 @@ def single(request, test_data, tmp_path):
 
 @pytest.fixture(scope="module")
 def library_shapes(test_data):
-    """Those of diffusers' and transformers' own classes, on the meta device."""
+    """The expected shapes are those of diffusers' and transformers' own classes, on the meta device."""
     audio = {key: tuple(entry["shape"]) for key, entry in manifest(test_data, "audio_vae_diffusers").items()}
     return {
         "video": video_encoder_shapes(official(test_data, "vae")),

@@ -119,7 +119,7 @@ DIFFSYNTH, COMFYUI = "{}.lora_{}.default.weight", "diffusion_model.{}.lora_{}.we
 
 
 def lora(path, spelling, scales, order, metadata=None, more=()):
-    """The change in stacked order."""
+    """Return a LoRA's change to q, k and v, in stacked order."""
     down, (stacked, up) = torch.randn(4, CONFIG.width), rows(scales, 4, order)
     modules = [(QKV.removesuffix(".weight"), down, up), *more]
     tensors = {spelling.format(name, side): x for name, *pair in modules for side, x in zip("AB", pair, strict=True)}

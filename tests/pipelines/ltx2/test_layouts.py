@@ -31,7 +31,7 @@ CLASSES |= {"audio_vae": "AutoencoderKLLTX2Audio"}
 
 @pytest.fixture(scope="module")
 def crowded(ltx2_folder, tiny_model, tmp_path_factory):
-    """A ComfyUI folder with all three versions, H3, and upsamplers that do not double a picture."""
+    """A ComfyUI folder with all three versions, H3, and upsamplers that do not double a frame."""
     folder = layouts.export_comfy(tiny_model, tmp_path_factory.mktemp("crowded"))
     export_comfy(ltx2_folder("2.0"), folder, "2.0")
     export_comfy(ltx2_folder("2.3"), export_split(ltx2_folder("2.5"), folder), "2.3")
@@ -108,8 +108,8 @@ def test_a_whole_file_needs_no_model_and_brings_its_own_components(ltx2_folder, 
     (file,) = export_single(ltx2_folder("2.3"), tmp_path, "2.3").glob("*distilled*")
     for name in None, str(ltx2_folder("2.5")):
         model = Ltx2Model(name, {"transformer": file})
-        parts = model.connectors[1] if name else None, model.decoder("full").weights, model.vocoder[1]
-        assert {part.name for part in parts if part} == {str(file)}
+        checkpoints = model.connectors[1] if name else None, model.decoder("full").weights, model.vocoder[1]
+        assert {weights.name for weights in checkpoints if weights} == {str(file)}
 
 
 def test_the_names_map_both_ways(ltx2_folder):

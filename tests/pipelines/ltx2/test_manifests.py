@@ -36,7 +36,7 @@ CONVROT = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_gro
 
 
 def expanded(listing):
-    """{0..47} stands for every index."""
+    """Expand a manifest's names, in which {0..47} stands for every index."""
     out = {}
     for key, entry in listing.items():
         if found := re.search(r"\{(\d+)\.\.(\d+)\}", key):
@@ -77,13 +77,13 @@ def check(model, version, shapes, configs):
     config, weights = model.transformer
     assert model.version == version and config == Ltx2Config.from_diffusers(configs["transformer"])
     assert stored_shapes(weights.shapes, checkpoint.in_diffusers) == shapes["transformer"]
-    parts = {"connectors": model.connectors, "vocoder": model.vocoder, "latent_upsampler": model.upsampler}
-    assert all(part[1].shapes == shapes[name] for name, part in parts.items())
+    components = {"connectors": model.connectors, "vocoder": model.vocoder, "latent_upsampler": model.upsampler}
+    assert all(component[1].shapes == shapes[name] for name, component in components.items())
     assert model.audio_vae[1].shapes == having(shapes["audio_vae"], "^(?!encoder)")
     assert {**model.video_encoder[1].shapes, **model.decoder("full").weights.shapes} == shapes["vae"]
     assert model.decoder("full").config == ConvConfig.from_diffusers(configs["vae"])
     classes = CLASSES | {"vocoder": "LTX2Vocoder" if version == "2.0" else "LTX2VocoderWithBWE"}
-    for name, (config, _) in (parts | {"audio_vae": model.audio_vae}).items():
+    for name, (config, _) in (components | {"audio_vae": model.audio_vae}).items():
         defaults = empty_module(classes[name], {"in_channels": 128} if name == "latent_upsampler" else {}).config
         assert json.loads(json.dumps({key: {**defaults, **config}[key] for key in configs[name]})) == configs[name]
     if version == "2.5":
