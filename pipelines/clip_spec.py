@@ -88,6 +88,11 @@ def make_clip_spec(
     )
 
 
+def canvas_of(grid: tuple[int, int, int], cell: int) -> tuple[int, int]:
+    """The width and height in pixels of a latent's grid."""
+    return grid[2] * cell, grid[1] * cell
+
+
 def drawn_seed(request: Request) -> int:
     """The request's seed, or a random one if it leaves that open."""
     return secrets.randbits(32) if request.seed is None or request.seed == -1 else int(request.seed)

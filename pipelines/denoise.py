@@ -174,12 +174,12 @@ class TransformerCache:
         self._loaded: dict[Hashable, TransformerWeights] = {}  # by name in `memory`, which may evict one to make room
         self._planned: deque[TransformerWeights] = deque(maxlen=2)  # the newest: enough for both stages of a plan
 
-    def weights(self, kind: type[W], config: Any, checkpoint: Checkpoint, loras: Loras) -> W:
+    def weights(self, cls: type[W], config: Any, checkpoint: Checkpoint, loras: Loras) -> W:
         """The weights of this checkpoint with these LoRAs, for a plan. Nothing is loaded or freed."""
         for known in *self._loaded.values(), *self._planned:
-            if isinstance(known, kind) and known.are_of(checkpoint, loras):
+            if isinstance(known, cls) and known.are_of(checkpoint, loras):
                 return known
-        weights = kind.planned(config, checkpoint, self._precision, loras, self._device)
+        weights = cls.planned(config, checkpoint, self._precision, loras, self._device)
         self._planned.append(weights)
         return weights
 

@@ -16,6 +16,7 @@ from ..engine.measure.rates import Work, sources
 from ..engine.measure.record import Run
 from ..engine.runtime.device import Device
 from ..engine.runtime.memory import Demand, DoesNotFit, Footprint, Memory
+from .clip_spec import canvas_of
 from .cost import file_bytes
 from .decoding import Decoders
 from .family import Family, Plan
@@ -70,7 +71,7 @@ def forecast(plan: Plan, decoders: Decoders, run: Run, *, preview: bool = False)
         **{key: record[key] for key in AS_IN_THE_RECORD if key in record},
         "fits": refusal is None,
         "reason": refusal,
-        "canvas": f"{clip.grid[2] * cell}x{clip.grid[1] * cell}",
+        "canvas": "{}x{}".format(*canvas_of(clip.grid, cell)),
         "rows": workload.tokens,
         "forwards": plan.forwards,
         "attention": workload.attention,

@@ -32,6 +32,8 @@ AUDIO_BYTES = 45_000  # for each latent, channel of the decoder and residual uni
 
 
 class H3Decoders(Decoders):
+    """H3's decoders. `--decoder auto` runs the fast one, and checks some of its tiles against the full one."""
+
     family, specs, min_psnr = "h3", H3_DECODERS, MIN_PSNR
     model: H3Model
 

@@ -29,6 +29,8 @@ from .transformer import H3Context, H3Transformer
 
 
 class H3Denoiser:
+    """H3's `Denoiser`."""
+
     def __init__(self, options: LoadOptions, device: Device, memory: Memory) -> None:
         self._device, self._memory = device, memory
         self._transformers = TransformerCache(options.precision, device, memory)

@@ -9,7 +9,7 @@ from ...engine.errors import InputError
 from ...engine.measure.record import RunRecord
 from ...engine.runtime.memory import Footprint
 from ...vae.h3.config import BLOCK_FRAMES, BLOCK_LATENTS, frame_count
-from ..clip_spec import ClipSpec, FrameRule, make_clip_spec, never_sparse, one_stage_policy, require_tokens
+from ..clip_spec import ClipSpec, FrameRule, canvas_of, make_clip_spec, never_sparse, one_stage_policy, require_tokens
 from ..cost import Workload, file_bytes, planned_attention
 from ..denoise import Stage, TransformerCache
 from ..family import Plan
@@ -105,7 +105,7 @@ def make_plan(model: H3Model, request: Request, cell: int, transformers: Transfo
 
     _require_text_width(model)
     prompt_tokens = _prompt_tokens(model, request.prompt)
-    conditioning = Conditioning(inputs, model, (clip.grid[2] * cell, clip.grid[1] * cell), clip.frames, cell)
+    conditioning = Conditioning(inputs, model, canvas_of(clip.grid, cell), clip.frames, cell)
     attention = weights.attention(request.attention, one_stage_policy(request, clip.steps))
     layout = clip_layout(clip, conditioning.vision_tokens + prompt_tokens, conditioning.spans)
     require_tokens(layout.tokens)

@@ -26,6 +26,8 @@ AUDIO_PASSES = 100  # over the vocoder's temporaries
 
 
 class Ltx2Decoders(Decoders):
+    """LTX-2's decoders. The frame rate is the request's, and each decoder takes the latents of some versions only."""
+
     family, specs, min_psnr = "ltx2", LTX2_DECODERS, MIN_PSNR_CONV
     model: Ltx2Model
 

@@ -35,6 +35,8 @@ class Ltx2Prompt(NamedTuple):
 
 
 class Ltx2Denoiser:
+    """LTX-2's `Denoiser`."""
+
     def __init__(self, options: LoadOptions, device: Device, memory: Memory) -> None:
         self._device, self._memory = device, memory
         self._transformers = TransformerCache(options.precision, device, memory)

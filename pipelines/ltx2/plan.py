@@ -13,7 +13,7 @@ from ...engine.measure.record import RunRecord
 from ...engine.ops.precision import plain_scheme
 from ...engine.runtime.memory import Footprint
 from ...engine.weights.keymap import Component
-from ..clip_spec import ClipSpec, FrameRule, make_clip_spec, never_sparse, one_stage_policy, require_tokens
+from ..clip_spec import ClipSpec, FrameRule, canvas_of, make_clip_spec, never_sparse, one_stage_policy, require_tokens
 from ..cost import Forward, Workload, file_bytes, planned_attention
 from ..denoise import Stage, TransformerCache
 from ..family import Plan
@@ -145,7 +145,7 @@ def make_plan(model: Ltx2Model, request: Request, cell: int, transformers: Trans
 
     text, first_frame = TextPath(model, weights.loras, compat=recipe.compat), None
     if image:
-        canvases = [(stage.layout.grid[2] * cell, stage.layout.grid[1] * cell) for stage in stages]
+        canvases = [canvas_of(stage.layout.grid, cell) for stage in stages]
         first_frame = FirstFrame(image, canvases, model.video_encoder, recipe.settings.crf, compat=recipe.compat)
         notices += first_frame.notices
     return Ltx2Plan(
@@ -225,7 +225,7 @@ def _scheduler_notice(model: Ltx2Model) -> str | None:
 def _stage_record(stage: Ltx2Stage) -> dict[str, Any]:
     """A stage's entry in the run record's `sampling`."""
     schedule, policy = stage.schedule, stage.attention.policy
-    record = {
+    record: dict[str, Any] = {
         "grid": list(stage.layout.grid),
         "sampler": "ancestral" if schedule.ancestral else "euler",
         "sigmas": list(schedule.sigmas),

@@ -1,6 +1,7 @@
 """The loop that runs a stage, and the transformers that stay loaded between requests."""
 
 import shutil
+import weakref
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 from h3gen.attention import Attention
 from h3gen.engine import RunError
 from h3gen.engine.measure.record import Run
+from h3gen.engine.runtime.memory import Memory
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.denoise import Denoising, Probe, Stage, Streams
 from h3gen.pipelines.h3 import pipeline as h3
@@ -126,3 +128,19 @@ def test_a_second_stages_transformer_outlasts_a_request_that_loads_nothing(ltx2_
     for request in two_stages, REQUEST, two_stages:
         pipeline.generate(request)
     assert len(builds) == 2
+
+
+def test_an_evicted_transformer_is_gone_before_the_next_stage_loads_its_own(ltx2_folder, monkeypatch, tmp_path):
+    alive, alive_at_each_load, build = weakref.WeakSet(), [], ltx2.Ltx2Transformer
+
+    def watched(*arguments):
+        alive_at_each_load.append(len(alive))
+        alive.add(transformer := build(*arguments))
+        return transformer
+
+    monkeypatch.setattr(ltx2, "Ltx2Transformer", watched)
+    monkeypatch.setattr(Memory, "_surplus", lambda self, kept, footprint: len(kept))
+    pipeline = load(ltx2_folder(distilled=False))
+    lora = write_lora(tmp_path / "lora.safetensors", pipeline, "ltx2")
+    pipeline.generate(replace(REQUEST, stages=2, distilled_lora=lora))
+    assert alive_at_each_load == [0, 0]
