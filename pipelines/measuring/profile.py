@@ -209,8 +209,9 @@ class Profiler:
     def _first_decode(self, row: ProfileRow, latents: Latents) -> Phases:
         """Time a decoder's first use. All share the audio decoder, so each is charged for loading it."""
         stages = self._decode(row, latents).record["stages"]
-        if "audio" in self._memory.built:
-            self._audio_load_seconds = self._memory.built["audio"]
+        built = {name[0]: seconds for name, seconds in self._memory.built.items() if isinstance(name, tuple)}
+        if "audio" in built:
+            self._audio_load_seconds = built["audio"]
         else:
             stages["load"]["seconds"] += self._audio_load_seconds
         return stages

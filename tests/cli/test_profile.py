@@ -3,6 +3,7 @@ import json
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from h3gen.engine.runtime.memory import Memory
 from h3gen.pipelines import Latents
+from h3gen.pipelines.h3.decoding import H3Decoders
 from h3gen.pipelines.h3.transformer import H3Transformer
 
 SMALL = "--prompt", "a fox", "--size", "64x64", "--frames", 5, "--steps", 2, "--seed", 3
@@ -103,6 +105,14 @@ def test_precisions_load_once_if_they_fit_together_and_otherwise_take_turns(prof
     assert built[-2:] == ["fp32", "int8"] and (len(built) > 2) == crowded
     assert ran.rows["dense int8"]["record"]["linears"] == {"int8": 2 * BLOCKS * 4}
     assert 0 < ran.rows["dense int8"]["distance"]["latents"]["video"]["relative_error"] < 0.1
+
+
+def test_each_decoder_is_charged_once_for_loading_the_audio_decoder(profile, monkeypatch):
+    now, load, loads = time.perf_counter, H3Decoders.audio_decoder, []
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + 1e6 * len(loads))  # the clock jumps at each load
+    monkeypatch.setattr(H3Decoders, "audio_decoder", lambda self: loads.append(1) or load(self))
+    rows = profile("--decoder", "fast-ref,fast", "--repeat", 1).rows.values()
+    assert len(loads) == 1 and [row["stages"]["load"]["seconds"] // 1e6 for row in rows] == [1, 1]
 
 
 @pytest.mark.gpu
