@@ -9,4 +9,4 @@ if TYPE_CHECKING:
     from .ops.swap import swap_linears
 
 __all__ = ["InputError", "RunError", "swap_linears"]
-__getattr__ = lazy_exports(__name__, {"swap_linears": "swap"})
+__getattr__ = lazy_exports(__name__, {"swap_linears": "ops.swap"})
