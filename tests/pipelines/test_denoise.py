@@ -91,6 +91,8 @@ def assert_planning_changes_nothing(pipeline, request, other, builds):
         again.latents.audio, first.latents.audio
     )
     varying = {"stages": None, "text": None}  # the times, and whether the text cache had the prompt
+    for result in first, again:
+        result.record["decoder"].pop("graphs", None)  # on a GPU, the first decode captures what the second replays
     assert again.record | varying == first.record | varying
     return plan, again
 
