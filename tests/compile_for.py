@@ -149,9 +149,13 @@ def every_tiling(device):
 
 
 def faulty_attention(device):
-    q = empty(1, 4096, 8, 128, dtype=torch.bfloat16)
-    loop = triton_loop.NVIDIA if device.capability else triton_loop.AMD
-    for options in {"num_warps": 8}, {"maxnreg": 96} if device.capability else {"depth": 128, "num_stages": 2}:
+    """Compile the loop with a wrong layout (too wide an output, or too many warps), and with too few registers."""
+    if device.capability:
+        loop, cases = triton_loop.NVIDIA, [(256, {}), (128, {"maxnreg": 96})]
+    else:
+        loop, cases = triton_loop.AMD, [(128, {"num_warps": 8}), (128, {"depth": 128, "num_stages": 2})]
+    for size, options in cases:
+        q = empty(1, 4096, 8, size, dtype=torch.bfloat16)
         loop.run(q, make_operands(AttentionCall(q, q, q), loop.layout), device, **options)
 
 

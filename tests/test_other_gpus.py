@@ -47,5 +47,5 @@ def test_kernels_compile_fit_and_serve_every_length(arch):
 
 @pytest.mark.parametrize("arch", ["sm_86", "gfx1100"])
 def test_a_wrong_layout_and_a_spill_are_seen(arch):
-    eight_warps, few_registers = (x for x in compile_for(arch, "--faulty")["kernels"] if x["name"] == "_attend")
-    assert eight_warps["warps_across_columns"] > 1 and few_registers["spills"] > 0
+    wrong_layout, few_registers = (x for x in compile_for(arch, "--faulty")["kernels"] if x["name"] == "_attend")
+    assert wrong_layout["warps_across_columns"] > 1 and few_registers["spills"] > 0

@@ -209,6 +209,7 @@ def round_heads(
         layout.swizzled,
         layout.stages,
         amd_warps=16,
+        sm_12x_warps=8,
     )
     return rounded
 

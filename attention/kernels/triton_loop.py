@@ -173,8 +173,8 @@ def _attend(
 def _run(out: Tensor, operands: Operands, device: Device, *, depth: int, interleaved: bool, **options: int) -> None:
     batch, tokens, heads, size = out.shape
     blocks, block_lists = len(operands.starts) - 1, operands.block_lists
-    if 0 < device.capability < 100:  # so three programs share a processor. Blackwell's code would spill.
-        options = {"maxnreg": 168} | options
+    if device.capability:  # with 168 registers three programs share a processor. Blackwell spills at that, and at 255.
+        options = {"maxnreg": 168 if device.capability < 100 else 232} | options
 
     def attend(source: KeysAndValues, *sparse: Tensor | None) -> None:
         tensors = *operands.queries, tuple(source), *sparse, operands.maxima, operands.starts, out

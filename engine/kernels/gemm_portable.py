@@ -76,7 +76,7 @@ def _portable_matmul(
     if RANK:
         side_x += x_row[:, None] * RANK + depth[None, :]
         side_weight += weight_row[None, :] * RANK + depth[:, None]
-        for k in range(0, RANK, DEPTH):
+        for k in tl.static_range(0, RANK, DEPTH):  # as a loop, it makes the main one spill on Blackwell
             acc = dot(tl.load(side_x + k), tl.load(side_weight + k), acc)
     if row_ratios is not None:
         acc = rescale(acc, tl.load(row_ratios + x_row), tl.load(column_ratios + weight_row))
