@@ -1,6 +1,6 @@
 """One forward of the full-size transformer on `synthetic` weights: time, memory, and error against stock diffusers.
 
-A configuration is PRECISION/ATTENTION, with /twins to run the kernels' torch references, or /lora to add a
+A configuration is PRECISION/ATTENTION, with /reference to run the kernels' torch references, or /lora to add a
 random Turbo LoRA. `sparse` is sparse in all 50 blocks.
 """
 
@@ -94,7 +94,7 @@ def run_stock(workload, report, options):
 
 
 def run_ours(workload, report, options, reference, precision, variant, methods):
-    unfused, lora = variant == "/twins", variant == "/lora"
+    unfused, lora = variant == "/reference", variant == "/lora"
     device = replace(workload.device, kernels=False) if unfused else workload.device
     forward, dtype = workload.ours(precision, device, lora)
     for method in methods:
@@ -122,12 +122,14 @@ def main():
     parser.add_argument("--no-stock", action="store_true", help="skip diffusers, and with it the errors")
     parser.add_argument("--profile", default="", help="configurations to split by kernel, with commas between")
     options = parser.parse_args()
+    fields = [configuration.split("/") for configuration in options.configurations]
+    if any(one[2:] not in ([], ["reference"], ["lora"]) for one in fields):
+        parser.error("only /reference or /lora may follow PRECISION/ATTENTION")
 
     device = find_device()
     workload = Workload(options.model, options.size, options.frames, device)
     report = Report(options.json, device, rows=workload.layout.tokens, tau=options.tau, repeat=options.repeat)
     reference = None if options.no_stock else run_stock(workload, report, options)
-    fields = [configuration.split("/") for configuration in options.configurations]
     for (precision, variant), group in itertools.groupby(fields, lambda one: (one[0], "/".join(["", *one[2:]]))):
         gc.collect()
         run_ours(workload, report, options, reference, precision, variant, [one[1] for one in group])
