@@ -8,12 +8,12 @@ from .providers import CUDA_HEAD_SIZES
 
 
 def attend(call: AttentionCall, device: Device) -> AttentionOutput:
-    """The `h3gen` provider."""
+    """Run a call on our fastest kernels for this device. This is the `h3gen` provider."""
     return _attend(call, device, choose_loop(device, call.q.shape[3]))
 
 
 def attend_portable(call: AttentionCall, device: Device) -> AttentionOutput:
-    """The `triton` provider."""
+    """Run a call on our Triton kernels alone. This is the `triton` provider."""
     return _attend(call, device, triton_for(device))
 
 

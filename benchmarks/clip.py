@@ -75,7 +75,7 @@ class TurboClip:
         computed = 1 - sparse * (1 - attention["density"])
         return {
             "linears": record["forwards"] * floor(forward.work),
-            ATTENTION: record["forwards"] * computed * forward.amounts().attention_flops / FLOOR_8_BIT,
+            ATTENTION: record["forwards"] * computed * forward.step_cost().attention_flops / FLOOR_8_BIT,
             "decoder": sum(map(floor, self.runner.decoders.work(plan))),
         }
 

@@ -1,4 +1,4 @@
-"""`h3gen plan`."""
+"""`h3gen plan`, which prints what a request would run, with estimates of its memory and time."""
 
 from dataclasses import replace
 from typing import Any

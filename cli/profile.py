@@ -1,4 +1,4 @@
-"""`h3gen profile`."""
+"""`h3gen profile`, which times several configurations of one request and compares their results."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path

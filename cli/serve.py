@@ -1,4 +1,4 @@
-"""`h3gen serve`."""
+"""`h3gen serve`, which starts the HTTP server on a model."""
 
 import os
 from dataclasses import asdict, fields, make_dataclass

@@ -62,7 +62,7 @@ class Forward:
     width: int
     layers: Sequence[int]  # of each of its calls
 
-    def amounts(self) -> StepCost:
+    def step_cost(self) -> StepCost:
         """The totals that a profile divides by its kernels' times."""
         gemm = sum(self.work.serial[name] for name in GEMM_RATES)
         attention = int(sol.flops(self.tokens, self.width)) * len(self.layers)

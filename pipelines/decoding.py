@@ -31,7 +31,7 @@ _ADVICE = "give latents written by --save-latents"
 
 
 class Trial(NamedTuple):
-    """What `validate-vae` runs."""
+    """The decoders that `validate-vae` runs, and the pairs of them that it compares."""
 
     choices: dict[str, Choice]  # by label; the first is the one under test
     pairs: list[tuple[str, str, float | None]]  # a label, the one that it is held against, and the least dB

@@ -24,6 +24,7 @@ from .models.model import Download
 from .request import LoadOptions, Request
 
 PLAN_FORMAT = 1
+# `plan`'s report repeats these parts of the run record as they are. No estimate is computed from them.
 AS_IN_THE_RECORD = "request", "model", "tags", "sampling", "fps", "environment", "warnings"
 
 # A transformer's file as a share of the released one in 16 bits. Pruned and in 2.6 bits, H3's is about an eighth.

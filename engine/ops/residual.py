@@ -36,7 +36,7 @@ class ResidualStream:
     """Tokens [count, width] that blocks update in place. An update waits for the next norm and shares its pass."""
 
     def __init__(self, x: Tensor, device: Device, token_types: Tensor | None = None, mixed: int | None = None) -> None:
-        """Wrap x.
+        """Start the stream from the tokens `x`.
 
         Each token's type picks its entry in gates and norms. Past the first `mixed` tokens, all types are 0.
         """

@@ -171,7 +171,7 @@ class H3Model(ModelBase[H3Locator, H3Synthetic]):
         return self._locations.once(component, lambda: self._locator.require(component))
 
     def _synthetic_decoder(self, component: str) -> H3Synthetic | None:
-        """Once a flag names a real video decoder, no other is synthetic: noise is nothing to check it against."""
+        """The synthetic source of a decoder, or None if a flag names a real one, which noise could not check."""
         return None if {"vae", "fast_vae"} & self.overrides.keys() else self._synthetic_for(component)
 
     def _open_tokenizer(self) -> Tokenizer:

@@ -29,7 +29,7 @@ from .transformer import H3Context, H3Transformer
 
 
 class H3Denoiser:
-    """H3's `Denoiser`."""
+    """Plans, encodes and denoises H3's requests, and keeps the transformer and AdaLN's tables between them."""
 
     def __init__(self, options: LoadOptions, device: Device, memory: Memory) -> None:
         self._device, self._memory = device, memory
@@ -69,7 +69,7 @@ class H3Denoiser:
         generator = torch.Generator().manual_seed(plan.clip.seed)
 
         def run_stage(stage: H3Stage) -> Streams:
-            """Only this function holds the stage's transformer, so that `Memory` can free it afterwards."""
+            """Load a stage's transformer and denoise. No local outlives the call, so `Memory` can free it."""
             with run.stage("load"):
                 self._transformers.drop_unused(stages)
                 transformer = self._load(stage, footprint, run)
@@ -78,7 +78,7 @@ class H3Denoiser:
             with run.stage("denoise", part=stage.name):
                 start = draw_noise(generator, stage.layout, stage.weights.config)
             run.record.memory.head_groups, run.record.memory.row_chunks = context.chunking
-            cost = forward_work(stage.weights, stage.layout).amounts()
+            cost = forward_work(stage.weights, stage.layout).step_cost()
             return denoising.run_stage(stage, transformer, start, _sampler(stage, transformer, context), cost)
 
         for stage in stages:

@@ -47,7 +47,7 @@ class H3Weights(TransformerWeights):
 
     @staticmethod
     def _tuned(key: str, scheme: LinearScheme) -> LinearScheme:
-        """At H3's widths, our bf16 GEMM and its residual epilogue are faster than cuBLAS."""
+        """Move a scheme to our GEMM where it can: at H3's widths, that and its residual epilogue beat cuBLAS."""
         return replace(scheme, gemm="triton") if scheme.swiglu_epilogue else scheme
 
     def block_bytes(self, n: int) -> int:

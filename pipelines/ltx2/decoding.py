@@ -63,7 +63,10 @@ class Ltx2Decoders(Decoders):
         return AudioChain(self.model.audio_vae, self.model.vocoder, self.device)
 
     def trial(self, min_psnr: float, min_psnr_full: float, run: Run) -> Trial:
-        """fp32 runs in plain torch, so it is the reference. If fp32 is the decoder in use, bf16 is held against it."""
+        """The decoders that `validate-vae` compares.
+
+        fp32 runs in plain torch, so it is the reference. If fp32 is the decoder in use, bf16 is held against it.
+        """
         choices = {"full": ("full", self.precision)}
         other = "bf16" if self.scheme(choices["full"]).name == "fp32" else "fp32"
         choices[f"full-{other}"] = "full", other

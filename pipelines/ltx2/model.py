@@ -42,7 +42,7 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
     """LTX-2. A folder may hold several versions, so the transformer decides which other files go with it."""
 
     def __init__(self, name: str | None, overrides: dict[str, Path]) -> None:
-        """If `name` is None, or the transformer's file, flags name the components that this file does not hold."""
+        """Open the model `name`. If that is None or a transformer's file, `overrides` give the other components."""
         name = folder = model_name(name)
         synthetic = Ltx2Synthetic() if name and name.lower() == SYNTHETIC_NAME else None
         if name and (file := user_path(name)).is_file() and overrides.get("transformer", file) == file:
@@ -232,7 +232,10 @@ class Ltx2Model(ModelBase[Ltx2Locator, Ltx2Synthetic]):
         return model
 
     def _synthetic_for(self, component: str) -> Ltx2Synthetic | None:
-        """Once a flag names one video VAE, or the audio VAE, its counterpart is not synthetic either."""
+        """The synthetic source of a component, if it has one.
+
+        Once a flag names one video VAE, or the audio VAE, its counterpart is not synthetic either.
+        """
         counterparts = _VIDEO_VAES if component in _VIDEO_VAES else ("audio_vae",) if component == "vocoder" else ()
         return None if self.overrides.keys() & counterparts else super()._synthetic_for(component)
 

@@ -35,7 +35,7 @@ class Ltx2Prompt(NamedTuple):
 
 
 class Ltx2Denoiser:
-    """LTX-2's `Denoiser`."""
+    """Plans, encodes and denoises LTX-2's requests, and keeps the transformers between them."""
 
     def __init__(self, options: LoadOptions, device: Device, memory: Memory) -> None:
         self._device, self._memory = device, memory
@@ -90,14 +90,14 @@ class Ltx2Denoiser:
         replays = []
 
         def run_stage(stage: Ltx2Stage, start: Streams, first_frames: list[Tensor]) -> Streams:
-            """Only this function holds the stage's transformer, so that `Memory` can free it afterwards."""
+            """Load a stage's transformer and denoise. No local outlives the call, so `Memory` can free it."""
             transformer = self._load(plan, stage, footprint, run)
             with run.stage("denoise", part=stage.name):
                 context = transformer.prepare(stage.layout, compat=plan.recipe.compat)
                 if first_frames:
                     start.video[: stage.layout.frame_tokens] = video_tokens(first_frames[0])
             sampler, transformer.replays = _sampler(plan, stage, transformer, context, prompt.texts), 0
-            tokens = denoising.run_stage(stage, transformer, start, sampler, plan.stage_work(stage).amounts())
+            tokens = denoising.run_stage(stage, transformer, start, sampler, plan.stage_work(stage).step_cost())
             replays.append(transformer.replays)
             return tokens
 

@@ -78,7 +78,7 @@ class ComfyFolder(Folder):
         self._search_paths = _search_paths(root, listing)
 
     def path(self, name: str) -> Path:
-        """As in ComfyUI, the first folder to have a name hides the later ones' files of that name."""
+        """The path of the file `name`. As in ComfyUI, the first folder that has it hides the later ones."""
         kind, _, inner = name.partition("/")
         found = (folder / inner for folder in self._search_paths.get(kind, ()))
         return next(filter(Path.exists, found), self.root / name)

@@ -131,7 +131,7 @@ class _Clip:
         return stream
 
     def _attend(self, n: int, layer: Layer, step: Step, tables: _Tables) -> Tensor:
-        """One step's attention.
+        """Attend within the windows of one step of decoding.
 
         In a shifted layer, global tokens meet their block's frames in two steps, weighted by their softmax sums.
         """

@@ -27,15 +27,15 @@ def released():
 
 @pytest.mark.parametrize(("grid", "tflop"), [((16, 22, 30), [277.6, 87.7, 9.6]), ((16, 34, 60), [847.4, 837.8, 29.6])])
 def test_the_flops_are_those_that_torch_counts_in_diffusers_model(released, grid, tflop):
-    amounts = forward_work(released, Ltx2Layout(grid, 126, 24), 1024).amounts()
-    assert [flops / 1e12 for flops in amounts[:3]] == pytest.approx(tflop, rel=0.005)
+    cost = forward_work(released, Ltx2Layout(grid, 126, 24), 1024).step_cost()
+    assert [flops / 1e12 for flops in cost[:3]] == pytest.approx(tflop, rel=0.005)
 
 
 def test_the_stg_pass_starts_at_its_block_and_skips_its_attention(released):
     layout = Ltx2Layout((16, 22, 30), 126, 24)
     plain, guided = (forward_work(released, layout, 1024, guides) for guides in ([], [Guidance(1, 1, perturbed=(28,))]))
     assert guided.layers == [*range(48), *range(29, 48)]
-    assert guided.amounts().gemm_flops == plain.amounts().gemm_flops * (48 + 20) / 48
+    assert guided.step_cost().gemm_flops == plain.step_cost().gemm_flops * (48 + 20) / 48
 
 
 def test_the_heads_gates_count_with_their_blocks_alone(released):
