@@ -4,23 +4,19 @@ They are timed on the first long call that a model really makes. That needs no m
 planning or checking a request never starts it.
 """
 
-import hashlib
-import json
 import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from ..engine.errors import RunError, brief
-from ..engine.files import cache_folder, write_json
 from ..engine.measure.compiling import compile_clock
 from ..engine.measure.record import log
 from ..engine.runtime.device import Device
-from ..engine.tensor_cache import trim
+from ..engine.tensor_cache import SavedTimings
 from .call import AttentionCall
 from .providers import fault, provider_digest, provider_function, sampled_error
 
@@ -46,11 +42,8 @@ def named(seconds: Mapping[str, float]) -> dict[str, float]:
 
 def recall(providers: Sequence[str], device: Device, head_size: int, dtype: torch.dtype) -> dict[str, float]:
     """Read the seconds that `measure` saved for these providers, versions and GPU, less any provider that now fails."""
-    try:
-        saved = json.loads(_timings_file(providers, device, head_size, dtype).read_bytes())
-        seconds = {name: float(saved[name]) for name in providers if name in saved}
-    except (OSError, ValueError, TypeError):  # there are none, or the file is damaged: they are timed again
-        return {}
+    saved = _saved(providers, device, head_size, dtype).read() or {}
+    seconds = {name: saved[name] for name in providers if name in saved}
     return {name: x for name, x in seconds.items() if not fault("sage", name, device, head_size, dtype)}
 
 
@@ -78,10 +71,7 @@ def measure(providers: Sequence[str], call: AttentionCall, device: Device) -> di
         log.warning("long calls of sage will run on sage:%s, the fastest on %s (%s)", chosen, device.name, times)
     if providers[0] in seconds:  # or one passing failure would rule it out for good
         with suppress(OSError, RunError):  # without a cache they are timed in each process
-            file = _timings_file(providers, device, call.q.shape[3], call.q.dtype)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write_json(file, seconds)
-            trim(file.parent)
+            _saved(providers, device, call.q.shape[3], call.q.dtype).write(seconds)
     return seconds
 
 
@@ -96,6 +86,5 @@ def _why_unfit(provider: str, call: AttentionCall, device: Device) -> str | None
     return None if error < ERROR_LIMIT else f"a long call was wrong by {error:.2g}"
 
 
-def _timings_file(providers: Sequence[str], device: Device, head_size: int, dtype: torch.dtype) -> Path:
-    key = repr([provider_digest("sage", name, device, head_size, dtype) for name in providers])
-    return cache_folder() / "attention" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+def _saved(providers: Sequence[str], device: Device, head_size: int, dtype: torch.dtype) -> SavedTimings:
+    return SavedTimings("attention", [provider_digest("sage", name, device, head_size, dtype) for name in providers])

@@ -1,11 +1,12 @@
 """The caches under H3GEN_CACHE. Each has a size limit, and an entry that is missing or damaged is computed again."""
 
 import hashlib
+import json
 import os
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -17,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .errors import RunError, brief
-from .files import atomic, cache_folder
+from .files import atomic, cache_folder, write_json
 
 Tensors = dict[str, Tensor]
 
@@ -79,7 +80,26 @@ class TensorCache:
         self.put(key, {"bytes": torch.tensor(np.frombuffer(content, np.uint8))})
 
     def path(self, key: object) -> Path:
-        return self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.safetensors"
+        return self._folder / f"{_entry_name(key)}.safetensors"
+
+
+class SavedTimings:
+    """One entry of named numbers that were measured on this machine, as JSON in the cache's folder `name`."""
+
+    def __init__(self, name: str, key: object) -> None:
+        self._path = cache_folder() / name / f"{_entry_name(key)}.json"
+
+    def read(self) -> dict[str, float] | None:
+        """The numbers, or None if the entry is missing or damaged."""
+        try:
+            return {name: float(x) for name, x in json.loads(self._path.read_bytes()).items()}
+        except (OSError, ValueError, TypeError, AttributeError):
+            return None
+
+    def write(self, numbers: Mapping[str, float]) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(self._path, dict(numbers))
+        trim(self._path.parent)
 
 
 def trim(folder: Path, most_bytes: int = 2**20, most_entries: int = MAX_ENTRIES) -> None:
@@ -116,6 +136,10 @@ def reporting_entries(listener: Callable[[Path], None]) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def _entry_name(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()
 
 
 def _checksum(tensors: Tensors) -> str:

@@ -1,18 +1,14 @@
 """How fast a device works, and so about how long some work takes on it."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
-from ..files import cache_folder, write_json
 from ..ops.formats import Format
 from ..ops.precision import LinearScheme
 from ..runtime.device import Device
-from ..tensor_cache import trim
+from ..tensor_cache import SavedTimings
 from .record import version
 
 # Units a second: FLOPs for a GEMM's format and for an attention's METHOD:PROVIDER, and those of `Work` for the rest.
@@ -89,19 +85,15 @@ class RateSource(NamedTuple):
 def sources(device: Device) -> list[RateSource]:
     """The rates that are known for this device, the most exact first."""
     known = [RateSource("benchmarks", H100)] if device.name == H100_NAME and device.kernels else []
-    try:
-        saved = {name: float(rate) for name, rate in json.loads(_file(device).read_bytes()).items()}
-    except (OSError, ValueError, TypeError, AttributeError):  # none, or damaged: doctor writes it anew
+    if (saved := _saved(device).read()) is None:
         return known
     return [*known, RateSource("doctor", {name: rate for name, rate in saved.items() if rate > 0})]
 
 
 def save(device: Device, rates: Rates) -> None:
-    _file(device).parent.mkdir(parents=True, exist_ok=True)
-    write_json(_file(device), dict(rates))
-    trim(_file(device).parent)
+    _saved(device).write(rates)
 
 
-def _file(device: Device) -> Path:
-    key = repr((device.name, device.arch, device.kernels, version("h3gen")))  # a release may have other kernels
-    return cache_folder() / "rates" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+def _saved(device: Device) -> SavedTimings:
+    key = device.name, device.arch, device.kernels, version("h3gen")  # a release may have other kernels
+    return SavedTimings("rates", key)
