@@ -49,17 +49,16 @@ def recall(providers: Sequence[str], device: Device, head_size: int, dtype: torc
 
 def measure(providers: Sequence[str], call: AttentionCall, device: Device) -> dict[str, float]:
     """Time each provider that gets `call` right, and save the seconds. The time spent is booked as compiling."""
-    start, compiling = time.perf_counter(), compile_clock.seconds
-    call = replace(call, q=call.q[:, :MOST_TOKENS], k=call.k[:, :MOST_TOKENS], v=call.v[:, :MOST_TOKENS])
-    faults = {name: _why_unfit(name, call, device) for name in providers}
-    seconds = {name: math.inf for name in providers if not faults[name]}
-    for name in list(seconds) * ROUNDS:  # in turns, so that a GPU that heats up slows all alike
-        device.synchronize()
-        before = time.perf_counter()
-        provider_function("sage", name)(call, device)
-        device.synchronize()
-        seconds[name] = min(seconds[name], time.perf_counter() - before)
-    compile_clock.seconds = compiling + time.perf_counter() - start
+    with compile_clock.tuning():
+        call = replace(call, q=call.q[:, :MOST_TOKENS], k=call.k[:, :MOST_TOKENS], v=call.v[:, :MOST_TOKENS])
+        faults = {name: _why_unfit(name, call, device) for name in providers}
+        seconds = {name: math.inf for name in providers if not faults[name]}
+        for name in list(seconds) * ROUNDS:  # in turns, so that a GPU that heats up slows all alike
+            device.synchronize()
+            before = time.perf_counter()
+            provider_function("sage", name)(call, device)
+            device.synchronize()
+            seconds[name] = min(seconds[name], time.perf_counter() - before)
     if not seconds:  # the call itself is at fault, as when it holds NaN
         return {}
 

@@ -1,7 +1,6 @@
 """How a GEMM is cut into tiles: from a table on Hopper, and on other GPUs by timing them once on the user's card."""
 
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -106,18 +105,19 @@ def picked(device: Device) -> dict[str, str]:
 def _fastest(device: Device, format: Format, few_rows: bool, matmul: Matmul) -> int:
     """The index of the fastest candidate that gives the first one's result, bit for bit. It counts as compiling."""
     device.synchronize()
-    start, compiled = time.perf_counter(), compile_clock.seconds
-    rows, n, k = TRIALS[few_rows]
-    x, weight = _trial_operand(rows, k, format, device), _trial_operand(n, k, format, device)
-    runs = [partial(matmul, x, weight, None, torch.bfloat16, device, tiling=t) for t in candidates(device, few_rows)]
-    sums = [run().view(torch.int32).sum(1, dtype=torch.int32) for run in runs]  # of each row's bits
-    rounds: dict[int, list[float]] = {index: [] for index, x in enumerate(sums) if torch.equal(x, sums[0])}
-    for _ in range(5):  # in turns, so that a card that is warming up favours none
-        for index, times in rounds.items():
-            times.append(_milliseconds(runs[index]))
-    medians = {index: statistics.median(times) for index, times in rounds.items()}
-    best = min(medians, key=medians.__getitem__)
-    compile_clock.seconds = compiled + time.perf_counter() - start
+    with compile_clock.tuning():
+        rows, n, k = TRIALS[few_rows]
+        x, weight = _trial_operand(rows, k, format, device), _trial_operand(n, k, format, device)
+        runs = [
+            partial(matmul, x, weight, None, torch.bfloat16, device, tiling=t) for t in candidates(device, few_rows)
+        ]
+        sums = [run().view(torch.int32).sum(1, dtype=torch.int32) for run in runs]  # of each row's bits
+        rounds: dict[int, list[float]] = {index: [] for index, x in enumerate(sums) if torch.equal(x, sums[0])}
+        for _ in range(5):  # in turns, so that a card that is warming up favours none
+            for index, times in rounds.items():
+                times.append(_milliseconds(runs[index]))
+        medians = {index: statistics.median(times) for index, times in rounds.items()}
+        best = min(medians, key=medians.__getitem__)
     return best if medians[0] > LEAST_SPEEDUP * medians[best] else 0
 
 

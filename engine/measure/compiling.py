@@ -1,5 +1,8 @@
 """The count of compiled kernels and of the time that they took, which run records show apart from run time."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -9,6 +12,13 @@ class CompileClock:
 
     kernels: int = 0
     seconds: float = 0.0
+
+    @contextmanager
+    def tuning(self) -> Iterator[None]:
+        """Book all the time within as compiling. Kernels that are compiled meanwhile do not count twice."""
+        start, before = time.perf_counter(), self.seconds
+        yield
+        self.seconds = before + time.perf_counter() - start
 
 
 compile_clock = CompileClock()
