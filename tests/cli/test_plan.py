@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from h3gen.engine.measure import rates
+from h3gen.engine.files import cache_folder
 from h3gen.engine.weights.checkpoint import Extent, RandomWeights
 
 from .test_download import OFFICIAL, hub, repositories  # noqa: F401
@@ -58,7 +58,8 @@ def test_times_wait_for_doctor_and_are_called_estimates(h3gen, cpu):
     longer = planned(h3gen, *SMALL, "--steps", 6)[1]
     assert longer["stages"]["denoise"]["seconds"] == pytest.approx(2 * plan["stages"]["denoise"]["seconds"])
     for damage in ("{", "[]", '{"fp32": 0}', '{"fp32": null}'):
-        rates._file(cpu).write_text(damage)
+        (entry,) = (cache_folder() / "rates").iterdir()
+        entry.write_text(damage)
         assert planned(h3gen, *SMALL)[1]["seconds"] is None
 
 
