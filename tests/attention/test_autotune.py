@@ -11,6 +11,7 @@ from h3gen.attention import Attention, SparsePolicy, autotune, fused, kitchen, p
 from h3gen.attention.call import AttentionOutput
 from h3gen.attention.interface import CrossAttention
 from h3gen.engine.files import cache_folder
+from h3gen.engine.measure import compiling
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.runtime.device import find_device
 from h3gen.pipelines.denoise import attention_record
@@ -40,8 +41,9 @@ def card(cpu, monkeypatch):
     monkeypatch.setattr(fused, "attend_portable", kernel("triton"))
     monkeypatch.setattr(kitchen, "attend", kernel("kitchen"))
     monkeypatch.setattr(providers, "_is_installed", lambda module: module == "comfy_kitchen")
-    monkeypatch.setattr(autotune, "time", SimpleNamespace(perf_counter=lambda: state.now))
-    monkeypatch.setattr(autotune, "compile_clock", SimpleNamespace(seconds=0.0))
+    for module in autotune, compiling:
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: state.now))
+    monkeypatch.setattr(autotune, "compile_clock", compiling.CompileClock())
     monkeypatch.setattr(autotune, "LEAST_FLOPS", 4 * LONG**2 * 2 * 128)
     yield state
     providers.fault.cache_clear()
