@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
 
 # Cells are the product's columns: Hopper's MMA is fastest with 256 of those, and the largest layers have 128 channels.
-HOPPER = Tiling(128, 256, 64, warps=8, stages=4)
+HOPPER = Tiling(128, 256, 64, warps=8, stages=3)
 NVIDIA = Tiling(128, 128, 32, warps=4, stages=4)
 AMD = Tiling(64, 128, 32, warps=8, stages=2)
 
