@@ -178,13 +178,19 @@ def in_slices(decode: Callable[..., Tensor], width: int, dtype: torch.dtype, *te
 
 
 def combine_rows(parts: list[Operand], combine: Callable[..., Tensor]) -> Operand:
-    """Join or reorder the rows of 8-bit operands, exactly. `combine` takes one tensor for each part."""
+    """Join or reorder the rows of operands, exactly. `combine` takes one tensor for each part."""
     format = parts[0].format
+    if parts[0].scales is None:
+        return Operand(combine(*(part.values for part in parts)), format)
     values = combine(*(part.values.view(torch.uint8) for part in parts)).view(format.dtype)
     if format is Format.MXFP8:
         return Operand(values, format, swizzle(combine(*map(_exponents, parts))))
     blocks = swizzle(combine(*map(_blocks, parts))) if format is Format.NVFP4 else None
     return Operand(values, format, combine(*(part.scales for part in parts)), blocks)
+
+
+def stack_rows(parts: list[Operand]) -> Operand:
+    return parts[0] if len(parts) == 1 else combine_rows(parts, lambda *tensors: torch.cat(tensors))
 
 
 def widened(x: Operand, spare: int) -> Operand:

@@ -155,8 +155,6 @@ class Linear(BaseLinear):
         """A copy that computes only these columns of the result."""
 
         def taken(x: Operand) -> Operand:
-            if x.scales is None:
-                return Operand(x.values[columns], x.format)
             return combine_rows([x], lambda part: part[columns])
 
         other, weight = copy(self), self._weight

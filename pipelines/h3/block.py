@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...attention.call import HeadTransform, Rope
 from ...engine.measure.timing import ATTENTION, label
+from ...engine.ops.formats import Operand, Target, stack_rows
 from ...engine.ops.linear import BaseLinear, Linear
 from ...engine.ops.residual import ResidualStream
 from ...engine.ops.rowwise import Norm
@@ -77,7 +78,14 @@ def _self_attention(
 
     if head_groups == 1:
         return attend_group([joined([one(stream.norm(norm, one.takes)) for stream in streams]) for one in linears])
-    normed = {takes: [stream.norm(norm, takes) for stream in streams] for takes in {one.takes for one in linears}}
+    emulated = any(one.scheme.gemm == "plain" for one in linears)
+
+    def pieces(takes: Target) -> list[Operand]:
+        """The inputs, joined once to save joining each group's result. An emulated GEMM would decode them whole."""
+        chunks = [stream.norm(norm, takes) for stream in streams]
+        return chunks if emulated and chunks[0].scales is not None else [stack_rows(chunks)]
+
+    normed = {takes: pieces(takes) for takes in {one.takes for one in linears}}
     qkv, first = linears[0], normed[linears[0].takes]
     assert isinstance(qkv, Linear)
     shape = sum(len(x.values) for x in first), qkv.columns // parts[0]

@@ -20,7 +20,7 @@ PIECE_BYTES = 4 * GIB  # the most temporaries of a block that is not chunked; th
 FINER = 3.2  # a block that is gets chunks this much smaller, because large ones fragment torch's cache
 AUDIO_BYTES_A_LATENT = 2**20
 LAUNCHES = 14  # of a block
-JOINING_PASSES = 8  # over the heads of a chunked block. A pass reads or writes each value once.
+JOINING_PASSES = 3  # over the heads of a chunked block. A pass reads or writes each value once.
 SELECTION_BYTES = 6  # for each pair of blocks, in `vsa` and `sla`: an fp32 score and a mark, or two marks and a list
 
 

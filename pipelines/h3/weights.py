@@ -4,11 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.ops.formats import Held, Operand, combine_rows, quantize
+from ...engine.ops.formats import Held, Operand, quantize, stack_rows
 from ...engine.ops.linear import Linear
 from ...engine.ops.lora import Factors, summed
 from ...engine.ops.precision import LinearScheme, plain_scheme
@@ -92,10 +91,7 @@ class H3Weights(TransformerWeights):
         """One linear with the rows of several that have the same scheme. Scales go by row, so each is rounded alone."""
         scheme, device = self.schemes[keys[0]], self.device.torch_device
         parts = [_rounded(self.loras.weight(self.checkpoint, key, scheme, device), scheme) for key in keys]
-        if parts[0].scales is None:
-            weight = Operand(torch.cat([part.values for part in parts]), parts[0].format)
-        else:
-            weight = combine_rows(parts, lambda *tensors: torch.cat(tensors))
+        weight = stack_rows(parts)
         changes, start = [], 0
         for key, part in zip(keys, parts, strict=True):
             stop = start + len(part.values)
