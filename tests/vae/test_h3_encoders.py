@@ -144,11 +144,28 @@ def test_the_kernels_are_their_references(arch, grid, widths, size, border, stri
         assert relative_error(ours, theirs) < 2e-5
 
 
-def test_a_wrong_kernel_gives_way_to_fp32_with_a_notice(monkeypatch, vae, ours):
+@pytest.mark.parametrize(("parts", "channels", "width", "groups"), [(1, 4, 16, 4), (70, 20, 32, 2), (3, 64, 64, 2)])
+def test_the_norms_kernel_is_its_reference_beside_a_large_mean(parts, channels, width, groups):
     device = kernel_device_for(OWN_ARCH)
-    monkeypatch.setattr(
-        "h3gen.vae.h3.kernels.causal_conv.convolve", lambda *x, tiling: causal_conv.convolve(*x[:4], None)
-    )
+    values, (gain, bias) = 300 + torch.randn(2, 3, parts, 5, width), torch.randn(2, channels)
+    sums = torch.stack([values.sum(3), values.square().sum(3)], 3)
+    sums[1, 2, -1, 1, 0] = torch.nan
+    given, on = (sums, 5 * parts, gain, bias, groups, 1e-6), device.torch_device
+    found = causal_conv.kernel_operations(device).affine(*(x.to(on) if torch.is_tensor(x) else x for x in given))
+    for ours, theirs in zip(found, causal_conv.affine(*given), strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("convolve", lambda *x, tiling: causal_conv.convolve(*x[:4], None)),
+        ("affine", lambda sums, cells, *rest: causal_conv.affine(sums, cells + 4, *rest)),
+    ],
+)
+def test_a_wrong_kernel_gives_way_to_fp32_with_a_notice(monkeypatch, vae, ours, name, wrong):
+    device = kernel_device_for(OWN_ARCH)
+    monkeypatch.setattr(f"h3gen.vae.h3.kernels.causal_conv.{name}", wrong)
     _, run = ours(vae, pixels(1, 32, 32), causal_conv.tested_operations.__wrapped__(device))
     assert list(run.record.encoder_convolutions) == ["fp32:torch"] and "slower fp32 code" in run.warnings[0]
 

@@ -1,4 +1,4 @@
-"""The two operations of H3's video encoder, on features [tiles, T, H, W, C]: activate and pad, and convolve.
+"""The operations of H3's video encoder, on features [tiles, T, H, W, C]: normalise, activate and pad, and convolve.
 
 Only a convolution's operands may be fp16. Its sums, its output and the norms' statistics are always fp32, so it rounds
 where a TF32 convolution does, and to as many bits.
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.errors import brief
+from ...engine.ops.group_norm import scale_and_shift
 from ...engine.runtime.device import Device
 from ...engine.selftest import self_test
 
@@ -28,6 +29,13 @@ class Features(NamedTuple):
 
     values: Tensor
     sums: Tensor
+
+
+def affine(sums: Tensor, cells: int, gain: Tensor, bias: Tensor, groups: int, eps: float) -> Affine:
+    """The torch reference: GroupNorm of each frame, from `Features.sums`. Channels past the gain's get zeros."""
+    scale, shift = scale_and_shift(sums[..., : len(gain)], cells, groups, eps)
+    filling = 0, sums.shape[-1] - len(gain)
+    return F.pad(scale * gain, filling), F.pad(torch.addcmul(bias, shift, gain), filling)
 
 
 def padded(x: Tensor, norm: Affine | None, border: Border, dtype: torch.dtype) -> Tensor:
@@ -55,11 +63,12 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, stride: Stride, residual: 
 
 
 class Operations(NamedTuple):
-    """The two operations as they run on one device: the kernels in fp16, or the torch references."""
+    """The operations as they run on one device: the kernels in fp16, or the torch references."""
 
     provider: str = "torch"
     dtype: torch.dtype = torch.float32  # of a convolution's operands
     multiple: int = 1  # that every count of channels must be of
+    affine: Callable[[Tensor, int, Tensor, Tensor, int, float], Affine] = affine
     padded: Callable[[Tensor, Affine | None, Border, torch.dtype], Tensor] = padded
     convolve: Callable[[Tensor, Tensor, Tensor, Stride, Tensor | None], tuple[Tensor, Tensor]] = convolve
     notice: str | None = None
@@ -70,7 +79,7 @@ def kernel_operations(device: Device) -> Operations:
     from .kernels import causal_conv as kernels
 
     convolve = functools.partial(kernels.convolve, tiling=kernels.tiling_for(device))
-    return Operations("triton", torch.float16, kernels.MULTIPLE, kernels.padded, convolve)
+    return Operations("triton", torch.float16, kernels.MULTIPLE, kernels.affine, kernels.padded, convolve)
 
 
 @functools.cache
@@ -85,7 +94,8 @@ def tested_operations(device: Device) -> Operations:
         x, scale, shift, weight, bias, residual = (torch.randn(shape, generator=generator).to(on) for shape in shapes)
         x = operations.padded(x, (scale, shift), (1, 1), torch.float16)
         values, sums = operations.convolve(x, (weight / 32).half(), bias, (2, 1), residual)
-        return torch.cat([values.flatten(), sums.sum(2).flatten() / (17 * 18)])
+        norm = operations.affine(sums, 17 * 18, bias, bias.flip(0), 8, 1e-6)
+        return torch.cat([values.flatten(), *(4 * part.flatten() for part in norm)])  # they are far fewer
 
     ours, expected = kernel_operations(device), run(Operations(), torch.device("cpu"))
     if not (failure := self_test(lambda: run(ours, device.torch_device), expected, _ERROR_LIMIT)):

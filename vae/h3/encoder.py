@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.errors import InputError
-from ...engine.ops.group_norm import scale_and_shift
 from ...engine.weights.checkpoint import Checkpoint, Shapes
 from .causal_conv import Affine, Border, Features, Operations, Stride
 from .config import VideoConfig
@@ -24,7 +23,7 @@ from .network import PIXEL_MEAN, PIXEL_STD
 # The early levels are large, and a few frames fill a GPU. The late ones are small, and take many tiles at once.
 # No batch depends on the memory that is free.
 EARLY_LEVELS = 2
-EARLY_FRAMES = 4  # or one tile, if it has more
+EARLY_FRAMES = 7  # or one tile, if it has more
 LATE_TILES = 14
 FEATURE_COPIES = 5  # in the torch references: the stream, and a convolution's input, output and library's copies
 
@@ -163,10 +162,9 @@ class EncoderNetwork:
 
     def _activated(self, norm: str, x: Features) -> Tensor:
         """GroupNorm of each frame and SiLU, as a convolution's input."""
-        gain, bias = self._weights[f"{norm}.weight"], self._weights[f"{norm}.bias"]
+        config, gain, bias = self._config, self._weights[f"{norm}.weight"], self._weights[f"{norm}.bias"]
         cells = math.prod(x.values.shape[2:4])
-        scale, shift = scale_and_shift(x.sums[..., : len(gain)], cells, self._config.groups, self._config.eps)
-        return self._padded(x.values, (self._filled(scale * gain), self._filled(torch.addcmul(bias, shift, gain))))
+        return self._padded(x.values, self._operations.affine(x.sums, cells, gain, bias, config.groups, config.eps))
 
     def _padded(self, x: Tensor, norm: Affine | None = None, border: Border = (1, 1)) -> Tensor:
         return self._operations.padded(x, norm, border, self._operations.dtype)

@@ -16,6 +16,7 @@ from ....engine.kernels.launch import launch
 from ....engine.runtime.device import Device
 
 MULTIPLE = 16  # of channels, so that whole vectors are loaded
+AFFINE_PARTS, AFFINE_CHANNELS = 64, 8  # of the sums, that `_affine` loads at once
 PAD_CELLS, PAD_CHANNELS = 16, 128  # that one program of `_pad` takes
 
 
@@ -37,6 +38,44 @@ AMD = Tiling(64, 128, 32, warps=8, stages=2)
 
 def tiling_for(device: Device) -> Tiling:
     return AMD if device.is_amd else HOPPER if device.capability == 90 else NVIDIA
+
+
+@triton.jit(do_not_specialize=["parts", "width", "members", "cells"])
+def _affine(
+    sums: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    parts: int,
+    width: int,
+    members: int,
+    cells: int,
+    eps: float,
+    PARTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """One frame's scale and shift, for a group of so many `members`. fp32 would lose a variance beside a large mean."""
+    frame, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * members
+    total, squares = tl.zeros((PARTS, CHANNELS), tl.float64), tl.zeros((PARTS, CHANNELS), tl.float64)
+    for start in range(0, members, CHANNELS):
+        for top in range(0, parts, PARTS):
+            part, member = top + tl.arange(0, PARTS)[:, None], start + tl.arange(0, CHANNELS)[None, :]
+            own = sums + (frame * parts + part) * 2 * width + first + member
+            inside = (part < parts) & (member < members)
+            total += tl.load(own, inside, 0.0).to(tl.float64)
+            squares += tl.load(own + width, inside, 0.0).to(tl.float64)
+    count = members.to(tl.float64) * cells
+    mean = tl.sum(total) / count
+    variance = (tl.sum(squares) / count - mean * mean).to(tl.float32)
+    unit = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps)
+    for start in range(0, members, CHANNELS):
+        channel = first + start + tl.arange(0, CHANNELS)
+        in_group = channel < first + members
+        factor = unit * tl.load(gain + channel, in_group)
+        tl.store(scale + frame * width + channel, factor, in_group)
+        offset = tl.load(bias + channel, in_group) - mean.to(tl.float32) * factor
+        tl.store(shift + frame * width + channel, offset, in_group)
 
 
 @triton.jit
@@ -143,6 +182,16 @@ def _causal_conv(
     sums += (frame * tl.num_programs(1) + part) * 2 * width + channel
     tl.store(sums, tl.sum(total, 1), channel < width)
     tl.store(sums + width, tl.sum(squares, 1), channel < width)
+
+
+def affine(sums: Tensor, cells: int, gain: Tensor, bias: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
+    tiles, frames, parts, _, width = sums.shape
+    assert sums.is_contiguous()
+    scale, shift = sums.new_zeros((2, tiles, frames, width))
+    sizes = parts, width, len(gain) // groups, cells
+    tile = {"PARTS": AFFINE_PARTS, "CHANNELS": AFFINE_CHANNELS}
+    launch(_affine, (tiles * frames, groups), sums, gain, bias, scale, shift, *sizes, eps, **tile, num_warps=4)
+    return scale, shift
 
 
 def padded(x: Tensor, norm: tuple[Tensor, Tensor] | None, border: tuple[int, int], dtype: torch.dtype) -> Tensor:
