@@ -90,8 +90,8 @@ def assert_planning_changes_nothing(pipeline, request, other, builds):
     assert torch.equal(again.latents.video, first.latents.video) and torch.equal(
         again.latents.audio, first.latents.audio
     )
-    # The times, whether the text cache had the prompt, and the files opened so far, which may now be more.
-    varying = dict.fromkeys(("date", "stages", "text", "weights"))
+    # The times, what the text cache and the CUDA Graphs had, and the files opened so far, which may now be more.
+    varying = dict.fromkeys(("date", "stages", "text", "graph_replays", "weights"))
     assert all(file in again.record["weights"] for file in first.record["weights"])
     assert again.record["memory"]["text_encoder"]["read_bytes"] == 0
     for result in first, again:
