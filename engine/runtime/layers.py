@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..ops.formats import Held, Packed, as_packed
 from .device import Device
-from .offload import PinnedTensor, release_pinned
+from .offload import PinnedTensor
 
 Layer = dict[str, Held]  # its weights by name, quantised if its file is
 
@@ -68,7 +68,6 @@ class LayerStore:
             if self._identities.setdefault(stack, identity) != identity:
                 self._kept = {key: kept for key, kept in self._kept.items() if key[0] != stack}
                 self._identities[stack] = identity
-                release_pinned()
             room = self._room()
             self._filling = Room() if identity is None else room
         early: dict[int, tuple[Layer, Any]] = {}  # the one layer that is on its way, with the event of its arrival
@@ -91,7 +90,7 @@ class LayerStore:
         """Drop the layers that were kept last until the rest fit. The next pass reads those again."""
         with self._lock:
             self._filling = Room(*map(min, self._filling, room))
-            before = on_device, on_host = self.device_bytes, self.host_bytes
+            before, on_device, on_host = self.device_bytes, self.device_bytes, self.host_bytes
             for key in reversed(self._kept):
                 if on_device > room.device and self._kept[key].on_device:
                     self._kept[key] = replace(self._kept[key], on_device=None)
@@ -99,10 +98,8 @@ class LayerStore:
                 if on_host > room.host and self._kept[key].on_host:
                     self._kept[key] = replace(self._kept[key], on_host=None)
                     on_host -= self._kept[key].size
-        if on_device < before[0]:
+        if on_device < before:
             torch.cuda.empty_cache()
-        if on_host < before[1]:
-            release_pinned()
 
     def _fetch(self, key: tuple[str, int], read: Callable[[int], Layer], after: Any) -> tuple[Layer, Any]:
         """A layer and the event of its arrival. It may take the memory of one that the work up to `after` reads."""

@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..ops.precision import LinearScheme
 from .device import Device, why_no_gpu
 from .layers import LayerStore, Room
-from .offload import SLOTS, pinning_budget, release_pinned, spread
+from .offload import SLOTS, pinning_budget, spread
 from .torchrun import processes_here
 
 GIB = 2**30
@@ -122,13 +122,11 @@ class Memory:
         self._running = Footprint(working=0)  # what room was last made for
         own = weakref.proxy(self)  # without a cycle, a pipeline's memory is free as soon as it is dropped
         self.layers = LayerStore(device, lambda: own._room_to_fill())
-        weakref.finalize(self, self.layers.shrink, Room(device=math.inf)).atexit = False  # torch would keep the pages
         with _CAPS_LOCK:
             earlier = list(_MEMORIES)
             _MEMORIES.add(self)
         for other in earlier:  # those on other devices still share the host
             other.layers.shrink(Room() if other in self._others() else Room(device=math.inf))
-        release_pinned()
         available = psutil.virtual_memory().available  # now, before any of it holds our weights
         self._host = HOST_SHARE * available / processes_here()
         self._allowed, self._free, self._cap = self._max_vram * GIB, math.inf, math.inf
@@ -222,7 +220,6 @@ class Memory:
         self.layers.shrink(Room())
         for name in list(self._tenants):
             self.drop(name)
-        release_pinned()
 
     def expect(self, footprints: Sequence[Footprint]) -> None:
         """Announce a request's phases, so that no layer is kept only to give way before the request ends."""

@@ -1,6 +1,7 @@
 """Offloading: blocks that wait in host memory, pinned where possible, and pass through two slots on the device."""
 
 import math
+import mmap
 import platform
 import weakref
 from collections import deque
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -18,7 +20,8 @@ from ..ops.linear import Linear
 from .device import Device
 from .torchrun import processes_here
 
-PAGE_BYTES = 2**24  # torch rounds pinned allocations up to powers of two: in one allocation, 385 MB would take 537
+PAGE_BYTES = 2**25  # of an offloaded block, that are pinned or pageable together
+PORTABLE = 1  # CUDA's flag for memory that counts as pinned on every device
 WINDOWS_SHARE = 0.4  # of all RAM, that we pin there. Windows refuses at about half, and needs some for itself.
 STAGING_PAGES = 2  # one is filled while the other is sent
 SLOTS = 2  # on the device: one block runs while the next arrives
@@ -35,27 +38,44 @@ def pinning_budget() -> float:
     return WINDOWS_SHARE * psutil.virtual_memory().total / processes_here() if on_windows else math.inf
 
 
-def release_pinned() -> None:
-    """Give the system back the pinned pages that nothing holds, which torch would keep for reuse."""
-    if torch.cuda.is_initialized():
-        torch._C._host_emptyCache()
+def pinned_bytes(size: int, copier: torch.cuda.Stream) -> Tensor:
+    """Pinned host memory for copies on `copier`, which goes back to the system when it is dropped.
+
+    torch's own is touched by one thread, which takes several times as long. A refusal raises a RuntimeError.
+    """
+    try:
+        memory = np.empty(size + 2 * mmap.PAGESIZE, np.uint8)  # so that no page is shared with another's
+    except MemoryError as error:
+        raise RuntimeError(error) from error
+    out = torch.from_numpy(memory)[-memory.ctypes.data % mmap.PAGESIZE :][:size].zero_()
+    runtime, address = torch.cuda.cudart(), out.data_ptr()
+    if int(runtime.cudaHostRegister(address, size, PORTABLE)):
+        with suppress(RuntimeError):  # the next launch would report this error as its own
+            torch.ones(1, device=copier.device)
+        raise RuntimeError("the system pins no more host memory")
+
+    def unpin() -> None:
+        copier.synchronize()
+        runtime.cudaHostUnregister(address)
+
+    weakref.finalize(memory, unpin).atexit = False
+    return out
 
 
 class PinnedTensor:
-    """A copy of a GPU's tensor in pinned pages. Making one raises a RuntimeError if the system refuses them."""
+    """A copy of a GPU's tensor in pinned memory, for the current stream. A refusal raises a RuntimeError."""
 
     def __init__(self, x: Tensor) -> None:
-        self._shape, self._dtype = x.shape, x.dtype
-        parts = x.contiguous().view(-1).view(torch.uint8).split(PAGE_BYTES)
-        self._pages = [torch.empty(len(part), dtype=torch.uint8, pin_memory=x.is_cuda).copy_(part) for part in parts]
-        _PINNED[self] = sum(1 << (len(part) - 1).bit_length() for part in parts)
+        if x.is_cuda and x.nbytes:
+            self._copy = pinned_bytes(x.nbytes, torch.cuda.current_stream(x.device)).view(x.dtype).view(x.shape)
+        else:
+            self._copy = torch.empty_like(x)
+        self._copy.copy_(x)
+        _PINNED[self] = x.nbytes
 
     def sent(self, device: torch.device) -> Tensor:
         """A new tensor on the device, whose copy is queued on the current stream."""
-        out = torch.empty(self._shape, dtype=self._dtype, device=device)
-        for place, page in zip(out.view(-1).view(torch.uint8).split(PAGE_BYTES), self._pages, strict=True):
-            place.copy_(page, non_blocking=True)
-        return out
+        return self._copy.to(device, non_blocking=True, copy=True)
 
 
 class HostPages:
@@ -137,12 +157,11 @@ class HostPages:
 
     def _pinned(self, size: int) -> Tensor | None:
         """A pinned page, or None past the budget or once the system has refused, as Windows may after 1 to 4 GiB."""
-        taken = 1 << (size - 1).bit_length()
-        if self._copier is not None and taken <= self._room:
+        if self._copier is not None and size <= self._room:
             with suppress(RuntimeError):
-                page = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-                self._room -= taken
-                _PINNED[self] = _PINNED.get(self, 0) + taken
+                page = pinned_bytes(size, self._copier)
+                self._room -= size
+                _PINNED[self] = _PINNED.get(self, 0) + size
                 return page
         self._room = 0
         return None

@@ -38,8 +38,7 @@ def forward(store, device, identity="weights", most=COUNT, pause=lambda: None):
 @pytest.mark.parametrize("device_name", DEVICES)
 @pytest.mark.parametrize("passing", [0, 99])
 @pytest.mark.parametrize(("on_device", "on_host"), [(0, 0), (7, 0), (0, 7), (3, 4), (2, 2)])
-def test_kept_layers_give_the_same_bits_and_stay_quantised(device_name, passing, on_device, on_host, monkeypatch):
-    monkeypatch.setattr(offload, "PAGE_BYTES", 30_000)
+def test_kept_layers_give_the_same_bits_and_stay_quantised(device_name, passing, on_device, on_host):
     device = find_device(device_name)
     store = LayerStore(device, lambda: Room(on_device * SIZE, on_host * SIZE, passing * SIZE))
     expected, _ = forward(LayerStore(device), device.torch_device)
@@ -212,12 +211,12 @@ def test_a_pipeline_on_another_device_takes_only_the_host_memory_back(host):
     assert kept(first) == (38, 0)
 
 
-def test_a_dropped_pipelines_pages_go_back_to_the_system(host, monkeypatch):
+def test_a_dropped_pipelines_layers_are_freed_without_the_collector(host):
     request(memory := keeping(), 12)
-    store, held = memory.layers, []
-    monkeypatch.setattr(layers, "release_pinned", lambda: held.append(store.host_bytes))
+    store = weakref.ref(memory.layers)
+    assert store().host_bytes
     del memory
-    assert held == [0]
+    assert store() is None
 
 
 @pytest.fixture

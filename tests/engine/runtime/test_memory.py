@@ -122,21 +122,19 @@ def test_windows_pins_two_fifths_of_its_memory(machine, monkeypatch, system, rel
 @pytest.fixture
 def driver(monkeypatch):
     """Pins so many pages of 64 bytes. Its copies are done at once, and it notes which threads wait for them."""
-    state, empty = SimpleNamespace(limit=99, pinned=[], waiting=set()), torch.empty
+    state = SimpleNamespace(limit=99, pinned=[], waiting=set())
     event = SimpleNamespace(synchronize=lambda: state.waiting.add(threading.current_thread()))
     stream = SimpleNamespace(record_event=lambda: event, wait_event=lambda event: None)
 
-    def allocate(size, dtype, pin_memory=False):
-        if pin_memory and len(state.pinned) == state.limit:
-            raise RuntimeError("CUDA error: out of memory")
-        page = empty(size, dtype=dtype)
-        if pin_memory:
-            state.pinned.append(page)
-        return page
+    def allocate(size, copier):
+        if len(state.pinned) == state.limit:
+            raise RuntimeError("the system pins no more host memory")
+        state.pinned.append(torch.empty(size, dtype=torch.uint8))
+        return state.pinned[-1]
 
     monkeypatch.setattr(offload, "PAGE_BYTES", 64)
     monkeypatch.setattr(offload, "_PINNED", type(offload._PINNED)())
-    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(offload, "pinned_bytes", allocate)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda x: any(x is page for page in state.pinned))
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)

@@ -1,4 +1,5 @@
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,6 +65,44 @@ def test_neither_stream_overtakes_the_other_however_much_is_pinned(late, pinned,
     assert pinnings == {2**30: {True}, 2**21: {True, False}, 0: {False}}[pinned]
     forward(islice(layers, 3), x, pause)
     assert all(torch.equal(out, expected) for out in [forward(layers, x, pause) for _ in range(3)])
+
+
+def test_memory_is_unpinned_once_its_last_view_is_gone_and_its_copies_are_done(monkeypatch):
+    calls = []
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: calls.append((address, size)) or size > 9999,
+        cudaHostUnregister=calls.append,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    copier = SimpleNamespace(synchronize=lambda: calls.append("waited"), device="cpu")
+    view = offload.pinned_bytes(5000, copier)[8:].view(torch.float32).detach()
+    address = view.data_ptr() - 8
+    assert calls == [(address, 5000)] and address % 4096 == 0
+    del view
+    assert calls[1:] == ["waited", address]
+    with pytest.raises(RuntimeError, match="pins no more"):
+        offload.pinned_bytes(10_000, copier)
+    assert len(calls) == 4
+
+
+@pytest.mark.gpu
+def test_a_refusal_to_pin_leaves_no_error_for_the_next_kernel(monkeypatch):
+    copier = torch.cuda.Stream()
+    assert offload.pinned_bytes(100, copier).is_pinned()
+    monkeypatch.setattr(offload, "PORTABLE", 2**20)  # no such flag
+    with pytest.raises(RuntimeError, match="pins no more"):
+        offload.pinned_bytes(100, copier)
+    assert torch.ones(3, device="cuda").sum() == 3
+
+
+@pytest.mark.gpu
+def test_pinned_memory_that_is_dropped_during_its_copy_still_arrives():
+    x = torch.randn(2**22, device="cuda").to(torch.float8_e4m3fn)
+    kept = offload.PinnedTensor(x)
+    torch.cuda._sleep(200_000_000)
+    arriving = kept.sent(x.device)
+    del kept
+    assert torch.equal(arriving.float(), x.float())
 
 
 def test_offloaded_layers_are_spread_evenly():
