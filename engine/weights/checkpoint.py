@@ -41,9 +41,10 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 
-CHUNK = 4 << 20  # bytes of the pinned buffer through which each thread copies to a GPU
+# Threads take turns at the GIL for each chunk, so more of them, or smaller chunks, read more slowly.
+CHUNK = 16 << 20  # bytes of the pinned buffer through which each thread copies to a GPU
 PAGE = 4096
-THREADS = min(12, os.cpu_count() or 1)
+THREADS = min(8, os.cpu_count() or 1)
 _POOL = ThreadPoolExecutor(THREADS, "h3gen-read")
 
 
