@@ -1,6 +1,7 @@
 """The arithmetic that the text encoders' layers share, and their weights, which arrive one layer at a time."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from ...engine.weights.checkpoint import Checkpoint, RandomWeights
 Weights = dict[str, Tensor]
 Rope = tuple[Tensor, Tensor]  # cosines and sines in fp32, [tokens, 1 or heads, half of a head]
 # Not cuDNN, which torch may prefer on Hopper and later: it builds a plan for each new length, so for each prompt.
+# Only a long one, with reference images, repays that.
+LONG_TOKENS = 12_000
 ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -97,6 +100,6 @@ def attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None,
         mask = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).tril().triu(1 - window)
     q = q.unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)
     k, v = (x.transpose(0, 1)[:, None].expand_as(q) for x in (k, v))
-    with sdpa_kernel(ANY_LENGTH):
+    with sdpa_kernel(ANY_LENGTH) if tokens < LONG_TOKENS else nullcontext():
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
     return out.permute(2, 0, 1, 3).flatten(1)
