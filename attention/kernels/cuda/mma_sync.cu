@@ -162,9 +162,9 @@ struct Softmax {
 struct Job {
   int lane, first_block, block, row;  // `row` is this thread's first in an MMA's result
 
-  explicit Job(const Operands& p) {
+  Job(const Operands& p, int number) {
     u32 thread = threadIdx.x, warp_row = thread / 32 * 16 * STRIPS;
-    find_job<GROUP>(p, blockIdx.x, lane, first_block);
+    find_job<GROUP>(p, number, lane, first_block);
     block = GROUP == 1 ? first_block : min(first_block + int(warp_row / BLOCK), p.blocks - 1);  // an odd one goes twice
     row = warp_row % BLOCK + thread % 32 / 4;
   }
@@ -285,7 +285,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 256 / THREADS)
 void attend_mma_sync(const __grid_constant__ Operands p) {
   extern __shared__ __align__(128) u8 memory[];
   Warp warp(shared_address(memory));
-  const Job job(p);
+  int number = blockIdx.x;
+  Job job(p, number);
   u32 first = job.lane * p.blocks;
   UNROLL for (int n = 0; n < GROUP; ++n)
     copy_tile(warp.queries + n * TILE, p.queries, (first + min(job.first_block + n, p.blocks - 1)) * RUNS);
@@ -297,5 +298,9 @@ void attend_mma_sync(const __grid_constant__ Operands p) {
   if constexpr (GATED) prefetch_gates<THREADS>(p, job.lane, job.block);
 
   warp.attend(steps);
+  if constexpr (!SPARSE) {  // found again, because the loop has no register to hold it
+    asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(number));
+    job = Job(p, number);
+  }
   warp.store(p, job.lane, job.block, job.row);
 }
