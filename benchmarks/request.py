@@ -2,7 +2,7 @@
 
 `turbo` is clip.py's Turbo clip, and `capped` the same under --cap. `small` is four steps at 832x480 with no LoRA.
 `images` and `video` are one sparse step with two reference images, or with a reference video. Each gives its first
-call, its second, which pins what the GPU cannot keep, and the median of --repeat more. `stock` is the Turbo clip with
+call, its second, from which the text encoder is kept, and the median of --repeat more. `stock` is the Turbo clip with
 diffusers, after transformers' text encoder.
 """
 

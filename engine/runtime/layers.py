@@ -40,7 +40,7 @@ class LayerStore:
 
     Every layer is allocated and filled on a CUDA stream of its own, so that it arrives while the one before it runs,
     and so that a kept one pins no segment of the compute stream's pool.
-    Staying on the device is free. Pinning is slower than reading, so it waits until a layer is read a second time.
+    A layer is kept only when it is read a second time, so a program with one prompt gives up no memory.
     """
 
     def __init__(self, device: Device, room: Callable[[], Room] = Room) -> None:
@@ -117,11 +117,12 @@ class LayerStore:
 
     def _keep(self, key: tuple[str, int], layer: Layer) -> None:
         with self._lock:
-            room, again = self._filling, key in self._kept
-            kept = self._kept.setdefault(key, _Kept(_size(layer)))
-            if self.device_bytes + kept.size <= room.device:
+            room, kept = self._filling, self._kept.get(key)
+            if kept is None:
+                self._kept[key] = _Kept(_size(layer))
+            elif self.device_bytes + kept.size <= room.device:
                 self._kept[key] = replace(kept, on_device=dict(layer))
-            elif again and self._pins and not kept.on_host and self.host_bytes + kept.size <= room.host:
+            elif self._pins and not kept.on_host and self.host_bytes + kept.size <= room.host:
                 try:
                     self._kept[key] = replace(kept, on_host=_mapped(layer, PinnedTensor))
                 except RuntimeError:  # the system pins little, and offloaded blocks need that at every step

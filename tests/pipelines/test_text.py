@@ -194,8 +194,8 @@ def test_a_new_prompt_reads_nothing_and_gives_the_same_clip(
         monkeypatch.setattr(memory.Memory, "_room_beside", lambda *_, **__: Room(0, 2**30))
     pipeline = load(model)
     size = pipeline.generate(first).record["memory"]["text_encoder"]["read_bytes"]
-    if where == "host_bytes":
-        assert pipeline.generate(replace(first, prompt="owl")).record["memory"]["text_encoder"]["read_bytes"] == size
+    assert not getattr(runner_of(pipeline).memory.layers, where)
+    assert pipeline.generate(replace(first, prompt="owl")).record["memory"]["text_encoder"]["read_bytes"] == size
     result = pipeline.generate(second)
     assert result.record["memory"]["text_encoder"] == {"read_bytes": 0, "device_bytes": 0, "host_bytes": 0, where: size}
     assert size and not result.record["text"]["cached"] and torch.equal(result.latents.video, expected.latents.video)
@@ -207,6 +207,7 @@ def test_a_new_prompt_reads_nothing_and_gives_the_same_clip(
 def test_a_shard_that_was_replaced_is_noticed_though_its_layers_are_kept(components, tiny_model, tmp_path):
     components["text_encoder"].save_pretrained(tmp_path / "text", max_shard_size="300KB")
     pipeline = load(tiny_model, text_encoder=tmp_path / "text")
+    pipeline.generate(replace(SMALL, prompt="owl"))
     assert pipeline.generate(SMALL).record["memory"]["text_encoder"]["device_bytes"]
     shards = json.loads((tmp_path / "text/model.safetensors.index.json").read_text())["weight_map"]
     os.utime(tmp_path / "text" / shards["model.language_model.layers.30.mlp.up_proj.weight"], (1, 1))

@@ -43,7 +43,7 @@ def test_kept_layers_give_the_same_bits_and_stay_quantised(device_name, passing,
     store = LayerStore(device, lambda: Room(on_device * SIZE, on_host * SIZE, passing * SIZE))
     expected, _ = forward(LayerStore(device), device.torch_device)
     forward(store, device.torch_device, most=3)  # as when a job is cancelled
-    assert not store.host_bytes
+    assert not store.device_bytes and not store.host_bytes
     assert all(torch.equal(forward(store, device.torch_device)[0], expected) for _ in range(2))
     again, reads = forward(store, device.torch_device)
     assert torch.equal(again, expected) and reads == list(range(on_device + on_host, COUNT))
@@ -147,9 +147,9 @@ def test_layers_take_only_what_the_request_leaves(host):
     assert request(Memory(H100)) == ((0, 0),) * 2
 
 
-def test_one_prompt_pins_nothing(host):
+def test_one_prompt_keeps_nothing(host):
     memory = keeping()
-    assert [request(memory, 12, prompts=1)[1] for _ in range(2)] == [(38, 0), (38, 7)]
+    assert [request(memory, 12, prompts=1)[1] for _ in range(2)] == [(0, 0), (38, 7)]
 
 
 def test_layers_give_way_before_any_model_does(host):
@@ -198,6 +198,7 @@ def test_another_pipeline_takes_the_room_back(host):
 
 def test_a_pass_stops_keeping_when_another_pipeline_starts(host):
     first, second = keeping(), keeping()
+    encode_prompts(first, 1)
     for n, _ in enumerate(first.layers.layers("language", "weights", 45, lambda n: {"weight": gib()})):
         if n == 9:
             assert kept(first) == (10, 0)
@@ -271,9 +272,8 @@ def test_layers_give_way_to_what_another_program_has_taken(driver):
     driver.allocated = 20 * GIB
     memory.expect([denoise])
     memory.make_room(Footprint(working=GIB))
-    encode_prompts(memory, 1)
+    encode_prompts(memory)
     driver.allocated += memory.layers.device_bytes
-    encode_prompts(memory, 1)
     memory.keep("transformer", denoise, object)
     assert kept(memory) == (37, 8)
     driver.free -= 10 * GIB
@@ -286,5 +286,5 @@ def test_layers_stay_under_the_allocators_cap_beside_the_programs_own_tensors(dr
     memory = keeping(device=replace(H100, torch_device=torch.device("cuda", 0)))
     driver.share, driver.allocated = cap / 80, own * GIB
     memory.expect([Footprint(fixed=20 * GIB, working=12 * GIB)])
-    encode_prompts(memory, 1)
-    assert kept(memory) == (left, 0)
+    encode_prompts(memory)
+    assert kept(memory) == (left, 45 - left)
