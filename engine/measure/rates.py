@@ -19,7 +19,7 @@ H100_NAME = "NVIDIA H100 80GB HBM3"
 H100: Rates = {
     "fp32": 48e12,
     "bf16": 705e12,
-    "int8": 1070e12,
+    "int8": 1480e12,
     "fp8": 1440e12,
     "dense:sdpa": 355e12,
     "dense:cudnn": 547e12,

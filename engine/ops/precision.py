@@ -62,15 +62,15 @@ def plain_scheme(format: Format) -> LinearScheme:
 def automatic_precisions(device: Device) -> list[str]:
     """What `auto` tries on this device, the best first.
 
-    INT8 errs under half as much as FP8. GeForce cards also multiply it at twice FP8's rate, or at MXFP8's, so FP8 leads
-    only on Hopper and on data-centre Blackwell.
+    INT8 errs under half as much as FP8. GeForce cards also multiply it at twice FP8's rate, or at MXFP8's, and Hopper a
+    little faster. So it follows only on data-centre Blackwell, and on a Hopper that must do without our GEMM.
     """
     if device.capability >= 120:
         return ["int8", "mxfp8", "bf16"]
     if device.has_mxfp8:
         return ["mxfp8", "int8", "bf16"]
     if device.has_fp8:
-        return ["fp8", "int8", "bf16"] if device.capability == 90 else ["int8", "fp8", "bf16"]
+        return ["fp8", "int8", "bf16"] if device.capability == 90 and not device.kernels else ["int8", "fp8", "bf16"]
     if device.capability >= 80 or _is_rdna3(device):
         return ["int8", "bf16"]
     return [compute_format_for(device).value]

@@ -24,7 +24,7 @@ def posing_as(arch):
         ("sm_121", "int8", "fp8", "mxfp8"),
         ("sm_120", "int8", "fp8", "mxfp8"),
         ("sm_100", "mxfp8", "fp8", "mxfp8"),
-        ("sm_90", "fp8", "fp8", "mxfp8-folded"),
+        ("sm_90", "int8", "fp8", "mxfp8-folded"),
         ("sm_89", "int8", "fp8", "mxfp8-folded"),
         ("sm_86", "int8", "fp8-storage", None),
         ("sm_80", "int8", "fp8-storage", None),
@@ -46,6 +46,11 @@ def test_the_precision_table(arch, auto, fp8, mxfp8):
     else:
         with pytest.raises(InputError, match="mxfp8-emulated"):
             scheme("mxfp8")
+
+
+def test_hopper_without_our_gemm_takes_torchs_fp8():
+    scheme = choose_scheme("auto", replace(posing_as("sm_90"), kernels=False), [64])
+    assert (scheme.name, scheme.gemm) == ("fp8", "scaled_mm")
 
 
 def test_ragged_widths_are_refused_in_8_bits_and_avoided_by_auto():

@@ -39,7 +39,7 @@ def breaking(cpu, monkeypatch):
     ("arch", "words"),
     [
         ("sm_100", "to MXFP8; --precision int8 is more exact"),
-        ("sm_90", "to FP8; --precision int8 is more exact"),
+        ("sm_90", None),
         ("sm_86", "to INT8; --precision bf16 is more exact, but slower"),
         ("gfx1100", "--precision bf16 is more exact and as fast"),
         ("sm_89", None),
