@@ -160,7 +160,7 @@ def test_the_norms_kernel_is_its_reference_beside_a_large_mean(parts, channels, 
     ("name", "wrong"),
     [
         ("convolve", lambda *x, tiling: causal_conv.convolve(*x[:4], None)),
-        ("affine", lambda sums, cells, *rest: causal_conv.affine(sums, cells + 4, *rest)),
+        ("affine", lambda sums, cells, *rest: causal_conv.affine(sums, 19 * 20, *rest)),  # with the border
     ],
 )
 def test_a_wrong_kernel_gives_way_to_fp32_with_a_notice(monkeypatch, vae, ours, name, wrong):

@@ -65,7 +65,7 @@ def _affine(
             inside = (part < parts) & (member < members)
             total += tl.load(own, inside, 0.0).to(tl.float64)
             squares += tl.load(own + width, inside, 0.0).to(tl.float64)
-    count = members.to(tl.float64) * cells
+    count = tl.cast(members, tl.float64) * cells
     mean = tl.sum(total) / count
     variance = (tl.sum(squares) / count - mean * mean).to(tl.float32)
     unit = tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps)
