@@ -1,11 +1,13 @@
 """Whole requests with a new prompt each, from a text encoder's file of the real size, which this script writes.
 
-`turbo` is clip.py's Turbo clip, and `capped` the same under --cap. `small` is four steps at 832x480 with no LoRA.
-`images` and `video` are one sparse step with two reference images, or with a reference video. Each gives its first
-call, its second, from which the text encoder is kept, and the median of --repeat more. `stock` is the Turbo clip with
-diffusers, after transformers' text encoder.
+`turbo` is clip.py's Turbo clip, and `small` four steps at 832x480 with no LoRA. Each gives its first call, its second,
+from which the text encoder is kept, and the median of --repeat more. `images` and `video` are one sparse step with two
+reference images, or with a reference video: after two calls, one for each value of --route-references. Any of the four
+may be followed by /PRECISION, or by /GIB for --max-vram. `stock` is the Turbo clip with diffusers, after transformers'
+text encoder.
 """
 
+import itertools
 import json
 import secrets
 import statistics
@@ -35,8 +37,9 @@ from h3gen.pipelines.h3.config import FPS
 from h3gen.pipelines.h3.lora import find_recipe
 from h3gen.pipelines.h3.plan import make_h3_clip_spec
 from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
+from h3gen.pipelines.request import ROUTINGS
 
-PARTS = ["turbo", "small", "images", "video", "capped", "stock"]
+PARTS = ["turbo", "small", "images", "video", "stock", "turbo/24", "turbo/fp8", "small/fp8"]
 SPECIAL_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<d>", "</d>"]
 
 
@@ -113,6 +116,8 @@ def generate(pipeline, request, output, number):
             name.removesuffix("_bytes"): size / GIB for name, size in record["memory"]["text_encoder"].items()
         },
         "streamed_blocks": record["memory"]["streamed_blocks"],
+        "linears": record["linears"],
+        "mb": output.stat().st_size / 1e6,
         "text": record["text"],
         **record["attention"],
     }
@@ -121,6 +126,11 @@ def generate(pipeline, request, output, number):
 def run_ours(name, pipeline, request, output, repeat, report):
     for n, ordinal in enumerate(("first", "second")):
         report.add(f"{name}: {ordinal} call", **generate(pipeline, request, output, n))
+    if request.references:
+        for n, routing in enumerate(ROUTINGS, 2):
+            routed = replace(request, route_references=routing)
+            report.add(f"{name}, routing {routing}", **generate(pipeline, routed, output, n))
+        return
     runs = [generate(pipeline, request, output, 2 + n) for n in range(repeat)]
     middle = statistics.median_high(run["seconds"] for run in runs)
     report.add(
@@ -143,47 +153,52 @@ def run_stock(synthetic, device, plan, output, report):
     report.add("diffusers", seconds=sum(seconds.values()), by_stage=seconds)
 
 
+def loading_options(part):
+    """The options of `load` that a part names, or None for `stock`."""
+    name, _, option = part.partition("/")
+    if name == "stock":
+        return None
+    return {"max_vram": float(option)} if option[:1].isdigit() else {"precision": option or "auto"}
+
+
 def main():
     parser = argument_parser(__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
     parser.add_argument("--model", choices=["synthetic", "synthetic:tiny"], default="synthetic")
     parser.add_argument("--folder", type=Path, help="keeps the text encoder's 51 GB for the next run")
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--cap", type=float, default=24, help="the --max-vram of `capped`")
     parser.add_argument("--size")
     parser.add_argument("--small-size", default="832x480")
     parser.add_argument("--frames", type=int, default=124)
     parser.add_argument("--repeat", type=int, default=3)
     options = parser.parse_args()
-    if not set(options.parts) <= set(PARTS) or options.repeat < 1:
-        parser.error(f"the parts are {', '.join(PARTS)}, and --repeat is at least 1")
+    if not {part.partition("/")[0] for part in options.parts} <= set(PARTS) or options.repeat < 1:
+        parser.error(f"the parts are {', '.join(PARTS[:5])}, and --repeat is at least 1")
 
     synthetic, device = SYNTHETIC_MODELS[options.model], find_device()
     base = Request(prompt=PROMPT, seed=1, size=options.size, frames=options.frames, attention="sparse", decoder="fast")
     plan = make_h3_clip_spec(base, synthetic.defaults, synthetic.vae.patch)
-    workload = {"size": "{}x{}".format(*plan.size), "frames": plan.frames, "precision": options.precision}
-    report = Report(options.json, device, **workload, cap=options.cap, repeat=options.repeat)
+    report = Report(options.json, device, size="{}x{}".format(*plan.size), frames=plan.frames, repeat=options.repeat)
     with tempfile.TemporaryDirectory() as name:
-        folder, ours = Path(name), [part for part in PARTS[:-1] if part in options.parts]
-        if ours:
-            files = write_text_encoder(synthetic, options.folder or folder, device.torch_device)
-            transformer, turbo = synthetic.open_transformer(), replace(base, loras=[folder / LORAS["turbo"]])
-            write_turbo(turbo.loras[0], transformer.config, transformer.weights)
-            images, video = write_references(folder, plan.size, plan.frames)
-            requests = {
-                "turbo": turbo,
-                "small": replace(base, size=options.small_size, steps=4),
-                "images": replace(base, references=images, steps=1, dense_steps=0),
-                "video": replace(base, references=video, steps=1, dense_steps=0),
-                "capped": turbo,
-            }
-            for cap in None, options.cap:
-                pipeline = load(options.model, **files, precision=options.precision, max_vram=cap)
-                for part in (part for part in ours if (part == "capped") == bool(cap)):
-                    run_ours(part, pipeline, requests[part], folder / "clip.mp4", options.repeat, report)
+        folder, output, transformer = Path(name), Path(name, "clip.mp4"), synthetic.open_transformer()
+        write_turbo(folder / LORAS["turbo"], transformer.config, transformer.weights)
+        images, video = write_references(folder, plan.size, plan.frames)
+        one_step = replace(base, steps=1, dense_steps=0, route_references="all")
+        requests = {
+            "turbo": replace(base, loras=[folder / LORAS["turbo"]]),
+            "small": replace(base, size=options.small_size, steps=4),
+            "images": replace(one_step, references=images),
+            "video": replace(one_step, references=video),
+        }
+        for loading, parts in itertools.groupby(options.parts, loading_options):
+            if loading is None:
+                run_stock(synthetic, device, plan, output, report)
+            else:
+                files = write_text_encoder(synthetic, options.folder or folder, device.torch_device)
+                pipeline = load(options.model, **files, **loading)
+                for part in parts:
+                    run_ours(part, pipeline, requests[part.partition("/")[0]], output, options.repeat, report)
                 pipeline.close()
-        if "stock" in options.parts:
-            run_stock(synthetic, device, plan, folder / "clip.mp4", report)
+            free()
 
 
 if __name__ == "__main__":

@@ -85,7 +85,8 @@ def encode(synthetic, device, tokens):
     with torch.device("meta"):
         model = Qwen3VLTextModel(config).eval()
     model.norm, model.rotary_emb = torch.nn.Identity(), type(model.rotary_emb)(config)
-    model.load_state_dict({key: source.read(key, torch_device).cpu() for key in source.shapes}, assign=True)
+    drawn = ((key, source.read(key, torch_device)) for key in source.shapes)
+    model.load_state_dict({key: torch.zeros_like(x, device="cpu").copy_(x) for key, x in drawn}, assign=True)
     with timer.stage("load"):
         model.to(torch_device)
     ids = torch.randint(config.vocab_size, (1, tokens), device=torch_device)

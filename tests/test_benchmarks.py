@@ -31,6 +31,7 @@ def test_the_encoder_benchmark_holds_ours_against_diffusers(tmp_path):
 def test_the_request_benchmark_encodes_a_new_prompt_from_a_file_each_time(tmp_path):
     script, results = Path(__file__).parents[1] / "benchmarks/request.py", tmp_path / "request.json"
     small = ["--model", "synthetic:tiny", "--size", "64x64", "--frames", "22", "--repeat", "1"]
-    subprocess.run([sys.executable, script, "turbo", *small, "--json", results], check=True)
+    subprocess.run([sys.executable, script, "turbo/bf16", "images/bf16", *small, "--json", results], check=True)
     rows = json.loads(results.read_text())["rows"]
-    assert len(rows) == 3 and not any(row["text"]["cached"] for row in rows) and rows[0]["text_encoder_gib"]["read"]
+    assert len(rows) == 8 and not any(row["text"]["cached"] for row in rows)
+    assert [bool(row["text_encoder_gib"]["read"]) for row in rows] == [True, True, False] * 2 + [False] * 2
