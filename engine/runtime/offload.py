@@ -47,18 +47,21 @@ def pinned_bytes(size: int, copier: torch.cuda.Stream) -> Tensor:
         memory = np.empty(size + 2 * mmap.PAGESIZE, np.uint8)  # so that no page is shared with another's
     except MemoryError as error:
         raise RuntimeError(error) from error
-    out = torch.from_numpy(memory)[-memory.ctypes.data % mmap.PAGESIZE :][:size].zero_()
+    pages = memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]  # cut here, since `is_pinned` tests a storage's start
+    out = torch.from_numpy(pages).zero_()
     runtime, address = torch.cuda.cudart(), out.data_ptr()
-    if int(runtime.cudaHostRegister(address, size, PORTABLE)):
-        with suppress(RuntimeError):  # the next launch would report this error as its own
-            torch.ones(1, device=copier.device)
-        raise RuntimeError("the system pins no more host memory")
+    with torch.cuda.device(copier.device):  # or the call would make a context on this thread's own GPU
+        if int(runtime.cudaHostRegister(address, size, PORTABLE)):
+            with suppress(RuntimeError):  # the next launch would report this error as its own
+                torch.ones(1, device=copier.device)
+            raise RuntimeError("the system pins no more host memory")
 
     def unpin() -> None:
-        copier.synchronize()
-        runtime.cudaHostUnregister(address)
+        with torch.cuda.device(copier.device):
+            copier.synchronize()
+            runtime.cudaHostUnregister(address)
 
-    weakref.finalize(memory, unpin).atexit = False
+    weakref.finalize(pages, unpin).atexit = False
     return out
 
 

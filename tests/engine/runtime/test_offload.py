@@ -1,6 +1,9 @@
+import weakref
+from contextlib import contextmanager
 from itertools import islice
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -67,22 +70,45 @@ def test_neither_stream_overtakes_the_other_however_much_is_pinned(late, pinned,
     assert all(torch.equal(out, expected) for out in [forward(layers, x, pause) for _ in range(3)])
 
 
-def test_memory_is_unpinned_once_its_last_view_is_gone_and_its_copies_are_done(monkeypatch):
-    calls = []
-    runtime = SimpleNamespace(
-        cudaHostRegister=lambda address, size, flags: calls.append((address, size)) or size > 9999,
-        cudaHostUnregister=calls.append,
-    )
+@pytest.fixture
+def driver(monkeypatch):
+    """Pins under 10,000 bytes at a time. It notes each call, with the device that is current."""
+    state = SimpleNamespace(calls=[], current=None, blocks=[])
+    state.copier = SimpleNamespace(synchronize=lambda: state.calls.append("waited"), device="cpu")
+
+    @contextmanager
+    def current(device):
+        with monkeypatch.context() as patch:
+            patch.setattr(state, "current", device)
+            yield
+
+    def register(address, size, flags):
+        state.calls.append((state.current, address, size))
+        return size > 9999
+
+    def unregister(address):
+        state.calls.append((state.current, address, "freed" if state.blocks[-1]() is None else "held"))
+
+    def allocate(*args, empty=np.empty):
+        state.blocks.append(weakref.ref(block := empty(*args)))
+        return block
+
+    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=unregister)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    copier = SimpleNamespace(synchronize=lambda: calls.append("waited"), device="cpu")
-    view = offload.pinned_bytes(5000, copier)[8:].view(torch.float32).detach()
-    address = view.data_ptr() - 8
-    assert calls == [(address, 5000)] and address % 4096 == 0
+    monkeypatch.setattr(torch.cuda, "device", current)
+    monkeypatch.setattr(np, "empty", allocate)
+    return state
+
+
+def test_memory_is_unpinned_after_its_last_view_and_its_copies_and_only_then_freed(driver):
+    view = offload.pinned_bytes(5000, driver.copier)[8:].view(torch.float32).detach()
+    address = view.untyped_storage().data_ptr()  # which `is_pinned` asks the driver about
+    assert driver.calls == [("cpu", address, 5000)] and address % 4096 == 0
     del view
-    assert calls[1:] == ["waited", address]
+    assert driver.calls[1:] == ["waited", ("cpu", address, "held")] and driver.blocks[-1]() is None
     with pytest.raises(RuntimeError, match="pins no more"):
-        offload.pinned_bytes(10_000, copier)
-    assert len(calls) == 4
+        offload.pinned_bytes(10_000, driver.copier)
+    assert len(driver.calls) == 4
 
 
 @pytest.mark.gpu
