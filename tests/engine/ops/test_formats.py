@@ -2,7 +2,17 @@ import pytest
 import torch
 
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.ops.formats import Format, dequantize, fold_exponents, quantize, rotate, swizzle, unswizzle
+from h3gen.engine.ops.formats import (
+    Format,
+    Padded,
+    dequantize,
+    fold_exponents,
+    quantize,
+    rotate,
+    stack_rows,
+    swizzle,
+    unswizzle,
+)
 
 
 @pytest.mark.parametrize(("format", "error"), [(Format.FP8, 0.0265), (Format.MXFP8, 0.0265), (Format.INT8, 0.008)])
@@ -51,3 +61,10 @@ def test_rotation_rescues_int8_from_outlier_channels():
 def test_int8_weights_survive_being_expanded_and_rounded_again():
     stored = quantize(torch.randn(64, 512), Format.INT8)
     assert torch.equal(quantize(dequantize(stored), Format.INT8).values, stored.values)
+
+
+@pytest.mark.parametrize("into", [*Format, Padded(128)], ids=str)
+def test_stacked_chunks_are_the_whole_though_they_end_inside_a_tile_of_scales(into):
+    x = torch.randn(333, 384) * torch.rand(333, 1)
+    stacked = stack_rows([quantize(chunk, into) for chunk in x.tensor_split(3)])
+    assert torch.equal(dequantize(stacked), dequantize(quantize(x, into)))
