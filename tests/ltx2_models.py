@@ -1,10 +1,12 @@
 """A tiny random LTX-2 of each version, made of diffusers' and transformers' own classes, as a diffusers folder."""
 
+import importlib
+import inspect
 import json
 
 import torch
 
-from h3gen.engine.weights.diffusers_modules import diffusers_class
+from h3gen.engine.hub_kernels import import_bitsandbytes_alone
 
 from .oracle import randomise
 
@@ -14,6 +16,20 @@ SETTINGS = {"size": "128x64", "frames": 9, "text_length": TEXT_LENGTH}  # its h3
 WORDS = "a the red blue fox dog bird runs sings sleeps in on snow rain night day blurry quiet loud".split()  # noqa: SIM905
 TEXT_WIDTH, TEXT_LAYERS, CHANNELS = 32, 2, 8
 HEADS, HEAD_SIZE, AUDIO_HEAD_SIZE = 2, 128, 64  # the released head sizes, so that every attention provider applies
+
+
+def diffusers_class(name):
+    """Version 0.42 exports some of LTX-2's classes only beside its pipelines."""
+    import_bitsandbytes_alone()
+    import diffusers
+
+    return getattr(diffusers, name, None) or getattr(importlib.import_module("diffusers.pipelines.ltx2"), name)
+
+
+def with_defaults(name, config):
+    """The config as that class of diffusers reads it."""
+    parameters = inspect.signature(diffusers_class(name)).parameters
+    return {key: config.get(key, parameter.default) for key, parameter in parameters.items()}
 
 
 def tiny_transformer(version, **others):

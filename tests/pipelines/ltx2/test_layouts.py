@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from h3gen.engine.errors import InputError
 from h3gen.engine.ops.formats import Format
-from h3gen.engine.weights.diffusers_modules import empty_module
 from h3gen.pipelines.ltx2 import checkpoint
 from h3gen.pipelines.ltx2.model import Ltx2Model
 from h3gen.pipelines.models.detect import family_of
@@ -57,8 +56,8 @@ def assert_same(model, folder):
     for name in "transformer", "connectors", "upsampler", "video_encoder", "audio_encoder", "audio_vae", "vocoder":
         assert_same_weights(getattr(model, name)[1], getattr(reference, name)[1])
     for name, library in CLASSES.items():
-        ours, theirs = (empty_module(library, getattr(x, name)[0]).config for x in (model, reference))
-        differing = {key for key in ours if key[0] != "_" and json.dumps(ours[key]) != json.dumps(theirs[key])}
+        ours, theirs = (ltx2_models.with_defaults(library, getattr(x, name)[0]) for x in (model, reference))
+        differing = {key for key in ours if json.dumps(ours[key]) != json.dumps(theirs[key])}
         assert differing <= ({"video_hidden_dim", "audio_hidden_dim"} if model.version == "2.0" else set())
     for name in ["full", "diffusion"] if model.version == "2.5" else ["full"]:
         ours, theirs = model.decoder(name), reference.decoder(name)

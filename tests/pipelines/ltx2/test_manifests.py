@@ -10,7 +10,6 @@ from functools import cache
 import pytest
 import torch
 
-from h3gen.engine.weights.diffusers_modules import empty_module
 from h3gen.engine.weights.keymap import stored_shapes
 from h3gen.pipelines.ltx2 import checkpoint
 from h3gen.pipelines.ltx2.config import Ltx2Config
@@ -20,6 +19,7 @@ from h3gen.vae.ltx2.config import ConvConfig
 from ...headers import write_hollow
 from ...layouts import write
 from ...ltx2_layouts import having, official, split, whole
+from ...ltx2_models import with_defaults
 
 pytestmark = pytest.mark.usefixtures("no_model")
 
@@ -85,8 +85,8 @@ def check(model, version, shapes, configs):
     assert model.decoder("full").config == ConvConfig.from_diffusers(configs["vae"])
     classes = CLASSES | {"vocoder": "LTX2Vocoder" if version == "2.0" else "LTX2VocoderWithBWE"}
     for name, (config, _) in (components | {"audio_vae": model.audio_vae}).items():
-        defaults = empty_module(classes[name], {"in_channels": 128} if name == "latent_upsampler" else {}).config
-        assert json.loads(json.dumps({key: {**defaults, **config}[key] for key in configs[name]})) == configs[name]
+        read = with_defaults(classes[name], config)
+        assert json.loads(json.dumps({key: read[key] for key in configs[name]})) == configs[name]
     if version == "2.5":
         decoder = model.decoder("diffusion")
         assert decoder.weights.shapes == shapes["diffusion_decoder"]
