@@ -18,6 +18,7 @@ from contextvars import ContextVar
 
 import psutil
 
+from .runtime.host import host_total
 from .runtime.torchrun import place
 from .tensor_cache import TensorCache
 
@@ -145,7 +146,7 @@ def note_miss() -> None:
 def _has_room() -> bool:
     """Ranks on one machine share the caches, so the first compiles for all. A frozen program is no Python."""
     own, is_python = place(), bool(sys.executable) and not getattr(sys, "frozen", False)
-    spare = compile_threads() > 0 and psutil.virtual_memory().available >= LEAST_MEMORY
+    spare = compile_threads() > 0 and min(psutil.virtual_memory().available, host_total()) >= LEAST_MEMORY
     return is_python and spare and not (own and own.gpu)
 
 

@@ -168,10 +168,14 @@ def test_the_benchmark_tells_late_kernels_from_unforeseen_ones(capsys):
     assert capsys.readouterr().err.strip() == "why"
 
 
-@pytest.mark.parametrize("reason", ["memory", "cores", "rank"])
-def test_it_stays_away_without_room(started, monkeypatch, reason):
+@pytest.mark.parametrize("reason", ["memory", "container", "cores", "rank"])
+def test_it_stays_away_without_room(started, monkeypatch, tmp_path, reason):
     if reason == "memory":
         monkeypatch.setattr(precompile, "LEAST_MEMORY", psutil.virtual_memory().total + 1)
+    elif reason == "container":
+        (tmp_path / "limit").write_text("999\n")
+        monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", [tmp_path / "limit"])
+        monkeypatch.setattr(precompile, "LEAST_MEMORY", 1000)
     elif reason == "cores":
         monkeypatch.setattr(precompile, "compile_threads", lambda: 0)
     else:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..ops.formats import Held, Packed, as_packed
 from .device import Device
-from .offload import PinnedTensor
+from .host import PinnedTensor
 
 Layer = dict[str, Held]  # its weights by name, quantised if its file is
 

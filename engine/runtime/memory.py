@@ -6,9 +6,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
@@ -17,8 +16,9 @@ import torch
 from ..errors import InputError
 from ..ops.precision import LinearScheme
 from .device import Device, why_no_gpu
+from .host import host_total, pinning_budget
 from .layers import LayerStore, Room
-from .offload import SLOTS, pinning_budget, spread
+from .offload import SLOTS, spread
 from .torchrun import processes_here
 
 GIB = 2**30
@@ -33,7 +33,6 @@ DESKTOP_BYTES = 2 * GIB  # left free on an AMD GPU, whose driver counts what oth
 SPARED_SHARE = 0.04  # of the device's budget, beside every footprint's headroom
 SPARED_HOST_BYTES = 12 * GIB
 KEPT_HOST_SHARE = 0.5  # of all host memory, which they share with offloaded blocks
-_GROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"  # a container's
 
 _MEMORIES: "weakref.WeakSet[Memory]" = weakref.WeakSet()
 _CAPS: dict[torch.device, list[float]] = {}  # the program's own share of each GPU, then those of the runs under way
@@ -263,7 +262,7 @@ class Memory:
         if shared:
             held += self.layers.device_bytes + sum(model.weights for model in loaded)
         available = (psutil.virtual_memory().available - spared * SPARED_HOST_BYTES) / processes_here()
-        most = KEPT_HOST_SHARE * _host_total() / processes_here()
+        most = KEPT_HOST_SHARE * host_total() / processes_here()
         host = min(most, held + available) - offloaded - (needed if shared else 0)
         if shared:
             device = min(device, host)
@@ -297,15 +296,6 @@ class Memory:
     def _surplus(self, kept: list[Footprint], footprint: Footprint) -> int:
         """How many of the `kept` models must go, oldest first, for `footprint` to fit."""
         return sum(footprint.reserved() + sum(k.idle for k in kept[n:]) > self._room for n in range(len(kept)))
-
-
-def _host_total() -> int:
-    """The host's memory, or a container's limit, which psutil does not see."""
-    limits = [psutil.virtual_memory().total]
-    for file in _GROUP_LIMITS:
-        with suppress(OSError, ValueError):  # there is none, or it is "max"
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
 
 
 def _free_bytes(device: Device) -> float:

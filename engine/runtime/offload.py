@@ -1,16 +1,10 @@
 """Offloading: blocks that wait in host memory, pinned where possible, and pass through two slots on the device."""
 
-import math
-import mmap
-import platform
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -18,67 +12,14 @@ from ..errors import RunError, brief
 from ..measure.record import log
 from ..ops.linear import Linear
 from .device import Device
-from .torchrun import processes_here
+from .host import PINNED, pinned_bytes, pinning_budget
 
 PAGE_BYTES = 2**25  # of an offloaded block, that are pinned or pageable together
-PORTABLE = 1  # CUDA's flag for memory that counts as pinned on every device
-WINDOWS_SHARE = 0.4  # of all RAM, that we pin there. Windows refuses at about half, and needs some for itself.
 STAGING_PAGES = 2  # one is filled while the other is sent
 SLOTS = 2  # on the device: one block runs while the next arrives
 ALIGNMENT = 512  # as torch allocates, so that a library picks the same kernel wherever a weight lies
 
 Linears = tuple[Linear, ...]  # one block's
-
-_PINNED: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # bytes, by their live holder
-
-
-def pinning_budget() -> float:
-    """The bytes that this process may pin. WSL pins through the Windows driver."""
-    on_windows = platform.system() == "Windows" or "microsoft" in platform.release().lower()
-    return WINDOWS_SHARE * psutil.virtual_memory().total / processes_here() if on_windows else math.inf
-
-
-def pinned_bytes(size: int, copier: torch.cuda.Stream) -> Tensor:
-    """Pinned host memory for copies on `copier`, which goes back to the system when it is dropped.
-
-    torch's own is touched by one thread, which takes several times as long. A refusal raises a RuntimeError.
-    """
-    try:
-        memory = np.empty(size + 2 * mmap.PAGESIZE, np.uint8)  # so that no page is shared with another's
-    except MemoryError as error:
-        raise RuntimeError(error) from error
-    pages = memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]  # cut here, since `is_pinned` tests a storage's start
-    out = torch.from_numpy(pages).zero_()
-    runtime, address = torch.cuda.cudart(), out.data_ptr()
-    with torch.cuda.device(copier.device):  # or the call would make a context on this thread's own GPU
-        if int(runtime.cudaHostRegister(address, size, PORTABLE)):
-            with suppress(RuntimeError):  # the next launch would report this error as its own
-                torch.ones(1, device=copier.device)
-            raise RuntimeError("the system pins no more host memory")
-
-    def unpin() -> None:
-        with torch.cuda.device(copier.device):
-            copier.synchronize()
-            runtime.cudaHostUnregister(address)
-
-    weakref.finalize(pages, unpin).atexit = False
-    return out
-
-
-class PinnedTensor:
-    """A copy of a GPU's tensor in pinned memory, for the current stream. A refusal raises a RuntimeError."""
-
-    def __init__(self, x: Tensor) -> None:
-        if x.is_cuda and x.nbytes:
-            self._copy = pinned_bytes(x.nbytes, torch.cuda.current_stream(x.device)).view(x.dtype).view(x.shape)
-        else:
-            self._copy = torch.empty_like(x)
-        self._copy.copy_(x)
-        _PINNED[self] = x.nbytes
-
-    def sent(self, device: torch.device) -> Tensor:
-        """A new tensor on the device, whose copy is queued on the current stream."""
-        return self._copy.to(device, non_blocking=True, copy=True)
 
 
 class HostPages:
@@ -91,7 +32,7 @@ class HostPages:
         self._torch_device = device.torch_device
         self._copier = torch.cuda.Stream(device.torch_device) if device.torch_device.type == "cuda" else None
         self._buffers: list[list[Tensor]] = []
-        self._room = pinning_budget() - sum(_PINNED.values())
+        self._room = pinning_budget() - sum(PINNED.values())
         self._staging: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()  # each with its last copy's event
         self._filler: ThreadPoolExecutor | None = None  # there is one once a page is pageable
 
@@ -148,7 +89,7 @@ class HostPages:
             self._filler = ThreadPoolExecutor(1, "h3gen-copy")
             log.warning(
                 "this system pins only %.1f GiB of host memory for us, so the other weights stream more slowly",
-                sum(_PINNED.values()) / 2**30,
+                sum(PINNED.values()) / 2**30,
             )
         try:
             return torch.empty(size, dtype=torch.uint8)
@@ -164,7 +105,7 @@ class HostPages:
             with suppress(RuntimeError):
                 page = pinned_bytes(size, self._copier)
                 self._room -= size
-                _PINNED[self] = _PINNED.get(self, 0) + size
+                PINNED[self] = PINNED.get(self, 0) + size
                 return page
         self._room = 0
         return None

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from h3gen.engine.ops.formats import Format, as_packed, quantize
-from h3gen.engine.runtime import layers, memory, offload
+from h3gen.engine.runtime import layers, memory
 from h3gen.engine.runtime.device import Device, find_device
 from h3gen.engine.runtime.layers import LayerStore, Room
 from h3gen.engine.runtime.memory import GIB, Footprint, Memory
@@ -83,7 +83,7 @@ def test_a_layer_arrives_early_only_if_there_is_room(cpu, passing, most):
 
 
 def test_a_refusal_to_pin_leaves_every_page_to_the_transformer(cpu, monkeypatch):
-    pin, pinned = offload.PinnedTensor.__init__, []
+    pin, pinned = layers.PinnedTensor.__init__, []
 
     def refusing(self, x):
         if len(pinned) == 7:
@@ -103,7 +103,7 @@ def test_a_refusal_to_pin_leaves_every_page_to_the_transformer(cpu, monkeypatch)
 def host(monkeypatch):
     state = SimpleNamespace(total=128 * GIB, available=120 * GIB)
     monkeypatch.setattr("psutil.virtual_memory", lambda: state)
-    monkeypatch.setattr(memory, "_GROUP_LIMITS", ())
+    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
     monkeypatch.setattr(memory, "_MEMORIES", weakref.WeakSet())
     monkeypatch.setattr(layers.PinnedTensor, "__init__", lambda self, x: None)
     monkeypatch.setattr(layers.PinnedTensor, "sent", lambda self, device: gib())
@@ -175,7 +175,9 @@ def test_a_small_or_busy_host_is_not_squeezed(host, total, available, pinned):
 def test_a_containers_limit_and_the_pinning_budget_hold(host, monkeypatch, tmp_path):
     (tmp_path / "none").write_text("max\n")
     (tmp_path / "limit").write_text(f"{32 * GIB}\n")
-    monkeypatch.setattr(memory, "_GROUP_LIMITS", [tmp_path / name for name in ("absent", "none", "limit")])
+    monkeypatch.setattr(
+        "h3gen.engine.runtime.host._GROUP_LIMITS", [tmp_path / name for name in ("absent", "none", "limit")]
+    )
     assert request(keeping(24))[1] == (0, 10)
     monkeypatch.setattr(memory, "pinning_budget", lambda: 10 * GIB)
     assert request(keeping(24))[1] == (0, 3)

@@ -11,7 +11,7 @@ import torch
 from h3gen.engine import InputError
 from h3gen.engine.measure.record import Run
 from h3gen.engine.runtime import device as devices
-from h3gen.engine.runtime import offload
+from h3gen.engine.runtime import host, offload
 from h3gen.engine.runtime.device import Device, find_device
 from h3gen.engine.runtime.memory import GIB, Demand, Footprint, Memory
 from h3gen.engine.runtime.offload import HostPages
@@ -114,9 +114,9 @@ def test_a_torch_that_sees_no_gpu_is_named_as_the_cause(machine, monkeypatch, cu
 def test_windows_pins_two_fifths_of_its_memory(machine, monkeypatch, system, release, gib):
     monkeypatch.setattr("platform.system", lambda: system)
     monkeypatch.setattr("platform.release", lambda: release)
-    assert offload.pinning_budget() / GIB == pytest.approx(gib)
-    monkeypatch.setattr(offload, "processes_here", lambda: 2)
-    assert offload.pinning_budget() / GIB == pytest.approx(gib / 2)
+    assert host.pinning_budget() / GIB == pytest.approx(gib)
+    monkeypatch.setattr(host, "processes_here", lambda: 2)
+    assert host.pinning_budget() / GIB == pytest.approx(gib / 2)
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def driver(monkeypatch):
         return state.pinned[-1]
 
     monkeypatch.setattr(offload, "PAGE_BYTES", 64)
-    monkeypatch.setattr(offload, "_PINNED", type(offload._PINNED)())
+    monkeypatch.setattr(offload, "PINNED", type(offload.PINNED)())
     monkeypatch.setattr(offload, "pinned_bytes", allocate)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda x: any(x is page for page in state.pinned))
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)

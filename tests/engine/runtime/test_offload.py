@@ -1,9 +1,5 @@
-import weakref
-from contextlib import contextmanager
 from itertools import islice
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -55,7 +51,7 @@ def test_offloaded_layers_give_the_same_bits_even_after_a_pass_was_cut_short(dev
 @pytest.mark.parametrize("pinned", [2**30, 2**21, 0])
 def test_neither_stream_overtakes_the_other_however_much_is_pinned(late, pinned, monkeypatch):
     monkeypatch.setattr(offload, "PAGE_BYTES", 2**16)
-    monkeypatch.setattr(offload, "pinning_budget", lambda: pinned + sum(offload._PINNED.values()))
+    monkeypatch.setattr(offload, "pinning_budget", lambda: pinned + sum(offload.PINNED.values()))
     device = find_device("cuda")
     x, layers = torch.randn(40, 512, device=device.torch_device), stack(device, 6, width=512)
     expected = forward(stack(device, 0, width=512), x)
@@ -68,67 +64,6 @@ def test_neither_stream_overtakes_the_other_however_much_is_pinned(late, pinned,
     assert pinnings == {2**30: {True}, 2**21: {True, False}, 0: {False}}[pinned]
     forward(islice(layers, 3), x, pause)
     assert all(torch.equal(out, expected) for out in [forward(layers, x, pause) for _ in range(3)])
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    """Pins under 10,000 bytes at a time. It notes each call, with the device that is current."""
-    state = SimpleNamespace(calls=[], current=None, blocks=[])
-    state.copier = SimpleNamespace(synchronize=lambda: state.calls.append("waited"), device="cpu")
-
-    @contextmanager
-    def current(device):
-        with monkeypatch.context() as patch:
-            patch.setattr(state, "current", device)
-            yield
-
-    def register(address, size, flags):
-        state.calls.append((state.current, address, size))
-        return size > 9999
-
-    def unregister(address):
-        state.calls.append((state.current, address, "freed" if state.blocks[-1]() is None else "held"))
-
-    def allocate(*args, empty=np.empty):
-        state.blocks.append(weakref.ref(block := empty(*args)))
-        return block
-
-    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=unregister)
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    monkeypatch.setattr(torch.cuda, "device", current)
-    monkeypatch.setattr(np, "empty", allocate)
-    return state
-
-
-def test_memory_is_unpinned_after_its_last_view_and_its_copies_and_only_then_freed(driver):
-    view = offload.pinned_bytes(5000, driver.copier)[8:].view(torch.float32).detach()
-    address = view.untyped_storage().data_ptr()  # which `is_pinned` asks the driver about
-    assert driver.calls == [("cpu", address, 5000)] and address % 4096 == 0
-    del view
-    assert driver.calls[1:] == ["waited", ("cpu", address, "held")] and driver.blocks[-1]() is None
-    with pytest.raises(RuntimeError, match="pins no more"):
-        offload.pinned_bytes(10_000, driver.copier)
-    assert len(driver.calls) == 4
-
-
-@pytest.mark.gpu
-def test_a_refusal_to_pin_leaves_no_error_for_the_next_kernel(monkeypatch):
-    copier = torch.cuda.Stream()
-    assert offload.pinned_bytes(100, copier).is_pinned()
-    monkeypatch.setattr(offload, "PORTABLE", 2**20)  # no such flag
-    with pytest.raises(RuntimeError, match="pins no more"):
-        offload.pinned_bytes(100, copier)
-    assert torch.ones(3, device="cuda").sum() == 3
-
-
-@pytest.mark.gpu
-def test_pinned_memory_that_is_dropped_during_its_copy_still_arrives():
-    x = torch.randn(2**22, device="cuda").to(torch.float8_e4m3fn)
-    kept = offload.PinnedTensor(x)
-    torch.cuda._sleep(200_000_000)
-    arriving = kept.sent(x.device)
-    del kept
-    assert torch.equal(arriving.float(), x.float())
 
 
 def test_offloaded_layers_are_spread_evenly():
