@@ -4,7 +4,7 @@
 from which the text encoder is kept, and the median of --repeat more. `images` and `video` are one sparse step with two
 reference images, or with a reference video: after two calls, one for each value of --route-references. Any of the four
 may be followed by /PRECISION, or by /GIB for --max-vram. `stock` is the Turbo clip with diffusers, after transformers'
-text encoder.
+text encoder, whose error it gives beside ours, against fp32.
 """
 
 import itertools
@@ -29,7 +29,9 @@ from lora import write_turbo
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
+from h3gen.engine.numerics import relative_error
 from h3gen.engine.runtime.device import find_device
+from h3gen.engine.runtime.layers import LayerStore
 from h3gen.engine.runtime.memory import GIB
 from h3gen.engine.weights.writer import write_layers
 from h3gen.pipelines import Request, load
@@ -38,6 +40,7 @@ from h3gen.pipelines.h3.lora import find_recipe
 from h3gen.pipelines.h3.plan import make_h3_clip_spec
 from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.request import ROUTINGS
+from h3gen.pipelines.text.layers import Placement
 
 PARTS = ["turbo", "small", "images", "video", "stock", "turbo/24", "turbo/fp8", "small/fp8"]
 SPECIAL_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<d>", "</d>"]
@@ -144,8 +147,16 @@ def run_ours(name, pipeline, request, output, repeat, report):
 def run_stock(synthetic, device, plan, output, report):
     """The transformer and the text encoder do not fit on the GPU together. Only the encoder's way in is charged."""
     recipe = find_recipe(LORAS["turbo"], {}, False)
-    stages = stock.encode(synthetic, device, TEXT_TOKENS)
+    ids = np.random.default_rng(0).integers(synthetic.text_encoder["vocab_size"], size=TEXT_TOKENS).tolist()
+    theirs, stages = stock.encode(synthetic, device, ids)
     free()
+    ours, exact = (
+        synthetic.open_text_encoder()(
+            [ids], Placement(device.torch_device, dtype, LayerStore(device)), lambda *_: None
+        )[0]
+        for dtype in (theirs.dtype, torch.float32)
+    )
+    report.add("text error", transformers=relative_error(theirs, exact), h3gen=relative_error(ours, exact))
     shifts = recipe.video_shift, recipe.audio_shift
     clip = stock.clip(synthetic, device, replace(plan, steps=recipe.steps), TEXT_TOKENS, shifts, output)
     seconds = {name: stages[name]["seconds"] for name in ("load", "encode")}

@@ -76,8 +76,8 @@ def audio_vae(synthetic, device):
 
 
 @torch.no_grad()
-def encode(synthetic, device, tokens):
-    """A prompt through transformers' language layers. `load` is their way from host memory, as offloading has it."""
+def encode(synthetic, device, ids):
+    """A prompt's states from transformers' language layers, and the phases. `load` is their way from host memory."""
     from transformers import Qwen3VLTextConfig, Qwen3VLTextModel
 
     config, source = Qwen3VLTextConfig(**synthetic.text_encoder), synthetic.open_text_encoder().weights
@@ -89,11 +89,11 @@ def encode(synthetic, device, tokens):
     model.load_state_dict({key: torch.zeros_like(x, device="cpu").copy_(x) for key, x in drawn}, assign=True)
     with timer.stage("load"):
         model.to(torch_device)
-    ids = torch.randint(config.vocab_size, (1, tokens), device=torch_device)
+    ids = torch.tensor([ids], device=torch_device)
     model(ids, use_cache=False)
     with timer.stage("encode"):
-        model(ids, use_cache=False)
-    return timer.report()
+        states = model(ids, use_cache=False).last_hidden_state[0].cpu()
+    return states, timer.report()
 
 
 def clip(synthetic, device, plan, text_tokens, shifts, path):
