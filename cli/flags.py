@@ -48,7 +48,7 @@ Transformer = Annotated[str | None, _component("transformer")]
 QkvLayout = Annotated[str, Option(help="H3: the transformer's fused rows: auto, stacked or interleaved.")]
 TextEncoder = Annotated[str | None, _component("text encoder")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Decoder = Annotated[str, Option(help=f"Of the picture: {', '.join(DECODERS)}.")]
+Decoder = Annotated[str, Option(help=f"Of the video: {', '.join(DECODERS)}.")]
 MinPsnrFull = Annotated[float, Option(help="H3: the least dB of the fast decoder against the full one.")]
 Crf = Annotated[int | None, Option(help="An MP4's quality: from 1 (best, largest) to 51. Default: 17.")]
 Preview = Annotated[str | None, Option(metavar="FILE.gif", help="Refresh this preview while denoising.")]
@@ -85,8 +85,8 @@ class ClipFlags:
     without: Annotated[
         list[str] | None, Option(metavar="SETTING", help="With --from: leave this out, such as lora. Repeatable.")
     ] = None
-    first_frame: Annotated[str | None, Option(metavar="IMAGE", help="Start on this picture.")] = None
-    last_frame: Annotated[str | None, Option(metavar="IMAGE", help="End on this picture.")] = None
+    first_frame: Annotated[str | None, Option(metavar="IMAGE", help="Start on this image.")] = None
+    last_frame: Annotated[str | None, Option(metavar="IMAGE", help="End on this image.")] = None
     loras: Annotated[
         list[str] | None,
         Option(
@@ -97,9 +97,7 @@ class ClipFlags:
         ),
     ] = None
     seed: Annotated[int | None, Option(help="Equal seeds give equal clips. Default, or -1: random, recorded.")] = None
-    size: Annotated[str | None, Option(metavar="WxH", help="Default: the first picture's shape, or the model's.")] = (
-        None
-    )
+    size: Annotated[str | None, Option(metavar="WxH", help="Default: the first frame's shape, or the model's.")] = None
     frames: Annotated[int | None, Option(help="Rounded up to the model's grid. Default: the model's own.")] = None
     seconds: Annotated[float | None, Option(help="The length, in place of --frames.")] = None
     steps: Annotated[
@@ -140,11 +138,11 @@ class ClipFlags:
         str | None, Option(metavar="FILE", help="With --init: an image or a video, white where to make it again.")
     ] = None
     keep: Annotated[str | None, Option(metavar="video|audio", help="With --init: keep this stream whole.")] = None
-    audio: Annotated[str | None, Option(metavar="FILE", help="Make the clip to this sound, and deliver it.")] = None
+    audio: Annotated[str | None, Option(metavar="FILE", help="Make the clip to this audio, and deliver it.")] = None
     extend: Annotated[str | None, Option(metavar="FILE", help="Continue this clip by --frames or --seconds.")] = None
     guides: Annotated[
         list[str] | None,
-        Option("--guide", metavar="FILE@FRAME", help="A still, a clip or a sound at that frame. Repeatable."),
+        Option("--guide", metavar="FILE@FRAME", help="A still, a clip or audio at that frame. Repeatable."),
     ] = None
     upscale: Annotated[str | None, Option(metavar="FILE", help="Enlarge this draft, as `h3gen upscale` does.")] = None
     regenerate: Annotated[
@@ -163,7 +161,7 @@ class ClipFlags:
 
     references: Annotated[
         list[str] | None,
-        Option("--reference", metavar="FILE", help="H3: an image, video or sound to draw on. Repeatable."),
+        Option("--reference", metavar="FILE", help="H3: an image, video or audio file to draw on. Repeatable."),
     ] = None
     reference_size: Annotated[
         str | None,
@@ -177,14 +175,14 @@ class ClipFlags:
         str | None,
         Option(
             metavar="queries|all",
-            help="H3: sparse attention routes the references' pictures as queries, or as keys too. Default: off.",
+            help="H3: sparse attention routes reference images and videos as queries, or as keys too. Default: off.",
         ),
     ] = None
     sampler: Annotated[str | None, Option(help=f"H3: {', '.join(SAMPLERS)}. Default: the first.")] = None
     shift: Annotated[
-        float | None, Option(help="H3: of the picture's schedule. Default: a known LoRA's, or the model's.")
+        float | None, Option(help="H3: of the video's schedule. Default: a known LoRA's, or the model's.")
     ] = None
-    audio_shift: Annotated[float | None, Option(help="H3: the same for the sound.")] = None
+    audio_shift: Annotated[float | None, Option(help="H3: the same for the audio.")] = None
 
     recipe: Annotated[
         str | None, Option(help=f"LTX-2: {', '.join(RECIPES)}. H3: {', '.join(H3_RECIPES)}. Default: the file's.")
@@ -194,11 +192,11 @@ class ClipFlags:
     ] = None
     fps: Annotated[float | None, Option(help="LTX-2: frames a second. Default: 24.")] = None
     negative_prompt: Annotated[str | None, Option(help="LTX-2 dev: what to steer away from.")] = None
-    guidance: Annotated[float | None, Option(help="LTX-2 dev: the picture's CFG scale. Default: 3.")] = None
-    audio_guidance: Annotated[float | None, Option(help="LTX-2 dev: the sound's CFG scale. Default: 7.")] = None
+    guidance: Annotated[float | None, Option(help="LTX-2 dev: the video's CFG scale. Default: 3.")] = None
+    audio_guidance: Annotated[float | None, Option(help="LTX-2 dev: the audio's CFG scale. Default: 7.")] = None
     stg: Annotated[float | None, Option(help="LTX-2 dev: spatio-temporal guidance, or 0. Default: 1.")] = None
     modality_guidance: Annotated[
-        float | None, Option(help="LTX-2 dev: how strongly picture and sound follow each other. Default: 3.")
+        float | None, Option(help="LTX-2 dev: how strongly video and audio follow each other. Default: 3.")
     ] = None
     distilled_lora: Annotated[
         str | None, Option(metavar="FILE[:STRENGTH]", help="LTX-2 dev: the LoRA of the second stage.")

@@ -44,7 +44,7 @@ def upscale(
     save_latents: flags.SaveLatents = None,
     report: flags.TakesReport = None,
 ) -> None:
-    """Enlarge a draft with the latent upscaler, then refine it in a few steps."""
+    """Enlarge a draft with the upsampler, then refine it in a few steps."""
     with output_or_default(output) as output:
         _make(replace(clip, upscale=draft), loading, output, save_latents, preview, report)
 

@@ -21,12 +21,12 @@ def compare(
     a: Annotated[str, Argument(metavar="A", help="The reference: a clip in any format that -o writes, or latents.")],
     b: Annotated[str, Argument(metavar="B", help="What is measured against it.")],
     min_psnr: Annotated[
-        float | None, Option(help="Exit 1 if picture or sound is under this many dB, or the sound's level changes.")
+        float | None, Option(help="Exit 1 if video or audio is under this many dB, or the audio's level changes.")
     ] = None,
     json: flags.Json = None,
     report: flags.Report = None,
 ) -> None:
-    """Measure how two clips or two latent files differ, in picture and sound."""
+    """Measure how two clips or two latent files differ, in video and audio."""
     from ..pipelines.measuring.compare import Comparison, files_of, shareable
 
     if min_psnr is not None:
