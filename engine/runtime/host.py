@@ -54,12 +54,13 @@ def pinned_bytes(size: int, copier: torch.cuda.Stream) -> Tensor:
                 torch.ones(1, device=copier.device)
             raise RuntimeError("the system pins no more host memory")
 
-    def unpin() -> None:
+    def unpin(held: object) -> None:
+        """NumPy 2.5 releases a view's memory before it calls back, unless that is `held` here."""
         with torch.cuda.device(copier.device):
             copier.synchronize()
             runtime.cudaHostUnregister(address)
 
-    weakref.finalize(pages, unpin).atexit = False
+    weakref.finalize(pages, unpin, memory).atexit = False
     return out
 
 
