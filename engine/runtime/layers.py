@@ -16,6 +16,7 @@ from .device import Device
 from .host import PinnedTensor
 
 Layer = dict[str, Held]  # its weights by name, quantised if its file is
+PINNED_AHEAD = 3  # layers that may be on their way at once, since a copy takes longer than a short prompt's layer
 
 
 class Room(NamedTuple):
@@ -23,7 +24,7 @@ class Room(NamedTuple):
 
     device: float = 0
     host: float = 0
-    passing: float = 0  # on the device during this phase: what they leave of it can hold a layer that arrives early
+    passing: float = 0  # on the device during this phase: what they leave of it can hold layers that arrive early
 
 
 @dataclass
@@ -70,7 +71,7 @@ class LayerStore:
                 self._identities[stack] = identity
             room = self._room()
             self._filling = Room() if identity is None else room
-        early: dict[int, tuple[Layer, Any]] = {}  # the one layer that is on its way, with the event of its arrival
+        early: dict[int, tuple[Layer, Any]] = {}  # the layers that are on their way, with their arrivals' events
         try:
             for n in range(count):
                 earlier_work = self._mark()
@@ -78,10 +79,14 @@ class LayerStore:
                 if arrival:
                     torch.cuda.current_stream(self._device.torch_device).wait_event(arrival)
                 yield layer
-                if not early and self.device_bytes + _size(layer) <= room.passing:
-                    absent = (m for m in range(n + 1, count) if not self._kept.get((stack, m), _Kept(0)).on_device)
-                    if (m := next(absent, None)) is not None:
-                        early[m] = self._fetch((stack, m), read, earlier_work)
+                for m in range(n + 1, count):
+                    kept = self._kept.get((stack, m), _Kept(0))
+                    if m in early or kept.on_device:
+                        continue
+                    fits = self.device_bytes + (1 + len(early)) * _size(layer) <= room.passing
+                    if not fits or len(early) >= (PINNED_AHEAD if kept.on_host else 1):
+                        break
+                    early[m] = self._fetch((stack, m), read, earlier_work)
                 layer.clear()
         finally:
             self._device.synchronize()  # nothing reads a layer now, so its memory may go to anything

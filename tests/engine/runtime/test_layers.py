@@ -82,6 +82,17 @@ def test_a_layer_arrives_early_only_if_there_is_room(cpu, passing, most):
     assert max(beside) == most and not any(held)
 
 
+@pytest.mark.parametrize(("passing", "sent"), [(2, 0), (4, 2), (99, layers.PINNED_AHEAD)])
+def test_pinned_layers_are_sent_while_the_first_kept_one_runs(cpu, monkeypatch, passing, sent):
+    store, copies = LayerStore(cpu, lambda: Room(2 * SIZE, 9 * SIZE, passing * SIZE)), []
+    for _ in range(2):
+        forward(store, "cpu")
+    send, seen = layers.PinnedTensor.sent, []
+    monkeypatch.setattr(layers.PinnedTensor, "sent", lambda self, device: copies.append(self) or send(self, device))
+    forward(store, "cpu", pause=lambda: seen.append(len(copies) // 3))  # of three tensors each
+    assert seen[:2] == [0, sent] and len(copies) == 3 * (COUNT - 2)
+
+
 def test_a_refusal_to_pin_leaves_every_page_to_the_transformer(cpu, monkeypatch):
     pin, pinned = layers.PinnedTensor.__init__, []
 
