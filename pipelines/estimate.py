@@ -36,7 +36,8 @@ BLOCKS_OF_PRUNED, BLOCKS_OF_OTHERS = 0.8, 0.2
 
 def estimate(plan: Plan, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
     """Each phase's footprint as it will run, alone on the device. A request that does not fit is refused."""
-    encode, denoise, _, *decodes = memory.fit(*_demands(plan, decoders, preview))
+    encode, denoise, audio, *decodes = memory.fit(*_demands(plan, decoders, preview))
+    denoise = memory.outlasting(denoise, [encode, audio, *decodes])
     return {"encode": encode, "denoise": denoise, "decode": max(decodes, key=lambda footprint: footprint.peak)}
 
 

@@ -54,6 +54,7 @@ class Footprint:
     layers: tuple[int, ...] = ()  # the weights of each layer that can
     offloaded: int = 0  # how many of those layers are
     graphs: bool = False  # CUDA Graphs hold on to the working memory between runs
+    beside: int = 0  # the room that its weights leave for the other phases, if it is to stay loaded through them
 
     @property
     def host(self) -> int:
@@ -82,7 +83,7 @@ class Footprint:
     def within(self, budget: float) -> "Footprint":
         """This footprint with the fewest layers offloaded that leave headroom, or else as small as it gets."""
         options = [replace(self, offloaded=count) for count in range(len(self.layers) + 1)]
-        return min(options, key=lambda option: max(option.reserved(), budget))
+        return min(options, key=lambda option: max(option.reserved(), option.weights + option.beside, budget))
 
     @property
     def _offloaded_layers(self) -> list[int]:
@@ -116,6 +117,7 @@ class Memory:
     def __init__(self, device: Device, max_vram: float | None = None) -> None:
         self._device, self._max_vram = device, math.inf if max_vram is None else max_vram
         self._tenants: dict[Hashable, _Tenant] = {}
+        self._crowded = False  # whether a model has had to make room
         self.keeps_layers = False
         self._expected: Sequence[Footprint] = ()  # the phases of the request under way
         self._running = Footprint(working=0)  # what room was last made for
@@ -161,6 +163,18 @@ class Memory:
                 f"{what} does not fit in --max-vram {self._max_vram:g}; raise it to {least:g}, or {advice}"
             )
         return fitted
+
+    def outlasting(self, footprint: Footprint, others: Sequence[Footprint]) -> Footprint:
+        """A fitted footprint that stays loaded through the `others`, if offloading more of it is safe and enough.
+
+        It changes only once a model has been dropped, so a process that makes one clip offloads no more than it must.
+        """
+        if not self._crowded:
+            return footprint
+        staying = self.arranged(replace(footprint, beside=max(other.reserved() for other in others)))
+        spare = min(self._host - SPARED_HOST_BYTES, KEPT_HOST_SHARE * host_total() / processes_here(), pinning_budget())
+        fits = staying.weights + staying.beside <= self._room and staying.host <= max(spare, footprint.host)
+        return staying if fits else footprint
 
     def _require_host(self, fitted: Sequence[Footprint], demands: Sequence[Demand]) -> None:
         """The host holds the offloaded layers. On a CPU it also holds the others, and the working memory."""
@@ -230,10 +244,14 @@ class Memory:
         return footprint.reserved() + extra <= self.budget and not any(0 <= margin < extra for margin in margins)
 
     def make_room(self, footprint: Footprint, loaded: Footprint | None = None) -> None:
-        """Drop what was used longest ago until `footprint` fits beside the rest. Its model may be `loaded` already."""
-        kept = [tenant.footprint for tenant in self._tenants.values()]
-        for name in list(self._tenants)[: self._surplus(kept, footprint)]:
+        """Drop models until `footprint` fits beside the rest. Its own may be `loaded` already.
+
+        The one used longest ago goes first, but any that is `outlasting` goes last.
+        """
+        names = sorted(self._tenants, key=lambda name: bool(self._tenants[name].footprint.beside))
+        for name in names[: self._surplus([self._tenants[name].footprint for name in names], footprint)]:
             self.drop(name)
+            self._crowded = True
         self._running = footprint
         for other in self._others():  # this budget does not know of their layers
             other.layers.shrink(Room())
@@ -352,6 +370,10 @@ class SharedMemory(Memory):
         yield own
         if own and own[-1] in self.held:
             self.held[own[-1]] += self._unowned() - before
+
+    def outlasting(self, footprint: Footprint, others: Sequence[Footprint]) -> Footprint:
+        """Each configuration is measured as it would run by itself."""
+        return footprint
 
     def foreign_bytes(self) -> int:
         return sum(size for name, size in self.held.items() if name not in self._own)

@@ -3,16 +3,19 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from h3gen.attention import sol
 from h3gen.engine.measure import rates
+from h3gen.engine.measure.record import Run
 from h3gen.engine.ops.group_norm import Passes
 from h3gen.engine.runtime.device import Device
 from h3gen.engine.runtime.memory import GIB, Memory
 from h3gen.pipelines import Latents, Request, load
+from h3gen.pipelines.pipeline import runner_of
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 H100 = Device(torch.device("cpu"), rates.H100_NAME, "sm_90", 79 * GIB, kernels=True)
@@ -20,7 +23,7 @@ ONE_STEP = Request(prompt="a" * 512, steps=1, dense_steps=0, dense_layers=0, tau
 
 
 @pytest.fixture
-def planned(monkeypatch):
+def posing(monkeypatch):
     monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda name: H100)
     monkeypatch.setattr("h3gen.pipelines.weights.tested", lambda scheme, *_, **__: scheme)
     monkeypatch.setattr("h3gen.vae.ltx2.conv.self_test", lambda *_: None)
@@ -28,6 +31,10 @@ def planned(monkeypatch):
     monkeypatch.setattr("h3gen.vae.h3.network.self_test", lambda *_: None)
     monkeypatch.setattr("h3gen.attention.providers.fault", lambda *_, **__: None)
     monkeypatch.setattr("h3gen.attention.interface.provider_function", lambda *_: None)
+
+
+@pytest.fixture
+def planned(posing, monkeypatch):
     monkeypatch.setattr(Memory, "fit", lambda *_: None)  # this machine's host memory is not the H100's
     return lambda request, model="synthetic", **options: load(model, **options).plan(request)
 
@@ -83,6 +90,25 @@ def test_under_a_cap_blocks_are_offloaded_and_the_transformer_goes_before_decodi
     assert plan["stages"]["denoise"]["seconds"] == pytest.approx(real["seconds"]["denoise"], rel=0.1)
     for name in ("denoise", "decode"):
         assert plan["stages"][name]["peak_bytes"] / GIB == pytest.approx(real["gib"][name]["allocated"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "decoder"), [("synthetic", "fast"), ("synthetic", "full"), ("synthetic:ltx2", "full")]
+)
+def test_on_a_24_gb_card_a_second_clip_leaves_room_to_decode(posing, monkeypatch, model, decoder):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=56 * GIB))
+    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
+    runner, request = runner_of(load(model, max_vram=22.7)), Request(prompt="a fox", size=(1344, 768), decoder=decoder)
+
+    def clip():
+        _, phases = runner._plan_with_memory(request, False, Run(H100))
+        runner.memory.make_room(phases["encode"])
+        transformer = runner.memory.keep("transformer", phases["denoise"], object)
+        runner.memory.keep("decoder", phases["decode"], object)
+        return transformer
+
+    first, second, third = (clip() for _ in range(3))
+    assert first is not second and second is third
 
 
 def test_a_small_offloaded_clip_waits_for_its_weights(planned):

@@ -1,4 +1,5 @@
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from h3gen.engine import InputError
 from h3gen.engine.ops.linear import Linear
 from h3gen.engine.ops.precision import choose_scheme
 from h3gen.engine.runtime import offload
-from h3gen.engine.runtime.device import find_device
+from h3gen.engine.runtime.device import Device, find_device
 from h3gen.engine.runtime.memory import GIB, Demand, Footprint, Memory
 from h3gen.engine.runtime.offload import OffloadedBlocks, spread
 
@@ -89,6 +90,23 @@ def test_what_was_used_longest_ago_makes_room(cpu):
     for name in "abacab":
         memory.keep(name, Footprint(fixed=GIB * 2 // 5, working=0), lambda name=name: built.append(name))
     assert built == list("abcb")
+
+
+@pytest.mark.parametrize(
+    ("available", "decoder_gib", "loads"), [(60, 4, [6, 9]), (16, 4, [6] * 4), (60, 21, [6] * 4), (60, 1, [6])]
+)
+def test_a_transformer_that_was_dropped_is_loaded_again_so_that_it_stays(monkeypatch, available, decoder_gib, loads):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=available * GIB))
+    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
+    memory, built = Memory(Device(torch.device("meta"), "RTX", "sm_89", 24 * GIB), 22), []
+    transformer = Footprint(layers=(GIB // 2,) * 40, working=int(2.5 * GIB))
+    encoder, decoder = Footprint(working=GIB // 2), Footprint(fixed=decoder_gib * GIB, working=GIB, graphs=True)
+    for _ in range(4):
+        denoise = memory.outlasting(memory.arranged(transformer), [encoder, decoder])
+        memory.make_room(encoder)
+        memory.keep("transformer", denoise, lambda denoise=denoise: built.append(denoise.offloaded))
+        memory.keep("decoder", decoder, object)
+    assert built == loads
 
 
 @pytest.mark.gpu
