@@ -107,6 +107,7 @@ def watching_memory():
 def generate(pipeline, request, output, number):
     """One call's figures. Its prompt is in no cache, and has a length that no earlier call had."""
     prompt = f"{secrets.token_hex(4)} {PROMPT[: len(PROMPT) - 9 - number]}"
+    output.unlink(missing_ok=True)  # ext4 starts to write a file out before it replaces another
     with watching_memory() as peaks:
         start = time.perf_counter()
         record = pipeline.generate(replace(request, prompt=prompt), output=output, keep_frames=False).record
