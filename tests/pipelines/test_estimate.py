@@ -47,7 +47,8 @@ def measured(file, name):
     ("file", "name"),
     [
         *(("forward.json", name) for name in ("bf16/dense:fa4", "fp8/sage:h3gen", "fp8/sparse:h3gen")),
-        *(("forward_precisions.json", f"{name}/dense:cudnn") for name in ("int8", "mxfp8", "mxfp8-emulated")),
+        *(("forward_precisions.json", f"{name}/dense:cudnn") for name in ("mxfp8", "mxfp8-emulated")),
+        ("forward_int8.json", "int8/dense:cudnn"),
     ],
 )
 def test_a_forward(planned, file, name):
