@@ -37,7 +37,7 @@ BLOCKS_OF_PRUNED, BLOCKS_OF_OTHERS = 0.8, 0.2
 def estimate(plan: Plan, decoders: Decoders, memory: Memory, *, preview: bool = False) -> dict[str, Footprint]:
     """Each phase's footprint as it will run, alone on the device. A request that does not fit is refused."""
     encode, denoise, audio, *decodes = memory.fit(*_demands(plan, decoders, preview))
-    denoise = memory.outlasting(denoise, [encode, audio, *decodes])
+    denoise = memory.outlasting(plan.sole_weights, denoise, [encode, audio, *decodes])
     return {"encode": encode, "denoise": denoise, "decode": max(decodes, key=lambda footprint: footprint.peak)}
 
 
@@ -51,6 +51,7 @@ def forecast(plan: Plan, decoders: Decoders, run: Run, *, preview: bool = False)
     except DoesNotFit as error:
         refusal = str(error)
     encode, denoise, audio, *decodes = (memory.arranged(demand.footprint) for demand in demands)
+    denoise = memory.outlasting(plan.sole_weights, denoise, [encode, audio, *decodes])
 
     workload = plan.workload(denoise)
     parts = {part: works for part, works in workload.steps.items() if part}

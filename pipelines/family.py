@@ -45,6 +45,12 @@ class Plan(ABC):
         return weights
 
     @property
+    def sole_weights(self) -> TransformerWeights | None:
+        """The weights that every step runs, or None if there is no step or two transformers take turns."""
+        used = [stage.weights for stage in self.stages if stage.schedule.steps]
+        return used[0] if self.forwards and all(weights is used[0] for weights in used) else None
+
+    @property
     def decoded(self) -> ClipSpec:
         """The clip that is decoded. It is the sampled one, unless that extends earlier latents."""
         if self.edit is None:

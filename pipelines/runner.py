@@ -342,6 +342,7 @@ class Runner:
         if rewritten := self._prompts.rewritten(plan, run):
             request = rewritten.applied(request)
             plan, footprints = self._plan_with_memory(rewritten.applied(seeded), preview, run)
+        self.memory.remember(plan.sole_weights, footprints["denoise"], [footprints["encode"], footprints["decode"]])
         note_origin(run, request, plan.model, self.options, latents)
         run.record.origin |= rewritten.origin if rewritten else {}
         return plan, footprints

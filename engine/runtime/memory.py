@@ -117,7 +117,8 @@ class Memory:
     def __init__(self, device: Device, max_vram: float | None = None) -> None:
         self._device, self._max_vram = device, math.inf if max_vram is None else max_vram
         self._tenants: dict[Hashable, _Tenant] = {}
-        self._crowded = False  # whether a model has had to make room
+        self._last_model: object = None  # the last request's transformer
+        self._last_room = 0  # what it should have left free in order to stay loaded, or 0 if it could stay as it was
         self.keeps_layers = False
         self._expected: Sequence[Footprint] = ()  # the phases of the request under way
         self._running = Footprint(working=0)  # what room was last made for
@@ -164,17 +165,36 @@ class Memory:
             )
         return fitted
 
-    def outlasting(self, footprint: Footprint, others: Sequence[Footprint]) -> Footprint:
-        """A fitted footprint that stays loaded through the `others`, if offloading more of it is safe and enough.
+    def outlasting(self, model: object, footprint: Footprint, others: Sequence[Footprint]) -> Footprint:
+        """A model's fitted footprint, such that it stays loaded through the `others` if that is safe.
 
-        It changes only once a model has been dropped, so a process that makes one clip offloads no more than it must.
+        Offloading more means loading again, which pays only among like requests. So the last one must have run this
+        model and lacked room too, and the room that is left suits both.
         """
-        if not self._crowded:
+        if model is None:
             return footprint
-        staying = self.arranged(replace(footprint, beside=max(other.reserved() for other in others)))
+        room = max(other.reserved() for other in others)
+        if footprint.weights + room <= self._room:
+            return replace(footprint, beside=room)
+        if model is not self._last_model or not self._last_room:
+            return footprint
         spare = min(self._host - SPARED_HOST_BYTES, KEPT_HOST_SHARE * host_total() / processes_here(), pinning_budget())
-        fits = staying.weights + staying.beside <= self._room and staying.host <= max(spare, footprint.host)
-        return staying if fits else footprint
+        for beside in max(room, self._last_room), room:
+            staying = self.arranged(replace(footprint, beside=beside))
+            if staying.weights + beside <= self._room and staying.host <= spare:
+                return staying
+        return footprint
+
+    def remember(self, model: object, footprint: Footprint, others: Sequence[Footprint]) -> None:
+        """Note the request that runs now, for the next one's `outlasting`."""
+        room = max(other.reserved() for other in others)
+        crowded = self.arranged(replace(footprint, beside=0)).weights + room > self._room
+        self._last_model = model
+        self._last_room = max(room, footprint.reserved() - footprint.weights) if crowded else 0
+
+    def forget(self) -> None:
+        """Plan the next request as a first one, since its transformer must be loaded whatever room it leaves."""
+        self._last_model = None
 
     def _require_host(self, fitted: Sequence[Footprint], demands: Sequence[Demand]) -> None:
         """The host holds the offloaded layers. On a CPU it also holds the others, and the working memory."""
@@ -229,6 +249,7 @@ class Memory:
 
     def clear(self) -> None:
         """Free every model and layer."""
+        self.forget()
         self._running = Footprint(working=0)
         self.layers.shrink(Room())
         for name in list(self._tenants):
@@ -251,7 +272,6 @@ class Memory:
         names = sorted(self._tenants, key=lambda name: bool(self._tenants[name].footprint.beside))
         for name in names[: self._surplus([self._tenants[name].footprint for name in names], footprint)]:
             self.drop(name)
-            self._crowded = True
         self._running = footprint
         for other in self._others():  # this budget does not know of their layers
             other.layers.shrink(Room())
@@ -306,6 +326,7 @@ class Memory:
         kept: list[Footprint] = []
         left = []
         for footprint in footprints:
+            kept.sort(key=lambda earlier: bool(earlier.beside))
             kept = kept[self._surplus(kept, footprint) :]
             left.append(sum(earlier.weights for earlier in kept))
             kept.append(footprint)
@@ -371,7 +392,7 @@ class SharedMemory(Memory):
         if own and own[-1] in self.held:
             self.held[own[-1]] += self._unowned() - before
 
-    def outlasting(self, footprint: Footprint, others: Sequence[Footprint]) -> Footprint:
+    def outlasting(self, model: object, footprint: Footprint, others: Sequence[Footprint]) -> Footprint:
         """Each configuration is measured as it would run by itself."""
         return footprint
 

@@ -107,6 +107,7 @@ class Prompts:
 
     def _ask(self, rewriter: Rewriter, asked: list[tuple[Brief, int]], run: Run) -> list[_Answer]:
         nf4 = self._make_room(rewriter)
+        self._memory.forget()  # a transformer leaves no room for the rewriter
         precision = "nf4" if nf4 else "bf16" if self._device.has_bf16 else "fp32"
         run.progress("rewrite", 0, len(asked))
         model, made = None, []

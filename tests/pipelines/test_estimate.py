@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from h3gen.attention import sol
 from h3gen.engine.measure import rates
@@ -20,6 +22,7 @@ from h3gen.pipelines.pipeline import runner_of
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 H100 = Device(torch.device("cpu"), rates.H100_NAME, "sm_90", 79 * GIB, kernels=True)
 ONE_STEP = Request(prompt="a" * 512, steps=1, dense_steps=0, dense_layers=0, tau=0.9)
+LARGE = Request(prompt="a fox", size=(1344, 768), decoder="fast")
 
 
 @pytest.fixture
@@ -93,23 +96,80 @@ def test_under_a_cap_blocks_are_offloaded_and_the_transformer_goes_before_decodi
         assert plan["stages"][name]["peak_bytes"] / GIB == pytest.approx(real["gib"][name]["allocated"], rel=0.1)
 
 
+@pytest.fixture
+def card(posing, monkeypatch):
+    """A pipeline on a small card, and a call that gives the offloaded blocks of each load that some requests cause."""
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=56 * GIB))
+    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
+
+    def opened(model="synthetic", gb=24):
+        pipeline = load(model, max_vram=gb - 1.3)  # less the context
+        runner = runner_of(pipeline)
+
+        def loads(*requests):
+            built = []
+            for request in requests:
+                plan, phases = runner._prepare(request, False, Run(H100))
+                denoise = phases["denoise"]
+                runner.memory.make_room(phases["encode"])
+                runner._denoiser._transformers.drop_unused(plan.stages)
+                for stage in plan.stages:
+                    build = partial(built.append, denoise.offloaded)
+                    runner._denoiser._transformers.load(stage.weights, denoise, build)
+                runner.memory.keep(request.decoder, phases["decode"], object)
+            return built
+
+        return pipeline, loads
+
+    return opened
+
+
 @pytest.mark.parametrize(
     ("model", "decoder"), [("synthetic", "fast"), ("synthetic", "full"), ("synthetic:ltx2", "full")]
 )
-def test_on_a_24_gb_card_a_second_clip_leaves_room_to_decode(posing, monkeypatch, model, decoder):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=56 * GIB))
-    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
-    runner, request = runner_of(load(model, max_vram=22.7)), Request(prompt="a fox", size=(1344, 768), decoder=decoder)
+def test_on_a_24_gb_card_a_second_clip_leaves_room_to_decode(card, model, decoder):
+    (pipeline, loads), request = card(model), replace(LARGE, decoder=decoder)
+    (first,) = loads(request)
+    planned = pipeline.plan(request)["memory"]["streamed_blocks"]
+    assert loads(*[request] * 3) == [planned] and planned > first
+    pipeline.close()
+    assert loads(request) == [first]
 
-    def clip():
-        _, phases = runner._plan_with_memory(request, False, Run(H100))
-        runner.memory.make_room(phases["encode"])
-        transformer = runner.memory.keep("transformer", phases["denoise"], object)
-        runner.memory.keep("decoder", phases["decode"], object)
-        return transformer
 
-    first, second, third = (clip() for _ in range(3))
-    assert first is not second and second is third
+@pytest.mark.parametrize("other", [{"decoder": "full"}, {"size": (832, 480)}])
+def test_one_load_serves_requests_that_alternate_and_both_lack_room(card, other):
+    (_, loads), pair = card(gb=16), [LARGE, replace(LARGE, **other)]
+    loads(*pair)
+    assert loads(*pair * 2) == []
+
+
+def test_a_large_clip_between_small_ones_costs_one_load(card):
+    (_, loads), small = card(gb=26), replace(LARGE, size=(832, 480))
+    assert loads(small, *[LARGE, small] * 3) == [0] * 4
+
+
+def test_a_transformer_that_has_room_is_loaded_once(card):
+    assert card()[1](*[replace(LARGE, size=(832, 480))] * 3) == [0]
+
+
+def test_a_transformer_that_is_replaced_anyway_offloads_no_more(card, tmp_path):
+    (_, loads), requests = card(), []
+    shapes = {"lora_A": (1, 5376), "lora_B": (7168, 1)}
+    for name in "ab":
+        tensors = {f"transformer_blocks.0.attn.to_q.{key}.weight": torch.ones(shape) for key, shape in shapes.items()}
+        save_file(tensors, file := tmp_path / f"{name}.safetensors")
+        requests.append(replace(LARGE, loras=[str(file)]))
+    first, *later = loads(*requests * 2)
+    assert later == [first] * 3
+
+
+def test_two_transformers_that_take_turns_offload_no_more(card, tmp_path):
+    shapes = {"lora_A": (1, 4096), "lora_B": (4096, 1)}
+    tensors = {f"transformer_blocks.0.attn1.to_q.{key}.weight": torch.ones(shape) for key, shape in shapes.items()}
+    save_file(tensors, file := tmp_path / "distilled.safetensors")
+    request = Request(prompt="a fox", size=(1920, 1080), stages=2, recipe="dev", distilled_lora=str(file))
+    first, *later = card("synthetic:ltx2")[1](request, request)
+    assert later == [first] * 3
 
 
 def test_a_small_offloaded_clip_waits_for_its_weights(planned):

@@ -102,7 +102,8 @@ def test_a_transformer_that_was_dropped_is_loaded_again_so_that_it_stays(monkeyp
     transformer = Footprint(layers=(GIB // 2,) * 40, working=int(2.5 * GIB))
     encoder, decoder = Footprint(working=GIB // 2), Footprint(fixed=decoder_gib * GIB, working=GIB, graphs=True)
     for _ in range(4):
-        denoise = memory.outlasting(memory.arranged(transformer), [encoder, decoder])
+        denoise = memory.outlasting(transformer, memory.arranged(transformer), [encoder, decoder])
+        memory.remember(transformer, denoise, [encoder, decoder])
         memory.make_room(encoder)
         memory.keep("transformer", denoise, lambda denoise=denoise: built.append(denoise.offloaded))
         memory.keep("decoder", decoder, object)
