@@ -157,7 +157,7 @@ class Pipeline:
         return finish()
 
     def plan(self, request: Request, *, preview: bool = False) -> dict[str, Any]:
-        """Describe what `generate` would do in a new process, from headers alone, as `h3gen plan --json` does."""
+        """Describe what `generate` would do, from headers alone, as `h3gen plan --json` does."""
         _require_request(request)
         return self._runner.plan_report(request, preview=preview)
 
