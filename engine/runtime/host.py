@@ -55,7 +55,7 @@ def pinned_bytes(size: int, copier: torch.cuda.Stream) -> Tensor:
             raise RuntimeError("the system pins no more host memory")
 
     def unpin(held: object) -> None:
-        """NumPy 2.5 releases a view's memory before it calls back, unless that is `held` here."""
+        """NumPy may release a view's memory before it calls back, unless that is `held` here."""
         with torch.cuda.device(copier.device):
             copier.synchronize()
             runtime.cudaHostUnregister(address)

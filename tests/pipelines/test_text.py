@@ -42,7 +42,7 @@ SMALL = Request(prompt="a fox", seed=3, size=(64, 64), frames=9, steps=1)
 @pytest.fixture(autouse=True)
 def roomy_host(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**37, available=2**37))
-    monkeypatch.setattr(memory, "_GROUP_LIMITS", ())
+    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
     monkeypatch.setattr(memory, "_MEMORIES", weakref.WeakSet())
 
 
