@@ -178,7 +178,7 @@ class Memory:
             return replace(footprint, beside=room)
         if model is not self._last_model or not self._last_room:
             return footprint
-        spare = min(self._host - SPARED_HOST_BYTES, KEPT_HOST_SHARE * host_total() / processes_here(), pinning_budget())
+        spare = min(self._host - SPARED_HOST_BYTES, _most_kept_on_host(), pinning_budget())
         for beside in max(room, self._last_room), room:
             staying = self.arranged(replace(footprint, beside=beside))
             if staying.weights + beside <= self._room and staying.host <= spare:
@@ -265,13 +265,10 @@ class Memory:
         return footprint.reserved() + extra <= self.budget and not any(0 <= margin < extra for margin in margins)
 
     def make_room(self, footprint: Footprint, loaded: Footprint | None = None) -> None:
-        """Drop models until `footprint` fits beside the rest. Its own may be `loaded` already.
-
-        The one used longest ago goes first, but any that is `outlasting` goes last.
-        """
-        names = sorted(self._tenants, key=lambda name: bool(self._tenants[name].footprint.beside))
-        for name in names[: self._surplus([self._tenants[name].footprint for name in names], footprint)]:
-            self.drop(name)
+        """Drop models until `footprint` fits beside the rest. Its own may be `loaded` already."""
+        names = list(self._tenants)
+        for n in self._surplus([self._tenants[name].footprint for name in names], footprint):
+            self.drop(names[n])
         self._running = footprint
         for other in self._others():  # this budget does not know of their layers
             other.layers.shrink(Room())
@@ -300,8 +297,7 @@ class Memory:
         if shared:
             held += self.layers.device_bytes + sum(model.weights for model in loaded)
         available = (psutil.virtual_memory().available - spared * SPARED_HOST_BYTES) / processes_here()
-        most = KEPT_HOST_SHARE * host_total() / processes_here()
-        host = min(most, held + available) - offloaded - (needed if shared else 0)
+        host = min(_most_kept_on_host(), held + available) - offloaded - (needed if shared else 0)
         if shared:
             device = min(device, host)
             host = 0 if self._device.unified else host - max(device, 0)
@@ -326,15 +322,22 @@ class Memory:
         kept: list[Footprint] = []
         left = []
         for footprint in footprints:
-            kept.sort(key=lambda earlier: bool(earlier.beside))
-            kept = kept[self._surplus(kept, footprint) :]
+            surplus = self._surplus(kept, footprint)
+            kept = [earlier for n, earlier in enumerate(kept) if n not in surplus]
             left.append(sum(earlier.weights for earlier in kept))
             kept.append(footprint)
         return left
 
-    def _surplus(self, kept: list[Footprint], footprint: Footprint) -> int:
-        """How many of the `kept` models must go, oldest first, for `footprint` to fit."""
-        return sum(footprint.reserved() + sum(k.idle for k in kept[n:]) > self._room for n in range(len(kept)))
+    def _surplus(self, kept: list[Footprint], footprint: Footprint) -> list[int]:
+        """Which of the `kept` models must go for `footprint` to fit: oldest first, but any `outlasting` one last."""
+        order = sorted(range(len(kept)), key=lambda n: bool(kept[n].beside))
+        idle = [kept[n].idle for n in order]
+        return [n for turn, n in enumerate(order) if footprint.reserved() + sum(idle[turn:]) > self._room]
+
+
+def _most_kept_on_host() -> float:
+    """The bytes that this process's kept layers and offloaded blocks may take together."""
+    return KEPT_HOST_SHARE * host_total() / processes_here()
 
 
 def _free_bytes(device: Device) -> float:

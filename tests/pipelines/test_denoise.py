@@ -145,7 +145,7 @@ def test_an_evicted_transformer_is_gone_before_the_next_stage_loads_its_own(ltx2
         return transformer
 
     monkeypatch.setattr(ltx2, "Ltx2Transformer", watched)
-    monkeypatch.setattr(Memory, "_surplus", lambda self, kept, footprint: len(kept))
+    monkeypatch.setattr(Memory, "_surplus", lambda self, kept, footprint: range(len(kept)))
     pipeline = load(ltx2_folder(distilled=False))
     lora = write_lora(tmp_path / "lora.safetensors", pipeline, "ltx2")
     pipeline.generate(replace(REQUEST, stages=2, distilled_lora=lora))
