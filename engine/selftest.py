@@ -5,14 +5,20 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .errors import brief
 from .numerics import relative_error
 
 
 class Failure(NamedTuple):
-    """Why a self-test failed. One field is set, and the caller puts it into words."""
+    """Why a self-test failed. One field is set."""
 
     error: float | None  # the relative error, if it ran and was wrong
     cause: Exception | None  # if it raised
+
+    @property
+    def phrase(self) -> str:
+        """Either of them, to go in brackets in a notice."""
+        return brief(self.cause) if self.cause else f"error {self.error:.2g}"
 
 
 def self_test(run: Callable[[], Tensor], expected: Tensor, limit: float) -> Failure | None:

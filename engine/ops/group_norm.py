@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import brief
 from ..runtime.device import Device
 from ..selftest import self_test
 
@@ -73,5 +72,6 @@ def tested_passes(device: Device, width: int, taps: int, dtype: torch.dtype) -> 
     ours = Passes(kernels.add_and_sum, kernels.activate)
     if not (failure := self_test(lambda: run(ours), run(Passes()), _ERROR_LIMIT)):
         return ours
-    fault = brief(failure.cause) if failure.cause else f"error {failure.error:.2g}"
-    return Passes(notice=f"the GroupNorm kernels fail on {device.name} ({fault}); slower torch code runs instead")
+    return Passes(
+        notice=f"the GroupNorm kernels fail on {device.name} ({failure.phrase}); slower torch code runs instead"
+    )

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.errors import brief
 from ...engine.ops.group_norm import scale_and_shift
 from ...engine.runtime.device import Device
 from ...engine.selftest import self_test
@@ -100,5 +99,6 @@ def tested_operations(device: Device) -> Operations:
     ours, expected = kernel_operations(device), run(Operations(), torch.device("cpu"))
     if not (failure := self_test(lambda: run(ours, device.torch_device), expected, _ERROR_LIMIT)):
         return ours
-    fault = brief(failure.cause) if failure.cause else f"error {failure.error:.2g}"
-    return Operations(notice=f"the VAE encoder's kernels fail on {device.name} ({fault}); slower fp32 code runs")
+    return Operations(
+        notice=f"the VAE encoder's kernels fail on {device.name} ({failure.phrase}); slower fp32 code runs"
+    )
