@@ -95,7 +95,8 @@ class LayerStore:
         """Drop the layers that were kept last until the rest fit. The next pass reads those again."""
         with self._lock:
             self._filling = Room(*map(min, self._filling, room))
-            before, on_device, on_host = self.device_bytes, self.device_bytes, self.host_bytes
+            on_device, on_host = self.device_bytes, self.host_bytes
+            before = on_device
             for key in reversed(self._kept):
                 if on_device > room.device and self._kept[key].on_device:
                     self._kept[key] = replace(self._kept[key], on_device=None)
