@@ -16,9 +16,8 @@ from ...engine.weights.checkpoint import Checkpoint, RandomWeights
 Weights = dict[str, Tensor]
 Rope = tuple[Tensor, Tensor]  # cosines and sines in fp32, [tokens, 1 or heads, half of a head]
 # Not cuDNN, which torch may prefer on Hopper and later: it builds a plan for each new length, so for each prompt.
-# Only a long one, with reference images, repays that.
-LONG_TOKENS = 12_000
 ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+LONG_TOKENS = 12_000  # from here a prompt, with its reference images, repays cuDNN's plan
 
 
 class Placement(NamedTuple):
