@@ -51,6 +51,19 @@ def much_gpu_memory(tmp_path_factory):
         torch.cuda.empty_cache()
 
 
+@pytest.fixture
+def host_memory(monkeypatch):
+    """Poses as a host with so many bytes, and no container's limit. A test may change the figures that it returns."""
+
+    def pose(total, available):
+        state = SimpleNamespace(total=total, available=available)
+        monkeypatch.setattr("psutil.virtual_memory", lambda: state)
+        monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
+        return state
+
+    return pose
+
+
 @pytest.fixture(scope="session")
 def cpu():
     return find_device("cpu")

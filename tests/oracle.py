@@ -8,9 +8,24 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from h3gen.engine.weights.checkpoint import Checkpoint
+
 VISION_TOKENS = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
 VISION_TOKENS |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 PIXELS = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
+class State(Checkpoint):
+    """A module's weights as a checkpoint."""
+
+    name = identity = "state"
+
+    def __init__(self, module):
+        self._state = module.state_dict()
+        self.shapes = {key: tuple(x.shape) for key, x in self._state.items()}
+
+    def read(self, key, device):
+        return self._state[key].to(device)
 
 
 def randomise(module):

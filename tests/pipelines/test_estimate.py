@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -97,10 +96,9 @@ def test_under_a_cap_blocks_are_offloaded_and_the_transformer_goes_before_decodi
 
 
 @pytest.fixture
-def card(posing, monkeypatch):
+def card(posing, host_memory):
     """A pipeline on a small card, and a call that gives the offloaded blocks of each load that some requests cause."""
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=56 * GIB))
-    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
+    host_memory(64 * GIB, 56 * GIB)
 
     def opened(model="synthetic", gb=24):
         pipeline = load(model, max_vram=gb - 1.3)  # less the context

@@ -7,7 +7,6 @@ import shutil
 import weakref
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import gguf
 import pytest
@@ -40,9 +39,8 @@ SMALL = Request(prompt="a fox", seed=3, size=(64, 64), frames=9, steps=1)
 
 
 @pytest.fixture(autouse=True)
-def roomy_host(monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**37, available=2**37))
-    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
+def roomy_host(monkeypatch, host_memory):
+    host_memory(2**37, 2**37)
     monkeypatch.setattr(memory, "_MEMORIES", weakref.WeakSet())
 
 

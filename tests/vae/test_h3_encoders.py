@@ -12,7 +12,6 @@ from PIL import Image
 from h3gen.engine.errors import InputError, RunError
 from h3gen.engine.measure.record import Run
 from h3gen.engine.numerics import relative_error
-from h3gen.engine.weights.checkpoint import Checkpoint
 from h3gen.pipelines.h3.encoders import AudioEncoder, VideoEncoder
 from h3gen.pipelines.h3.synthetic import SYNTHETIC, TINY
 from h3gen.vae.h3 import causal_conv, encoder
@@ -21,17 +20,6 @@ from h3gen.vae.h3.network import PIXEL_MEAN, PIXEL_STD
 
 from .. import oracle
 from ..conftest import OWN_ARCH, kernel_device_for
-
-
-class Weights(Checkpoint):
-    name = "the test's weights"
-
-    def __init__(self, module):
-        self.tensors = module.state_dict()
-        self.shapes = {key: tuple(x.shape) for key, x in self.tensors.items()}
-
-    def read(self, key, device):
-        return self.tensors[key].to(device)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +58,9 @@ def ours(monkeypatch, cpu):
         if operations:
             monkeypatch.setattr("h3gen.pipelines.h3.encoders.tested_operations", lambda _: operations)
         run = Run(device)
-        (latent,) = VideoEncoder(dict(vae.config), Weights(vae))([frames], device.torch_device, dtype, run, **options)
+        (latent,) = VideoEncoder(dict(vae.config), oracle.State(vae))(
+            [frames], device.torch_device, dtype, run, **options
+        )
         return latent, run
 
     return encode
@@ -186,9 +176,9 @@ def test_an_overflow_of_fp16_is_told_and_encoded_again_in_fp32(shallow, ours, cp
 
 def test_an_encoder_of_another_design_is_refused(vae):
     with pytest.raises(InputError, match="does not pad and downsample as H3's"):
-        VideoEncoder(dict(vae.config) | {"spatial_padding_mode": "replicate"}, Weights(vae))
+        VideoEncoder(dict(vae.config) | {"spatial_padding_mode": "replicate"}, oracle.State(vae))
     with pytest.raises(InputError, match="is not that of H3's video VAE"):
-        VideoEncoder(dict(vae.config) | {"block_out_channels": [4, 8]}, Weights(vae))
+        VideoEncoder(dict(vae.config) | {"block_out_channels": [4, 8]}, oracle.State(vae))
 
 
 @pytest.mark.gpu
@@ -218,7 +208,7 @@ def test_audio_is_diffusers(samples):
 
     sizes = TINY.audio_vae | {"latent_dim": 96} | oracle.statistics(32)
     vae, waveform = oracle.randomise(AutoencoderKLMiniMaxH3Audio(**sizes)), torch.randn(2, samples) / 4
-    audio = AudioEncoder(dict(vae.config), Weights(vae))
+    audio = AudioEncoder(dict(vae.config), oracle.State(vae))
     (latent,) = audio([waveform], waveform.device)
     mean, std = (torch.tensor(vae.config[name])[:, None] for name in ("latents_mean", "latents_std"))
     expected = (vae.encode(waveform[:, None]).latent_dist.mode() - mean) / std

@@ -11,7 +11,7 @@ from h3gen.engine.errors import InputError, RunError
 from h3gen.engine.measure.metrics import psnr
 from h3gen.engine.numerics import relative_error
 from h3gen.engine.runtime.memory import GIB
-from h3gen.engine.weights.checkpoint import Checkpoint, RandomWeights
+from h3gen.engine.weights.checkpoint import RandomWeights
 from h3gen.engine.weights.diffusers_modules import empty_module, module_shapes
 from h3gen.vae import VideoDecoder, load_decoder
 from h3gen.vae.catalog import LTX2_DECODERS
@@ -22,21 +22,10 @@ from h3gen.vae.ltx2.config import ConvConfig, DiffusionConfig
 
 from .. import ltx2_models
 from ..conftest import OWN_ARCH, kernel_device_for
-from ..oracle import randomise
+from ..oracle import State, randomise
 
 FULL, DIFFUSION = LTX2_DECODERS["full"], LTX2_DECODERS["diffusion"]
 FULL_HD = 16, 34, 60
-
-
-class State(Checkpoint):
-    name = identity = "state"
-
-    def __init__(self, module):
-        self._state = module.state_dict()
-        self.shapes = {key: tuple(x.shape) for key, x in self._state.items()}
-
-    def read(self, key, device):
-        return self._state[key].to(device)
 
 
 def part(module):

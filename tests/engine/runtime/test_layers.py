@@ -111,10 +111,8 @@ def test_a_refusal_to_pin_leaves_every_page_to_the_transformer(cpu, monkeypatch)
 
 
 @pytest.fixture
-def host(monkeypatch):
-    state = SimpleNamespace(total=128 * GIB, available=120 * GIB)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: state)
-    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
+def host(monkeypatch, host_memory):
+    state = host_memory(128 * GIB, 120 * GIB)
     monkeypatch.setattr(memory, "_MEMORIES", weakref.WeakSet())
     monkeypatch.setattr(layers.PinnedTensor, "__init__", lambda self, x: None)
     monkeypatch.setattr(layers.PinnedTensor, "sent", lambda self, device: gib())

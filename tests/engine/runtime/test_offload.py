@@ -1,5 +1,4 @@
 from itertools import islice
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -95,9 +94,8 @@ def test_what_was_used_longest_ago_makes_room(cpu):
 @pytest.mark.parametrize(
     ("available", "decoder_gib", "loads"), [(60, 4, [6, 9]), (16, 4, [6] * 4), (60, 21, [6] * 4), (60, 1, [6])]
 )
-def test_a_transformer_that_was_dropped_is_loaded_again_so_that_it_stays(monkeypatch, available, decoder_gib, loads):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=available * GIB))
-    monkeypatch.setattr("h3gen.engine.runtime.host._GROUP_LIMITS", ())
+def test_a_transformer_that_was_dropped_is_loaded_again_so_that_it_stays(host_memory, available, decoder_gib, loads):
+    host_memory(64 * GIB, available * GIB)
     memory, built = Memory(Device(torch.device("meta"), "RTX", "sm_89", 24 * GIB), 22), []
     transformer = Footprint(layers=(GIB // 2,) * 40, working=int(2.5 * GIB))
     encoder, decoder = Footprint(working=GIB // 2), Footprint(fixed=decoder_gib * GIB, working=GIB, graphs=True)

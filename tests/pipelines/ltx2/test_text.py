@@ -26,9 +26,8 @@ from h3gen.pipelines.text.layers import Placement
 from ...headers import write_hollow
 from ...ltx2_layouts import state_of
 from ...ltx2_models import TEXT_LENGTH, VERSIONS, WORDS, tiny_components, tiny_connectors, tiny_gemma, tiny_tokenizer
-from ...oracle import randomise
+from ...oracle import State, randomise
 from ...quantisers import as_bytes, quantised
-from ...vae.test_ltx2 import State
 
 CPU = Placement(torch.device("cpu"), torch.float32, LayerStore(find_device("cpu")))
 PROMPTS = [" a red fox runs in the snow\n", "blurry", "", "dog " * TEXT_LENGTH]
