@@ -1,9 +1,9 @@
-"""A few-step clip on `synthetic` weights, with the fast decoder, to a closed MP4 with audio.
+"""A few-step clip on `synthetic` weights, from an encoded prompt to a closed MP4 with audio.
 
-The clips are `turbo` (4 steps, `sparse`), `sla` (Turbo-SLA: 4 steps, `sla`) and `fasth3` (V2: 8 steps, `vsa`).
-`stock` makes the first once with diffusers, which takes 124 to 345 frames. `h3gen` times whole warm calls of
-`Pipeline.generate`, with the prompt already encoded, and gives the phases of the median one. `kernels` splits one more
-by kind of kernel, beside each kind's floor.
+The clips are `turbo` (4 steps, `sparse`), `sla` (Turbo-SLA: 4 steps, `sla`), `fasth3` (V2: 8 steps, `vsa`) and `ltx2`
+(distilled, two stages to 1920x1088, `sparse`). H3's have the fast decoder. `h3gen` times whole warm calls of
+`Pipeline.generate`, and gives the phases of the median one. For H3, `kernels` splits one more by kind of kernel, beside
+each kind's floor.
 Each further length in --frames then runs once, so its decode includes capturing a graph.
 """
 
@@ -17,7 +17,6 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-import stock
 import torch
 from common import Report, argument_parser
 from lora import write_turbo
@@ -28,19 +27,22 @@ from h3gen.engine.measure.timing import ATTENTION, seconds_by_kind, traced
 from h3gen.engine.runtime.device import find_device
 from h3gen.pipelines import Request, load
 from h3gen.pipelines.h3.cost import forward_work
-from h3gen.pipelines.h3.lora import H3Loras, find_recipe
+from h3gen.pipelines.h3.lora import H3Loras
 from h3gen.pipelines.h3.plan import clip_layout, make_h3_clip_spec
 from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.h3.weights import H3Weights
 from h3gen.pipelines.pipeline import runner_of
 from h3gen.pipelines.request import LoraSpec
 
-PARTS = ["stock", "h3gen", "kernels"]
+PARTS = ["h3gen", "kernels"]
 LORAS = {  # a name sets the schedule, and any trained sparsity
     "turbo": Path("fl2v_turbo_4step_v1.2_768p.safetensors"),
     "sla": Path("fl2v_turbo_4step_v0.1_768p_sla.safetensors"),
 }
-GATED = {"synthetic": "synthetic:fasth3", "synthetic:tiny": "synthetic:tiny-fasth3"}
+MODELS = {  # by --model, for the clips that need another
+    "synthetic": {"fasth3": "synthetic:fasth3", "ltx2": "synthetic:ltx2"},
+    "synthetic:tiny": {"fasth3": "synthetic:tiny-fasth3"},
+}
 PROMPT = Path(__file__).with_name("prompt.txt").read_text().strip()
 TEXT_TOKENS = len(PROMPT.encode())
 FLOOR_8_BIT, FLOOR_16_BIT = 1400e12, 700e12  # operations a second on an H100
@@ -51,21 +53,24 @@ class Clip:
     """A model, any LoRA, and the request that every part runs. The files choose the steps."""
 
     def __init__(self, name, options, folder):
-        model = GATED[options.model] if name == "fasth3" else options.model
-        self.pipeline = load(model, precision=options.precision, max_vram=options.max_vram)
-        self.synthetic, self.runner = SYNTHETIC_MODELS[model], runner_of(self.pipeline)
+        self.model = MODELS[options.model].get(name, options.model)
+        self.pipeline = load(self.model, precision=options.precision, max_vram=options.max_vram)
+        self.runner = runner_of(self.pipeline)
         self.device, self.output = self.runner.device, folder / "clip.mp4"
         self.loras = [folder / LORAS[name]] if name in LORAS else []
-        self.label, attention = ("", "sparse") if name == "turbo" else (f"{name}: ", None)
-        self.request = Request(prompt=PROMPT, seed=1, size=options.size, attention=attention, decoder="fast")
+        self.label = "" if name == "turbo" else f"{name}: "
+        size, decoder = ("1920x1088", "full") if name == "ltx2" else (None, "fast")
+        attention = "sparse" if name in ("turbo", "ltx2") else None
+        self.request = Request(prompt=PROMPT, seed=1, size=options.size or size, attention=attention, decoder=decoder)
 
     def plan(self, frames):
-        request = replace(self.request, frames=frames)
-        return make_h3_clip_spec(request, self.synthetic.defaults, self.synthetic.vae.patch)
+        synthetic = SYNTHETIC_MODELS[self.model]
+        return make_h3_clip_spec(replace(self.request, frames=frames), synthetic.defaults, synthetic.vae.patch)
 
     def generate(self, frames, step_cache=0):
         """Make the clip as the command would. Return its record, with the wall-clock seconds and the file's size."""
         request = replace(self.request, frames=frames, loras=self.loras, step_cache=step_cache)
+        self.output.unlink(missing_ok=True)  # ext4 starts to write a file out before it replaces another
         start = time.perf_counter()
         result = self.pipeline.generate(request, output=self.output, keep_frames=False)
         return result.record | {"seconds": time.perf_counter() - start, "mb": self.output.stat().st_size / 1e6}
@@ -101,20 +106,13 @@ def peaks(stages):
     return {name: stages[name]["peak_bytes"] / 2**30 for name in PHASES[:2]}
 
 
-def run_stock(clip, report, frames):
-    recipe = find_recipe(LORAS["turbo"], {}, False)
-    plan, shifts = replace(clip.plan(frames), steps=recipe.steps), (recipe.video_shift, recipe.audio_shift)
-    stages = stock.clip(clip.synthetic, clip.device, plan, TEXT_TOKENS, shifts, clip.output)
-    seconds = sum(stages[name]["seconds"] for name in PHASES)
-    mb = clip.output.stat().st_size / 1e6
-    report.add("diffusers", seconds=seconds, by_stage=split(stages, seconds), peak_gib=peaks(stages), mb=mb)
-
-
 def figures(record, first):
     """A call's figures. Decoding's peak is the `first` call's, since a graph's replay allocates nothing."""
     return {
+        **{name: record["request"][name] for name in ("size", "frames")},
         "seconds": record["seconds"],
         "by_stage": split(record["stages"], record["seconds"]),
+        "denoise_parts": {name: part["seconds"] for name, part in record["stages"]["denoise"].get("parts", {}).items()},
         "compile_seconds": record["stages"]["compile"]["seconds"],
         "peak_gib": peaks(record["stages"] | {"decode": first["stages"]["decode"]}),
         "mb": record["mb"],
@@ -204,17 +202,14 @@ def run_clip(name, options, folder, report):
     clip, (frames, *further), failed = Clip(name, options, folder), options.frames, []
 
     def attempt(part, *arguments):
-        """One part's failure, such as diffusers' on a smaller card, does not cost the others their rows."""
+        """One part's failure does not cost the others their rows."""
         try:
             return part(clip, report, *arguments)
         except Exception:
             traceback.print_exc()
             failed.append(f"{clip.label}{part.__name__}")
 
-    if "stock" in options.parts and name == "turbo":
-        attempt(run_stock, frames)
-        free()
-    if set(options.parts) != {"stock"} and (first := attempt(run_first, frames, options.quick)):
+    if first := attempt(run_first, frames, options.quick):
         base = attempt(run_ours, first, options.repeat) if "h3gen" in options.parts else None
         attention_share = attempt(run_kernels, frames) if "kernels" in options.parts else None
         for length in further:
@@ -230,12 +225,12 @@ def free():
 def main():
     parser = argument_parser(__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
-    parser.add_argument("--clips", nargs="+", choices=["turbo", "sla", "fasth3"], default=["turbo"])
-    parser.add_argument("--model", choices=GATED, default="synthetic")
+    parser.add_argument("--clips", nargs="+", choices=["turbo", "sla", "fasth3", "ltx2"], default=["turbo"])
+    parser.add_argument("--model", choices=MODELS, default="synthetic")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--max-vram", type=float)
     parser.add_argument("--size")
-    parser.add_argument("--frames", type=int, nargs="+", default=[124])
+    parser.add_argument("--frames", type=int, nargs="+", default=[None])
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="the first call, which warms up, runs one whole step")
     options = parser.parse_args()
@@ -243,10 +238,10 @@ def main():
     if not parts <= set(PARTS) or options.repeat < 1 or (options.frames[1:] and "h3gen" not in parts):
         parser.error(f"the parts are {', '.join(PARTS)}; further lengths need h3gen; --repeat is at least 1")
 
-    synthetic, request = SYNTHETIC_MODELS[options.model], Request(prompt=PROMPT, size=options.size)
-    plan = make_h3_clip_spec(replace(request, frames=options.frames[0]), synthetic.defaults, synthetic.vae.patch)
-    workload = {"size": "{}x{}".format(*plan.size), "frames": plan.frames, "precision": options.precision}
-    report, failed = Report(options.json, find_device(), **workload, repeat=options.repeat), []
+    if "ltx2" in options.clips and ("kernels" in parts or options.frames[1:] or options.model != "synthetic"):
+        parser.error("ltx2 takes only the part h3gen, one length, and the real size")
+
+    report, failed = Report(options.json, find_device(), precision=options.precision, repeat=options.repeat), []
     for name in options.clips:
         with tempfile.TemporaryDirectory() as folder:
             failed += run_clip(name, options, Path(folder), report)

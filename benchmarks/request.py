@@ -1,10 +1,10 @@
 """Whole requests with a new prompt each, from a text encoder's file of the real size, which this script writes.
 
-`turbo` is clip.py's Turbo clip, and `small` four steps at 832x480 with no LoRA. Each gives its first call, its second,
-from which the text encoder is kept, and the median of --repeat more. `images` and `video` are one sparse step with two
-reference images, or with a reference video: after two calls, one for each value of --route-references. Any of the four
-may be followed by /PRECISION, or by /GIB for --max-vram. `stock` is the Turbo clip with diffusers, after transformers'
-text encoder, whose error it gives beside ours, against fp32.
+`turbo` is clip.py's Turbo clip, and `small` four steps at 832x480 with no LoRA. Each gives its first call and the
+median of --repeat more. `images` and `video` are one sparse step with two reference images, or with a reference video:
+after a first call, one for each value of --route-references. A pipeline's second call, from which it keeps the text
+encoder, is listed apart too. Any of the four may be followed by /PRECISION, or by /GIB for --max-vram. `stock` is the
+Turbo clip with diffusers, after transformers' text encoder, whose error it gives beside ours, against fp32.
 """
 
 import itertools
@@ -42,7 +42,8 @@ from h3gen.pipelines.h3.synthetic import SYNTHETIC_MODELS
 from h3gen.pipelines.request import ROUTINGS
 from h3gen.pipelines.text.layers import Placement
 
-PARTS = ["turbo", "small", "images", "video", "stock", "turbo/24", "turbo/fp8", "small/fp8"]
+PARTS = ["turbo", "small", "images", "video", "stock", "turbo/24"]
+STEPS = 4
 SPECIAL_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<d>", "</d>"]
 
 
@@ -127,8 +128,8 @@ def generate(pipeline, request, output, number):
     }
 
 
-def run_ours(name, pipeline, request, output, repeat, report):
-    for n, ordinal in enumerate(("first", "second")):
+def run_ours(name, pipeline, request, output, repeat, report, is_new):
+    for n, ordinal in enumerate(["first", "second"] if is_new else ["first"]):
         report.add(f"{name}: {ordinal} call", **generate(pipeline, request, output, n))
     if request.references:
         for n, routing in enumerate(ROUTINGS, 2):
@@ -162,7 +163,9 @@ def run_stock(synthetic, device, plan, output, report):
     clip = stock.clip(synthetic, device, replace(plan, steps=recipe.steps), TEXT_TOKENS, shifts, output)
     seconds = {name: stages[name]["seconds"] for name in ("load", "encode")}
     seconds |= {name: clip[name]["seconds"] for name in ("denoise", "decode", "write")}
-    report.add("diffusers", seconds=sum(seconds.values()), by_stage=seconds)
+    peak = max(stage.get("peak_bytes", 0) for stage in (*stages.values(), *clip.values())) / GIB
+    figures = {"by_stage": seconds, "peak_gib": {"device": peak}, "mb": output.stat().st_size / 1e6}
+    report.add("diffusers", seconds=sum(seconds.values()), **figures)
 
 
 def loading_options(part):
@@ -189,7 +192,8 @@ def main():
     synthetic, device = SYNTHETIC_MODELS[options.model], find_device()
     base = Request(prompt=PROMPT, seed=1, size=options.size, frames=options.frames, attention="sparse", decoder="fast")
     plan = make_h3_clip_spec(base, synthetic.defaults, synthetic.vae.patch)
-    report = Report(options.json, device, size="{}x{}".format(*plan.size), frames=plan.frames, repeat=options.repeat)
+    workload = {"size": "{}x{}".format(*plan.size), "frames": plan.frames, "steps": STEPS}
+    report = Report(options.json, device, **workload, repeat=options.repeat)
     with tempfile.TemporaryDirectory() as name:
         folder, output, transformer = Path(name), Path(name, "clip.mp4"), synthetic.open_transformer()
         write_turbo(folder / LORAS["turbo"], transformer.config, transformer.weights)
@@ -197,7 +201,7 @@ def main():
         one_step = replace(base, steps=1, dense_steps=0, route_references="all")
         requests = {
             "turbo": replace(base, loras=[folder / LORAS["turbo"]]),
-            "small": replace(base, size=options.small_size, steps=4),
+            "small": replace(base, size=options.small_size, steps=STEPS),
             "images": replace(one_step, references=images),
             "video": replace(one_step, references=video),
         }
@@ -207,8 +211,8 @@ def main():
             else:
                 files = write_text_encoder(synthetic, options.folder or folder, device.torch_device)
                 pipeline = load(options.model, **files, **loading)
-                for part in parts:
-                    run_ours(part, pipeline, requests[part.partition("/")[0]], output, options.repeat, report)
+                for n, part in enumerate(parts):
+                    run_ours(part, pipeline, requests[part.partition("/")[0]], output, options.repeat, report, not n)
                 pipeline.close()
             free()
 

@@ -1,4 +1,4 @@
-"""One chart of the times by phase in files from `clip.py` or `h3gen profile --json`. Each file is a group of bars."""
+"""One chart of the times by phase in files from `request.py` or `h3gen profile --json`, with a group for each."""
 
 import argparse
 from pathlib import Path
@@ -6,11 +6,21 @@ from pathlib import Path
 from h3gen.cli.report.pages import stage_bars, stage_seconds
 from h3gen.engine.files import read_json
 
+LABELS = {"diffusers": "diffusers", "turbo": "h3gen"}
+
+
+def phases(row):
+    """A request's seconds by phase. What diffusers loads is its text encoder."""
+    seconds = {name: row["by_stage"][name] for name in ("encode", "denoise", "decode", "write")}
+    seconds["encode"] += row["by_stage"]["load"]
+    return seconds | {"other": max(row["seconds"] - sum(seconds.values()), 0)}
+
 
 def bars(results):
     if "workload" not in results:
         return stage_seconds(results)
-    return {row["name"]: row["by_stage"] for row in results["rows"] if row["name"] in ("diffusers", "h3gen")}
+    rows = {row["name"]: row for row in results["rows"]}
+    return {label: phases(rows[name]) for name, label in LABELS.items() if name in rows}
 
 
 def main():

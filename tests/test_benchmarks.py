@@ -33,5 +33,5 @@ def test_the_request_benchmark_encodes_a_new_prompt_from_a_file_each_time(tmp_pa
     small = ["--model", "synthetic:tiny", "--size", "64x64", "--frames", "22", "--repeat", "1"]
     subprocess.run([sys.executable, script, "turbo/bf16", "images/bf16", *small, "--json", results], check=True)
     rows = json.loads(results.read_text())["rows"]
-    assert len(rows) == 8 and not any(row["text"]["cached"] for row in rows)
-    assert [bool(row["text_encoder_gib"]["read"]) for row in rows] == [True, True, False] * 2 + [False] * 2
+    assert len(rows) == 7 and not any(row["text"]["cached"] for row in rows)
+    assert [bool(row["text_encoder_gib"]["read"]) for row in rows] == [True, True, False, True, True, False, False]
