@@ -92,6 +92,18 @@ def fp8_device():
     return device if device.has_fp8 else pytest.skip(f"{device.arch} has no FP8")
 
 
+@pytest.fixture(scope="session")
+def without_kernels(fp8_device):
+    """Gives that device with torch's operations in place of our kernels, if those can run the precision."""
+
+    def for_precision(precision):
+        if precision in ("fp8", "mxfp8") and not HAS_GPU and torch.__version__ < "2.12":
+            pytest.skip("torch 2.11 has no FP8 GEMM with row scales on a CPU")
+        return replace(fp8_device, kernels=False)
+
+    return for_precision
+
+
 @pytest.fixture(scope="session", params=dict.fromkeys([OWN_ARCH, "sm_90", "sm_89", "sm_86"]))
 def kernel_device(request):
     return kernel_device_for(request.param)

@@ -43,14 +43,14 @@ def test_each_precision_runs_and_stays_near_fp32(tiny_model, precision, most):
     assert [(scheme.startswith(precision), count) for scheme, count in result.record["linears"].items()] == [(True, 24)]
 
 
-def test_the_fused_path_errs_no_more_than_its_torch_reference(tiny_model, fp8_device, monkeypatch):
+def test_the_fused_path_errs_no_more_than_its_torch_reference(tiny_model, fp8_device, without_kernels, monkeypatch):
     def denoise(device, precision, attention):
         monkeypatch.setattr("h3gen.pipelines.pipeline.find_device", lambda _: device)
         request = replace(SMALL, size=(224, 192), attention=attention, steps=1, dense_steps=0, dense_layers=1)
         latents, record = runner_of(load(tiny_model, precision=precision)).denoise(request, Probe(), None)
         return latents.video, record["attention"]
 
-    unfused = replace(fp8_device, kernels=False)
+    unfused = without_kernels("fp8")
     exact = denoise(unfused, "fp32", "dense")[0]
     fused, attention = denoise(fp8_device, "fp8", "sparse:h3gen")
     reference = denoise(unfused, "fp8", "sparse:torch")[0]

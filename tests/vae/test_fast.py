@@ -53,9 +53,9 @@ def test_fast_is_fast_ref_at_any_shape(golden, shape):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
-def test_kernels_err_no_more_than_their_references(golden, case_a, fp8_device, precision):
+def test_kernels_err_no_more_than_their_references(golden, case_a, fp8_device, without_kernels, precision):
     file, scores = open_fast(golden, lambda: None), []
-    for device in (fp8_device, replace(fp8_device, kernels=False)):
+    for device in (fp8_device, without_kernels(precision)):
         decoder = FastDecoder(
             file.config, file.weights, FastDecoder.scheme(precision, file.config, device), device, graphs=False
         )

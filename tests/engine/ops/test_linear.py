@@ -81,7 +81,7 @@ def test_each_precision_errs_as_its_format_should(precision, least, most, rows):
 
 
 @pytest.mark.parametrize("precision", ["fp8", "mxfp8", "int8", "mxfp8-emulated"])
-def test_a_feed_forward_errs_no_more_fused_than_unfused(fp8_device, precision):
+def test_a_feed_forward_errs_no_more_fused_than_unfused(fp8_device, without_kernels, precision):
     """With sink rows in the millions, which no per-tensor scale or fp16 output would survive."""
     x = torch.randn(70, 256, device=fp8_device.torch_device).bfloat16()
     x[:3, 5] *= 3e3
@@ -98,7 +98,7 @@ def test_a_feed_forward_errs_no_more_fused_than_unfused(fp8_device, precision):
         y = Linear(down, scheme, device)(Linear(up, scheme, device).swiglu(quantize(x, scheme.inputs), scheme.inputs))
         return ((y - want).norm(dim=1) / want.norm(dim=1)).mean()
 
-    assert error(fp8_device) < 1.02 * error(replace(fp8_device, kernels=False)) < 0.075
+    assert error(fp8_device) < 1.02 * error(without_kernels(precision)) < 0.075
 
 
 @pytest.mark.parametrize(("precision", "most"), [("fp8", 0.004), ("int8", 0.004), ("nvfp4-emulated", 0.012)])
