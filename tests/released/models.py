@@ -10,13 +10,17 @@ import torch
 from .. import ltx2_models, oracle
 
 
+def settled_tensor(key, shape):
+    """A weight that its name alone decides. It takes few values, so its file compresses well."""
+    signs = torch.from_numpy(np.random.RandomState(zlib.crc32(key.encode())).randint(-1, 2, shape))
+    inputs = signs[0].numel()
+    return (signs * inputs**-0.5 if inputs > 1 else signs / 8 + bool(re.search("weight|std", key))).float()
+
+
 def settled(module):
-    """Give a module weights that their names alone decide. They take few values, so their file compresses well."""
     drawn = {key: x for key, x in module.named_buffers() if re.search("latents_|mel_stft", key)}
     for key, x in (dict(module.named_parameters()) | drawn).items():
-        signs = torch.from_numpy(np.random.RandomState(zlib.crc32(key.encode())).randint(-1, 2, x.shape))
-        inputs = x[0].numel()
-        x.data = (signs * inputs**-0.5 if inputs > 1 else signs / 8 + bool(re.search("weight|std", key))).float()
+        x.data = settled_tensor(key, x.shape)
     return module
 
 
