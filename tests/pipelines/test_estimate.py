@@ -1,4 +1,7 @@
-"""A CPU poses as the H100, so that its forecasts can be held against the runs in benchmarks/results/."""
+"""A CPU poses as the H100, so that its forecasts can be held against runs on one.
+
+Most of those are in benchmarks/results/. The figures of the others are written here.
+"""
 
 import json
 from dataclasses import replace
@@ -45,19 +48,26 @@ def measured(file, name):
     return next(row for row in json.loads((RESULTS / file).read_text())["rows"] if row["name"] == name)
 
 
+def measured_forward(name):
+    row = measured("forward.json", name)
+    return name, row["seconds"], row["peak_gib"]
+
+
 @pytest.mark.parametrize(
-    ("file", "name"),
+    ("name", "seconds", "peak_gib"),
     [
-        *(("forward.json", name) for name in ("bf16/dense:fa4", "fp8/sage:h3gen", "fp8/sparse:h3gen")),
-        *(("forward_precisions.json", f"{name}/dense:cudnn") for name in ("mxfp8", "mxfp8-emulated")),
-        ("forward_int8.json", "int8/dense:cudnn"),
+        *map(measured_forward, ["bf16/dense:cudnn", "fp8/sage:h3gen", "fp8/sparse:h3gen"]),
+        *map(measured_forward, ["int8/dense:cudnn", "int8/sage:h3gen", "int8/sparse:h3gen"]),
+        ("bf16/dense:fa4", 5.25, 39.5),
+        ("mxfp8/dense:cudnn", 4.973, 21.6),
+        ("mxfp8-emulated/dense:cudnn", 6.262, 22.51),
     ],
 )
-def test_a_forward(planned, file, name):
-    (precision, attention), real = name.split("/"), measured(file, name)
+def test_a_forward(planned, name, seconds, peak_gib):
+    precision, attention = name.split("/")
     stage = planned(replace(ONE_STEP, attention=attention), precision=precision)["stages"]["denoise"]
-    assert stage["seconds"] == pytest.approx(real["seconds"], rel=0.05)
-    assert stage["peak_bytes"] / GIB == pytest.approx(real["peak_gib"], rel=0.05)
+    assert stage["seconds"] == pytest.approx(seconds, rel=0.05)
+    assert stage["peak_bytes"] / GIB == pytest.approx(peak_gib, rel=0.05)
 
 
 @pytest.mark.parametrize("name", ["full/auto", "fast/auto", "fast/fp8", "fast/int8", "fast-ref/auto"])
@@ -68,22 +78,26 @@ def test_a_decode(planned, name):
 
 
 def test_a_whole_run_with_the_transformer_kept_while_it_decodes(planned):
-    record = measured("study.json", "sparse")["record"]
-    plan = planned(Request(prompt=record["request"]["prompt"], steps=10, attention="sparse", decoder="fast"))
+    real, plan = measured("memory.json", "resident"), planned(replace(ONE_STEP, attention="sparse", steps=2))
     assert plan["rates"] == "benchmarks"
-    assert all(plan["attention"][key] == record["attention"][key] for key in ("calls", "rows"))
-    for name, stage in plan["stages"].items():
-        assert stage["peak_bytes"] == pytest.approx(record["stages"][name]["peak_bytes"], rel=0.1), name
-    assert plan["seconds"] == pytest.approx(sum(record["stages"][s]["seconds"] for s in ("denoise", "decode")), rel=0.1)
+    for name in ("denoise", "decode"):
+        assert plan["stages"][name]["peak_bytes"] / GIB == pytest.approx(real["gib"][name]["allocated"], rel=0.1)
+    assert plan["seconds"] == pytest.approx(real["seconds"]["denoise"] + real["seconds"]["decode"], rel=0.1)
 
 
-@pytest.mark.parametrize("frames", [243, 345])
-def test_a_long_clip(planned, frames):
-    real = measured("clip.json", f"{frames} frames")
-    plan = planned(Request(prompt=ONE_STEP.prompt, steps=4, frames=frames, attention="sparse", decoder="fast"))
-    assert plan["attention"]["calls"] == real["calls"]
-    assert plan["stages"]["denoise"]["seconds"] == pytest.approx(real["by_stage"]["denoise"], rel=0.05)
-    assert plan["peak_bytes"] / GIB == pytest.approx(max(real["peak_gib"].values()), rel=0.1)
+def test_a_small_clip(planned):
+    real = measured("request.json", "small")
+    plan = planned(replace(LARGE, prompt="a" * real["text"]["tokens"], size=(832, 480), steps=4, attention="sparse"))
+    assert all(plan["attention"][key] == real[key] for key in ("calls", "rows"))
+    assert plan["seconds"] == pytest.approx(real["by_stage"]["denoise"] + real["by_stage"]["decode"], rel=0.1)
+
+
+@pytest.mark.parametrize(("frames", "seconds", "peak_gib"), [(243, 25.58, 27.05), (345, 43.77, 29.49)])
+def test_a_long_clip(planned, frames, seconds, peak_gib):
+    plan = planned(replace(LARGE, prompt=ONE_STEP.prompt, steps=4, frames=frames, attention="sparse"), precision="fp8")
+    assert plan["attention"]["calls"] == {"sage:h3gen": 392, "sparse:h3gen": 1008}
+    assert plan["stages"]["denoise"]["seconds"] == pytest.approx(seconds, rel=0.05)
+    assert plan["peak_bytes"] / GIB == pytest.approx(peak_gib, rel=0.1)
 
 
 def test_under_a_cap_blocks_are_offloaded_and_the_transformer_goes_before_decoding(planned):

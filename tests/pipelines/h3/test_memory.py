@@ -138,14 +138,14 @@ def test_the_transformers_estimate_is_near_what_was_measured(released):
 
 
 @pytest.mark.parametrize(
-    ("file", "name"), [("decoders.json", "full"), ("decoders.json", "fast"), ("decoders_362_frames.json", "fast")]
+    ("name", "workload", "peak"),
+    [
+        *((name, *measured("decoders.json", f"{name}/auto")) for name in ("full", "fast")),
+        ("fast", {"latent": [24, 107, 48, 84]}, 9.537),  # 362 frames on an H100
+    ],
 )
-def test_a_decoders_estimate_is_near_what_was_measured(file, name):
-    (workload, peak), file, spec = (
-        measured(file, f"{name}/auto"),
-        H3Model("synthetic", {}).decoder(name),
-        H3_DECODERS[name],
-    )
+def test_a_decoders_estimate_is_near_what_was_measured(name, workload, peak):
+    file, spec = H3Model("synthetic", {}).decoder(name), H3_DECODERS[name]
     scheme = spec.decoder.scheme("auto", file.config, H100)
     stage = spec.decoder.footprint(file.config, file.weights, scheme, H100, workload["latent"][1:])
     assert stage.peak / GIB == pytest.approx(peak, rel=0.1)
