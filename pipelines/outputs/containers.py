@@ -26,7 +26,9 @@ Sink = Callable[[Frames], None]
 SEARCH = "me=dia:partitions=i8x8,p8x8:subme=3"
 # The first gives packets as MP4 stores them. With the second, clips of any CRF can be joined without encoding.
 JOINABLE = "annexb=0:stitchable=1"
-X264 = {"preset": "veryfast", "x264-params": f"{SEARCH}:{JOINABLE}"}
+# Without this, x264's AVX-512 rate control depends on stale memory, so the same frames can give different files.
+REPEATABLE = "cpu-independent=1"
+X264 = {"preset": "veryfast", "x264-params": f"{SEARCH}:{JOINABLE}:{REPEATABLE}"}
 X264_REORDERING = 2  # the most frames by which a packet comes after its turn
 DELIVERY_RATE = 48_000  # Hz
 INDEX_BYTES = 64  # the most that one packet takes in an MP4's index

@@ -1,3 +1,4 @@
+import io
 import wave
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from safetensors.numpy import save_file
 from h3gen.engine import InputError, RunError
 from h3gen.pipelines.media.clips import open_clip
 from h3gen.pipelines.media.footage import read_audio
+from h3gen.pipelines.outputs.containers import encoding
 from h3gen.pipelines.outputs.destination import Destination
 from h3gen.pipelines.outputs.latents import Latents
 from h3gen.pipelines.outputs.writers import Clip, open_writer
@@ -38,6 +40,20 @@ def test_mp4_is_h264_converted_and_tagged_as_bt709(tmp_path):
         assert (video.colorspace, video.color_primaries, video.color_trc, video.color_range) == (1, 1, 1, 1)
         frames = list(clip.decode(video=0))
     assert len(frames) == 24 and abs(int(frames[5].to_ndarray()[10, 10]) - 63) <= 1  # BT.601 would give 81
+
+
+def test_an_mp4_does_not_depend_on_what_memory_held_before():
+    """It is encoded on this thread, whose heap has the dirt."""
+    random, files = np.random.default_rng(0), set()
+    frames = (random.integers(200, size=(32, 64, 3)) + random.integers(40, size=(12, 32, 64, 3))).astype(np.uint8)
+    for _ in range(60):
+        values = random.choice(np.uint16([0, 0, 1, 2, 100, 2000, 0x4000, 0x4010, 0x8000, 0xFFC0, 0xFFFF]), 3)
+        dirt = [np.tile(random.choice(values, 4096), count) for count in random.integers(1, 200, 40)]
+        del dirt
+        with encoding(file := io.BytesIO(), Clip(12, 64, 32, 24)) as sink:
+            sink(frames)
+        files.add(file.getvalue())
+    assert len(files) == 1
 
 
 def test_mp4_audio_is_aac_in_step_with_the_video(tmp_path):
