@@ -85,6 +85,15 @@ def test_a_whole_run_with_the_transformer_kept_while_it_decodes(planned):
     assert plan["seconds"] == pytest.approx(real["seconds"]["denoise"] + real["seconds"]["decode"], rel=0.1)
 
 
+def test_every_phase_of_ten_steps_with_the_fast_decoder(planned):
+    plan = planned(replace(LARGE, prompt=ONE_STEP.prompt, steps=10, attention="sparse"))
+    assert (plan["attention"]["calls"], plan["attention"]["rows"]) == ({"sage:h3gen": 116, "sparse:h3gen": 384}, 38222)
+    peak_gib = {"encode": 18.81, "load": 21.97, "denoise": 21.43, "decode": 24.49}
+    for name, stage in plan["stages"].items():
+        assert stage["peak_bytes"] / GIB == pytest.approx(peak_gib[name], rel=0.1), name
+    assert plan["seconds"] == pytest.approx(21.71 + 0.96, rel=0.1)
+
+
 def test_a_small_clip(planned):
     real = measured("request.json", "small")
     plan = planned(replace(LARGE, prompt="a" * real["text"]["tokens"], size=(832, 480), steps=4, attention="sparse"))
