@@ -35,6 +35,12 @@ from h3gen.pipelines.pipeline import runner_of
 from h3gen.pipelines.request import LoraSpec
 
 PARTS = ["h3gen", "kernels"]
+CLIPS = {  # what each asks for, beyond what its files choose
+    "turbo": {"attention": "sparse", "decoder": "fast"},
+    "sla": {"decoder": "fast"},
+    "fasth3": {"decoder": "fast"},
+    "ltx2": {"attention": "sparse", "decoder": "full", "size": "1920x1088"},
+}
 LORAS = {  # a name sets the schedule, and any trained sparsity
     "turbo": Path("fl2v_turbo_4step_v1.2_768p.safetensors"),
     "sla": Path("fl2v_turbo_4step_v0.1_768p_sla.safetensors"),
@@ -49,6 +55,14 @@ FLOOR_8_BIT, FLOOR_16_BIT = 1400e12, 700e12  # operations a second on an H100
 PHASES = "denoise", "decode", "write"
 
 
+def timed_clip(pipeline, request, output):
+    """Make a clip as the command would. Return its record, with the wall-clock seconds and the file's size."""
+    output.unlink(missing_ok=True)  # ext4 starts to write a file out before it replaces another
+    start = time.perf_counter()
+    record = pipeline.generate(request, output=output, keep_frames=False).record
+    return record | {"seconds": time.perf_counter() - start, "mb": output.stat().st_size / 1e6}
+
+
 class Clip:
     """A model, any LoRA, and the request that every part runs. The files choose the steps."""
 
@@ -59,21 +73,16 @@ class Clip:
         self.device, self.output = self.runner.device, folder / "clip.mp4"
         self.loras = [folder / LORAS[name]] if name in LORAS else []
         self.label = "" if name == "turbo" else f"{name}: "
-        size, decoder = ("1920x1088", "full") if name == "ltx2" else (None, "fast")
-        attention = "sparse" if name in ("turbo", "ltx2") else None
-        self.request = Request(prompt=PROMPT, seed=1, size=options.size or size, attention=attention, decoder=decoder)
+        request = Request(prompt=PROMPT, seed=1, **CLIPS[name])
+        self.request = replace(request, size=options.size or request.size)
 
     def plan(self, frames):
         synthetic = SYNTHETIC_MODELS[self.model]
         return make_h3_clip_spec(replace(self.request, frames=frames), synthetic.defaults, synthetic.vae.patch)
 
     def generate(self, frames, step_cache=0):
-        """Make the clip as the command would. Return its record, with the wall-clock seconds and the file's size."""
         request = replace(self.request, frames=frames, loras=self.loras, step_cache=step_cache)
-        self.output.unlink(missing_ok=True)  # ext4 starts to write a file out before it replaces another
-        start = time.perf_counter()
-        result = self.pipeline.generate(request, output=self.output, keep_frames=False)
-        return result.record | {"seconds": time.perf_counter() - start, "mb": self.output.stat().st_size / 1e6}
+        return timed_clip(self.pipeline, request, self.output)
 
     def floors(self, record):
         """The seconds that a run's operations alone would take. Attention counts only the pairs that it computed."""
@@ -225,7 +234,7 @@ def free():
 def main():
     parser = argument_parser(__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
-    parser.add_argument("--clips", nargs="+", choices=["turbo", "sla", "fasth3", "ltx2"], default=["turbo"])
+    parser.add_argument("--clips", nargs="+", choices=CLIPS, default=["turbo"])
     parser.add_argument("--model", choices=MODELS, default="synthetic")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--max-vram", type=float)

@@ -13,7 +13,6 @@ import secrets
 import statistics
 import tempfile
 import threading
-import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,7 @@ import numpy as np
 import psutil
 import stock
 import torch
-from clip import LORAS, PROMPT, TEXT_TOKENS, free
+from clip import LORAS, PROMPT, TEXT_TOKENS, free, timed_clip
 from common import Report, argument_parser
 from lora import write_turbo
 from PIL import Image
@@ -108,13 +107,10 @@ def watching_memory():
 def generate(pipeline, request, output, number):
     """One call's figures. Its prompt is in no cache, and has a length that no earlier call had."""
     prompt = f"{secrets.token_hex(4)} {PROMPT[: len(PROMPT) - 9 - number]}"
-    output.unlink(missing_ok=True)  # ext4 starts to write a file out before it replaces another
     with watching_memory() as peaks:
-        start = time.perf_counter()
-        record = pipeline.generate(replace(request, prompt=prompt), output=output, keep_frames=False).record
-        seconds = time.perf_counter() - start
+        record = timed_clip(pipeline, replace(request, prompt=prompt), output)
     return {
-        "seconds": seconds,
+        "seconds": record["seconds"],
         "by_stage": {name: stage["seconds"] for name, stage in record["stages"].items()},
         "peak_gib": peaks | {"device": max(stage["peak_bytes"] for stage in record["stages"].values()) / GIB},
         "text_encoder_gib": {
@@ -122,7 +118,7 @@ def generate(pipeline, request, output, number):
         },
         "streamed_blocks": record["memory"]["streamed_blocks"],
         "linears": record["linears"],
-        "mb": output.stat().st_size / 1e6,
+        "mb": record["mb"],
         "text": record["text"],
         **record["attention"],
     }
@@ -163,7 +159,7 @@ def run_stock(synthetic, device, plan, output, report):
     clip = stock.clip(synthetic, device, replace(plan, steps=recipe.steps), TEXT_TOKENS, shifts, output)
     seconds = {name: stages[name]["seconds"] for name in ("load", "encode")}
     seconds |= {name: clip[name]["seconds"] for name in ("denoise", "decode", "write")}
-    peak = max(stage.get("peak_bytes", 0) for stage in (*stages.values(), *clip.values())) / GIB
+    peak = max(stage["peak_bytes"] for stage in (*stages.values(), *clip.values())) / GIB
     figures = {"by_stage": seconds, "peak_gib": {"device": peak}, "mb": output.stat().st_size / 1e6}
     report.add("diffusers", seconds=sum(seconds.values()), **figures)
 
